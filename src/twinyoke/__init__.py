@@ -1,0 +1,1 @@
+"""Heavy tensor work, split between matrix engine, vector engine and host."""

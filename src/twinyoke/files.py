@@ -1,0 +1,28 @@
+"""Where twinyoke keeps its own files, and how it writes them."""
+
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """The folder for files that can be made again: `TWINYOKE_CACHE`, or the user's cache."""
+    return Path(os.environ.get("TWINYOKE_CACHE") or platformdirs.user_cache_dir("twinyoke"))
+
+
+def temporary_sibling(path: Path) -> Path:
+    """An unused name beside `path`: on the same file system, so renaming it is atomic."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = temporary_sibling(path)
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""CPU kernels: Python functions that emit LLVM vector code for this machine."""

@@ -1,0 +1,1 @@
+"""Attention kernels. `twinyoke.attention.reference` states what each computes."""

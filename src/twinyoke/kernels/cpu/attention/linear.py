@@ -1,0 +1,415 @@
+"""Linear attention: chunked on the matrix engine, or token by token on the vector engine.
+
+Features are exponentials, so they are kept relative to an offset for each feature. With l the log2 of
+a feature and m the offset:
+
+    b[j, f] = 2^(l_k[j, f] - m[f])        a[i, f] = 2^(l_q[i, f] + m[f] - the maximum of that over f)
+    S = sum_j v[j] b[j]^T     z = sum_j b[j]     out[i] = S a[i] / z . a[i]
+
+m[f] is always l_k[j, f] of a key that the query sees, so the denominator is at least 1 and nothing
+leaks from the future. A key that would exceed m by more than HEADROOM ends the chunk; the next chunk
+starts with that key and raises m to it.
+
+A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..code import Code, Matrix, Word
+from ..matmul import multiply
+from ..rows import Lookahead, Rows, Strided
+from ..values import F32, I32, I64, Index, Value, Variable
+from ..vector import LOG2_E, exp2, fill, lane_sums, reciprocal_or_zero, reduce, row_dots, store_rows
+from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
+
+HEADROOM = 30.0
+
+
+class Pass(NamedTuple):
+    """A run over `tokens` tokens, cut into segments of `span`, each a task of its own.
+
+    With keys and queries it is causal attention; with keys alone it builds states; with queries alone
+    it reads them. Segment s starts from the sum of the first `merged + s * merged_step` given states.
+    """
+
+    use_keys: Word
+    use_queries: Word
+    first_key: Word
+    tokens: Word
+    span: Word
+    segments: Word
+    given: Strided
+    """States as [slot, batch row * groups + group, row, feature]."""
+    merged: Word
+    merged_step: Word
+    result: Strided
+    """Gets segment s's final state in slot s, unless its address is 0."""
+
+
+class Arguments(NamedTuple):
+    operands: Operands
+    work: Pass
+    heads: Word
+    """The address of int64 (query head, key/value head) pairs."""
+    bounds: Word
+    """The address of int64 bounds: group g has pairs bounds[g] to bounds[g + 1], and one state."""
+    groups: Word
+    query_projection: Word
+    """The address of float32 [features, dim], padded: log2 features are this times the query."""
+    key_projection: Word
+    """The same for keys, transposed to [dim, features]."""
+    norm_weight: float
+    """A key's log2 features are lowered by this times its squared norm."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    sizes: Sizes
+    features: int
+    """Padded as head sizes are."""
+    projected: bool
+    """FAVOR+ if true, else elu(x) + 1 = (1 + max(x, 0)) exp(min(x, 0))."""
+    recurrent: bool
+
+    def __str__(self) -> str:
+        return f"{'the linear decode step' if self.recurrent else 'linear attention'} ({self.sizes})"
+
+    def emit(self, code: Code) -> None:
+        emitter = (_Recurrent if self.recurrent else _Chunked)(code, self)
+        for task in code.tasks():
+            emitter.task(task)
+
+
+class _Emitter:
+    """What both forms share: the state, and the loop over a segment."""
+
+    def __init__(self, code: Code, source: Linear, chunk: int) -> None:
+        self.code, self.sizes, self.features, self.projected = (
+            code,
+            source.sizes,
+            source.features,
+            source.projected,
+        )
+        self.arguments = arguments = code.arguments(Arguments)
+        self.chunk = chunk
+        self.columns = range(0, self.features, code.lanes)
+        dim, value_dim = self.sizes.dim, self.sizes.value_dim
+        self.query_projection = Matrix(code.pointer(arguments.query_projection, F32), dim, code.lanes)
+        self.key_projection = Matrix(code.pointer(arguments.key_projection, F32), self.features, code.lanes)
+
+        self.state = code.matrix(value_dim + 1, self.features)
+        self.normaliser = self.state.offset(value_dim)
+        self.offsets = code.matrix(1, self.features)
+        self.line = code.matrix(1, self.features)
+        self.factors = code.matrix(1, self.features)
+        self.keys = code.matrix(chunk, dim)
+        self.values = code.matrix(chunk, value_dim)
+        self.real = code.scratch(chunk)
+        self.key_features = code.matrix(chunk, self.features)
+        # Added to log features: -inf removes those that are only padding.
+        self.padding = code.matrix(1, self.features)
+        for column in self.columns:
+            exists = code.lane_numbers(column) < arguments.work.given.columns.to(I32)
+            self.padding[0, column] = exists.select(code.vector(0.0), -math.inf)
+
+    def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
+        """Process at least one and at most `limit` tokens, and return how many."""
+        raise NotImplementedError
+
+    def head(self, pair: Value, column: int = 0) -> Value:
+        return self.code.pointer(self.arguments.heads, I64)[pair * 2 + column]
+
+    def task(self, task: Value) -> None:
+        code, arguments, work = self.code, self.arguments, self.arguments.work
+        unit, segment = task // work.segments, task % work.segments
+        bounds = code.pointer(arguments.bounds, I64) + unit % arguments.groups
+        heads = (bounds[0], bounds[1])
+        sequence = Sequence(
+            code, arguments.operands, self.sizes, unit // arguments.groups, self.head(heads[0], 1)
+        )
+        value_rows = arguments.operands.v.columns
+
+        fill(code, self.state, self.sizes.value_dim + 1, self.features, 0.0)
+        fill(code, self.offsets, 1, self.features, FLOOR)
+        for slot in code.range(0, work.merged + segment * work.merged_step):
+            self.merge(Rows.of(code, work.given, "float32", self.features, slot, unit), value_rows)
+
+        token, stop = Variable(segment * work.span), ((segment + 1) * work.span).min(work.tokens)
+        for _ in code.repeat_while(lambda: token < stop):
+            token.set(token + self.step(sequence, heads, token.get(), (stop - token).min(self.chunk)))
+
+        with code.when(work.result.address > 0):
+            result = Rows.of(code, work.result, "float32", self.features, segment, unit)
+            result.write_block(0, value_rows, self.state)
+            result.write(value_rows, self.normaliser.start)
+            result.write(value_rows + 1, self.offsets.start)
+
+    def merge(self, other: Rows, value_rows: Value) -> None:
+        """Add a stored state to this one."""
+        other.read(value_rows + 1, self.line.start)
+        self.raise_offsets(self.line)
+        for column in self.columns:
+            self.factors[0, column] = exp2(self.line[0, column] - self.offsets[0, column])
+        for row in self.code.range(0, value_rows + 1):
+            other.read(row, self.line.start)
+            own = self.state.offset(row.equals(value_rows).select(self.sizes.value_dim, row))
+            for column in self.columns:
+                own[0, column] = self.line[0, column].fma(self.factors[0, column], own[0, column])
+
+    def raise_offsets(self, to: Matrix) -> None:
+        for column in self.columns:
+            old = self.offsets[0, column]
+            self.offsets[0, column] = new = old.max(to[0, column])
+            self.factors[0, column] = exp2(old - new)
+        for row in self.code.range(0, self.sizes.value_dim + 1):
+            for column in self.columns:
+                self.state[row, column] = self.state[row, column] * self.factors[0, column]
+
+    def elu_exponent(self, x: Value) -> Value:
+        return x.min(0.0) * LOG2_E
+
+    def feature(self, exponent: Value, inputs: Matrix, row: Index, column: Index) -> Value:
+        power = exp2(exponent)
+        return power if self.projected else power * (inputs[row, column].max(0.0) + 1.0)
+
+    def squares(self, row: Index) -> Value:
+        """A vector whose lanes sum to a key's squared norm."""
+        total = self.code.vector(0.0)
+        for column in range(0, self.sizes.dim, self.code.lanes):
+            total = self.keys[row, column].fma(self.keys[row, column], total)
+        return total
+
+
+class _Chunked(_Emitter):
+    def __init__(self, code: Code, source: Linear) -> None:
+        super().__init__(code, source, code.target.tile_columns)
+        self.tile_columns = range(0, self.chunk, code.lanes)
+        self.mover = TileMover(code, self.sizes)
+        self.key_bias = code.matrix(1, self.chunk)
+        self.queries = code.matrix(self.sizes.dim, self.chunk)
+        self.query_features = code.matrix(self.features, self.chunk)
+        self.scores = code.matrix(self.chunk, self.chunk)
+        self.sums = code.matrix(self.sizes.value_dim, self.chunk)
+        self.totals = code.matrix(1, self.chunk)
+
+    def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
+        code, work = self.code, self.arguments.work
+        count = Variable(limit)
+        key = work.first_key + token
+        following = key + self.chunk
+        self.lookahead = Lookahead(
+            code, [sequence.k, sequence.v], following, following + work.use_keys * self.chunk
+        )
+        with code.when(work.use_keys > 0):
+            sequence.read_keys(key, limit, self.chunk, self.keys, self.values, self.real)
+            self.key_exponents()
+            count.set(self.exponentiate_keys(limit))
+        with code.when(work.use_queries > 0):
+            for pair in code.range(*heads):
+                q, out = sequence.q(self.head(pair)), sequence.out(self.head(pair))
+                self.query_lookahead = Lookahead(code, [q, out], token + self.chunk, token + 2 * self.chunk)
+                self.mover.read(q, token, count.get(), store_rows(self.queries))
+                self.map_queries()
+                self.read_state()
+                with code.when(work.use_keys > 0):
+                    self.attend_within(count.get())
+                self.mover.write(out, token, count.get(), self.sums, self.totals)
+        with code.when(work.use_keys > 0):
+            self.absorb(count.get())
+        return count.get()
+
+    def key_exponents(self) -> None:
+        code = self.code
+        for first in code.range(0, self.chunk, code.lanes):
+            bias = code.vector(0.0)
+            if self.projected:
+                bias -= (
+                    lane_sums([self.squares(first + i) for i in range(code.lanes)])
+                    * self.arguments.norm_weight
+                )
+            self.key_bias[0, first] = (self.real.load(first, code.lanes) > 0.0).select(bias, -math.inf)
+
+        def finish(row: Index, column: int, exponent: Value) -> None:
+            self.key_features[row, column] = exponent + self.key_bias.scalar(0, row) + self.padding[0, column]
+
+        if self.projected:
+            shape = (self.chunk, self.features, self.sizes.dim)
+            multiply(code, self.keys, self.key_projection, shape, finish, lambda: self.lookahead.advance(2))
+        else:
+            for row in code.range(0, self.chunk):
+                for column in self.columns:
+                    finish(row, column, self.elu_exponent(self.keys[row, column]))
+
+    def exponentiate_keys(self, limit: Value) -> Value:
+        """Turn exponents into features up to the first key that needs higher offsets; return how many."""
+        code = self.code
+
+        def excess(row: Index) -> Value:
+            highest = code.vector(-math.inf)
+            for column in self.columns:
+                highest = highest.max(self.key_features[row, column] - self.offsets[0, column])
+            return highest
+
+        def too_high(excesses: Value) -> Value:
+            return reduce(excesses, Value.max) > HEADROOM
+
+        count, highest = Variable(limit), Variable(code.vector(-math.inf))
+        for row in code.range(0, limit):
+            highest.set(highest.max(excess(row)))
+        with code.when(too_high(highest.get())):
+            self.raise_offsets(self.key_features)
+            count.set(1)
+            for _ in code.repeat_while(lambda: (count < limit) & ~too_high(excess(count.min(limit - 1)))):
+                count.set(count + 1)
+        for row in code.range(0, count):
+            for column in self.columns:
+                exponent = self.key_features[row, column] - self.offsets[0, column]
+                self.key_features[row, column] = self.feature(exponent, self.keys, row, column)
+        return count.get()
+
+    def map_queries(self) -> None:
+        """Fill `query_features` with a, and `totals` with z . a."""
+        code = self.code
+        maxima = [Variable(code.vector(FLOOR)) for _ in self.tile_columns]
+        shifts = self.line
+        for column in self.columns:
+            shifts[0, column] = self.offsets[0, column] + self.padding[0, column]
+
+        def finish(row: Index, column: int, exponent: Value) -> None:
+            self.query_features[row, column] = exponent = exponent + shifts.scalar(0, row)
+            maximum = maxima[column // code.lanes]
+            maximum.set(maximum.max(exponent))
+
+        if self.projected:
+            shape = (self.features, self.chunk, self.sizes.dim)
+            multiply(
+                code,
+                self.query_projection,
+                self.queries,
+                shape,
+                finish,
+                lambda: self.query_lookahead.advance(2),
+            )
+        else:
+            for row in code.range(0, self.features):
+                for column in self.tile_columns:
+                    finish(row, column, self.elu_exponent(self.queries[row, column]))
+
+        totals = [Variable(code.vector(0.0)) for _ in self.tile_columns]
+        for row in code.range(0, self.features):
+            for total, maximum, column in zip(totals, maxima, self.tile_columns, strict=True):
+                feature = self.feature(self.query_features[row, column] - maximum, self.queries, row, column)
+                self.query_features[row, column] = feature
+                total.set(feature.fma(self.normaliser.scalar(0, row), total))
+        for total, column in zip(totals, self.tile_columns, strict=True):
+            self.totals[0, column] = total
+
+    def read_state(self) -> None:
+        def finish(row: Index, column: int, product: Value) -> None:
+            self.sums[row, column] = product
+
+        shape = (self.sizes.value_dim, self.chunk, self.features)
+        multiply(
+            self.code, self.state, self.query_features, shape, finish, lambda: self.query_lookahead.advance(2)
+        )
+
+    def attend_within(self, count: Value) -> None:
+        """Add what each query gets from the keys of this chunk up to its own."""
+        code = self.code
+        totals = [Variable(self.totals[0, column]) for column in self.tile_columns]
+
+        def keep_causal(row: Index, column: int, product: Value) -> None:
+            visible = code.lane_numbers(column) >= code.integer(row).to(I32)
+            self.scores[row, column] = score = visible.select(product, 0.0)
+            total = totals[column // code.lanes]
+            total.set(total + score)
+
+        def add(row: Index, column: int, product: Value) -> None:
+            self.sums[row, column] = self.sums[row, column] + product
+
+        # Rows from `count` on still hold exponents. Only queries that will be dropped see them.
+        multiply(
+            code, self.key_features, self.query_features, (self.chunk, self.chunk, self.features), keep_causal
+        )
+        multiply(code, self.values.T, self.scores, (self.sizes.value_dim, self.chunk, count), add)
+        for total, column in zip(totals, self.tile_columns, strict=True):
+            self.totals[0, column] = total
+
+    def absorb(self, count: Value) -> None:
+        code = self.code
+
+        def add(row: Index, column: int, product: Value) -> None:
+            self.state[row, column] = self.state[row, column] + product
+
+        multiply(
+            code,
+            self.values.T,
+            self.key_features,
+            (self.sizes.value_dim, self.features, count),
+            add,
+            self.lookahead.advance,
+        )
+        totals = [Variable(code.vector(0.0)) for _ in self.columns]
+        for row in code.range(0, count):
+            for total, column in zip(totals, self.columns, strict=True):
+                total.set(total + self.key_features[row, column])
+        for total, column in zip(totals, self.columns, strict=True):
+            add(self.sizes.value_dim, column, total)
+
+
+class _Recurrent(_Emitter):
+    """Causal only: one outer product into the state, and one matrix-vector product out of it."""
+
+    def __init__(self, code: Code, source: Linear) -> None:
+        super().__init__(code, source, 1)
+        self.query = code.matrix(1, self.sizes.dim)
+        self.result = code.matrix(1, self.sizes.value_dim)
+
+    def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
+        sequence.read_keys(self.arguments.work.first_key + token, limit, 1, self.keys, self.values, self.real)
+        with self.code.when(self.real[0] > 0.0):
+            self.absorb()
+        for pair in self.code.range(*heads):
+            sequence.q(self.head(pair)).read(token, self.query.start)
+            self.read_state()
+            sequence.out(self.head(pair)).write(token, self.result.start)
+        return limit
+
+    def absorb(self) -> None:
+        code, features = self.code, self.key_features
+        bias = reduce(self.squares(0), Value.__add__) * self.arguments.norm_weight
+        for column in code.range(0, self.features, code.lanes):
+            if self.projected:
+                total = Variable(code.vector(0.0))
+                for row in code.range(0, self.sizes.dim):
+                    total.set(self.key_projection[row, column].fma(self.keys.scalar(0, row), total))
+                exponent = total - bias
+            else:
+                exponent = self.elu_exponent(self.keys[0, column])
+            features[0, column] = exponent + self.padding[0, column]
+        self.raise_offsets(features)
+        for column in code.range(0, self.features, code.lanes):
+            feature = self.feature(features[0, column] - self.offsets[0, column], self.keys, 0, column)
+            self.normaliser[0, column] = self.normaliser[0, column] + feature
+            for row in code.range(0, self.sizes.value_dim):
+                self.state[row, column] = feature.fma(self.values.scalar(0, row), self.state[row, column])
+
+    def read_state(self) -> None:
+        code, features = self.code, self.line
+        maximum, total = Variable(code.vector(FLOOR)), Variable(code.vector(0.0))
+        for column in code.range(0, self.features, code.lanes):
+            if self.projected:
+                exponent = row_dots(code, self.query_projection.offset(column), self.query, self.sizes.dim)
+            else:
+                exponent = self.elu_exponent(self.query[0, column])
+            features[0, column] = exponent = exponent + self.offsets[0, column] + self.padding[0, column]
+            maximum.set(maximum.max(exponent))
+        highest = reduce(maximum.get(), Value.max)
+        for column in code.range(0, self.features, code.lanes):
+            features[0, column] = feature = self.feature(features[0, column] - highest, self.query, 0, column)
+            total.set(feature.fma(self.normaliser[0, column], total))
+        scale = reciprocal_or_zero(reduce(total.get(), Value.__add__))
+        for row in code.range(0, self.sizes.value_dim, code.lanes):
+            self.result[0, row] = row_dots(code, self.state.offset(row), features, self.features) * scale

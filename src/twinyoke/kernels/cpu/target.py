@@ -1,0 +1,63 @@
+"""Instruction sets as data. Kernels read the vector width and register tile from here."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: tuple[str, ...]
+    """What the CPU must have, by LLVM's names. The code uses nothing else."""
+    lanes: int
+    """32-bit elements in a vector."""
+    tile_rows: int
+    tile_vectors: int
+    """The microkernel keeps tile_rows x tile_vectors sums in registers."""
+    bf16_dot: str | None = None
+    """The intrinsic for sum[i] += a[2i] b[2i] + a[2i + 1] b[2i + 1], if there is one."""
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile_vectors * self.lanes
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# Best first.
+TARGETS = (
+    Target("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 8, 2, "llvm.x86.avx512bf16.dpbf16ps.512"),
+    Target("avx512", _AVX512, 16, 8, 2),
+    Target("avx2", _AVX2, 8, 6, 2),
+    Target("neon-bf16", ("neon", "bf16"), 4, 4, 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+    Target("neon", ("neon",), 4, 4, 4),
+)
+
+
+def host_targets() -> list[Target]:
+    """The targets that this CPU can run, best first."""
+    try:
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot list them on every operating system.
+        features = set()
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        features.add("neon")
+    return [target for target in TARGETS if features.issuperset(target.features)]
+
+
+@functools.cache
+def host_target() -> Target | None:
+    """The best target for this CPU, or the one that `TWINYOKE_CPU` names. None if it can run none."""
+    targets = host_targets()
+    wanted = os.environ.get("TWINYOKE_CPU")
+    if not wanted:
+        return targets[0] if targets else None
+    for target in targets:
+        if target.name == wanted.lower():
+            return target
+    names = ", ".join(target.name for target in targets) or "none"
+    raise ValueError(f"TWINYOKE_CPU is {wanted!r}, but the targets that this CPU can run are: {names}")

@@ -1,0 +1,110 @@
+"""Run kernels on several threads.
+
+Only one thread pool may be busy, because idle OpenMP workers spin on their cores. So kernels run on
+torch's own OpenMP team where there is one, and on short-lived plain threads otherwise.
+"""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .code import CACHE_LINE, Header
+from .jit import Kernel
+
+log = logging.getLogger("twinyoke")
+
+_IMPORTING_PROCESS = os.getpid()
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+
+
+class Job(NamedTuple):
+    kernel: Kernel
+    tasks: int
+    arguments: tuple[Any, ...]
+    keep: object = None
+    """Whatever must stay alive for the addresses in `arguments` to hold."""
+
+
+def run(jobs: Sequence[Job], threads: int) -> None:
+    """Run independent jobs. Threads take tasks in order, and pass from job to job with no barrier."""
+    threads = min(threads, sum(job.tasks for job in jobs))
+    if threads == 0:
+        return
+    per_worker = max(job.kernel.scratch_bytes for job in jobs)
+    # A thread gets a new worker number in each job, so each job has scratch memory of its own.
+    scratch = np.empty(len(jobs) * threads * per_worker + CACHE_LINE, np.uint8)
+    aligned = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
+    kernel = address = 0
+    blocks = []
+    for number, job in enumerate(reversed(jobs)):
+        header = Header(0, 0, job.tasks, aligned + number * threads * per_worker, per_worker, kernel, address)
+        words = _flatten((*header, *job.arguments))
+        layout = "".join(["d" if type(word) is float else "q" for word in words])
+        blocks.append(block := (ctypes.c_int64 * len(words))())
+        struct.pack_into(layout, block, 0, *words)
+        kernel, address = job.kernel.address, ctypes.addressof(block)
+
+    if threads == 1:
+        _ENTRY(kernel)(address)
+    elif parallel := _torch_team(os.getpid(), "torch._C" in sys.modules):
+        parallel(kernel, address, threads, 0)
+    else:
+        _run_on_plain_threads(lambda: _ENTRY(kernel)(address), threads)
+
+
+def _flatten(record: tuple[Any, ...]) -> list[Any]:
+    words = []
+    for field in record:
+        if isinstance(field, tuple):
+            words += _flatten(field)
+        else:
+            words.append(field)
+    return words
+
+
+def _run_on_plain_threads(work: Callable[[], None], threads: int) -> None:
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helper = threading.Thread(target=work)
+            helper.start()
+            helpers.append(helper)
+        work()
+    finally:
+        # Even after Ctrl-C: the helpers write to memory that the caller is about to free.
+        for helper in helpers:
+            helper.join()
+
+
+@functools.cache
+def _torch_team(process: int, torch_loaded: bool) -> Callable[[int, int, int, int], None] | None:
+    """GOMP_parallel of the OpenMP runtime that torch is linked to, if it is safe to call."""
+    if not torch_loaded:
+        return None
+    if process != _IMPORTING_PROCESS or _forked_without_exec():
+        log.info("twinyoke: using plain threads, because OpenMP hangs in a forked process")
+        return None
+    library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+    if not hasattr(library, "GOMP_parallel"):
+        log.info("twinyoke: using plain threads, because this build of torch has no GNU OpenMP interface")
+        return None
+    return _PARALLEL(("GOMP_parallel", library))
+
+
+def _forked_without_exec() -> bool:
+    """Linux's PF_FORKNOEXEC flag, which also reveals a fork from before this module was imported."""
+    with contextlib.suppress(OSError):
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        return bool(int(flags) & 0x40)
+    return False
