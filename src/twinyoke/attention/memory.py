@@ -1,0 +1,167 @@
+"""Causal attention over a stream of tokens, remembering only what each key/value head needs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .dispatch import needs_gradients, solve
+from .heads import Linear, Route, reach
+from .problem import MAX_TOKENS, Problem, empty_output
+
+ROLLBACK = 32
+"""Tokens kept beyond a window, so that speculative decoding can take as many back."""
+
+
+def _spare(tokens: int) -> int:
+    """Room left after `tokens`, so that most decode steps copy nothing but their own token."""
+    return max(32, tokens // 32)
+
+
+class _Store:
+    """Keys and values of the heads that need the same tokens: their sinks, then the most recent ones.
+
+    Attending to this shortened sequence gives the same result as attending to the whole: the first
+    unmasked tokens are still first, and distances within the window are unchanged.
+    """
+
+    def __init__(self, routes: list[Route], behind: int, sinks: int, k: Tensor, v: Tensor) -> None:
+        kv_heads = sorted({route.kv_head for route in routes})
+        self.routes = tuple(route._replace(kv_head=kv_heads.index(route.kv_head)) for route in routes)
+        consecutive = kv_heads[-1] - kv_heads[0] + 1 == len(kv_heads)
+        self.kv_heads = (
+            slice(kv_heads[0], kv_heads[-1] + 1) if consecutive else torch.tensor(kv_heads, device=k.device)
+        )
+        self.behind, self.sinks = behind, sinks
+        self.k, self.v = (x.new_empty(x.shape[0], len(kv_heads), 0, x.shape[3]) for x in (k, v))
+        self.mask: Tensor | None = None
+        """[batch, length], or None while every token is real."""
+        self.length = 0
+        self.has_gap = False
+
+    def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+        start, end = self.length, self.length + k.shape[2]
+        # Writing in place would spoil what autograd saved, and is not allowed on an inference tensor.
+        frozen = self.k.requires_grad or self.v.requires_grad or needs_gradients(k, v)
+        if end > self.k.shape[2] or frozen or self.k.is_inference() > torch.is_inference_mode_enabled():
+            self._move(self.k[:, :, :start], self.v[:, :, :start], end)
+        self.k[:, :, start:end] = k[:, self.kv_heads]
+        self.v[:, :, start:end] = v[:, self.kv_heads]
+        if mask is not None or self.mask is not None:
+            parts = ((self.mask, start), (mask, end - start))
+            self.mask = torch.cat(
+                [
+                    k.new_ones(len(k), count, dtype=torch.bool) if part is None else part
+                    for part, count in parts
+                ],
+                1,
+            )
+        self.length = end
+
+    def trim(self) -> None:
+        """Drop the tokens between the sinks and the window, once the spare room is used up."""
+        recent = self.behind + ROLLBACK
+        kept = self.sinks + recent
+        if self.length < kept + _spare(kept):
+            return
+        old = self.length - recent
+        positions = torch.arange(old - self.sinks, self.length, device=self.k.device).repeat(len(self.k), 1)
+        if self.mask is None:
+            positions[:, : self.sinks] -= old - self.sinks
+        else:  # Real tokens first. Where a row has too few, masked ones fill the places.
+            positions[:, : self.sinks] = (
+                (~self.mask[:, :old]).int().argsort(dim=1, stable=True)[:, : self.sinks]
+            )
+            self.mask = self.mask.gather(1, positions)
+        rows = torch.arange(len(self.k), device=self.k.device)[:, None]
+        self._move(
+            self.k[rows, :, positions].transpose(1, 2), self.v[rows, :, positions].transpose(1, 2), kept
+        )
+        self.length, self.has_gap = kept, True
+
+    def _move(self, k: Tensor, v: Tensor, needed: int) -> None:
+        self.k, self.v = (x.new_empty(*x.shape[:2], needed + _spare(needed), x.shape[3]) for x in (k, v))
+        self.k[:, :, : k.shape[2]] = k
+        self.v[:, :, : v.shape[2]] = v
+
+
+class Memory:
+    """One layer's past. Feeding it tokens in any portions gives what `attend` gives for all at once."""
+
+    def __init__(self, routes: tuple[Route, ...]) -> None:
+        self.routes = routes
+        self.linear_routes = tuple(route for route in routes if isinstance(route.kind, Linear))
+        self.tokens = 0
+        self._stores: list[_Store] = []
+        self._states: dict[Linear, Tensor] = {}
+        self._form: tuple[object, ...] = ()
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+    ) -> Tensor:
+        """Attend from new tokens to themselves and the past. The arguments hold only new tokens."""
+        form = (*k.shape[:2], k.shape[3], v.shape[3], k.dtype, k.device)
+        if self.tokens == 0:
+            self._form, self._stores, self._states = form, self._new_stores(k, v), {}
+        elif form != self._form:
+            raise ValueError(
+                f"the cache was filled with (batch, heads, key size, value size, dtype, device) = {self._form}, "
+                f"but the new tokens have {form}"
+            )
+        if self.tokens + k.shape[2] > MAX_TOKENS:
+            raise ValueError(f"a cache takes at most {MAX_TOKENS} tokens")
+
+        out = empty_output(q, v)
+        # With no past, the new tokens are all there is, and one launch serves every head.
+        if fresh := self.linear_routes if self.tokens else self.routes:
+            solve(Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states))
+        for store in self._stores:
+            store.append(k, v, mask)
+            if self.tokens:
+                keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
+                solve(Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap))
+            store.trim()
+        self.tokens += k.shape[2]
+        return out
+
+    def _new_stores(self, k: Tensor, v: Tensor) -> list[_Store]:
+        needs: dict[int, tuple[int, int]] = {}
+        for _, kv_head, kind in self.routes:
+            if not isinstance(kind, Linear):
+                behind, _, sinks = reach(kind, True, MAX_TOKENS)
+                most_behind, most_sinks = needs.get(kv_head, (0, 0))
+                behind = max(behind, most_behind)
+                needs[kv_head] = (behind, max(sinks, most_sinks) if behind < MAX_TOKENS else 0)
+        sharing: dict[tuple[int, int], list[Route]] = {}
+        for route in self.routes:
+            if not isinstance(route.kind, Linear):
+                sharing.setdefault(needs[route.kv_head], []).append(route)
+        return [_Store(routes, *need, k, v) for need, routes in sharing.items()]
+
+    def forget(self, tokens: int) -> None:
+        """Take back the last `tokens` tokens."""
+        tokens = min(tokens, self.tokens)
+        if 0 < tokens < self.tokens:
+            if self.linear_routes:
+                raise ValueError("tokens cannot be taken back out of a Linear head's state")
+            if any(s.has_gap and s.length - s.sinks - tokens < s.behind for s in self._stores):
+                raise ValueError(
+                    f"cannot take back {tokens} tokens: Window heads keep only {ROLLBACK} beyond their window"
+                )
+        for store in self._stores:
+            store.length = max(0, store.length - tokens)
+            store.mask = None if store.mask is None else store.mask[:, : store.length]
+        self.tokens -= tokens
+
+    def rearrange_batch(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Apply `change`, which picks or repeats batch rows, to all that is remembered."""
+        for store in self._stores:
+            store.k, store.v = change(store.k), change(store.v)
+            store.mask = None if store.mask is None else change(store.mask)
+        self._states = {kind: change(state) for kind, state in self._states.items()}
+        if tensors := self.tensors():
+            self._form = (len(tensors[0]), *self._form[1:])
+
+    def tensors(self) -> list[Tensor]:
+        stored = [x for store in self._stores for x in (store.k, store.v, store.mask) if x is not None]
+        return [*stored, *self._states.values()]

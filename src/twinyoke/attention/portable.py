@@ -1,0 +1,197 @@
+"""Attention in plain torch ops: any device, float64 and gradients, in memory linear in the length.
+
+No branch depends on a tensor's values, so nothing here waits for a device.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from twinyoke.kernels.cpu.attention.operands import FLOOR
+from twinyoke.kernels.cpu.vector import LOG2_E
+
+from .features import directions, feature_count, input_scales
+from .heads import Full, Linear, Window, reach
+from .problem import Problem
+
+QUERY_BLOCK = 256
+CHUNK = 1024
+
+
+def run(problem: Problem) -> None:
+    precision = torch.promote_types(problem.q.dtype, torch.float32)
+    kinds = [route.kind for route in problem.routes]
+    with torch.autocast(problem.q.device.type, enabled=False):
+        for kind in [kind for number, kind in enumerate(kinds) if kind not in kinds[:number]]:
+            heads = [route.head for route in problem.routes if route.kind == kind]
+            kv_heads = [route.kv_head for route in problem.routes if route.kind == kind]
+            distinct = sorted(set(kv_heads))
+            source = [distinct.index(kv_head) for kv_head in kv_heads]
+            q = problem.q[:, heads].to(precision)
+            k, v = (x[:, distinct].to(precision) for x in (problem.k, problem.v))
+            if problem.key_mask is not None:  # Padding may hold anything, NaN included.
+                k, v = (x.masked_fill(~problem.key_mask[:, None, :, None], 0) for x in (k, v))
+            if isinstance(kind, Linear):
+                out = _linear(problem, kind, q, k, v, source)
+            else:
+                out = _softmax(problem, kind, q, k[:, source], v[:, source])
+            problem.out[:, heads] = out.to(problem.out.dtype)
+
+
+def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One block of queries at a time, against the sinks and the keys in its reach."""
+    batch, _, keys, _ = k.shape
+    queries = q.shape[2]
+    behind, ahead, sinks = reach(kind, problem.causal, keys + queries)
+    real = problem.key_mask
+    if real is None:
+        real = torch.ones(batch, keys, dtype=torch.bool, device=q.device)
+    # The sinks are gathered once, and taken out of the window so that no key counts twice.
+    sink_positions = (~real).to(torch.int32).argsort(dim=1, stable=True)[:, :sinks]
+    sink_real = real.gather(1, sink_positions)
+    sink_k, sink_v = (x.take_along_dim(sink_positions[:, None, :, None], 2) for x in (k, v))
+    real = real & (real.cumsum(1) > sinks)
+
+    def block(q: Tensor, k: Tensor, v: Tensor, position: int, low: int) -> Tensor:
+        i = torch.arange(position, position + q.shape[2], device=q.device)[:, None]
+        j = torch.arange(low, low + k.shape[2], device=q.device)
+        visible = real[:, None, low : low + k.shape[2]] & (j >= i - behind) & (j <= i + ahead)
+        if sinks:
+            past = sink_positions[:, None] <= (i if problem.causal else torch.full_like(i, keys))
+            visible = torch.cat([sink_real[:, None] & past, visible], 2)
+            k, v = torch.cat([sink_k, k], 2), torch.cat([sink_v, v], 2)
+        scores = (q * problem.scale) @ k.mT
+        if problem.softcap:
+            scores = problem.softcap * (scores / problem.softcap).tanh()
+        blind = ~visible.any(2, keepdim=True)
+        weights = scores.masked_fill(~(visible | blind)[:, None], -math.inf).softmax(3)
+        return (weights @ v).masked_fill(blind[:, None], 0)
+
+    outputs = []
+    for number, part in enumerate(q.split(QUERY_BLOCK, 2)):
+        position = number * QUERY_BLOCK + keys - queries
+        low, high = max(0, position - behind), max(1, min(keys, position + part.shape[2] + ahead))
+        arguments = (part, k[:, :, low:high], v[:, :, low:high], position, low)
+        # Autograd would keep every block's weights, tokens x tokens in all: compute them again instead.
+        if queries > QUERY_BLOCK and (q.requires_grad or k.requires_grad or v.requires_grad):
+            outputs.append(checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False))
+        else:
+            outputs.append(block(*arguments))
+    return torch.cat(outputs, 2)
+
+
+class _Sums(NamedTuple):
+    """`sums` * 2^`exponent`. Values carry a last column of ones, whose sum is the denominator."""
+
+    sums: Tensor
+    exponent: Tensor
+
+    def plus(self, other: "_Sums") -> "_Sums":
+        exponent = torch.maximum(self.exponent, other.exponent)
+        mine, theirs = (self.exponent - exponent).exp2(), (other.exponent - exponent).exp2()
+        return _Sums(self.sums * mine + other.sums * theirs, exponent)
+
+
+def _relative(logs: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """2^logs, divided by its largest along `dim`, and the log2 of that. The divisor cancels in the end."""
+    top = logs.detach().amax(dim, keepdim=True).clamp(min=FLOOR)
+    return (logs - top).exp2(), top
+
+
+def _absorb(log_k: Tensor, v: Tensor) -> _Sums:
+    """The state of these keys: sums [..., value dim + 1, features], with an exponent for each feature."""
+    features, offsets = _relative(log_k, -2)
+    return _Sums(v.mT @ features, offsets)
+
+
+def _read(log_q: Tensor, state: _Sums) -> _Sums:
+    features, exponent = _relative(log_q + state.exponent, -1)
+    return _Sums(features @ state.sums.mT, exponent)
+
+
+def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> _Sums:
+    """Causal attention as a sum of rectangles: each token with itself, then for blocks of 2, 4, 8, ...
+    tokens, the second half's queries with the first half's keys.
+
+    A rectangle holds only keys that all its queries see, so its maxima leak nothing from the future.
+    """
+    tokens = log_q.shape[2]
+    padded = 1 << (tokens - 1).bit_length()
+    log_q, log_k, v = (F.pad(x, (0, 0, 0, padded - tokens)) for x in (log_q, log_k, v))
+    weights, exponent = _relative(log_q + log_k, -1)
+    total = _Sums(weights.sum(-1, keepdim=True) * v, exponent)
+
+    def half(x: Tensor, which: int, size: int) -> Tensor:
+        return torch.unflatten(x, 2, (-1, 2, size))[:, :, :, which]
+
+    for level in range(padded.bit_length() - 1):
+        size = 1 << level
+        b, offsets = _relative(half(log_k, 0, size), -2)
+        a, exponent = _relative(half(log_q, 1, size) + offsets, -1)
+        values = half(v, 0, size)
+        sums = (a @ b.mT) @ values if size <= a.shape[-1] else a @ (b.mT @ values)
+        late = _Sums(half(total.sums, 1, size), half(total.exponent, 1, size)).plus(_Sums(sums, exponent))
+        total = _Sums(
+            torch.stack([half(total.sums, 0, size), late.sums], 3).flatten(2, 4),
+            torch.stack([half(total.exponent, 0, size), late.exponent], 3).flatten(2, 4),
+        )
+    return _Sums(total.sums[:, :, :tokens], total.exponent[:, :, :tokens])
+
+
+@torch.library.custom_op("twinyoke::directions", mutates_args=())
+def _directions(features: int, dim: int, seed: int) -> Tensor:
+    """An operator, so that torch.compile does not trace into NumPy's random numbers."""
+    return torch.tensor(directions(features, dim, seed), device="cpu")
+
+
+@_directions.register_fake
+def _(features: int, dim: int, seed: int) -> Tensor:
+    return torch.empty(features, dim, dtype=torch.float64, device="cpu")
+
+
+def _log2_features(kind: Linear, q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    if kind.feature_map == "elu":
+        q, k = (torch.where(x > 0, x.clamp(min=0).log1p(), x) for x in (q, k))
+        return q * LOG2_E, k * LOG2_E
+    omega = _directions(feature_count(kind, q.shape[3]), q.shape[3], kind.seed).to(q.dtype).to(q.device).T
+    q_scale, k_scale = input_scales(scale)
+    q, k = q * q_scale, k * k_scale
+    # The query's norm is a factor of both numerator and denominator, so it is left out.
+    return q @ omega * LOG2_E, (k @ omega - k.square().sum(3, keepdim=True) / 2) * LOG2_E
+
+
+def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, source: list[int]) -> Tensor:
+    """`source` gives, for each head of q, its head of k and v."""
+    log_q, log_k = _log2_features(kind, q, k, problem.scale)
+    if problem.key_mask is not None:
+        log_k = log_k.masked_fill(~problem.key_mask[:, None, :, None], -math.inf)
+    v = F.pad(v, (0, 1), value=1.0)
+
+    batch, groups, keys, features = log_k.shape
+    state = _Sums(
+        v.new_zeros(batch, groups, v.shape[3], features), v.new_full((batch, groups, 1, features), FLOOR)
+    )
+    if problem.states and kind in problem.states:
+        stored = problem.states[kind]
+        state = _Sums(stored[:, :, :-1], stored[:, :, -1:].detach())
+    prefix = keys - q.shape[2] if problem.causal else keys
+    if prefix:
+        state = state.plus(_absorb(log_k[:, :, :prefix], v[:, :, :prefix]))
+
+    outputs = []
+    for first in range(0, q.shape[2], CHUNK):
+        own_q = log_q[:, :, first : first + CHUNK]
+        total = _read(own_q, _Sums(state.sums[:, source], state.exponent[:, source]))
+        if problem.causal:
+            own_k, own_v = (x[:, :, prefix + first : prefix + first + CHUNK] for x in (log_k, v))
+            total = total.plus(_within_chunk(own_q, own_k[:, source], own_v[:, source]))
+            state = state.plus(_absorb(own_k, own_v))
+        numerator, denominator = total.sums[..., :-1], total.sums[..., -1:]
+        outputs.append(numerator / denominator.masked_fill(denominator == 0, 1))
+    if problem.states is not None:
+        problem.states[kind] = torch.cat([state.sums, state.exponent], 2)
+    return torch.cat(outputs, 2)

@@ -1,0 +1,40 @@
+"""One checked call, as the paths receive it."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from .heads import Linear, Route
+
+MAX_TOKENS = 2**28
+"""Kernels compare positions in 32-bit lanes."""
+
+
+@dataclass(slots=True)
+class Problem:
+    """Fill the heads of `out` that `routes` name. Kernels trust these shapes: see `api.check_tensors`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    routes: tuple[Route, ...]
+    causal: bool
+    scale: float
+    key_mask: Tensor | None = None
+    softcap: float | None = None
+    """Softmax scores s become softcap * tanh(s / softcap)."""
+    states: dict[Linear, Tensor] | None = field(default=None)
+    """If given, causal linear heads start from the state stored under their kind, and store a new one.
+
+    A state is [batch, key/value heads that the kind reads, value dim + 2, features]; its rows are
+    described in `kernels.cpu.attention.linear`.
+    """
+
+
+def empty_output(q: Tensor, v: Tensor) -> Tensor:
+    """In q's order of heads and tokens, so that a model joins its heads without a copy."""
+    batch, heads, queries, _ = q.shape
+    if q.stride(1) < q.stride(2):
+        return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
+    return q.new_empty(batch, heads, queries, v.shape[3])
