@@ -1,0 +1,64 @@
+"""What the benchmarks share: timing in turns, a check of the result, and the table."""
+
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import torch
+import transformers
+
+from twinyoke.kernels.cpu.target import host_target
+
+THREADS = 2
+
+
+def start():
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    print(
+        f"{llvm.get_host_cpu_name()} ({host_target().name}), {THREADS} threads, "
+        f"Python {platform.python_version()}, torch {torch.__version__}, "
+        f"transformers {transformers.__version__}. All figures are measured.\n"
+    )
+    print("| Work | Peer | Peer's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|")
+
+
+def row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def in_turns(functions, rounds, warm_up=True):
+    """The median seconds of each function, run alternately so that all meet the same noise."""
+    times = [[] for _ in functions]
+    for _ in range(rounds + warm_up):
+        for function, own in zip(functions, times, strict=True):
+            begin = time.perf_counter()
+            function()
+            own.append(time.perf_counter() - begin)
+    return [statistics.median(own[warm_up:]) for own in times]
+
+
+def duration(seconds):
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def speed_row(work, peer, peer_seconds, seconds, target, note=""):
+    ratio = peer_seconds / seconds
+    verdict = "" if target is None else f"{target}x{'' if ratio >= target else ', missed'}"
+    row(work, peer, duration(peer_seconds), duration(seconds), f"{ratio:.2f}x", verdict, note)
+
+
+def check(result, expected, tolerance):
+    error = float((result.double() - expected.double()).norm() / expected.double().norm())
+    if not error <= tolerance:
+        raise SystemExit(f"wrong result: relative error {error:.2g} exceeds {tolerance}")
+
+
+def data_file(name):
+    folder = os.environ.get("TWINYOKE_DATA")
+    if not folder or not (Path(folder) / name).is_file():
+        raise SystemExit(f"set TWINYOKE_DATA to a folder that holds {name}")
+    return Path(folder) / name

@@ -1,0 +1,142 @@
+"""Progress goes to standard error, and reports to standard output."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import rich.progress
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from twinyoke.models.conversion import Progress
+    from twinyoke.models.report import Figures
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def note(message: str) -> None:
+    _console(stderr=True).print(message)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar for each stage on a terminal, and a line for each elsewhere."""
+    console = _console(stderr=True)
+    columns = ("{task.description}", rich.progress.BarColumn(), rich.progress.TimeElapsedColumn())
+    with rich.progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+
+        def update(stage: str, done: int, steps: int) -> None:
+            if done == 0:
+                bars.add_task(stage, total=steps)
+                if not console.is_terminal:
+                    console.print(f"{stage} ...")
+            bars.update(bars.task_ids[-1], completed=done)
+
+        yield update
+
+
+def build_report(
+    model: PreTrainedModel, context: int, before: Figures, after: Figures | None
+) -> dict[str, Any]:
+    import torch
+
+    from twinyoke.kernels.cpu.target import host_target
+    from twinyoke.models.conversion import work_share
+    from twinyoke.models.integration import plan_of
+    from twinyoke.models.plan import head_to_json
+
+    plan, target = plan_of(model), host_target()
+    report = {
+        "context": context,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "kernels": target.name if target else "portable",
+        "before": dataclasses.asdict(before),
+    }
+    if plan and after:
+        report |= {
+            "after": dataclasses.asdict(after),
+            "speedup": before.prefill_seconds / after.prefill_seconds,
+            "loss_percent": 100 * (after.perplexity / before.perplexity - 1),
+            "work_share": work_share(model, plan, context),
+            "conversion": plan.conversion and plan.conversion.model_dump(),
+            "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
+        }
+    return report
+
+
+def print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    console = _console()
+    if "plan" in report:
+        console.print(_plan_map(report["plan"]))
+        console.print(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
+    console.print(
+        f"\nMeasured at {report['context']} tokens ({report['dtype']}, {report['threads']} threads, "
+        f"{report['kernels']} kernels):"
+    )
+    console.print(_figures_table(report), soft_wrap=False)
+    if conversion := report.get("conversion"):
+        console.print(
+            f"On the text that checked the plan, perplexity changed by {conversion['checked_loss']:+.1f}% "
+            f"at {conversion['context']} tokens; the budget was {conversion['max_loss']:g}%."
+        )
+        if report["loss_percent"] > conversion["max_loss"]:
+            console.print(
+                "The text above lost more than the budget. For more margin, convert with a lower --max-loss."
+            )
+    if report["before"]["keys_found"] == 0:
+        console.print("The original retrieves no pass key here, so that row says nothing about retrieval.")
+
+
+def _plan_map(layers: list[list[dict[str, Any]]]) -> str:
+    cells = [[str(head.get("size", head["kind"])) for head in layer] for layer in layers]
+    width = 1 + max(len(cell) for row in cells for cell in row)
+    rows = [("layer", [str(head) for head in range(len(cells[0]))]), *enumerate(cells)]
+    kinds = Counter(head["kind"] for layer in layers for head in layer)
+    return "\n".join(
+        [
+            "Plan, layers x heads. A number is the size of a window.",
+            *(f"{label:>5} |" + "".join(cell.rjust(width) for cell in row) for label, row in rows),
+            "Heads: " + ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()) + ".",
+        ]
+    )
+
+
+def _figures_table(report: dict[str, Any]) -> Table:
+    def column(figures: dict[str, Any]) -> list[str]:
+        return [
+            f"{figures['prefill_seconds']:.3g} s",
+            f"{figures['cache_bytes'] / 1e6:.1f} MB",
+            f"{figures['perplexity']:.2f}",
+            f"{figures['keys_found']} of {figures['keys_asked']}",
+        ]
+
+    before, after = report["before"], report.get("after")
+    columns = {"": ["prefill time", "cache size", "perplexity", "pass-key accuracy"]}
+    columns["before" if after else "stock"] = column(before)
+    if after:
+        columns["after"] = column(after)
+        columns["change"] = [
+            f"{report['speedup']:.2f}x the speed",
+            f"{after['cache_bytes'] / before['cache_bytes'] - 1:+.0%}",
+            f"{report['loss_percent']:+.1f}%",
+            f"{after['keys_found'] - before['keys_found']:+d}",
+        ]
+    table = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in zip(*columns.values(), strict=True):
+        table.add_row(*row)
+    return table

@@ -1,0 +1,82 @@
+import math
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .display import note
+from .inputs import ModelName, open_description, open_model, read_text
+
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+def generate(
+    name: ModelName,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A UTF-8 file that holds it.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")
+    ] = 128,
+    temperature: Annotated[float, typer.Option(help="0 picks the likeliest token; above 0 samples.")] = 0.0,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+) -> None:
+    """Continue a prompt, printing the text as it comes."""
+    if (prompt is None) == (prompt_file is None):
+        raise typer.BadParameter("give exactly one of --prompt and --prompt-file")
+    if not 0 <= temperature < math.inf:
+        raise typer.BadParameter("--temperature must be 0 or more")
+    text = read_text(prompt_file) if prompt_file else prompt
+    if not text:
+        raise ValueError("the prompt is empty")
+
+    import torch
+    from transformers import TextStreamer
+
+    from twinyoke.models.integration import plan_of
+
+    config, tokenizer = open_description(name)
+    limit = config.max_position_embeddings
+    tokens = _encode(tokenizer, text, chat, limit)
+    if len(tokens) + max_new_tokens > limit:
+        max_new_tokens = limit - len(tokens)
+        note(f"The model's limit of {limit} tokens leaves room for {max_new_tokens} new ones.")
+    model: Any = open_model(name)
+    plan = plan_of(model)
+    if plan is None:
+        note(f"{name} is not a converted model, so it runs with its stock attention.")
+    elif plan.conversion and len(tokens) > plan.conversion.context:
+        note(f"The prompt is longer than the {plan.conversion.context} tokens at which the plan was checked.")
+
+    start = time.perf_counter()
+    output = model.generate(
+        torch.tensor([tokens]),
+        attention_mask=torch.ones(1, len(tokens), dtype=torch.long),
+        max_new_tokens=max_new_tokens,
+        pad_token_id=tokenizer.eos_token_id,
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+    )
+    seconds = time.perf_counter() - start
+    note(f"{len(tokens)} prompt tokens and {output.shape[1] - len(tokens)} new ones in {seconds:.1f} s")
+
+
+def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:
+    too_long = f"which leaves no room within this model's limit of {limit} tokens"
+    if len(text) > limit * _MOST_CHARACTERS_PER_TOKEN:
+        raise ValueError(f"the prompt has {len(text)} characters, {too_long}")
+    text.encode()  # Raises for a command line that was not UTF-8.
+    if chat:
+        if not tokenizer.chat_template:
+            raise ValueError("--chat needs a model whose tokenizer has a chat template")
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+        )
+    tokens: list[int] = tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
+    if not tokens:
+        raise ValueError("the prompt is empty")
+    if len(tokens) >= limit:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, {too_long}")
+    return tokens

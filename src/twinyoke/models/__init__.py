@@ -1,0 +1,7 @@
+"""Give Hugging Face models a kind of attention for each head, find a good plan, and store it."""
+
+from .conversion import convert
+from .integration import apply
+from .storage import load, save
+
+__all__ = ["apply", "convert", "load", "save"]

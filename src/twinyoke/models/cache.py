@@ -1,0 +1,118 @@
+"""A transformers cache layer that keeps only what a layer's heads need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+
+from twinyoke.attention.heads import Route
+from twinyoke.attention.memory import Memory
+
+
+class PlannedLayer(CacheLayerMixin):
+    """Heads keep unlike lengths, which one tensor cannot hold. So `update` only passes the new tokens
+    through, and the attention function gives them to `attend`."""
+
+    is_sliding = False
+    supports_early_init = False
+
+    def __init__(self, routes: tuple[Route, ...], checks_mask: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memory = Memory(routes)
+        self.is_initialized = True
+        self.is_croppable = not self.memory.linear_routes
+        self.claimed = False
+        self._checks_mask = checks_mask
+        self._mask: Tensor | None = None
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """`Memory` sizes itself from the first tokens."""
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if not self.claimed:
+            raise ValueError(
+                "this cache was filled by a converted model, and only that model can continue it"
+            )
+        self.claimed = False
+        return key_states, value_states
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+    ) -> Tensor:
+        """`mask` covers the past and the new tokens."""
+        past = self.memory.tokens
+        if self._checks_mask and mask is not None:
+            known = torch.ones_like(mask[:, :past])
+            if self._mask is not None and len(self._mask) == len(mask):
+                known[:, : self._mask.shape[1]] = self._mask
+            if not torch.equal(known, mask[:, :past]):
+                raise ValueError("the attention mask of tokens that are already in the cache must not change")
+        out = self.memory.attend(q, k, v, None if mask is None else mask[:, past:], scale, softcap)
+        if self._checks_mask and mask is not None:
+            self._mask = mask.clone()
+        return out
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.memory.tokens + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.memory.tokens
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.memory, self._mask = Memory(self.memory.routes), None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers: a negative number is how many to remove, a positive one how many to keep."""
+        count = int(tokens_to_remove)
+        self.memory.forget(max(0, self.memory.tokens - count) if count > 0 else -count)
+        if self._mask is not None:
+            self._mask = self._mask[:, : self.memory.tokens]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._rearrange(lambda x: x[torch.as_tensor(indices, device=x.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._rearrange(lambda x: x.repeat_interleave(repeats, 0))
+
+    def _rearrange(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.memory.rearrange_batch(change)
+        self._mask = None if self._mask is None else change(self._mask)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...]) -> PlannedLayer:
+    """The cache's layer `index`, for one call. An empty layer of transformers' own is replaced."""
+    while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
+        cache.layers.append(cache.layer_class_to_replicate())
+    if len(cache.layers) <= index:
+        raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
+    layer = cache.layers[index]
+    if not isinstance(layer, PlannedLayer) or layer.memory.routes != routes:
+        if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
+            kind = "an offloaded cache" if cache.offloading else type(cache).__name__
+            raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")
+        assert isinstance(layer, CacheLayerMixin)
+        if layer.get_seq_length() > 0:
+            raise ValueError("this cache was filled under another attention plan; start with an empty one")
+        # One layer's check serves for all, and each would make a GPU wait.
+        cache.layers[index] = layer = PlannedLayer(routes, checks_mask=index == 0)
+    layer.claimed = True
+    return layer
+
+
+def cache_bytes(cache: Cache) -> int:
+    """The bytes that a cache holds, spare room included."""
+    layers: list[Any] = list(cache.layers)
+    tensors = [x.memory.tensors() if isinstance(x, PlannedLayer) else [x.keys, x.values] for x in layers]
+    return sum(tensor.nbytes for own in tensors for tensor in own if tensor is not None)

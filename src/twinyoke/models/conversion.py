@@ -1,0 +1,185 @@
+"""Find the cheapest plan that keeps a model's quality. docs/convert.md describes the method."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from twinyoke.attention.heads import Full, Head, Linear, Window
+
+from .families import head_counts, layers_of
+from .frontier import Frontier, frontier
+from .integration import Model, apply, confine, install, plan_restored
+from .plan import Conversion, Plan
+from .quality import Quality, evaluating, measure
+from .sensitivity import harm
+from .stretches import Stretch, check_context, cut, with_pass_keys
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with a stage's name, its steps done, and its steps in all."""
+
+SINKS = 4
+SMALLEST_WINDOW = 32
+CALIBRATION_TOKENS = 4096
+CHECK_TOKENS = 8192
+MOST_STRETCHES = 8
+TRIALS = 3
+"""Plans to measure, once one has passed."""
+CLOSE_ENOUGH = 0.02
+"""A saving, as a share of the original attention's cost, that is not worth another trial."""
+
+
+def convert(
+    model: Model, tokenizer: PreTrainedTokenizerBase, text: str, *, context: int, max_loss: float = 5.0
+) -> Model:
+    """Give `model` the cheapest per-head plan found that keeps its quality, in place, and return it.
+
+    On inputs of `context` tokens, perplexity rises by at most `max_loss` percent, and as many pass keys
+    are retrieved as before. Both are checked on a part of `text` that calibration did not use, so `text`
+    needs at least twice `context` tokens. No weight changes, and after an error the model is as it was.
+    """
+    layers_of(model)
+    if model.get_output_embeddings() is None:  # type: ignore[no-untyped-call]
+        raise ValueError(
+            f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
+        )
+    check_budget(max_loss)
+    check_context(model.config, context)
+    calibration, check = cut(tokenizer, text, context, stretches_wanted(context))
+    install(model, find_plan(model, tokenizer, calibration, check, max_loss, lambda *_: None))
+    return model
+
+
+def check_budget(max_loss: float) -> None:
+    if not 0 <= max_loss < math.inf:
+        raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss}")
+
+
+def stretches_wanted(context: int) -> list[int]:
+    """For calibration, and for the check."""
+    counts = (max(1, CALIBRATION_TOKENS // context), max(2, CHECK_TOKENS // context))
+    return [min(count, MOST_STRETCHES) for count in counts]
+
+
+def scores_computed(kind: Head, context: int) -> int:
+    """Query-key pairs that a causal head scores. A linear head counts as a window of twice its features."""
+    if isinstance(kind, Linear):
+        width = 2 * (kind.features or 64)
+    else:
+        width = kind.size + kind.sinks if isinstance(kind, Window) else context
+    width = min(width, context)
+    return width * (width + 1) // 2 + width * (context - width)
+
+
+def _costs(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> np.ndarray[Any, Any]:
+    pairs = zip(layers_of(model), kinds, strict=True)
+    return np.array(
+        [[scores_computed(confine(k, layer.local_window), context) for k in own] for layer, own in pairs],
+        float,
+    )
+
+
+def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
+    """The plan's attention scores, as a share of the original's."""
+    original = [[Full()] * len(layer) for layer in plan.layers]
+    return float(_costs(model, plan.layers, context).sum() / _costs(model, original, context).sum())
+
+
+def find_plan(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    calibration: list[Stretch],
+    check: list[Stretch],
+    max_loss: float,
+    progress: Progress,
+) -> Plan:
+    if torch.is_inference_mode_enabled():
+        raise ValueError("convert needs gradients: call it outside torch.inference_mode()")
+    context, layers, (heads, _) = len(check[0].tokens), len(layers_of(model)), head_counts(model.config)
+    calibration = [with_pass_keys(tokenizer, stretch, 100 + i) for i, stretch in enumerate(calibration)]
+    check = [with_pass_keys(tokenizer, stretch, 200 + i) for i, stretch in enumerate(check)]
+    sizes = [SMALLEST_WINDOW << step for step in range((context // (2 * SMALLEST_WINDOW)).bit_length())]
+    options: list[Head] = [Full(), *(Window(size, SINKS) for size in sizes)]
+
+    def measure_all(stage: str) -> Quality:
+        parts = []
+        for done, stretch in enumerate(check):
+            progress(stage, done, len(check))
+            parts.append(measure(model, stretch))
+        progress(stage, len(check), len(check))
+        return Quality.total(parts)
+
+    with plan_restored(model), evaluating(model):
+        apply(model, Full())
+        original = measure_all("Measuring the original")
+        steps = iter(range(layers * len(calibration) + 1))
+
+        def advance() -> None:
+            progress("Scoring each head", next(steps), layers * len(calibration))
+
+        advance()
+        harms = torch.stack([harm(model, stretch, options, advance) for stretch in calibration]).mean(0)
+        costs = _costs(model, [options] * layers, context).repeat(heads, 0)
+        # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
+        chain = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
+
+        def kinds(number: int) -> tuple[tuple[Head, ...], ...]:
+            chosen = [options[option] for option in chain.choices(number)]
+            return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
+
+        def try_plan(number: int) -> Trial:
+            apply(model, kinds(number))
+            return _compare(
+                measure_all(f"Checking a plan with {chain.cost[number]:.0%} of the work"), original
+            )
+
+        number, trial = search(chain, math.log1p(max_loss / 100), try_plan)
+    loss = round(100 * math.expm1(trial.rise), 3)
+    return Plan(kinds(number), Conversion(context=context, max_loss=float(max_loss), checked_loss=loss))
+
+
+@dataclass(frozen=True)
+class Trial:
+    rise: float
+    """Of the mean loss, in nats."""
+    error: float
+    """The standard error of that."""
+    keeps_keys: bool
+
+
+def _compare(quality: Quality, original: Quality) -> Trial:
+    rises = quality.losses - original.losses
+    # Neighbouring tokens are not independent, so the error is taken over long runs of them.
+    runs = torch.stack([run.mean() for run in rises.chunk(16)])
+    error = float(runs.std()) / math.sqrt(len(runs))
+    return Trial(float(rises.mean()), error, quality.keys_found >= original.keys_found)
+
+
+def search(chain: Frontier, budget: float, try_plan: Callable[[int], Trial]) -> tuple[int, Trial]:
+    """The cheapest plan tried that passed: it keeps the keys, and its rise plus one error is in budget.
+
+    Measured loss is close to proportional to estimated harm, so each trial rescales the estimate to aim
+    the next. Plan 0 is the original, which needs no trial.
+    """
+    passed, best, failed = 0, Trial(0.0, 0.0, True), len(chain.cost)
+    aim, trials = budget, 0
+    while failed - passed > 1 and (trials < TRIALS or (passed == 0 and trials < 3 * TRIALS)):
+        number = min(chain.last_within(aim), failed - 1)
+        if number <= passed or (passed and chain.cost[passed] - chain.cost[number] < CLOSE_ENOUGH):
+            break
+        trial = try_plan(number)
+        trials += 1
+        bound = trial.rise + trial.error
+        if trial.keeps_keys and bound <= budget:
+            passed, best = number, trial
+        else:
+            failed = number
+        factor = min(0.93 * budget / bound, 8.0) if bound > 0 else 8.0
+        aim = chain.harm[number] * (factor if trial.keeps_keys else min(factor, 0.4))
+        if failed < len(chain.cost) and not chain.harm[passed] < aim < chain.harm[failed]:
+            aim = (chain.harm[passed] + chain.harm[failed]) / 2
+    return passed, best

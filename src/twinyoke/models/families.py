@@ -1,0 +1,82 @@
+"""Where each supported architecture keeps its attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .gpt_neo import RoutedGPTNeoAttention
+
+
+def _sliding_window(attention: Any) -> int | None:
+    window: int | None = getattr(attention, "sliding_window", None)
+    return window
+
+
+@dataclass(frozen=True)
+class Family:
+    blocks: str = "layers"
+    """The list of decoder blocks, from the base model."""
+    attention: str = "self_attn"
+    """The attention module, from a block."""
+    local_window: Callable[[Any], int | None] = _sliding_window
+    """How many tokens an attention module sees by design; None for all."""
+    stand_in: type[nn.Module] | None = None
+    """A subclass for attention modules that bypass transformers' AttentionInterface."""
+
+
+FAMILIES = {
+    "gemma": Family(),
+    "gemma2": Family(),
+    "gemma3_text": Family(),
+    "gpt2": Family("h", "attn"),
+    "gpt_neo": Family(
+        "h",
+        "attn.attention",
+        lambda attention: attention.config.window_size if attention.attention_type == "local" else None,
+        RoutedGPTNeoAttention,
+    ),
+    "llama": Family(),
+    "mistral": Family(local_window=lambda attention: attention.config.sliding_window),
+    "qwen2": Family(),
+    "qwen3": Family(),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    block: nn.Module
+    attention: Any
+    local_window: int | None
+
+
+def family_of(config: Any) -> Family:
+    if config.model_type not in FAMILIES:
+        raise ValueError(
+            f"models of type {config.model_type!r} are not supported; these are: {', '.join(FAMILIES)}"
+        )
+    if getattr(config, "add_cross_attention", False):
+        raise ValueError("models with cross-attention are not supported")
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        raise ValueError("models with bidirectional attention are not supported")
+    return FAMILIES[config.model_type]
+
+
+def layers_of(model: PreTrainedModel) -> list[Layer]:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"{type(model).__name__} is not supported: pass a loaded transformers model")
+    family = family_of(model.config)
+    attention = attrgetter(family.attention)
+    return [
+        Layer(b, attention(b), family.local_window(attention(b)))
+        for b in getattr(model.base_model, family.blocks)
+    ]
+
+
+def head_counts(config: Any) -> tuple[int, int]:
+    """Query heads, and key/value heads."""
+    heads = config.num_attention_heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads

@@ -1,0 +1,189 @@
+"""Put a plan into a transformers model, and take it out again."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.cache_utils import Cache
+
+from twinyoke.attention.api import attend_checked, check_tensors
+from twinyoke.attention.heads import Full, Head, Route, Window, per_head, routes_of
+
+from .cache import PlannedLayer, claim_layer
+from .families import family_of, head_counts, layers_of
+from .plan import Plan
+
+IMPLEMENTATION = "twinyoke"
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+Attend: TypeAlias = Callable[
+    [Tensor, Tensor, Tensor, Sequence[Head], bool, float, Tensor | None, float | None], Tensor
+]
+
+
+@dataclass
+class LayerPlan:
+    """Kept on each attention module as `twinyoke`."""
+
+    index: int
+    whole: Plan
+    routes: tuple[Route, ...]
+    """This layer's heads as they run, after `confine`."""
+    stock_class: type[nn.Module]
+    stock_implementation: str
+    hook_id: int
+    attend: Attend = attend_checked
+    """Serves calls without a cache. Calibration puts its probe here."""
+
+
+def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]]) -> Model:
+    """Make `model` attend with `heads`, in place, and return it. Any earlier plan is replaced.
+
+    `heads` is one kind for every head, a list with one kind for each head of a layer, or one such list
+    for each layer. In a layer that is local by design, `Full()` means that layer's own window.
+    """
+    layers = len(layers_of(model))
+    install(model, Plan(_by_layer(heads, layers, head_counts(model.config)[0])))
+    return model
+
+
+def install(model: PreTrainedModel, plan: Plan) -> None:
+    layers = layers_of(model)
+    _, kv_heads = head_counts(model.config)
+    remove(model)
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _key_mask)
+
+    stock_implementation = model.config._attn_implementation
+    _set_implementation(model, IMPLEMENTATION)
+    stand_in = family_of(model.config).stand_in
+    for index, (layer, kinds) in enumerate(zip(layers, plan.layers, strict=True)):
+        module = layer.attention
+        routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
+        hook = module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
+        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation, hook.id)
+        if stand_in:
+            module.__class__ = stand_in
+
+
+def remove(model: PreTrainedModel) -> None:
+    """Give `model` its stock attention back."""
+    plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
+    for module, plan in plans:
+        if plan:
+            # By id, because a hook's handle does not follow a deep copy of the model.
+            del module._forward_pre_hooks[plan.hook_id], module._forward_pre_hooks_with_kwargs[plan.hook_id]
+            module.__class__ = plan.stock_class
+    if first := plans[0][1]:
+        _set_implementation(model, first.stock_implementation)
+
+
+def plan_of(model: PreTrainedModel) -> Plan | None:
+    first: LayerPlan | None = getattr(layers_of(model)[0].attention, "twinyoke", None)
+    return first.whole if first else None
+
+
+@contextmanager
+def plan_restored(model: PreTrainedModel) -> Iterator[None]:
+    """Whatever is applied inside, `model` leaves with the plan that it came with, or none."""
+    plan = plan_of(model)
+    try:
+        yield
+    finally:
+        if plan is None:
+            remove(model)
+        else:
+            install(model, plan)
+
+
+def confine(kind: Head, local_window: int | None) -> Head:
+    """A softmax head that would see all of a local layer's window sees exactly that."""
+    if local_window and (isinstance(kind, Full) or (isinstance(kind, Window) and kind.size >= local_window)):
+        return Window(local_window)
+    return kind
+
+
+def _by_layer(heads: Any, layers: int, query_heads: int) -> tuple[tuple[Head, ...], ...]:
+    if isinstance(heads, Sequence) and any(isinstance(item, (list, tuple)) for item in heads):
+        if len(heads) != layers:
+            raise ValueError(f"heads has lists for {len(heads)} layers, but the model has {layers} layers")
+        return tuple(per_head(item, query_heads) for item in heads)
+    return (per_head(heads, query_heads),) * layers
+
+
+def _set_implementation(model: PreTrainedModel, name: str) -> None:
+    """On a copy of the config, since other models may have been built from the same object."""
+    shared, own = model.config, copy.deepcopy(model.config)
+    own._attn_implementation = name
+    for module in model.modules():
+        if getattr(module, "config", None) is shared:
+            module.config = own  # type: ignore[assignment]
+
+
+def _pass_cache_on(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]] | None:
+    """The attention function never sees the cache, but it does get the module's spare keywords."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Cache):
+            layer = claim_layer(value, module.twinyoke.index, module.twinyoke.routes)
+            return args, {**kwargs, "twinyoke_cache": layer}
+    return None
+
+
+def _key_mask(
+    attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **kwargs: Any
+) -> Tensor | None:
+    """The padding mask as it is. Causality and windows are the kernels' business."""
+    if not allow_is_causal_skip or kwargs.get("use_vmap"):
+        raise ValueError(
+            "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
+            "packed sequences, custom mask functions and static caches are not supported"
+        )
+    if attention_mask is None or (not torch.compiler.is_compiling() and attention_mask.all()):
+        return None
+    return attention_mask
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    twinyoke_cache: PlannedLayer | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if dropout:
+        raise ValueError(
+            "attention dropout is not supported: call model.eval(), or set it to 0 in the config"
+        )
+    if kwargs.get("is_causal") is False:
+        raise ValueError("bidirectional attention is not supported")
+    past = twinyoke_cache.get_seq_length() if twinyoke_cache else 0
+    expected = (q.shape[0], past + q.shape[2])
+    if attention_mask is not None and tuple(attention_mask.shape) != expected:
+        raise ValueError(
+            f"an attention mask of shape {list(attention_mask.shape)} is not supported: a converted model "
+            f"takes a padding mask of [batch, cached + new tokens] = {list(expected)}"
+        )
+    if q.dtype != v.dtype:  # Under autocast, rotary embeddings return float32.
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    check_tensors(q, k, v, None if attention_mask is None else attention_mask[:, past:], causal=True)
+    if twinyoke_cache:
+        out = twinyoke_cache.attend(q, k, v, attention_mask, float(scaling), softcap)
+    else:
+        plan: LayerPlan = module.twinyoke
+        out = plan.attend(
+            q, k, v, [route.kind for route in plan.routes], True, float(scaling), attention_mask, softcap
+        )
+    return out.transpose(1, 2), None

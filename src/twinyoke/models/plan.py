@@ -1,0 +1,109 @@
+"""A model's plan, and its file format."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from twinyoke.attention.heads import Full, Head, Linear, Window
+
+PLAN_FILE = "twinyoke.json"
+FORMAT = 1
+MAX_PLAN_BYTES = 16 << 20
+
+_KINDS: dict[str, type[Head]] = {"full": Full, "window": Window, "linear": Linear}
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Conversion(_Record):
+    """What `convert` was asked for, and what it measured on its check text. Losses are in percent."""
+
+    context: int = Field(gt=0)
+    max_loss: float
+    checked_loss: float
+
+
+class Identity(_Record):
+    """The model that a plan was made for."""
+
+    model_type: str
+    layers: int
+    heads: int
+    kv_heads: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: tuple[tuple[Head, ...], ...]
+    """A kind for each head of each layer."""
+    conversion: Conversion | None = None
+
+
+class _File(_Record):
+    format: Literal[1]
+    model: Identity
+    conversion: Conversion | None = None
+    layers: list[list[dict[str, Any]]]
+
+
+def head_to_json(kind: Head) -> dict[str, Any]:
+    return {"kind": type(kind).__name__.lower(), **dataclasses.asdict(kind)}
+
+
+def plan_text(plan: Plan, identity: Identity) -> str:
+    """JSON with one head on a line."""
+    layers = (
+        ",\n".join(f"      {json.dumps(head_to_json(kind))}" for kind in layer) for layer in plan.layers
+    )
+    fields = {
+        "format": str(FORMAT),
+        "model": json.dumps(identity.model_dump()),
+        "conversion": json.dumps(plan.conversion and plan.conversion.model_dump()),
+        "layers": "[\n" + ",\n".join(f"    [\n{layer}\n    ]" for layer in layers) + "\n  ]",
+    }
+    return "{\n" + ",\n".join(f'  "{name}": {text}' for name, text in fields.items()) + "\n}\n"
+
+
+def read_plan(path: Path) -> tuple[Plan, Identity]:
+    def damaged(cause: object) -> ValueError:
+        return ValueError(f"the plan {path} is damaged: {cause}")
+
+    if path.stat().st_size > MAX_PLAN_BYTES:
+        raise damaged(f"it is larger than {MAX_PLAN_BYTES >> 20} MB")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"it is not valid JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise damaged("it is not a JSON object")
+    if isinstance(version := content.get("format"), int) and version > FORMAT:
+        raise ValueError(
+            f"the plan {path} has format {version}, and this twinyoke reads up to {FORMAT}: upgrade it"
+        )
+    try:
+        file = _File.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if len(file.layers) != file.model.layers or any(len(layer) != file.model.heads for layer in file.layers):
+        raise damaged(f"it does not list {file.model.layers} layers of {file.model.heads} heads")
+
+    def head(layer: int, number: int) -> Head:
+        fields = dict(file.layers[layer][number])
+        name = str(fields.pop("kind", None))
+        if name.lower() not in _KINDS:
+            raise damaged(f"layer {layer}, head {number}: the kind {name!r} is none of {', '.join(_KINDS)}")
+        try:
+            return _KINDS[name.lower()](**fields)
+        except (TypeError, ValueError) as error:
+            raise damaged(f"layer {layer}, head {number}: {error}") from None
+
+    layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
+    return Plan(layers, file.conversion), file.model

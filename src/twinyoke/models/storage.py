@@ -1,0 +1,112 @@
+"""A converted model on disk: a normal Hugging Face folder, plus the plan."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from twinyoke.files import temporary_sibling
+
+from .families import head_counts, layers_of
+from .integration import install, plan_of
+from .plan import PLAN_FILE, Identity, plan_text, read_plan
+
+
+def save(
+    model: PreTrainedModel,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> None:
+    """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
+
+    With a `tokenizer`, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
+    """
+    plan = plan_of(model)
+    if plan is None:
+        raise ValueError("this model has no plan to save: call apply or convert first")
+    destination = check_destination(Path(folder))
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    staging = temporary_sibling(destination)
+    try:
+        model.save_pretrained(staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model)), encoding="utf-8")
+        # Neither call touches a folder that has gained files in the meantime.
+        if destination.exists():
+            destination.rmdir()
+        staging.rename(destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_destination(folder: Path) -> Path:
+    """The real path of `folder`, if a model can be saved there."""
+    path = folder.resolve()
+    if path.exists():
+        if not path.is_dir():
+            raise FileExistsError(f"{folder} is a file; name a new or empty folder")
+        if other := next(path.iterdir(), None):
+            raise FileExistsError(
+                f"{folder} already holds other files ({other.name}); name a new or empty folder"
+            )
+        if path == Path.cwd().resolve() or os.path.ismount(path):
+            raise FileExistsError(
+                f"{folder} is in use and cannot be replaced in one step; name a new folder in it"
+            )
+    parent = next(ancestor for ancestor in path.parents if ancestor.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise PermissionError(f"cannot create {folder}: {parent} is not a folder that can be written to")
+    return path
+
+
+def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """The causal language model in `folder`, with its plan applied. `options` go to `from_pretrained`."""
+    path = Path(folder) / PLAN_FILE
+    if not path.is_file():
+        cause = f"it has no {PLAN_FILE}" if Path(folder).is_dir() else "there is no such folder"
+        raise FileNotFoundError(f"{folder} is not a converted model: {cause}")
+    plan, made_for = read_plan(path)
+    model = load_stock(str(folder), **options)
+    for field, found in _identity(model):
+        if found != (wanted := getattr(made_for, field)):
+            cause = (
+                "its weights differ"
+                if field == "fingerprint"
+                else f"{field} is {wanted} there and {found} here"
+            )
+            raise ValueError(f"the plan {path} was made for another model: {cause}")
+    install(model, plan)
+    return model
+
+
+def load_stock(name: str, **options: Any) -> PreTrainedModel:
+    """From safetensors only: pickles can run code."""
+    try:
+        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+            name, **{"use_safetensors": True, **options}
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name} are damaged: {error}") from None
+    return model
+
+
+def _identity(model: PreTrainedModel) -> Identity:
+    layers = layers_of(model)
+    heads, kv_heads = head_counts(model.config)
+    # Signs survive a change of dtype, and embeddings are left alone by quantisation.
+    sample = torch.as_tensor(model.get_input_embeddings().weight).detach()
+    signs = sample[:: max(1, len(sample) // 256)].cpu().signbit().numpy()
+    return Identity(
+        model_type=model.config.model_type,
+        layers=len(layers),
+        heads=heads,
+        kv_heads=kv_heads,
+        fingerprint=hashlib.sha256(signs.tobytes()).hexdigest()[:16],
+    )
