@@ -105,8 +105,8 @@ class Memory:
             self._form, self._stores, self._states = form, self._new_stores(k, v), {}
         elif form != self._form:
             raise ValueError(
-                f"the cache was filled with (batch, heads, key size, value size, dtype, device) = {self._form}, "
-                f"but the new tokens have {form}"
+                "the cache was filled with (batch, heads, key size, value size, dtype, device) = "
+                f"{self._form}, but the new tokens have {form}"
             )
         if self.tokens + k.shape[2] > MAX_TOKENS:
             raise ValueError(f"a cache takes at most {MAX_TOKENS} tokens")

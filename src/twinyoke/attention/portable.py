@@ -4,6 +4,7 @@ No branch depends on a tensor's values, so nothing here waits for a device.
 """
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,9 @@ CHUNK = 1024
 def run(problem: Problem) -> None:
     precision = torch.promote_types(problem.q.dtype, torch.float32)
     kinds = [route.kind for route in problem.routes]
-    with torch.autocast(problem.q.device.type, enabled=False):
+    device = problem.q.device.type
+    can_autocast = torch.amp.is_autocast_available(device)
+    with torch.autocast(device, enabled=False) if can_autocast else nullcontext():
         for kind in [kind for number, kind in enumerate(kinds) if kind not in kinds[:number]]:
             heads = [route.head for route in problem.routes if route.kind == kind]
             kv_heads = [route.kv_head for route in problem.routes if route.kind == kind]

@@ -140,11 +140,17 @@ def _key_mask(
     attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **kwargs: Any
 ) -> Tensor | None:
     """The padding mask as it is. Causality and windows are the kernels' business."""
-    if not allow_is_causal_skip or kwargs.get("use_vmap"):
-        raise ValueError(
-            "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
-            "packed sequences, custom mask functions and static caches are not supported"
-        )
+    refusal = (
+        "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
+        "packed sequences, custom mask functions and static caches are not supported"
+    )
+    if kwargs.get("use_vmap") or not (allow_is_causal_skip or torch.compiler.is_compiling()):
+        raise ValueError(refusal)
+    if not allow_is_causal_skip:
+        # While tracing, transformers must assume packing. There is none if each token sees the one before.
+        rows = torch.arange(kwargs["batch_size"], device=kwargs["device"])[:, None]
+        later = torch.arange(1, kwargs["q_length"], device=kwargs["device"])[None]
+        torch._assert_async(kwargs["mask_function"](rows, 0, later, later - 1).all(), refusal)
     if attention_mask is None or (not torch.compiler.is_compiling() and attention_mask.all()):
         return None
     return attention_mask

@@ -21,8 +21,6 @@ from .integration import confine
 from .quality import final_hidden, predictions
 from .stretches import Stretch
 
-KEY_WEIGHT = 1.0
-
 
 def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callable[[], None]) -> Tensor:
     """[layers, heads, options], in nats for each token. `model` has Full() heads and frozen weights.
@@ -79,7 +77,7 @@ def _forward(model: Any, layers: list[Layer], stretch: Stretch) -> tuple[list[An
                 text, answers = (mask[place].to(logits.device) for mask in (stretch.is_text, is_answer))
                 loss = F.cross_entropy(logits, targets, reduction="none")[text].sum()
                 if answers.any():
-                    loss = loss - KEY_WEIGHT * _log_odds(logits[answers], targets[answers, None]).sum()
+                    loss = loss - _log_odds(logits[answers], targets[answers, None]).sum()
                 loss.backward()
             return calls, torch.autograd.grad(normed, last[0], hidden.grad)[0]
     finally:

@@ -1,0 +1,140 @@
+import json
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import run_python
+from tiny import text, tiny_model, tiny_tokenizer
+
+from twinyoke.attention import Full
+from twinyoke.cli import inputs, main
+from twinyoke.models import apply, load, save
+
+
+@pytest.fixture
+def twinyoke(capsys, monkeypatch, tmp_path):
+    """Runs in a folder that holds the model `stock` and `text.txt`, and returns (status, out, err)."""
+    monkeypatch.chdir(tmp_path)
+    tiny_model().bfloat16().save_pretrained("stock")
+    tiny_tokenizer().save_pretrained("stock")
+    (tmp_path / "text.txt").write_text(text(), encoding="utf-8")
+
+    def run(command, *more):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["twinyoke", *command.split(), *more])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_loads_no_torch():
+    program = """
+        import atexit, sys
+        from twinyoke.cli import main
+        atexit.register(lambda: print("torch" in sys.modules))
+        sys.argv = ["twinyoke", "convert", "--help"]
+        main()
+    """
+    assert run_python(program).stdout.endswith("False\n")
+
+
+def test_convert_then_generate_and_evaluate(twinyoke):
+    status, out, err = twinyoke("convert stock --out fast --max-loss 50")
+    assert status == 0 and "pydoc_data" in err and "Scoring each head" in err
+    for words in (
+        "layers x heads",
+        "prefill time",
+        "cache size",
+        "perplexity",
+        "pass-key accuracy",
+        "512 tokens",
+    ):
+        assert words in out
+    original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
+    assert all(saved[name].dtype == x.dtype and torch.equal(saved[name], x) for name, x in original.items())
+
+    prompt = "[bold]The {0} statement"
+    status, out, _ = twinyoke("generate fast --max-new-tokens 9 --prompt", prompt)
+    tokens = tiny_tokenizer()(prompt, return_tensors="pt").input_ids
+    expected = load("fast", dtype="float32").generate(tokens, max_new_tokens=9)[0, tokens.shape[1] :]
+    assert (status, out) == (0, tiny_tokenizer().decode(expected, skip_special_tokens=True) + "\n")
+
+    converted, stock = (
+        json.loads(twinyoke(f"evaluate {name} --text text.txt --json")[1]) for name in ("fast", "stock")
+    )
+    assert converted["before"]["perplexity"] == pytest.approx(stock["before"]["perplexity"])
+    assert converted["after"]["cache_bytes"] < stock["before"]["cache_bytes"] == 2 * 2 * 2 * 512 * 16 * 4
+    assert "after" not in stock
+
+
+def test_json_is_all_that_is_printed(twinyoke):
+    report = json.loads(twinyoke("convert stock --out fast --text text.txt --context 256 --json")[1])
+    assert report["conversion"]["checked_loss"] <= report["conversion"]["max_loss"] == 5
+    assert [len(layer) for layer in report["plan"]] == [4, 4]
+
+
+def test_generate_says_when_attention_is_stock_and_stops_at_the_limit(twinyoke, tmp_path):
+    (tmp_path / "prompt.txt").write_text(
+        tiny_tokenizer().decode(tiny_tokenizer().encode(text())[:505]), "utf-8"
+    )
+    status, _, err = twinyoke("generate stock --prompt-file prompt.txt --temperature 0.7")
+    assert status == 0 and "stock attention" in err and "room for 7 new" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("convert stock --out stock", "already holds other files"),
+        ("convert stock --out text.txt/out", "cannot create"),
+        ("convert stock --out out --context 600", "limit of 512"),
+        ("convert stock --out out --context 16", "pass-key"),
+        ("convert stock --out out --max-loss -3", "0 or more"),
+        ("convert stock --out out --text stock/config.json", "too short"),
+        ("convert stock --out out --text missing.txt", "missing.txt"),
+        ("convert stock --out out --text stock/model.safetensors", "not UTF-8"),
+        ("convert ./missing --out out", "not a model folder"),
+        ("evaluate stock --text stock", "Is a directory"),
+        ("generate stock --prompt-file text.txt", "limit of 512"),
+        ("generate stock --prompt hi --chat", "chat template"),
+    ],
+)
+def test_mistakes_get_a_message_and_change_nothing(twinyoke, tmp_path, command, cause):
+    before = sorted(tmp_path.rglob("*"))
+    status, out, err = twinyoke(command)
+    assert (status, out) == (1, "") and cause in err.splitlines()[-1]
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_folder_without_a_tokenizer(twinyoke):
+    save(apply(tiny_model("gpt2"), Full()), "bare")
+    assert "no usable tokenizer" in twinyoke("generate bare --prompt hi")[2]
+
+
+def test_a_prompt_must_be_given_once(twinyoke):
+    assert (
+        twinyoke("generate stock")[0] == twinyoke("generate stock --prompt a --prompt-file text.txt")[0] == 2
+    )
+
+
+def test_text_as_windows_saves_it(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
+    assert inputs.read_text(tmp_path / "a.txt") == "café\nau lait\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "empty"),
+        ("é".encode("cp1252"), "UTF-8"),
+        ("ab".encode("utf-16-le"), "UTF-8"),
+        (b"a" * 99, "limit"),
+    ],
+)
+def test_text_that_cannot_be_used(tmp_path, monkeypatch, content, cause):
+    monkeypatch.setattr(inputs, "MAX_TEXT_BYTES", 50)
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        inputs.read_text(tmp_path / "a.txt")

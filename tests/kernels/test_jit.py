@@ -1,0 +1,61 @@
+import os
+
+import llvmlite.binding as llvm
+import pytest
+from support import run_python
+
+from twinyoke.kernels.cpu import jit
+from twinyoke.kernels.cpu.attention.decode import Decode
+from twinyoke.kernels.cpu.attention.linear import Linear
+from twinyoke.kernels.cpu.attention.operands import Sizes
+from twinyoke.kernels.cpu.attention.softmax import Softmax
+from twinyoke.kernels.cpu.target import TARGETS, host_target
+
+CALL = """
+    import sys, torch
+    from twinyoke.attention import Full, attend
+    x = torch.ones(1, 1, 8, 16)
+    assert torch.equal(attend(x, x, x, Full()), x)
+    assert "torch._dynamo" not in sys.modules  # Importing it takes seconds.
+"""
+
+
+def messages(cache):
+    return run_python(CALL, env=os.environ | {"TWINYOKE_CACHE": str(cache)}).stderr
+
+
+def test_code_is_compiled_once_with_a_message_and_again_if_damaged(tmp_path):
+    assert "compiling softmax attention" in messages(tmp_path)
+    assert messages(tmp_path) == ""
+    (stored,) = (tmp_path / "kernels").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-100] + bytes(100))
+    assert "compiling" in messages(tmp_path)
+
+
+def test_a_cache_that_cannot_be_written_is_reported_and_not_fatal(tmp_path):
+    (tmp_path / "file").touch()
+    assert "set TWINYOKE_CACHE" in messages(tmp_path / "file")
+
+
+def test_an_unknown_target_is_refused(monkeypatch):
+    monkeypatch.setenv("TWINYOKE_CPU", "sse9")
+    with pytest.raises(ValueError, match="TWINYOKE_CPU is 'sse9'"):
+        host_target.__wrapped__()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_kernel_compiles_for_every_target(target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = f"{'aarch64' if 'neon' in target.features else 'x86_64'}-unknown-linux-gnu"
+    bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
+    for source in (
+        Softmax(bf16, True),
+        Decode(half, False),
+        Linear(half, 16, True, False),
+        Linear(bf16, 16, False, True),
+    ):
+        machine_code = jit.compile_object(source, target, triple)
+        assert machine_code.startswith(b"\x7fELF")
+        # A conversion that the CPU lacks would become a call to a library that is not there.
+        assert b"__extend" not in machine_code and b"__trunc" not in machine_code

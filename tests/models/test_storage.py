@@ -1,0 +1,138 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import random_tokens, tiny_model
+from transformers import AutoModelForCausalLM
+
+from twinyoke.attention import Full, Linear, Window
+from twinyoke.models import apply, load, save
+from twinyoke.models.integration import plan_of
+from twinyoke.models.plan import Conversion, Plan, plan_text, read_plan
+
+PLAN = ((Window(5, sinks=2), Linear("elu"), Linear(features=8, seed=3), Full()), (Window(9),) * 4)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save(apply(tiny_model(), PLAN), tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neo"])
+@torch.no_grad()
+def test_round_trip_and_the_folder_is_a_normal_one(family, tmp_path):
+    model, tokens = tiny_model(family), random_tokens(1, 30)
+    stock = model(tokens).logits
+    save(apply(model, PLAN), str(tmp_path))
+    loaded = load(str(tmp_path))
+    assert type(loaded) is type(model) and plan_of(loaded).layers == PLAN
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(tokens).logits, stock
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_loading_in_another_dtype(folder, dtype):
+    assert load(folder, dtype=dtype).dtype == dtype
+
+
+def test_format_1_stays_readable():
+    path = Path(__file__).with_name("plan_format_1.json")
+    plan, identity = read_plan(path)
+    assert plan == Plan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
+    assert plan_text(plan, identity) == path.read_text()
+
+
+def test_the_fingerprint_of_format_1_never_changes(tmp_path):
+    model = apply(tiny_model(), PLAN)
+    weight = model.get_input_embeddings().weight
+    weight.data = (torch.arange(weight.numel()) % 7 - 2.5).view_as(weight)
+    save(model, tmp_path)
+    assert (
+        read_plan(tmp_path / "twinyoke.json")[1]
+        == read_plan(Path(__file__).with_name("plan_format_1.json"))[1]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_as_an_editor_saves_it(folder, encoding):
+    path = folder / "twinyoke.json"
+    path.write_text(path.read_text().replace('"window"', '"Window"'), encoding=encoding, newline="\r\n")
+    assert plan_of(load(folder)).layers == PLAN
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:100], "not valid JSON"),
+        (lambda text: "[" * 100_000, "not valid JSON"),
+        (lambda text: "[]", "not a JSON object"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*upgrade"),
+        (lambda text: text.replace('"format": 1,', ""), "format: Field required"),
+        (lambda text: text.replace('"size": 5', '"size": -5'), "layer 0, head 0: Window's size"),
+        (lambda text: text.replace('"size": 5', '"size": "5"'), "must be an integer"),
+        (lambda text: text.replace('"sinks": 2', '"sink": 2'), "'sink'"),
+        (lambda text: text.replace('"full"', '"dense"'), "head 3: the kind 'dense'"),
+        (lambda text: json.dumps(json.loads(text) | {"layers": []}), "does not list 2 layers"),
+    ],
+)
+def test_a_damaged_plan(folder, damage, cause):
+    path = folder / "twinyoke.json"
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(ValueError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"seed": 1}, "weights differ"),
+        ({"family": "gpt2"}, "model_type is gpt2"),
+        ({"num_hidden_layers": 3}, "layers is 3"),
+    ],
+)
+def test_a_plan_from_another_model(folder, tmp_path, other, cause):
+    save(apply(tiny_model(**other), Full()), tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "twinyoke.json", folder)
+    with pytest.raises(ValueError, match=f"another model: .*{cause}"):
+        load(folder)
+
+
+def test_damaged_weights_and_pickles_are_refused(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:1000])
+    with pytest.raises(ValueError, match=r"weights .* are damaged"):
+        load(folder)
+    weights.unlink()
+    torch.save(tiny_model().state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(OSError, match="safetensors"):
+        load(folder)
+
+
+def test_what_is_not_converted(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no twinyoke\.json"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match="no plan"):
+        save(tiny_model(), tmp_path)
+
+
+def test_nothing_is_overwritten(folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for target in (folder, folder / "config.json"):
+        with pytest.raises(FileExistsError, match="name a new or empty folder"):
+            save(apply(tiny_model(seed=1), Full()), target)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_failed_save_leaves_nothing(tmp_path):
+    class FullDisk:
+        def save_pretrained(self, folder):
+            raise OSError("no space left")
+
+    with pytest.raises(OSError, match="no space"):
+        save(apply(tiny_model(), Full()), tmp_path / "out", tokenizer=FullDisk())
+    assert not list(tmp_path.iterdir())
