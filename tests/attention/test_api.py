@@ -6,6 +6,7 @@ import torch
 from support import KINDS, assert_near, qkv
 
 from twinyoke.attention import Full, Linear, Window, api, attend, dispatch
+from twinyoke.attention.reference import attend_reference
 
 
 def test_the_docstring_example():
@@ -114,3 +115,17 @@ def test_the_operator_describes_itself_truthfully():
         torch.ops.twinyoke.attend, (q, k, v, api._encode(KINDS), True, 0.2, None, None)
     )
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=repr)
+def test_torch_func_gradients_in_both_modes(kind):
+    q, k, v = qkv(300, batch=1, dim=8)
+    direction = torch.randn_like(q)
+
+    def loss(attention, q):
+        return attention(q, k, v, kind).square().sum()
+
+    expected = torch.func.grad(lambda q: loss(attend_reference, q))(q)
+    assert_near(torch.func.grad(lambda q: loss(attend, q))(q), expected)
+    slope = torch.func.jvp(lambda q: loss(attend, q), (q,), (direction,))[1]
+    assert float(slope) == pytest.approx(float((expected * direction).sum()), rel=1e-3)

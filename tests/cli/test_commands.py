@@ -138,3 +138,34 @@ def test_text_that_cannot_be_used(tmp_path, monkeypatch, content, cause):
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         inputs.read_text(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"hidden_size": "wide"}, "hidden_size"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
+        ("config.json", {"intermediate_size": 8}, "do not match its config"),
+        ("config.json", {"vocab_size": 8}, "another model's"),
+        ("tokenizer.json", {"model": {}}, "no usable tokenizer"),
+    ],
+)
+def test_a_damaged_model_folder(twinyoke, tmp_path, file, change, cause):
+    path = tmp_path / "stock" / file
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | change))
+    status, _, err = twinyoke("generate stock --prompt hi")
+    assert status == 1 and cause in err.splitlines()[-1]
+
+
+def test_weights_finer_than_the_config_says_are_not_rounded_and_no_budget_is_no_warning(twinyoke, tmp_path):
+    tiny_model().save_pretrained("fine")
+    (tmp_path / "fine" / "model.safetensors").replace("stock/model.safetensors")
+    status, out, _ = twinyoke("convert stock --out fast --context 256 --max-loss 0")
+    original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
+    assert status == 0 and all(torch.equal(saved[name], x) for name, x in original.items())
+    assert "No cheaper plan" not in out or "lost more" not in out
+
+
+def test_a_tiny_temperature_is_greedy(twinyoke):
+    command = "generate stock --prompt hi --max-new-tokens 5 --temperature"
+    assert twinyoke(command, "1e-45")[:2] == twinyoke(command, "0")[:2]

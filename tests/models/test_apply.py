@@ -145,3 +145,25 @@ def test_unsupported_masks(family):
 def test_attention_dropout_is_refused_not_ignored():
     with pytest.raises(ValueError, match="dropout"):
         apply(tiny_model("gpt2"), Full()).train()(random_tokens(1, 6))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neo"])
+def test_attention_weights_are_refused_not_left_empty(family):
+    with pytest.raises(ValueError, match="output_attentions"):
+        apply(tiny_model(family), MIX)(random_tokens(1, 6), output_attentions=True)
+
+
+def test_switching_the_implementation_is_refused():
+    model = apply(tiny_model(), MIX)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="cannot switch to 'sdpa'"):
+        model.generate(random_tokens(1, 6), max_new_tokens=2)
+
+
+def test_a_model_built_from_a_converted_config():
+    model = apply(tiny_model(), MIX)
+    twin, tokens = type(model)(model.config).eval(), random_tokens(1, 20)
+    with pytest.raises(ValueError, match="has no plan"):
+        twin(tokens)
+    twin.load_state_dict(model.state_dict())
+    assert torch.equal(apply(twin, MIX)(tokens).logits, model(tokens).logits)

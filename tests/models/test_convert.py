@@ -171,3 +171,11 @@ def test_a_pretrained_model_keeps_its_quality_on_unseen_text(data):
     assert after.perplexity <= 1.06 * before.perplexity
     assert after.keys_found >= before.keys_found - 1 > before.keys_asked / 2
     assert work_share(model, plan_of(model), 512) < 0.6
+
+
+def test_models_that_cannot_be_converted():
+    with torch.inference_mode():
+        frozen = tiny_model()
+    for model, cause in ((frozen, "inference_mode"), (tiny_model(vocab_size=99), "another model's")):
+        with pytest.raises(ValueError, match=cause):
+            convert(model, tiny_tokenizer(), text(), context=np.int64(256))

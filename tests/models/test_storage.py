@@ -136,3 +136,22 @@ def test_a_failed_save_leaves_nothing(tmp_path):
     with pytest.raises(OSError, match="no space"):
         save(apply(tiny_model(), Full()), tmp_path / "out", tokenizer=FullDisk())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 32}])
+def test_weights_are_never_made_up(folder, change):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=r"do not match its config: \d+ are missing .* model\.layers"):
+        load(folder)
+
+
+def test_a_model_that_could_not_be_loaded_is_not_saved(tmp_path):
+    with pytest.raises(ValueError, match="predicts no tokens"):
+        save(apply(tiny_model().base_model, Full()), tmp_path)
+
+
+def test_a_private_folder_stays_private(tmp_path):
+    (tmp_path / "out").mkdir(mode=0o700)
+    save(apply(tiny_model(), Full()), tmp_path / "out")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700

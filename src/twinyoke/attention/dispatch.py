@@ -5,6 +5,7 @@ import logging
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from twinyoke.kernels.cpu.target import host_target
 
@@ -15,7 +16,10 @@ log = logging.getLogger("twinyoke")
 
 
 def needs_gradients(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    # Forward mode, which sets no flag on tensors. A kernel would drop their tangents in silence.
+    return forward_ad._current_level >= 0
 
 
 def why_portable(problem: Problem) -> str | None:

@@ -74,13 +74,16 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
         weights = scores.masked_fill(~(visible | blind)[:, None], -math.inf).softmax(3)
         return (weights @ v).masked_fill(blind[:, None], 0)
 
+    # Autograd would keep every block's weights, tokens x tokens in all: compute them again instead.
+    # torch.func's transforms cannot do that.
+    recompute = queries > QUERY_BLOCK and (q.requires_grad or k.requires_grad or v.requires_grad)
+    recompute = recompute and not torch._C._are_functorch_transforms_active()
     outputs = []
     for number, part in enumerate(q.split(QUERY_BLOCK, 2)):
         position = number * QUERY_BLOCK + keys - queries
         low, high = max(0, position - behind), max(1, min(keys, position + part.shape[2] + ahead))
         arguments = (part, k[:, :, low:high], v[:, :, low:high], position, low)
-        # Autograd would keep every block's weights, tokens x tokens in all: compute them again instead.
-        if queries > QUERY_BLOCK and (q.requires_grad or k.requires_grad or v.requires_grad):
+        if recompute:
             outputs.append(checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False))
         else:
             outputs.append(block(*arguments))

@@ -30,8 +30,6 @@ def convert(
     """Find the cheapest attention plan within a quality budget, and save the model with it."""
     content = bundled_text() if text is None else read_text(text)
 
-    import torch
-
     from twinyoke.models import conversion, storage
     from twinyoke.models.integration import install
     from twinyoke.models.report import before_and_after
@@ -58,8 +56,7 @@ def convert(
         before, after = before_and_after(model, tokenizer, unseen, progress)
     report = {"model": name, "text": str(text or "pydoc_data"), "out": str(out)}
     report |= build_report(model, context, before, after)
-    # Back to the dtype that the weights came in, which loses nothing.
-    torch.nn.Module.to(model, config.dtype or torch.float32)
+    storage.narrow_exactly(model, config.dtype or model.dtype)
     storage.save(model, out, tokenizer=tokenizer)
     print_report(report, as_json)
     note(f"Saved to {out}")

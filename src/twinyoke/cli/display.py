@@ -84,6 +84,8 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     if "plan" in report:
         console.print(_plan_map(report["plan"]))
         console.print(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
+        if report["conversion"] and report["work_share"] == 1:
+            console.print("No cheaper plan kept both the budget and the pass keys.")
     console.print(
         f"\nMeasured at {report['context']} tokens ({report['dtype']}, {report['threads']} threads, "
         f"{report['kernels']} kernels):"
@@ -94,7 +96,7 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
             f"On the text that checked the plan, perplexity changed by {conversion['checked_loss']:+.1f}% "
             f"at {conversion['context']} tokens; the budget was {conversion['max_loss']:g}%."
         )
-        if report["loss_percent"] > conversion["max_loss"]:
+        if round(report["loss_percent"], 1) > conversion["max_loss"]:
             console.print(
                 "The text above lost more than the budget. For more margin, convert with a lower --max-loss."
             )

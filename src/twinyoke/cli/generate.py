@@ -9,6 +9,8 @@ from .display import note
 from .inputs import ModelName, open_description, open_model, read_text
 
 _MOST_CHARACTERS_PER_TOKEN = 64
+_COLDEST = 1e-6
+"""Sampling below this temperature is greedy search, until the logits overflow."""
 
 
 def generate(
@@ -57,7 +59,11 @@ def generate(
         max_new_tokens=max_new_tokens,
         pad_token_id=tokenizer.eos_token_id,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+        **(
+            {"do_sample": True, "temperature": temperature}
+            if temperature > _COLDEST
+            else {"do_sample": False}
+        ),
     )
     seconds = time.perf_counter() - start
     note(f"{len(tokens)} prompt tokens and {output.shape[1] - len(tokens)} new ones in {seconds:.1f} s")

@@ -46,21 +46,29 @@ def open_description(name: str) -> tuple[Any, Any]:
     from transformers.utils import logging
 
     from twinyoke.models.families import family_of
+    from twinyoke.models.stretches import check_vocabulary
 
     logging.disable_progress_bar()
     path = Path(name)
     is_local = path.exists() or path.is_absolute() or name.startswith(".")
     if is_local and not (path / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: there is no {path / 'config.json'}")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # transformers and tokenizers raise exceptions of every class for a damaged file.
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(f"cannot read the config of {name}: {' '.join(str(error).split())}") from None
     family_of(config)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
     missing = f"{name} has no usable tokenizer; pass tokenizer= to twinyoke.models.save, or copy its files in"
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (ValueError, OSError, TypeError) as error:
-        raise ValueError(f"{missing} ({str(error).splitlines()[0]})") from None
+    except Exception as error:
+        raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(missing)
+    check_vocabulary(config, tokenizer)
     return config, tokenizer
 
 

@@ -11,13 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from twinyoke.attention.heads import Full, Head, Linear, Window
 
-from .families import head_counts, layers_of
+from .families import check_predicts_tokens, head_counts, layers_of
 from .frontier import Frontier, frontier
 from .integration import Model, apply, confine, install, plan_restored
 from .plan import Conversion, Plan
 from .quality import Quality, evaluating, measure
 from .sensitivity import harm
-from .stretches import Stretch, check_context, cut, with_pass_keys
+from .stretches import Stretch, check_context, check_vocabulary, cut, with_pass_keys
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with a stage's name, its steps done, and its steps in all."""
@@ -42,13 +42,10 @@ def convert(
     are retrieved as before. Both are checked on a part of `text` that calibration did not use, so `text`
     needs at least twice `context` tokens. No weight changes, and after an error the model is as it was.
     """
-    layers_of(model)
-    if model.get_output_embeddings() is None:  # type: ignore[no-untyped-call]
-        raise ValueError(
-            f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
-        )
+    check_predicts_tokens(model)
     check_budget(max_loss)
-    check_context(model.config, context)
+    context = check_context(model.config, context)
+    check_vocabulary(model.config, tokenizer)
     calibration, check = cut(tokenizer, text, context, stretches_wanted(context))
     install(model, find_plan(model, tokenizer, calibration, check, max_loss, lambda *_: None))
     return model
@@ -97,8 +94,8 @@ def find_plan(
     max_loss: float,
     progress: Progress,
 ) -> Plan:
-    if torch.is_inference_mode_enabled():
-        raise ValueError("convert needs gradients: call it outside torch.inference_mode()")
+    if torch.is_inference_mode_enabled() or any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError("convert needs gradients: load and convert the model outside torch.inference_mode()")
     context, layers, (heads, _) = len(check[0].tokens), len(layers_of(model)), head_counts(model.config)
     calibration = [with_pass_keys(tokenizer, stretch, 100 + i) for i, stretch in enumerate(calibration)]
     check = [with_pass_keys(tokenizer, stretch, 200 + i) for i, stretch in enumerate(check)]

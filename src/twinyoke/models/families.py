@@ -76,6 +76,14 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
     ]
 
 
+def check_predicts_tokens(model: PreTrainedModel) -> None:
+    layers_of(model)
+    if model.get_output_embeddings() is None:  # type: ignore[no-untyped-call]
+        raise ValueError(
+            f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
+        )
+
+
 def head_counts(config: Any) -> tuple[int, int]:
     """Query heads, and key/value heads."""
     heads = config.num_attention_heads

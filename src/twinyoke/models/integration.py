@@ -36,7 +36,6 @@ class LayerPlan:
     """This layer's heads as they run, after `confine`."""
     stock_class: type[nn.Module]
     stock_implementation: str
-    hook_id: int
     attend: Attend = attend_checked
     """Serves calls without a cache. Calibration puts its probe here."""
 
@@ -56,17 +55,17 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
     remove(model)
-    AttentionInterface.register(IMPLEMENTATION, _attention)
-    AttentionMaskInterface.register(IMPLEMENTATION, _key_mask)
-
     stock_implementation = model.config._attn_implementation
+    if stock_implementation == IMPLEMENTATION:  # Built from a converted model's config.
+        stock_implementation = "eager"
     _set_implementation(model, IMPLEMENTATION)
+    model.base_model.register_forward_pre_hook(_refuse_attention_weights, with_kwargs=True)
     stand_in = family_of(model.config).stand_in
     for index, (layer, kinds) in enumerate(zip(layers, plan.layers, strict=True)):
         module = layer.attention
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
-        hook = module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
-        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation, hook.id)
+        module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
+        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation)
         if stand_in:
             module.__class__ = stand_in
 
@@ -76,11 +75,17 @@ def remove(model: PreTrainedModel) -> None:
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
     for module, plan in plans:
         if plan:
-            # By id, because a hook's handle does not follow a deep copy of the model.
-            del module._forward_pre_hooks[plan.hook_id], module._forward_pre_hooks_with_kwargs[plan.hook_id]
+            _unhook(module, _pass_cache_on)
             module.__class__ = plan.stock_class
     if first := plans[0][1]:
+        _unhook(model.base_model, _refuse_attention_weights)
         _set_implementation(model, first.stock_implementation)
+
+
+def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """By function, because a hook's handle does not follow a deep copy of the model."""
+    for key in [key for key, own in module._forward_pre_hooks.items() if own is hook]:
+        del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
 def plan_of(model: PreTrainedModel) -> Plan | None:
@@ -125,10 +130,20 @@ def _set_implementation(model: PreTrainedModel, name: str) -> None:
             module.config = own  # type: ignore[assignment]
 
 
+def _refuse_attention_weights(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions") or module.config.output_attentions:
+        raise ValueError("output_attentions is not supported: attention weights are never formed")
+
+
 def _pass_cache_on(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
     """The attention function never sees the cache, but it does get the module's spare keywords."""
+    if (implementation := module.config._attn_implementation) != IMPLEMENTATION:
+        raise ValueError(
+            f"a converted model cannot switch to {implementation!r} attention: "
+            "load the original with from_pretrained, or call apply again"
+        )
     for value in (*args, *kwargs.values()):
         if isinstance(value, Cache):
             layer = claim_layer(value, module.twinyoke.index, module.twinyoke.routes)
@@ -169,6 +184,11 @@ def _attention(
     twinyoke_cache: PlannedLayer | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if not hasattr(module, "twinyoke"):
+        raise ValueError(
+            "this model was built from a converted model's config, but has no plan: call apply on it, "
+            "or build it with another attn_implementation"
+        )
     if dropout:
         raise ValueError(
             "attention dropout is not supported: call model.eval(), or set it to 0 in the config"
@@ -193,3 +213,8 @@ def _attention(
             q, k, v, [route.kind for route in plan.routes], True, float(scaling), attention_mask, softcap
         )
     return out.transpose(1, 2), None
+
+
+# At import, so that a converted model also works in a process that it is sent to.
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _key_mask)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from twinyoke.files import temporary_sibling
 
-from .families import head_counts, layers_of
+from .families import check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .plan import PLAN_FILE, Identity, plan_text, read_plan
 
@@ -27,6 +27,7 @@ def save(
 
     With a `tokenizer`, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
     """
+    check_predicts_tokens(model)
     plan = plan_of(model)
     if plan is None:
         raise ValueError("this model has no plan to save: call apply or convert first")
@@ -40,6 +41,7 @@ def save(
         (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model)), encoding="utf-8")
         # Neither call touches a folder that has gained files in the meantime.
         if destination.exists():
+            shutil.copymode(destination, staging)
             destination.rmdir()
         staging.rename(destination)
     finally:
@@ -89,12 +91,28 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
 def load_stock(name: str, **options: Any) -> PreTrainedModel:
     """From safetensors only: pickles can run code."""
     try:
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-            name, **{"use_safetensors": True, **options}
+        loaded: tuple[PreTrainedModel, dict[str, Any]] = AutoModelForCausalLM.from_pretrained(
+            name,
+            **{"use_safetensors": True, **options},
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except SafetensorError as error:
         raise ValueError(f"the weights of {name} are damaged: {error}") from None
+    model, found = loaded
+    # transformers fills these with random numbers.
+    if unusable := {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}:
+        raise ValueError(
+            f"the weights of {name} do not match its config: {len(unusable)} are missing or have "
+            f"another shape, such as {min(unusable)}"
+        )
     return model
+
+
+def narrow_exactly(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Give the weights `dtype`, unless that would change any of them."""
+    if all(torch.equal(weight.to(dtype).to(weight.dtype), weight) for weight in model.parameters()):
+        torch.nn.Module.to(model, dtype)
 
 
 def _identity(model: PreTrainedModel) -> Identity:

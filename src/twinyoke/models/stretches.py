@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,12 +25,22 @@ class Stretch:
     """Where each pass key is repeated, after the question for it."""
 
 
-def check_context(config: Any, context: int) -> None:
-    if isinstance(context, bool) or not isinstance(context, int) or context < 2:
+def check_context(config: Any, context: int) -> int:
+    if not isinstance(context, Integral) or context < 2:
         raise ValueError(f"the context must be a whole number of at least 2 tokens, not {context!r}")
     if context > config.max_position_embeddings:
         raise ValueError(
             f"a context of {context} tokens is past this model's limit of {config.max_position_embeddings}"
+        )
+    return int(context)
+
+
+def check_vocabulary(config: Any, tokenizer: Any) -> None:
+    """Added tokens are left out: some published tokenizers have a few that their model lacks."""
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ValueError(
+            f"the tokenizer is another model's: it has {tokenizer.vocab_size} tokens, "
+            f"and the model has {config.vocab_size}"
         )
 
 
