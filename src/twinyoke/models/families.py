@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -78,7 +78,7 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
 
 def check_predicts_tokens(model: PreTrainedModel) -> None:
     layers_of(model)
-    if model.get_output_embeddings() is None:  # type: ignore[no-untyped-call]
+    if cast(Any, model).get_output_embeddings() is None:
         raise ValueError(
             f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
         )

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -91,7 +91,7 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
 def load_stock(name: str, **options: Any) -> PreTrainedModel:
     """From safetensors only: pickles can run code."""
     try:
-        loaded: tuple[PreTrainedModel, dict[str, Any]] = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             **{"use_safetensors": True, **options},
             output_loading_info=True,
@@ -106,7 +106,7 @@ def load_stock(name: str, **options: Any) -> PreTrainedModel:
             f"the weights of {name} do not match its config: {len(unusable)} are missing or have "
             f"another shape, such as {min(unusable)}"
         )
-    return model
+    return cast(PreTrainedModel, model)
 
 
 def narrow_exactly(model: torch.nn.Module, dtype: torch.dtype) -> None:
