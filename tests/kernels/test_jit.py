@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import pytest
 from support import run_python
 
-from twinyoke.kernels.cpu import jit
+from twinyoke.kernels.cpu import dense, jit
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.operands import Sizes
@@ -54,6 +54,10 @@ def test_every_kernel_compiles_for_every_target(target):
         Decode(half, False),
         Linear(half, 16, True, False),
         Linear(bf16, 16, False, True),
+        dense.Update("float64"),
+        dense.Solve("float32"),
+        dense.Factor("float64"),
+        dense.Copy("float64", "float32"),
     ):
         machine_code = jit.compile_object(source, target, triple)
         assert machine_code.startswith(b"\x7fELF")

@@ -140,7 +140,11 @@ class Code:
         """A scratch matrix. `skew` pads its rows so that a column does not crowd into a few cache sets."""
         line = CACHE_LINE // byte_size(element)
         step = columns + (line if skew and columns % (2 * line) == 0 else 0)
-        return Matrix(self.scratch(rows * step, element), step, self.lanes)
+        return Matrix(self.scratch(rows * step, element), step, self.lanes_of(element))
+
+    def lanes_of(self, element: Type) -> int:
+        """Narrow types are widened to 32 bits for arithmetic, so only float64 has fewer."""
+        return self.lanes // 2 if element == F64 else self.lanes
 
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
         test, body, after = (self._function.append_basic_block() for _ in range(3))

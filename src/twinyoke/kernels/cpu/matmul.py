@@ -5,7 +5,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from .code import Code, Matrix
-from .values import I32, Index, Value, Variable, call
+from .values import F32, F64, I32, Index, Value, Variable, call
 
 Finish = Callable[[Index, int, Value], None]
 """Receives (row, column, vector) for each vector of a product, while it is still in a register."""
@@ -34,19 +34,20 @@ def _multiply_add(code: Code, a: Value, b: Value, total: Value) -> Value:
 
 
 def microkernel(code: Code, a: Matrix, b: Matrix, rows: int, vectors: int, depth: Index) -> list[list[Value]]:
-    """a[:rows, :depth] @ b[:depth, :vectors * lanes], summed in float32 registers.
+    """a[:rows, :depth] @ b[:depth, :vectors * lanes], summed in registers.
 
     Elements of `a` are broadcast one by one, so it may have any strides; rows of `b` are contiguous.
-    Both hold float32, or both hold int32 that are pairs of bf16, consecutive along the depth.
+    Both hold float32, float64, or int32 that are pairs of bf16, consecutive along the depth.
     """
-    sums = [[Variable(code.vector(0.0)) for _ in range(vectors)] for _ in range(rows)]
+    zeros = Value(code.builder, (F64 if b.start.element == F64 else F32)(0.0)).splat(b.lanes)
+    sums = [[Variable(zeros) for _ in range(vectors)] for _ in range(rows)]
     unroll = 4 if isinstance(depth, int) and depth % 4 == 0 else 1
     for first in code.range(0, depth, unroll):
         left, right = a.offset(0, first), b.offset(first)
         for step in range(unroll):
-            line = [right[step, vector * code.lanes] for vector in range(vectors)]
+            line = [right[step, vector * b.lanes] for vector in range(vectors)]
             for row in range(rows):
-                factor = left.scalar(row, step).splat(code.lanes)
+                factor = left.scalar(row, step).splat(b.lanes)
                 for total, part in zip(sums[row], line, strict=True):
                     total.set(_multiply_add(code, factor, part, total))
     return [[total.get() for total in row] for row in sums]

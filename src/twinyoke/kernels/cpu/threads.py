@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .code import CACHE_LINE, Header
+from .code import CACHE_LINE, Header, round_up
 from .jit import Kernel
 
 log = logging.getLogger("twinyoke")
@@ -26,6 +26,9 @@ log = logging.getLogger("twinyoke")
 _IMPORTING_PROCESS = os.getpid()
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_ARGUMENT_BYTES = 512
+_spare_memory: list[ctypes.Array[ctypes.c_char]] = []
+"""Scratch for `run_here`, kept because fresh pages cost more than a small tile."""
 
 
 class Job(NamedTuple):
@@ -61,6 +64,21 @@ def run(jobs: Sequence[Job], threads: int) -> None:
         parallel(kernel, address, threads, 0)
     else:
         _run_on_plain_threads(lambda: _ENTRY(kernel)(address), threads)
+
+
+def run_here(kernel: Kernel, words: Sequence[int]) -> None:
+    """One launch on this thread, with as little Python as can be: tile tasks take turns for the GIL."""
+    try:
+        memory = _spare_memory.pop()
+    except IndexError:
+        memory = ctypes.create_string_buffer(0)
+    if len(memory) < (size := _ARGUMENT_BYTES + kernel.scratch_bytes + CACHE_LINE):
+        memory = ctypes.create_string_buffer(size)
+    address = ctypes.addressof(memory)
+    scratch = round_up(address + _ARGUMENT_BYTES, CACHE_LINE)
+    struct.pack_into(f"{len(Header._fields) + len(words)}q", memory, 0, 0, 0, 1, scratch, 0, 0, 0, *words)
+    _ENTRY(kernel.address)(address)
+    _spare_memory.append(memory)
 
 
 def _flatten(record: tuple[Any, ...]) -> list[Any]:

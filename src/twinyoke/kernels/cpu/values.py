@@ -158,9 +158,15 @@ class Value:
     def min(self, other: Operand) -> Value:
         return (self > other).select(other, self)
 
+    def _intrinsic(self, name: str, *others: Operand) -> Value:
+        full = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{self.element.intrinsic_name}"
+        return call(self.builder, full, self.type, [self.raw, *(self.like(other).raw for other in others)])
+
     def fma(self, factor: Operand, addend: Operand) -> Value:
-        name = f"llvm.fmuladd.{f'v{self.lanes}' if self.lanes else ''}{self.element.intrinsic_name}"
-        return call(self.builder, name, self.type, [self.raw, self.like(factor).raw, self.like(addend).raw])
+        return self._intrinsic("fmuladd", factor, addend)
+
+    def sqrt(self) -> Value:
+        return self._intrinsic("sqrt")
 
     def to(self, element: Type) -> Value:
         """Convert between widths of float, or of (unsigned) integer."""

@@ -72,16 +72,21 @@ def row_dots(code: Code, rows: Matrix, x: Matrix, columns: int) -> Value:
 
 
 def transpose(
-    code: Code, source: Matrix, rows: int, columns: int, store: Callable[[Index, Index, list[Value]], None]
+    code: Code,
+    source: Matrix,
+    rows: Index,
+    columns: Index,
+    store: Callable[[Index, Index, list[Value]], None],
 ) -> None:
     """Call `store(row, column, vectors)` with each square block of the transpose of `source`."""
-    for row in code.range(0, rows, code.lanes):
-        for column in code.range(0, columns, code.lanes):
+    lanes = source.lanes
+    for row in code.range(0, rows, lanes):
+        for column in code.range(0, columns, lanes):
             corner = source.offset(row, column)
-            block = [corner[i, 0] for i in range(code.lanes)]
-            size = code.lanes
+            block = [corner[i, 0] for i in range(lanes)]
+            size = lanes
             while size := size // 2:
-                for i in range(code.lanes):
+                for i in range(lanes):
                     if not i & size:
                         block[i], block[i + size] = _swap_blocks(block[i], block[i + size], size)
             store(column, row, block)
