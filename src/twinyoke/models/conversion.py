@@ -10,6 +10,9 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from twinyoke.attention.heads import Full, Head, Linear, Window
+from twinyoke.planning.cost import CannotRun, price
+from twinyoke.planning.head_split import Heads, scores
+from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .families import check_predicts_tokens, head_counts, layers_of
 from .frontier import Frontier, frontier
@@ -62,28 +65,38 @@ def stretches_wanted(context: int) -> list[int]:
     return [min(count, MOST_STRETCHES) for count in counts]
 
 
-def scores_computed(kind: Head, context: int) -> int:
-    """Query-key pairs that a causal head scores. A linear head counts as a window of twice its features."""
-    if isinstance(kind, Linear):
-        width = 2 * (kind.features or 64)
-    else:
-        width = kind.size + kind.sinks if isinstance(kind, Window) else context
-    width = min(width, context)
-    return width * (width + 1) // 2 + width * (context - width)
+def _widths(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> list[list[int]]:
+    """Keys that each head's queries see. A linear head counts as a window of twice its features."""
 
+    def width(kind: Head) -> int:
+        if isinstance(kind, Linear):
+            return 2 * (kind.features or 64)
+        return kind.size + kind.sinks if isinstance(kind, Window) else context
 
-def _costs(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> np.ndarray[Any, Any]:
     pairs = zip(layers_of(model), kinds, strict=True)
-    return np.array(
-        [[scores_computed(confine(k, layer.local_window), context) for k in own] for layer, own in pairs],
-        float,
-    )
+    return [[width(confine(kind, layer.local_window)) for kind in own] for layer, own in pairs]
+
+
+def head_costs(model: PreTrainedModel, options: Sequence[Head], context: int) -> np.ndarray[Any, Any]:
+    """Predicted seconds, as [layers, options]. A short window costs more for each score than a long one."""
+    config = model.config
+    dim = getattr(config, "head_dim", None) or config.hidden_size // head_counts(config)[0]
+    shape, host = Heads(dim, context, True, "float32"), host_of(local_machine())
+    try:
+        price(host, shape.window(1, 1))
+    except CannotRun:  # Calibrated on a CPU that has no attention kernels.
+        host = host_of(assumed_machine())
+    widths = _widths(model, [options] * len(layers_of(model)), context)
+    return np.array([[price(host, shape.window(1, width)).seconds for width in own] for own in widths])
 
 
 def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
     """The plan's attention scores, as a share of the original's."""
-    original = [[Full()] * len(layer) for layer in plan.layers]
-    return float(_costs(model, plan.layers, context).sum() / _costs(model, original, context).sum())
+
+    def total(kinds: Sequence[Sequence[Head]]) -> int:
+        return sum(scores(context, width) for own in _widths(model, kinds, context) for width in own)
+
+    return total(plan.layers) / total([[Full()] * len(layer) for layer in plan.layers])
 
 
 def find_plan(
@@ -120,7 +133,7 @@ def find_plan(
 
         advance()
         harms = torch.stack([harm(model, stretch, options, advance) for stretch in calibration]).mean(0)
-        costs = _costs(model, [options] * layers, context).repeat(heads, 0)
+        costs = head_costs(model, options, context).repeat(heads, 0)
         # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
         chain = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
 
@@ -131,7 +144,7 @@ def find_plan(
         def try_plan(number: int) -> Trial:
             apply(model, kinds(number))
             return _compare(
-                measure_all(f"Checking a plan with {chain.cost[number]:.0%} of the work"), original
+                measure_all(f"Checking a plan with {chain.cost[number]:.0%} of the cost"), original
             )
 
         number, trial = search(chain, math.log1p(max_loss / 100), try_plan)

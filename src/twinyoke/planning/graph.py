@@ -1,0 +1,45 @@
+"""Work as a task graph. Tasks are listed in a valid order; their regions imply the dependencies."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from .cost import Work
+
+Span: TypeAlias = tuple[int, int]
+
+
+class Region(NamedTuple):
+    """A rectangle of a named array."""
+
+    array: str
+    rows: Span
+    columns: Span
+
+    @property
+    def elements(self) -> int:
+        return (self.rows[1] - self.rows[0]) * (self.columns[1] - self.columns[0])
+
+    def __str__(self) -> str:
+        return f"{self.array}[{self.rows[0]}:{self.rows[1]}, {self.columns[0]}:{self.columns[1]}]"
+
+
+class Task(NamedTuple):
+    """`op(changes, *reads, **options)`"""
+
+    op: str
+    work: Work
+    changes: Region
+    reads: tuple[Region, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Graph:
+    phases: list[list[Task]]
+    """Each ends before the next begins. Within one, any two regions are equal or disjoint."""
+    tiled: bool
+    """Whether that holds across phases too, so that a region can stay on a device between them."""
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for phase in self.phases for task in phase]

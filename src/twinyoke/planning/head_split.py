@@ -1,0 +1,166 @@
+"""Split attention heads between the vector engine (windows) and the matrix engine (linear attention).
+
+For each token, a head of size E costs:
+
+    window of W keys     (4E + 3) W     two products and a softmax
+    linear               8E^2           features of q and k, the state, reading the state
+    causal linear        8E^2 + 2EC     in chunks of C tokens, half of each chunk's square included
+
+A causal head can instead keep its state on the vector engine, as one outer product and one read for each
+token (4E^2). That leaves the matrix engine only the features (4E^2).
+"""
+
+import os
+from dataclasses import dataclass
+
+from .cost import ITEM_BYTES, CannotRun, Work, check_lowest, price
+from .graph import Region, Task
+from .machine import DType, Machine, Processor
+from .profiles import load_machine
+from .program import Program, Step
+from .report import Report, check_count
+from .simulator import Schedule, simulate
+
+_CHUNK = 64
+_SHARES = [step / 20 for step in range(21)]
+_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16", "float64")
+
+
+@dataclass(frozen=True)
+class Split:
+    window_heads: int
+    linear_heads: int
+    outer_product_share: float
+    """Of the linear heads' outer products, on the vector engine."""
+    seconds: float
+    bound: str
+
+
+def scores(tokens: int, window: int, causal: bool = True) -> int:
+    """Query-key pairs that a window head scores."""
+    if not causal:
+        reach = min(window // 2, tokens - 1)
+        return tokens * (2 * reach + 1) - reach * (reach + 1)
+    width = min(window, tokens)
+    return width * (width + 1) // 2 + width * (tokens - width)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The work of attention heads of one shape. Counts of heads may be fractions."""
+
+    dim: int
+    tokens: int
+    causal: bool
+    dtype: DType
+
+    def _bytes(self, count: float) -> float:
+        return count * 4 * self.tokens * self.dim * ITEM_BYTES[self.dtype]
+
+    def window(self, count: float, window: int) -> Work:
+        pairs = scores(self.tokens, window, self.causal)
+        operations = count * pairs * (4 * self.dim + 3)
+        return Work("softmax", self.dtype, operations, pairs / self.tokens, self._bytes(count))
+
+    def linear(self, count: float, share: float = 0.0) -> Work:
+        state = 4 * self.dim**2 + (2 * self.dim * min(_CHUNK, self.tokens) if self.causal else 0)
+        operations = count * self.tokens * (4 * self.dim**2 + (1 - share) * state)
+        return Work(
+            "chunked" if self.causal else "linear", self.dtype, operations, self.dim, self._bytes(count)
+        )
+
+    def outer_products(self, count: float) -> Work:
+        return Work("outer", self.dtype, count * self.tokens * 4 * self.dim**2, self.dim)
+
+
+def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = None) -> Schedule:
+    """Tokens divide finely, so each piece of work is spread evenly over its engine's units."""
+    lanes = {processor.lane(engine): engine.units for engine in processor.engines}
+    steps = []
+    for work in works:
+        if work.operations:
+            units = lanes[price(processor, work, lowest).lane]
+            part = work._replace(operations=work.operations / units, bytes=work.bytes / units)
+            seconds, lane, _ = price(processor, part, lowest)
+            steps.append(
+                Step("compute", (), lane, seconds, task=Task(work.op, work, Region("out", (0, 0), (0, 0))))
+            )
+    # The units of a lane move in step, so one stands for all.
+    return simulate(Program(steps, dict.fromkeys(lanes, 1)))
+
+
+def plan_attention(
+    *,
+    heads: int,
+    dim: int,
+    tokens: int,
+    window: int,
+    causal: bool = True,
+    batch: int = 1,
+    dtype: DType | None = None,
+    machine: Machine | str | os.PathLike[str] | None = None,
+    lowest_precision: DType | None = None,
+) -> Report[Split]:
+    """Predict every split of `heads` into window and linear heads, with its best share of outer products.
+
+    Without `dtype`, it is the first of float32, bfloat16 and float16 that the machine has.
+    """
+    counts = {"heads": heads, "dim": dim, "tokens": tokens, "window": window, "batch": batch}
+    for name, value in counts.items():
+        check_count(name, value, 1, 1024 if name == "heads" else 2**31)
+    if dtype not in (None, *_DTYPES):
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    check_lowest(lowest_precision)
+    machine = load_machine(machine)
+    shapes = [Heads(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)]
+    processor, shape, notes = _where(machine, shapes, lowest_precision)
+    try:
+        price(processor, shape.outer_products(1), lowest_precision)
+        shares = _SHARES if causal else [0.0]
+    except CannotRun:
+        shares = [0.0]
+
+    def best(window_heads: int) -> tuple[Split, Schedule]:
+        linear, windows = (heads - window_heads) * batch, shape.window(window_heads * batch, int(window))
+        schedules = {
+            share: schedule_of(
+                processor,
+                [windows, shape.linear(linear, share), shape.outer_products(linear * share)],
+                lowest_precision,
+            )
+            for share in shares
+        }
+        share, own = min(schedules.items(), key=lambda pair: pair[1].seconds)
+        return Split(window_heads, heads - window_heads, share, own.seconds, own.bound()), own
+
+    results = [best(window_heads) for window_heads in range(heads + 1)]
+    chosen, schedule = min(results, key=lambda pair: pair[0].seconds)
+    if processor.shared_cores:
+        notes.append(
+            f"the engines of {processor.name} share its cores, so their times add and nothing balances: "
+            "the cheaper kind of head wins outright"
+        )
+    work = (
+        f"{'causal' if causal else 'non-causal'} attention on {processor.name}, batch {batch}, "
+        f"{heads} heads of {dim}, {tokens} tokens, window {window}, {shape.dtype}"
+    )
+    return Report(work, machine, [split for split, _ in results], chosen, notes, schedule)
+
+
+def _where(machine: Machine, shapes: list[Heads], lowest: DType | None) -> tuple[Processor, Heads, list[str]]:
+    """The first processor, accelerators first, that can run both kinds of head."""
+    notes = []
+    for processor in machine.processors:
+        reasons = []
+        for shape in shapes:
+            try:
+                used = {
+                    price(processor, work, lowest).precision for work in (shape.window(1, 1), shape.linear(1))
+                }
+            except CannotRun as reason:
+                reasons.append(str(reason))
+                continue
+            notes += [f"{processor.name} computes in {own}, as allowed" for own in used - {shape.dtype}]
+            return processor, shape, notes
+        notes.append(reasons[0])
+    raise CannotRun(f"{machine.name} cannot run this attention: {'; '.join(notes)}")

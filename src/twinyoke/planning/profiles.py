@@ -1,0 +1,90 @@
+"""Find, read and write machine profiles."""
+
+import functools
+import json
+import logging
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from twinyoke.files import cache_folder, write_atomically
+
+from .machine import FORMAT, Host, Machine
+
+log = logging.getLogger("twinyoke")
+
+MAX_PROFILE_BYTES = 1 << 20
+_SHIPPED = Path(__file__).parent / "machines"
+
+
+def load_machine(machine: Machine | str | os.PathLike[str] | None = None) -> Machine:
+    """A shipped machine by name, or a profile file. With no argument, or "local", this machine."""
+    if isinstance(machine, Machine):
+        return machine
+    if machine is None or str(machine).lower() == "local":
+        return local_machine()
+    shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.json"))}
+    path = shipped.get(str(machine).lower(), Path(machine))
+    if not path.is_file():
+        raise ValueError(f"the machine {str(machine)!r} is no file, and none of local, {', '.join(shipped)}")
+    return read_profile(path)
+
+
+def local_profile_path() -> Path:
+    return cache_folder() / "machine.json"
+
+
+@functools.cache
+def local_machine() -> Machine:
+    """What `twinyoke calibrate` measured, or else assumed figures. It never measures anything."""
+    try:
+        machine = read_profile(local_profile_path())
+        if machine.host:
+            return machine
+        raise ValueError(f"the profile {local_profile_path()} has no host")
+    except (FileNotFoundError, NotADirectoryError):
+        log.info("twinyoke: planning with assumed rates; `twinyoke calibrate` measures this machine's")
+    except (ValueError, OSError) as error:
+        log.warning("twinyoke: planning with assumed rates until you run `twinyoke calibrate`: %s", error)
+    return assumed_machine()
+
+
+@functools.cache
+def assumed_machine() -> Machine:
+    return read_profile(_SHIPPED / "assumed.json")
+
+
+def host_of(machine: Machine) -> Host:
+    """A profile of a card alone is planned as if the card were in this machine."""
+    host = machine.host or local_machine().host
+    assert host
+    return host
+
+
+def read_profile(path: Path) -> Machine:
+    def invalid(cause: object) -> ValueError:
+        return ValueError(f"the profile {path} is not valid: {cause}")
+
+    if path.stat().st_size > MAX_PROFILE_BYTES:
+        raise invalid(f"it is larger than {MAX_PROFILE_BYTES >> 20} MB")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"it is not JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise invalid("it is not a JSON object")
+    if isinstance(version := content.get("format"), int) and version > FORMAT:
+        raise ValueError(
+            f"the profile {path} has format {version}, and this twinyoke reads up to {FORMAT}: upgrade it"
+        )
+    try:
+        return Machine.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(str(part) for part in first["loc"] if part != "" and not str(part).startswith("["))
+        raise invalid(f"{field or 'it'}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def write_profile(machine: Machine, path: Path) -> None:
+    write_atomically(path, (machine.model_dump_json(indent=2) + "\n").encode())

@@ -1,0 +1,61 @@
+"""Steps, and the order among them: what the simulator times and the runtime runs."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .graph import Region, Task
+from .machine import DType
+
+HOST = -1
+"""A place is this, or the number of an accelerator."""
+
+
+class Step(NamedTuple):
+    kind: Literal["compute", "upload", "download", "free", "join"]
+    after: tuple[int, ...]
+    """Earlier steps that must have ended."""
+    lane: str | None = None
+    """The engine or link that it occupies. Without one it takes no time."""
+    seconds: float = 0.0
+    place: int = HOST
+    region: Region | None = None
+    task: Task | None = None
+    precision: DType | None = None
+    """Set if the task is to be computed in less than its own."""
+
+    @property
+    def name(self) -> str:
+        return self.task.op if self.task else self.kind
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: list[Step]
+    lanes: dict[str, int]
+    """How many steps each runs at once."""
+    startup: float = 0.0
+    """To start each worker but the first."""
+    dispatch: float = 0.0
+    """The least time between two starts: one interpreter hands out all steps."""
+    bytes_moved: int = 0
+
+    @functools.cached_property
+    def followers(self) -> list[list[int]]:
+        followers: list[list[int]] = [[] for _ in self.steps]
+        for number, step in enumerate(self.steps):
+            for earlier in step.after:
+                followers[earlier].append(number)
+        return followers
+
+    @functools.cached_property
+    def remaining(self) -> list[float]:
+        """The longest path from each step's start to the end. The ready step with the longest goes first."""
+        remaining = [0.0] * len(self.steps)
+        for number in reversed(range(len(self.steps))):
+            step = self.steps[number]
+            own = remaining[number] = remaining[number] + step.seconds
+            for earlier in step.after:
+                if remaining[earlier] < own:
+                    remaining[earlier] = own
+        return remaining

@@ -1,0 +1,208 @@
+"""Choose a computation model, a refinement level and a number of accelerators."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .cost import ITEM_BYTES, CannotRun, Work, check_lowest, price
+from .graph import Region, Task
+from .lowering import lower
+from .machine import Accelerator, DType, Host, Machine
+from .placement import Places, by_owner, in_rounds
+from .profiles import host_of, load_machine
+from .program import Program, Step
+from .report import Report, check_count
+from .simulator import Schedule, simulate
+from .tilings import MODELS, Crew, Factorization, Model, Problem
+
+MAX_REFINEMENT = 64
+MAX_ACCELERATORS = 64
+LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+"""Those that are searched. The next would take seconds to simulate."""
+_SECONDS_TO_PLAN_A_STEP = 2e-5
+_WORTHWHILE = 0.01
+"""A gain, as a share of the time, below which the search stops refining."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What to fix about how a problem is run. The planner chooses whatever is left as None.
+
+    `lowest_precision` lets an accelerator that lacks the matrix's precision multiply in a lower one, down
+    to this. The result is then only as accurate as that precision.
+    """
+
+    model: Literal["lapack"] | Model | None = None
+    refinement: int | None = None
+    accelerators: int | None = None
+    lowest_precision: DType | None = None
+
+    def __post_init__(self) -> None:
+        if self.model not in (None, "lapack", *MODELS):
+            raise ValueError(f"the model must be one of lapack, {', '.join(MODELS)}, not {self.model!r}")
+        if self.refinement is not None:
+            check_count("refinement", self.refinement, 1, MAX_REFINEMENT)
+        if self.accelerators is not None:
+            check_count("accelerators", self.accelerators, 0, MAX_ACCELERATORS)
+        if self.model == "lapack" and (self.accelerators or (self.refinement or 1) > 1):
+            raise ValueError("the lapack model is one call on the host: no refinement, and no accelerators")
+        check_lowest(self.lowest_precision)
+
+
+class Choice(NamedTuple):
+    model: Literal["lapack"] | Model
+    refinement: int = 1
+    accelerators: int = 0
+    offload_panels: bool = False
+
+    def __str__(self) -> str:
+        if self.model == "lapack":
+            return "one LAPACK call"
+        where = f"{self.accelerators} accelerator{'s' * (self.accelerators > 1)}"
+        where += ", panels included" * self.offload_panels
+        return f"{self.model}, refinement {self.refinement}, {where if self.accelerators else 'host only'}"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: Literal["lapack"] | Model
+    refinement: int
+    accelerators: int
+    offload_panels: bool
+    seconds: float
+    bound: str
+    bytes_moved: int
+
+
+class Planner:
+    """Plans for one problem, on a host and those of the accelerators that can help."""
+
+    def __init__(
+        self, problem: Problem, host: Host, accelerators: tuple[Accelerator, ...], plan: Plan
+    ) -> None:
+        self.problem, self.host, self.plan = problem, host, plan
+        self.usable: list[Accelerator] = []
+        self.notes: list[str] = []
+        for accelerator in accelerators:
+            try:
+                used = price(
+                    accelerator, Work("matmul", problem.dtype, 1, 1), plan.lowest_precision
+                ).precision
+            except CannotRun as reason:
+                self.notes.append(f"{accelerator.name} gets no work: {reason}; no such precision was allowed")
+                continue
+            self.usable.append(accelerator)
+            if used != problem.dtype:
+                self.notes.append(f"{accelerator.name} multiplies in {used}, not {problem.dtype}, as allowed")
+        if (plan.accelerators or 0) > len(self.usable):
+            cause = "".join(f"; {note}" for note in self.notes)
+            raise CannotRun(
+                f"the plan asks for {plan.accelerators} accelerators, of {len(self.usable)} usable{cause}"
+            )
+
+    def program(self, choice: Choice) -> Program:
+        problem = self.problem
+        if choice.model == "lapack":
+            seconds, lane, _ = price(self.host, problem.whole)
+            task = Task("lapack", problem.whole, Region("matrix", (0, problem.size), (0, problem.size)))
+            return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
+        places = Places(self.host, self.usable[: choice.accelerators], self.plan.lowest_precision)
+        room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
+        crew = Crew(self.host.units, choice.accelerators or self.host.units, room / ITEM_BYTES[problem.dtype])
+        graph = problem.graph(choice.model, choice.refinement, crew)
+        if choice.model == "overlap":
+            return lower(graph, by_owner(graph, places, choice.offload_panels), places)
+        return lower(graph, in_rounds(graph, places), places)
+
+    def _series(self) -> Iterator[Choice]:
+        """Every choice that the plan leaves open, apart from the refinement."""
+        plan, most = self.plan, len(self.usable)
+        counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
+        if plan.accelerators is not None:
+            counts = [plan.accelerators]
+        elif plan.model and most:
+            counts.remove(0)  # A model named beside accelerators says how to use them.
+        for count in counts:
+            for model in MODELS:
+                if plan.model in (None, model):
+                    yield Choice(model, 1, count)
+            places, panel = Places(self.host, self.usable), Work("factor", self.problem.dtype, 1, 1)
+            works = (panel, panel._replace(op="triangular"))
+            able = count and all(places.can(place, work) for place in range(count) for work in works)
+            if able and plan.model in (None, "overlap"):
+                yield Choice("overlap", 1, count, True)
+
+    def search(self, *, sweep: bool = False) -> dict[Choice, Schedule]:
+        """The choices tried. Unless `sweep` is set, it skips those that cannot repay their planning."""
+        plan, size = self.plan, self.problem.size
+        tried: dict[Choice, Schedule] = {}
+        if plan.model == "lapack" or not (plan.model or plan.refinement or plan.accelerators):
+            direct = tried[Choice("lapack")] = simulate(self.program(Choice("lapack")))
+            if direct.seconds <= self.host.startup and not sweep:
+                return tried  # It is over before a thread has started, or a search has ended.
+        # Refinement 1 has no product to offload.
+        fewest = 2 if size > 1 else 1
+        failure = None
+        for series in self._series():
+            if series.model == "blocked" and not (sweep or plan.model):
+                continue  # It is overlap with more waiting.
+            levels = [r for r in LEVELS if (fewest if series.accelerators else 1) <= r <= max(size, 1)]
+            best, setbacks = math.inf, 0
+            for level in [plan.refinement] if plan.refinement else levels:
+                choice = series._replace(refinement=level)
+                try:
+                    schedule = tried[choice] = simulate(self.program(choice))
+                except CannotRun as reason:
+                    failure = reason
+                    continue
+                setbacks = 0 if schedule.seconds < best * (1 - _WORTHWHILE) else setbacks + 1
+                best = min(best, schedule.seconds)
+                effort = len(schedule.program.steps) * _SECONDS_TO_PLAN_A_STEP
+                if not sweep and (setbacks >= 2 or effort > max(_WORTHWHILE * best, 0.003)):
+                    break
+        if not tried:
+            raise CannotRun(f"no plan fits: {failure}")
+        if failure and not (self.usable and any(choice.accelerators for choice in tried)):
+            self.notes.append(f"some plans cannot run: {failure}")
+        return tried
+
+
+def fastest(tried: dict[Choice, Schedule]) -> Choice:
+    return min(tried, key=lambda choice: tried[choice].seconds)
+
+
+def plan_cholesky(
+    n: int,
+    *,
+    dtype: DType = "float64",
+    machine: Machine | str | os.PathLike[str] | None = None,
+    plan: Plan | None = None,
+) -> Report[Candidate]:
+    """Predict a Cholesky factorization of order `n` in every way that `plan` leaves open.
+
+    If `plan` asks for more accelerators than `machine` has, its last one is repeated.
+    """
+    check_count("n", n, 1, 10**8)
+    if dtype not in ("float32", "float64", "complex64", "complex128"):
+        raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
+    machine, plan = load_machine(machine), plan or Plan()
+    accelerators, host = machine.accelerators, host_of(machine)
+    for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
+        last = machine.accelerators[-1]
+        accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
+    problem = Factorization(int(n), dtype)
+    planner = Planner(problem, host, accelerators, plan)
+    tried = planner.search(sweep=True)
+    candidates = {
+        choice: Candidate(*choice, own.seconds, own.bound(), own.program.bytes_moved)
+        for choice, own in tried.items()
+    }
+    notes = planner.notes
+    if not machine.host:
+        notes.append(f"{machine.name} describes no host, so this machine's stands in")
+    if (needed := 2 * n * n * ITEM_BYTES[dtype]) > host.memory_bytes:
+        notes.append(f"input and output take {needed / 1e9:,.1f} GB, more than the host's memory")
+    choice = fastest(tried)
+    return Report(str(problem), machine, list(candidates.values()), candidates[choice], notes, tried[choice])
