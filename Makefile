@@ -20,7 +20,7 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-avx2: setup
-	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest tests/kernels tests/attention
+	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest tests/kernels tests/attention tests/devices
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,0 +1,215 @@
+"""Any torch device as an accelerator. torch is imported only when one is made."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Rate
+from twinyoke.planning.profiles import local_machine
+from twinyoke.planning.report import check_count
+
+from .blas import Array
+from .device import NotPositiveDefinite
+
+if TYPE_CHECKING:
+    import torch
+
+DTYPES: tuple[DType, ...] = ("float64", "float32", "complex128", "complex64")
+_USABLE_SHARE = 0.8
+"""Of free memory, for tiles. The rest is for torch's workspaces and its allocator's rounding."""
+
+
+class TorchDevice:
+    """A torch device whose tiles take at most `memory_bytes`; by default, 80% of what is free.
+
+    "cpu" gets buffers and a queue of its own like any other, which is useful for testing.
+    """
+
+    def __init__(self, device: str | torch.device, *, memory_bytes: int | None = None) -> None:
+        import torch
+
+        if memory_bytes is not None:
+            check_count("memory_bytes", memory_bytes, 1, 2**62)
+        try:
+            probe = torch.zeros(1, device=device)
+            probe.cpu()
+        except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+            raise ValueError(
+                f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}"
+            ) from None
+        self._device = probe.device
+        self._memory_bytes = memory_bytes
+        self._local = threading.local()
+
+    def __repr__(self) -> str:
+        return f"TorchDevice({str(self._device)!r}, memory_bytes={self._memory_bytes})"
+
+    def _profile(self) -> Accelerator:
+        """Calibrated if it has been, and assumed if not; with the memory that it has now."""
+        name = str(self._device)
+        known = [own for own in local_machine().accelerators if own.name == name]
+        profile = known[0] if known else assumed_profile(self._device)
+        room = self._memory_bytes or self._free_bytes() or profile.memory_bytes
+        return profile.model_copy(update={"memory_bytes": room})
+
+    def _free_bytes(self) -> int | None:
+        import torch
+
+        module = torch.get_device_module(self._device)
+        if not hasattr(module, "mem_get_info"):
+            return None
+        cached = module.memory_reserved(self._device) - module.memory_allocated(self._device)
+        free = int(_USABLE_SHARE * (module.mem_get_info(self._device)[0] + cached))
+        # Coarse, so that a plan stays valid, and cached, as a few bytes come and go.
+        step = 1 << max(0, free.bit_length() - 5)
+        return max(1, free // step * step)
+
+    @contextmanager
+    def _queue(self) -> Iterator[None]:
+        """Each of the runtime's threads has a stream, so transfers overlap compute.
+
+        A step ends only when its stream is empty. So no buffer is read early or freed in use.
+        """
+        import torch
+
+        if not hasattr(self._local, "stream"):
+            self._local.stream = torch.Stream(self._device)
+        stream = self._local.stream
+        if self._device.type == "cpu":
+            yield
+            return
+        with stream:
+            try:
+                yield
+            finally:
+                stream.synchronize()
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Pinned on CUDA, which copies from pageable memory in series. torch reuses these buffers."""
+        import torch
+
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")
+
+    def _upload(self, tile: Array) -> torch.Tensor:
+        import torch
+
+        staging = self._staging(tile.shape, getattr(torch, tile.dtype.name))
+        np.copyto(staging.numpy(), tile)
+        with self._queue():
+            return staging.to(self._device, non_blocking=True)
+
+    def _download(self, buffer: torch.Tensor, tile: Array) -> None:
+        staging = self._staging(tile.shape, buffer.dtype)
+        with self._queue():
+            staging.copy_(buffer, non_blocking=True)
+        np.copyto(tile, staging.numpy())
+
+    def _compute(self, op: str, tiles: list[Any], options: dict[str, Any], precision: str | None) -> None:
+        with self._queue():
+            if op == "update":
+                _update(*tiles, precision=precision, **options)
+            else:
+                (_solve if op == "solve" else _factor)(*tiles, **options)
+
+
+class Attached:
+    """The runtime's side of a TorchDevice, kept apart so that the public class has no methods."""
+
+    def __init__(self, device: TorchDevice) -> None:
+        self.profile = device._profile()
+        self.upload, self.download, self.compute = device._upload, device._download, device._compute
+
+
+def _update(
+    c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, triangle: bool, precision: str | None
+) -> None:
+    import torch
+
+    if precision is None:
+        c.addmm_(a, b.mH, alpha=-1)
+    elif c.is_complex():
+        # The trick of host.update: two real products of the same depth, side by side.
+        pairs = torch.view_as_real(torch.stack([b, b * 1j], 1)).flatten(2).flatten(0, 1)
+        real_c, real_a = (torch.view_as_real(own).flatten(1) for own in (c, a))
+        _update(real_c, real_a, pairs, triangle=False, precision=precision)
+    else:
+        # Rows of length 1 keep every sum within [-1, 1], so that float16 cannot overflow.
+        (left, left_lengths), (right, right_lengths) = _unit_rows(a), _unit_rows(b)
+        low = getattr(torch, precision)
+        c.sub_((left.to(low) @ right.to(low).T).to(c.dtype) * left_lengths * right_lengths.T)
+    if triangle:
+        c.tril_()
+
+
+def _unit_rows(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    import torch
+
+    largest = a.abs().amax(1, keepdim=True).clamp_min(torch.finfo(a.dtype).tiny)
+    lengths = (a / largest).norm(dim=1, keepdim=True).clamp_min(1.0) * largest
+    return a / lengths, lengths
+
+
+def _solve(x: torch.Tensor, t: torch.Tensor, *, lower: bool, unit: bool = False) -> None:
+    import torch
+
+    x.copy_(torch.linalg.solve_triangular(t.mH, x, upper=lower, left=False, unitriangular=unit))
+
+
+def _factor(a: torch.Tensor, *, offset: int) -> None:
+    import torch
+
+    factor, info = torch.linalg.cholesky_ex(a)
+    if minor := int(info):
+        raise NotPositiveDefinite(offset + minor)
+    a.copy_(factor)
+
+
+@functools.cache
+def abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
+    """The types in which a device does each op class, found by trying: mps, for one, has no float64."""
+    import torch
+
+    def works(op: str, dtype: DType) -> bool:
+        try:
+            a, b = (torch.eye(2, dtype=getattr(torch, dtype), device=device) for _ in range(2))
+            if op == "matmul":
+                _update(a, b, b, triangle=True, precision=None)
+            elif op == "triangular":
+                _solve(a, b, lower=True)
+            else:
+                _factor(a, offset=0)
+        except (RuntimeError, TypeError):
+            return False
+        return True
+
+    return {op: tuple(own for own in DTYPES if works(op, own)) for op in ("matmul", "triangular", "factor")}
+
+
+@functools.cache
+def assumed_profile(device: torch.device) -> Accelerator:
+    """A modest GPU, or one core. `twinyoke calibrate` replaces it with measurements."""
+    on_host = device.type == "cpu"
+    single, double = (8e10, 4e10) if on_host else (1e13, 5e11)
+    shares = {"matmul": 1.0, "triangular": 0.3, "factor": 0.1}
+
+    def rate(op: str, dtype: DType) -> Rate:
+        return {
+            256 if on_host else 2048: shares[op] * (double if dtype in ("float64", "complex128") else single)
+        }
+
+    rates = {op: {own: rate(op, own) for own in dtypes} for op, dtypes in abilities(device).items() if dtypes}
+    return Accelerator(
+        name=str(device),
+        memory_bytes=4e9,
+        memory_bandwidth=2e10 if on_host else 3e11,
+        link=Link(bandwidth=4e9 if on_host else 1e10, latency=5e-5, streams=1 if on_host else 4),
+        engines=(
+            Engine.model_validate({"name": "compute", "kind": "matrix", "launch": 5e-5, "rates": rates}),
+        ),
+    )

@@ -1,0 +1,143 @@
+"""Run a program: a thread for each unit of each lane, taking the ready step with the longest path first."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from twinyoke.devices import host
+from twinyoke.devices.blas import Array
+from twinyoke.devices.device import Device
+from twinyoke.planning.graph import Region
+from twinyoke.planning.program import HOST, Program, Step
+from twinyoke.planning.readiness import Readiness
+from twinyoke.planning.simulator import Slot
+
+
+def execute(
+    program: Program,
+    arrays: Mapping[str, Array],
+    devices: Sequence[Device] = (),
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> list[Slot]:
+    """Returns when each step ran, by `time.perf_counter`. `settings` gives further options to an op.
+
+    After a failing step or Ctrl-C no step starts, those in flight end, and the exception is raised.
+    """
+    tiles = _Tiles(arrays, devices, settings or {})
+    try:
+        return _Crew(program, tiles.perform, progress).run()
+    finally:
+        tiles.buffers.clear()  # A traceback would keep the devices' memory alive.
+
+
+class _Tiles:
+    def __init__(
+        self,
+        arrays: Mapping[str, Array],
+        devices: Sequence[Device],
+        settings: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        self.arrays, self.devices, self.settings = arrays, devices, settings
+        self.buffers: dict[tuple[int, Region], Any] = {}
+
+    def _view(self, region: Region) -> Array:
+        return self.arrays[region.array][slice(*region.rows), slice(*region.columns)]
+
+    def perform(self, step: Step) -> None:
+        place, region = step.place, step.region
+        if region is None:
+            return
+        if task := step.task:
+            options, regions = {**dict(task.options), **self.settings.get(task.op, {})}, (region, *task.reads)
+            if place == HOST:
+                getattr(host, task.op)(*map(self._view, regions), **options)
+            else:
+                tiles = [self.buffers[place, own] for own in regions]
+                self.devices[place].compute(task.op, tiles, options, step.precision)
+        elif step.kind == "download":
+            self.devices[place].download(self.buffers[place, region], self._view(region))
+        else:
+            self.buffers.pop((place, region), None)
+            if step.kind == "upload":
+                self.buffers[place, region] = self.devices[place].upload(self._view(region))
+
+
+class _Crew:
+    """The calling thread is the first worker. Others start when there is a step that nobody is free for."""
+
+    def __init__(
+        self, program: Program, perform: Callable[[Step], None], progress: Callable[[float], None] | None
+    ) -> None:
+        self.program, self.perform, self.progress = program, perform, progress
+        self.lock = threading.Lock()
+        self.wake = {lane: threading.Condition(self.lock) for lane in program.lanes}
+        self.readiness = Readiness(program, lambda number: perform(program.steps[number]))
+        self.hired = dict.fromkeys(program.lanes, 0)
+        self.free = dict.fromkeys(program.lanes, 0)
+        self.helpers: list[threading.Thread] = []
+        self.slots: list[Slot] = []
+        self.failure: BaseException | None = None
+        self.total, self.done = sum(step.seconds for step in program.steps), 0.0
+
+    def run(self) -> list[Slot]:
+        lane = next(iter(self.program.lanes))
+        self.hired[lane] = self.free[lane] = 1
+        self._work(lane, 0)
+        for helper in self.helpers:
+            if helper.ident:
+                helper.join()
+        if self.failure:
+            raise self.failure
+        return self.slots
+
+    def _work(self, lane: str, unit: int) -> None:
+        try:
+            slot = None
+            while (number := self._next(lane, slot)) is not None:
+                start = time.perf_counter()
+                self.perform(self.program.steps[number])
+                slot = Slot(number, unit, start, time.perf_counter())
+        except BaseException as error:
+            with self.lock:
+                if self.failure is None or isinstance(error, KeyboardInterrupt):
+                    self.failure = error
+                self._wake_all()
+
+    def _wake_all(self) -> None:
+        for condition in self.wake.values():
+            condition.notify_all()
+
+    def _next(self, lane: str, ended: Slot | None) -> int | None:
+        readiness = self.readiness
+        with self.lock:
+            if ended and not self.failure:
+                self.slots.append(ended)
+                self.free[lane] += 1
+                readiness.finish(ended.step)
+                if self.progress:
+                    self.done += self.program.steps[ended.step].seconds
+                    self.progress(self.done / self.total)
+            while not self.failure and readiness.unfinished:
+                number = readiness.take(lane) if readiness.ready[lane] else None
+                self.free[lane] -= number is not None
+                self._staff()
+                if number is not None:
+                    return number
+                self.wake[lane].wait()
+            self._wake_all()
+            return None
+
+    def _staff(self) -> None:
+        for lane, ready in self.readiness.ready.items():
+            if ready:
+                self.wake[lane].notify(len(ready))
+            while len(ready) > self.free[lane] and self.hired[lane] < self.program.lanes[lane]:
+                helper = threading.Thread(
+                    target=self._work, args=(lane, self.hired[lane]), name=f"twinyoke {lane}"
+                )
+                self.helpers.append(helper)
+                self.hired[lane] += 1
+                self.free[lane] += 1
+                helper.start()

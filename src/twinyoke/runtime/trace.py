@@ -1,0 +1,52 @@
+"""Timelines as a Chrome trace."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from twinyoke.files import write_atomically
+from twinyoke.planning.program import Program
+from twinyoke.planning.simulator import Slot
+
+
+class Timeline(NamedTuple):
+    kind: Literal["measured", "predicted"]
+    title: str
+    program: Program
+    slots: list[Slot]
+    shift: float = 0.0
+
+
+def write_trace(path: Path, timelines: list[Timeline]) -> None:
+    events: list[dict[str, Any]] = []
+    processes: dict[str, int] = {}
+    tracks: dict[tuple[int, str], int] = {}
+    for kind, title, program, slots, shift in timelines:
+        process = processes.setdefault(kind, len(processes) + 1)
+        for slot in slots:
+            step = program.steps[slot.step]
+            assert step.lane
+            lane = step.lane + (f" {slot.unit}" if program.lanes[step.lane] > 1 else "")
+            events.append(
+                {
+                    "ph": "X",
+                    "name": step.name,
+                    "cat": kind,
+                    "pid": process,
+                    "tid": tracks.setdefault((process, lane), len(tracks) + 1),
+                    "ts": (slot.start + shift) * 1e6,
+                    "dur": (slot.end - slot.start) * 1e6,
+                    "args": {
+                        "run": title,
+                        "region": str(step.region or ""),
+                        "predicted_us": step.seconds * 1e6,
+                    },
+                }
+            )
+    for name, process in processes.items():
+        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
+    for (process, name), track in tracks.items():
+        events.append(
+            {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": {"name": name}}
+        )
+    write_atomically(path, json.dumps({"traceEvents": events}).encode())
