@@ -1,0 +1,220 @@
+"""The public functions: SciPy's signatures over batches, arrays and tensors.
+
+In all of them, `devices` lists torch devices that may take work, and `plan` is a `Plan` or the name of a
+computation model. Only the triangle named is read. NaN and inf raise ValueError whatever
+`check_finite` says, because looking for them costs next to nothing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from twinyoke.devices.blas import Array
+from twinyoke.planning.refinement import Plan
+
+from . import operands
+from .factoring import factor
+from .operands import all_finite, as_array, converted, like, require_finite, require_finite_triangle, square
+from .running import Setup, announce
+from .substitution import substitute, substitute_twice
+from .systems import solve_positive
+
+_TRANSPOSITIONS: dict[int | str, int] = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
+
+
+def cholesky(
+    a: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """U with a = U^H U, or if `lower`, L with a = L L^H. The other triangle is zero.
+
+    Raises LinAlgError, naming the leading minor, if `a` is not positive definite.
+    """
+    setup, matrix = _setup(devices, plan, a), square(as_array(a, "a"), "a")
+    dtype = operands.common_type(matrix)
+    in_place = overwrite_a and matrix.ndim == 2 and matrix.flags["F" if not lower else "C"]
+    copies = (matrix.dtype != dtype) + (not in_place)
+    operands.check_size(matrix.shape, copies * matrix.size * dtype.itemsize)
+    result = operands.over_batch(
+        lambda own: factor(converted(own, dtype), bool(lower), overwrite_a, setup),
+        matrix.shape,
+        dtype,
+        matrix,
+    )
+    return like(result, a)
+
+
+def cho_factor(
+    a: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> tuple[Any, bool]:
+    """The factor and `lower`, for `cho_solve`."""
+    return cholesky(a, lower, overwrite_a, check_finite, devices=devices, plan=plan), lower
+
+
+def cho_solve(
+    c_and_lower: tuple[Any, Any],
+    b: Any,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """x with a x = b, given `cho_factor(a)`."""
+    c, lower = c_and_lower
+    if not isinstance(lower, int):  # SciPy's cho_factor gives one flag for each matrix of a batch.
+        if np.any(lower) != np.all(lower) and np.size(lower):
+            raise ValueError("the factors of a batch must be all lower or all upper")
+        lower = np.any(lower)
+    setup = _setup(devices, plan, c)
+
+    def one(t: Array, x: Array) -> None:
+        _check_diagonal(t, "c")
+        substitute_twice(t, x, bool(lower), setup)
+        if not _proves_finite(x):
+            require_finite_triangle(t, bool(lower), "c")
+
+    return _solved(one, c, "c", b, overwrite_b)
+
+
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """x with a x = b. `trans` is 0 or "N"; 1 or "T" for a^T x = b; 2 or "C" for a^H x = b."""
+    if trans not in _TRANSPOSITIONS:
+        raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    setup, unit = _setup(devices, plan, a), bool(unit_diagonal)
+
+    def one(t: Array, x: Array) -> None:
+        if not unit:
+            _check_diagonal(t, "a")
+        substitute(t, x, bool(lower), _TRANSPOSITIONS[trans], setup, unit=unit)
+        if not _proves_finite(x):
+            require_finite_triangle(t, bool(lower), "a", unit=unit)
+
+    return _solved(one, a, "a", b, overwrite_b)
+
+
+def solve(
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+    transposed: bool = False,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """x with a x = b, for a positive definite `a` (`assume_a="pos"`). SciPy solves any other kind."""
+    if assume_a not in ("pos", "positive definite"):
+        if devices or plan:
+            raise ValueError(f"devices and plan need assume_a='pos', not {assume_a!r}")
+        arrays = as_array(a, "a"), as_array(b, "b")
+        operands.check_size(arrays[0].shape, arrays[0].size * operands.common_type(*arrays).itemsize)
+        announce("SciPy solves this system, because only assume_a='pos' is planned")
+        x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
+        _check_solution(x)
+        return like(x, a, b)
+    setup = _setup(devices, plan, a)
+
+    def one(matrix: Array, x: Array) -> None:
+        if transposed and x.dtype.kind == "c":
+            raise NotImplementedError("transposed=True is for real matrices only, as in SciPy")
+        solve_positive(matrix, x, bool(lower), overwrite_a, setup)
+
+    return _solved(one, a, "a", b, overwrite_b, factors=1)
+
+
+def _setup(devices: Any, plan: Plan | str | None, matrix: Any) -> Setup:
+    if operands.is_tensor(matrix) and not (matrix.is_cpu or matrix.is_meta):
+        announce(f"a tensor on {matrix.device} is copied to the host, and the result back")
+        devices = [matrix.device] if devices is None else devices
+    return Setup(devices, plan)
+
+
+def _check_diagonal(t: Array, name: str) -> None:
+    diagonal = t.diagonal()
+    require_finite(diagonal, name)  # Dividing by inf would leave no trace in the solution.
+    if np.count_nonzero(diagonal) < len(t):
+        place = np.flatnonzero(diagonal == 0)[0]
+        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {place}")
+
+
+def _proves_finite(x: Array) -> bool:
+    """A solution shows any NaN or inf in its triangle, unless BLAS skipped a product with one of its zeros.
+    That saves a pass over the triangle, which costs as much as the solve."""
+    first = x[:, 0]
+    return np.count_nonzero(first) == len(x) and all_finite(first)
+
+
+def _check_solution(x: Array) -> None:
+    if not all_finite(x):
+        raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}, or the matrix holds infs or NaNs")
+
+
+def _solved(
+    one: Callable[[Array, Array], None], a: Any, name: str, b: Any, overwrite_b: bool, *, factors: int = 0
+) -> Any:
+    """`one` solves for one matrix, in place. It allocates `factors` matrices."""
+    matrix, sides = square(as_array(a, name), name), as_array(b, "b")
+    is_vector = sides.ndim < 2
+    columns = sides.reshape(-1, 1) if is_vector else sides
+    size, dtype = matrix.shape[-1], operands.common_type(matrix, sides)
+    try:
+        batch = (
+            np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
+            if matrix.ndim + columns.ndim > 4
+            else ()
+        )
+    except ValueError:
+        batch = None
+    if batch is None or columns.shape[-2] != size:
+        raise ValueError(f"the shapes of {name} {matrix.shape} and b {sides.shape} are incompatible")
+    shape = (*batch, *columns.shape[-2:])
+    needed = ((factors + (matrix.dtype != dtype)) * size * size + math.prod(shape)) * dtype.itemsize
+    operands.check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed)
+
+    def solved(own: Array, given: Array) -> Array:
+        reuse = overwrite_b and given.flags.writeable and given.flags.aligned
+        x = given.astype(dtype, "F", copy=not reuse)
+        require_finite(x, "b")
+        one(converted(own, dtype), x)
+        _check_solution(x)
+        return x
+
+    if batch and matrix.ndim == 2:
+        # One matrix for all: the batch becomes more columns, so that it is factored once.
+        wide = np.moveaxis(columns, -2, 0)
+        flat = wide.reshape(size, math.prod(wide.shape[1:]))
+        x = np.moveaxis(
+            operands.over_batch(solved, flat.shape, dtype, matrix, flat).reshape(wide.shape), 0, -2
+        )
+    else:
+        x = operands.over_batch(solved, shape, dtype, matrix, columns)
+    return like(x[..., 0] if is_vector else x, a, b)

@@ -1,0 +1,129 @@
+"""Callers' arrays and tensors: conversion, shapes, limits, and NaN."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import psutil
+
+from twinyoke.devices.blas import Array
+from twinyoke.planning.machine import DType
+
+MAX_ELEMENTS = 2**31 - 1
+"""Of one matrix. LAPACK computes offsets in 32 bits."""
+NAMES: dict[str, DType] = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
+
+_COMPUTED_AS = {
+    **dict.fromkeys("?bBhHef", "f"), **dict.fromkeys("iIlLqQnNpPdg", "d"), "F": "F", "D": "D", "G": "D",
+}  # fmt: skip
+_UNCHECKED_BYTES = 32 << 20
+"""Asking the system for its free memory takes longer than a small problem."""
+_SCAN_ELEMENTS = 1 << 17
+
+
+def as_array(given: Any, name: str) -> Array:
+    """A view where one is possible. The type is not changed yet, so nothing large is allocated."""
+    if type(given) is not np.ndarray:
+        if is_tensor(given):
+            given = _from_tensor(given, name)
+        elif isinstance(given, np.ma.MaskedArray) or hasattr(given, "toarray"):
+            raise ValueError(f"{name} is sparse or masked; pass a dense array")
+        given = np.asarray(given)
+    if given.dtype.char not in _COMPUTED_AS:
+        raise ValueError(f"{name} must hold numbers, not {given.dtype}")
+    array: Array = given
+    return array
+
+
+def is_tensor(given: Any) -> bool:
+    return "torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor)
+
+
+def _from_tensor(tensor: Any, name: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which twinyoke.linalg does not give; detach it")
+    if tensor.layout != torch.strided or tensor.is_meta:
+        raise ValueError(f"{name} is sparse or holds no data; pass a dense tensor")
+    if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+        check_size(tuple(tensor.shape), tensor.numel() * max(4, tensor.element_size()))
+    array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return array
+
+
+def like(result: Array, *given: Any) -> Any:
+    """A tensor beside the first tensor given, if any was."""
+    for own in given:
+        if is_tensor(own):
+            return sys.modules["torch"].from_numpy(result).to(own.device)
+    return result
+
+
+def common_type(a: Array, b: Array | None = None) -> np.dtype[Any]:
+    """As SciPy chooses: single precision only if it holds both exactly."""
+    first = _COMPUTED_AS[a.dtype.char]
+    return np.dtype(first) if b is None else np.promote_types(first, _COMPUTED_AS[b.dtype.char])
+
+
+def square(a: Array, name: str) -> Array:
+    a = a if a.ndim >= 2 else np.atleast_2d(a)
+    if a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"expected a square matrix, but {name} has shape {a.shape}")
+    return a
+
+
+def converted(a: Array, dtype: np.dtype[Any]) -> Array:
+    return a if a.dtype == dtype and a.flags.aligned else a.astype(dtype)
+
+
+def check_size(shape: tuple[int, ...], needed_bytes: int) -> None:
+    if math.prod(shape[-2:]) > MAX_ELEMENTS:
+        raise ValueError(
+            f"a matrix of {' x '.join(map(str, shape[-2:]))} is too large: "
+            f"LAPACK's 32-bit indices reach {MAX_ELEMENTS:,} elements"
+        )
+    if needed_bytes > _UNCHECKED_BYTES and needed_bytes > (free := psutil.virtual_memory().available):
+        raise MemoryError(
+            f"an array of shape {shape} is too large: it needs {needed_bytes / 1e9:,.1f} GB of memory, "
+            f"and {free / 1e9:,.1f} GB are free"
+        )
+
+
+def all_finite(a: Array) -> bool:
+    return bool(np.count_nonzero(np.isfinite(a)) == a.size)  # For a small array, faster than `all`.
+
+
+def require_finite(a: Array, name: str) -> None:
+    if not all_finite(a):
+        raise ValueError(f"{name} must not contain infs or NaNs")
+
+
+def require_finite_triangle(a: Array, lower: bool, name: str, *, unit: bool = False) -> None:
+    """Whatever is outside the triangle, a unit diagonal included, does not count."""
+    if a.strides[0] < a.strides[1]:
+        a, lower = a.T, not lower
+    size = len(a)
+    step = max(1, _SCAN_ELEMENTS // size)
+    for top in range(0, size, step):
+        block = a[top : top + step, : top + step] if lower else a[top : top + step, top:]
+        if not all_finite(block):
+            require_finite(np.tril(block, top - unit) if lower else np.triu(block, int(unit)), name)
+
+
+def over_batch(
+    function: Callable[..., Array], shape: tuple[int, ...], dtype: np.dtype[Any], *arrays: Array
+) -> Array:
+    """Call `function` on each matrix of the broadcast arrays. An error says which it was."""
+    if len(shape) == 2 and 0 not in shape:
+        return function(*arrays)
+    result = np.empty(shape, dtype)
+    arrays = tuple(np.broadcast_to(own, shape[:-2] + own.shape[-2:]) for own in arrays)
+    for index in np.ndindex(shape[:-2]) if result.size else ():
+        try:
+            result[index] = function(*(own[index] for own in arrays))
+        except ValueError as error:
+            error.args = (f"{error} (matrix {list(index)} of the batch)",)
+            raise
+    return result

@@ -1,0 +1,160 @@
+"""From a call's `devices=` and `plan=` to programs, and running those."""
+
+import functools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from twinyoke.devices import blas
+from twinyoke.devices.blas import Array
+from twinyoke.devices.torch_device import Attached, TorchDevice
+from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.machine import Accelerator, Host, Machine
+from twinyoke.planning.profiles import host_of, local_machine
+from twinyoke.planning.program import Program
+from twinyoke.planning.refinement import Choice, Plan, Planner, fastest
+from twinyoke.planning.simulator import Slot
+from twinyoke.planning.tilings import Problem
+from twinyoke.runtime import recording
+from twinyoke.runtime.executor import execute
+
+Result = TypeVar("Result")
+
+_FREE = Plan()
+
+
+class Resources(NamedTuple):
+    machine: Machine
+    threads: int
+    accelerators: tuple[Accelerator, ...]
+    plan: Plan
+
+
+class Decision(NamedTuple):
+    problem: Problem
+    choice: Choice
+    program: Program
+    used: tuple[str, ...]
+    """The accelerators that the program's places stand for."""
+    notes: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=16)
+def _host(machine: Machine, threads: int) -> Host:
+    return host_of(machine).with_units(threads)
+
+
+def _planner(problem: Problem, resources: Resources) -> Planner:
+    return Planner(
+        problem, _host(resources.machine, resources.threads), resources.accelerators, resources.plan
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _search(problem: Problem, resources: Resources) -> tuple[Choice, float, tuple[str, ...]]:
+    planner = _planner(problem, resources)
+    tried = planner.search()
+    choice = fastest(tried)
+    if idle := planner.usable[choice.accelerators :]:
+        names = ", ".join(own.name for own in idle)
+        why = (
+            "the plan says so"
+            if resources.plan.accelerators is not None
+            else "that is predicted to be faster"
+        )
+        planner.notes.append(f"no work goes to {names}, because {why}")
+    return choice, tried[choice].seconds, tuple(planner.notes)
+
+
+def predicted_seconds(problem: Problem, resources: Resources) -> float:
+    """For a problem of about this size."""
+    return _search(problem.rounded(), resources)[1]
+
+
+@functools.lru_cache(maxsize=64)
+def _decide(problem: Problem, resources: Resources) -> Decision:
+    planner = _planner(problem, resources)
+    try:
+        choice, _, notes = _search(problem.rounded(), resources)
+        program = planner.program(choice)
+    except CannotRun:  # What fits a device depends on the exact size.
+        choice, _, notes = _search(problem, resources)
+        program = planner.program(choice)
+    used = tuple(own.name for own in planner.usable[: choice.accelerators])
+    return Decision(problem, choice, program, used, notes)
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    recording.log.warning("twinyoke: %s", message)
+
+
+def announce(message: str) -> None:
+    """A fallback: a warning the first time, and a note every time."""
+    _warn_once(message)
+    recording.note(message, logging.DEBUG)
+
+
+class Setup:
+    def __init__(self, devices: Any, plan: Plan | str | None) -> None:
+        if not isinstance(plan, Plan | str | None):
+            raise TypeError(f"plan must be a Plan or the name of a model, not {plan!r}")
+        plan = Plan(model=plan) if isinstance(plan, str) else plan or _FREE  # type: ignore[arg-type]
+        self.devices: dict[str, Attached] = {}
+        profiles: list[Accelerator] = []
+        if devices is not None:
+            seen: Counter[str] = Counter()
+            for own in (
+                devices if isinstance(devices, Sequence) and not isinstance(devices, str) else [devices]
+            ):
+                device = Attached(own if isinstance(own, TorchDevice) else TorchDevice(own))
+                seen[name := device.profile.name] += 1
+                name += f" #{seen[name]}" if seen[name] > 1 else ""
+                self.devices[name] = device
+                profiles.append(device.profile.model_copy(update={"name": name}))
+        self.resources = Resources(local_machine(), blas.threads(), tuple(profiles), plan)
+
+    def decide(self, problem: Problem) -> Decision:
+        decision = _decide(problem, self.resources)
+        for message in decision.notes:
+            announce(message)
+        return decision
+
+    def run(
+        self, decision: Decision, arrays: Mapping[str, Array], settings: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        devices = [self.devices[name] for name in decision.used]
+        _observed(decision, lambda progress: execute(decision.program, arrays, devices, settings, progress))
+
+    def call(self, decision: Decision, function: Callable[[], Result]) -> Result:
+        """Carry out a decision for one LAPACK call."""
+        if recording.current.get() is None:
+            return function()
+        results = []
+
+        def timed(_: object) -> list[Slot]:
+            start = time.perf_counter()
+            results.append(function())
+            return [Slot(0, 0, start, time.perf_counter())]
+
+        _observed(decision, timed)
+        return results[0]
+
+
+def _observed(decision: Decision, run: Callable[[Callable[[float], None] | None], list[Slot]]) -> None:
+    recording.log.debug("twinyoke: %s: %s", decision.problem, decision.choice)
+    if (record := recording.current.get()) is None:
+        run(None)
+        return
+    work = str(decision.problem)
+    progress = record._progress and functools.partial(record._progress, work)
+    if progress:
+        progress(0.0)
+    start = time.perf_counter()
+    slots = run(progress)
+    seconds = time.perf_counter() - start
+    record.runs.append(recording.Run(work, str(decision.choice), decision.program, slots, start, seconds))
+    if progress:
+        progress(1.0)
