@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 import torch
@@ -8,26 +7,17 @@ from support import run_python
 from tiny import text, tiny_model, tiny_tokenizer
 
 from twinyoke.attention import Full
-from twinyoke.cli import inputs, main
+from twinyoke.cli import inputs
 from twinyoke.models import apply, load, save
 
 
 @pytest.fixture
-def twinyoke(capsys, monkeypatch, tmp_path):
-    """Runs in a folder that holds the model `stock` and `text.txt`, and returns (status, out, err)."""
-    monkeypatch.chdir(tmp_path)
+def twinyoke(cli, tmp_path):
+    """Runs in a folder that holds the model `stock` and `text.txt`."""
     tiny_model().bfloat16().save_pretrained("stock")
     tiny_tokenizer().save_pretrained("stock")
     (tmp_path / "text.txt").write_text(text(), encoding="utf-8")
-
-    def run(command, *more):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["twinyoke", *command.split(), *more])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return cli
 
 
 def test_help_loads_no_torch():

@@ -4,25 +4,30 @@ import sys
 
 import typer
 
+from . import plan
+from .calibrate import calibrate
+from .cholesky import cholesky
 from .convert import convert
 from .evaluate import evaluate
 from .generate import generate
+from .solve import solve
 
 __all__: list[str] = []
 
 app = typer.Typer(
-    help="Make Hugging Face models faster on long inputs, within a quality budget.",
+    help="Make Hugging Face models faster on long inputs, within a quality budget; factor and solve faster.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (convert, generate, evaluate):
+for command in (convert, generate, evaluate, cholesky, solve, calibrate):
     app.command()(command)
+app.add_typer(plan.app, name="plan")
 
 
 def main() -> None:
     try:
         app()
-    except (ValueError, OSError) as error:  # What the library raises for a user's mistake.
+    except (ValueError, OSError, MemoryError) as error:  # What the library raises for a user's mistake.
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

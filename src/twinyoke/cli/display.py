@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -21,19 +21,32 @@ if TYPE_CHECKING:
     from twinyoke.models.report import Figures
 
 
-def _console(stderr: bool = False) -> Console:
+def open_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def note(message: str) -> None:
-    _console(stderr=True).print(message)
+    open_console(stderr=True).print(message)
+
+
+def duration(seconds: float) -> str:
+    unit, size = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{seconds / size:.3g} {unit}" if seconds / size < 999 else f"{seconds / size:,.0f} {unit}"
+
+
+def table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+    result = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in rows:
+        result.add_row(*row)
+    return result
 
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
     """A bar for each stage on a terminal, and a line for each elsewhere."""
-    console = _console(stderr=True)
-    columns = ("{task.description}", rich.progress.BarColumn(), rich.progress.TimeElapsedColumn())
+    console = open_console(stderr=True)
+    label = rich.progress.TextColumn("{task.description}", markup=False)
+    columns = (label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn())
     with rich.progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars:
 
         def update(stage: str, done: int, steps: int) -> None:
@@ -80,7 +93,7 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report))
         return
-    console = _console()
+    console = open_console()
     if "plan" in report:
         console.print(_plan_map(report["plan"]))
         console.print(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
@@ -138,7 +151,4 @@ def _figures_table(report: dict[str, Any]) -> Table:
             f"{report['loss_percent']:+.1f}%",
             f"{after['keys_found'] - before['keys_found']:+d}",
         ]
-    table = Table(*columns, box=box.SIMPLE_HEAD)
-    for row in zip(*columns.values(), strict=True):
-        table.add_row(*row)
-    return table
+    return table(columns, zip(*columns.values(), strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,16 +16,49 @@ DEFAULT_CONTEXT = 4096
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+MatrixFile = Annotated[
+    Path, typer.Argument(metavar="A", help="A positive definite matrix: .npy, .mtx or .csv.")
+]
+Triangle = Annotated[str | None, typer.Option(help="Read only A's lower or upper triangle.")]
+Devices = Annotated[list[str] | None, typer.Option(help="A torch device that may take work; repeatable.")]
+DeviceMemory = Annotated[float | None, typer.Option(help="GB that tiles may take on each device.")]
+Model = Annotated[str | None, typer.Option(help="lapack, recursive, iterative, blocked or overlap.")]
+Refinement = Annotated[int | None, typer.Option(help="Parts to cut the matrix's side into.")]
+Accelerators = Annotated[int | None, typer.Option(help="How many to use; the machine's last is repeated.")]
+LowestPrecision = Annotated[
+    str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")
+]
+Trace = Annotated[Path | None, typer.Option(help="Write a timeline as Chrome trace JSON, for Perfetto.")]
 
 
-def read_text(path: Path) -> str:
+def lowered(name: str | None) -> Any:
+    """A name in any letter case. The library checks it."""
+    return name and name.lower()
+
+
+def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
+    """Before the work, so that neither it nor an input is lost."""
+    taken = [path.resolve() for path in sources]
+    for path in filter(None, outputs):
+        folder = next(parent for parent in path.resolve().parents if parent.exists()) if path.name else path
+        if path.exists() and not path.is_file():
+            raise ValueError(f"cannot write {path}: it is a folder or a device")
+        if path.resolve() in taken:
+            raise ValueError(f"cannot write {path}: it is also an input or another output")
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise PermissionError(f"cannot write {path}: {folder} is not a writable folder")
+        taken.append(path.resolve())
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    limit = limit or MAX_TEXT_BYTES
     with path.open(encoding="utf-8-sig") as file:
         try:
-            text = "" if path.stat().st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES + 1)
+            text = "" if path.stat().st_size > limit else file.read(limit + 1)
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if max(len(text), path.stat().st_size) > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB; pass a part of it")
+    if max(len(text), path.stat().st_size) > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MB")
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
     if not text.strip():

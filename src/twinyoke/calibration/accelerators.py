@@ -1,0 +1,80 @@
+"""Rates of a torch device, of its memory and of its link."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from twinyoke.devices.torch_device import DTYPES, Attached, TorchDevice, assumed_profile
+from twinyoke.planning.cost import ITEM_BYTES, Work
+from twinyoke.planning.machine import Accelerator, DType, Engine, Host, Link
+from twinyoke.planning.program import HOST
+
+from .dense import GROWTH, add_tasks, fitting, timed_steps
+from .timing import Experiment, Rates, median_seconds, run_in_rounds, typical
+
+_HALVES: tuple[DType, ...] = ("float16", "bfloat16")
+
+
+def present() -> list[str]:
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def memory_bandwidth(device: str) -> float:
+    """Bytes read and written each second by a copy that no cache holds."""
+    source, into = (torch.ones(32 << 20, device=device) for _ in range(2))
+    return typical(
+        [2 * source.nbytes / median_seconds(lambda: into.copy_(source)[0].item()) for _ in range(3)]
+    )
+
+
+def measure_accelerator(
+    name: str, host: Host, seconds: float, progress: Callable[[float], None]
+) -> Accelerator:
+    device = Attached(TorchDevice(name))
+    name, memory = device.profile.name, device.profile.memory_bytes
+    assumed = assumed_profile(torch.device(name))
+    device.profile = assumed.model_copy(update={"memory_bytes": memory})
+    dtypes = [dtype for dtype in DTYPES if dtype in assumed.engines[0].rates["matmul"]]
+    for dtype in dtypes:
+        timed_steps(4, 3, dtype, host, device)  # Loads the device's libraries.
+    tiny = timed_steps(4, 3, "float32", host, device)
+    launch = typical([own for step, own in tiny if step.task and step.place != HOST])
+    latency = typical([own for step, own in tiny if not step.task])
+    rates = Rates()
+    bandwidths: dict[int, list[float]] = {}
+
+    def measure_tiles(tile: int, dtype: DType) -> None:
+        steps, size = timed_steps(tile, 3, dtype, host, device), tile * tile * ITEM_BYTES[dtype]
+        add_tasks(rates, [(step, max(own - launch, own / 4)) for step, own in steps if step.place != HOST], 1)
+        bandwidths.setdefault(size, []).extend(
+            size / max(own - latency, own / 4) for step, own in steps if not step.task
+        )
+
+    def measure_product(dtype: DType) -> None:
+        with contextlib.suppress(RuntimeError, TypeError):  # If it lacks the type, so will its profile.
+            a = torch.ones(4096, 4096, dtype=getattr(torch, dtype), device=name)
+            (a @ a)[0, 0].item()
+            rates.add(Work("matmul", dtype, 2 * 4096**3, 4096), median_seconds(lambda: (a @ a)[0, 0].item()))
+
+    experiments = [
+        Experiment(partial(measure_tiles, tile, dtype), GROWTH * (tile > 256))
+        for dtype in dtypes
+        for tile in fitting((256, 512, 1024, 2048), 2, dtype)
+    ]
+    if name != "cpu":
+        experiments += [Experiment(partial(measure_product, dtype)) for dtype in _HALVES]
+    run_in_rounds(experiments, seconds, progress)
+
+    streams, table = assumed.link.streams, rates.table("matmul", "triangular", "factor")
+    return Accelerator(
+        name=name,
+        memory_bytes=memory,
+        memory_bandwidth=memory_bandwidth(name),
+        link=Link(bandwidth=streams * typical(bandwidths[max(bandwidths)]), latency=latency, streams=streams),
+        engines=(
+            Engine.model_validate({"name": "compute", "kind": "matrix", "launch": launch, "rates": table}),
+        ),
+    )

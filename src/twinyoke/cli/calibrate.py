@@ -1,0 +1,52 @@
+"""`twinyoke calibrate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .display import note, open_console, progress_bars, table
+from .inputs import AsJson, check_outputs
+
+
+def calibrate(
+    out: Annotated[Path | None, typer.Option(help="Write the profile here instead of to the cache.")] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(help="A torch device to measure; repeatable. Default: every GPU.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure this machine's engines, in under a minute, so that plans fit it."""
+    from twinyoke.calibration import machine as calibration
+    from twinyoke.planning.cost import rate_at
+    from twinyoke.planning.profiles import local_machine, local_profile_path, write_profile
+
+    path = out or local_profile_path()
+    check_outputs([path], [])
+    with progress_bars() as progress:
+        machine = calibration.calibrate(device, progress)
+    write_profile(machine, path)
+    local_machine.cache_clear()
+    if as_json:
+        print(machine.model_dump_json())
+    else:
+        rows = [
+            [
+                processor.name,
+                engine.name,
+                op,
+                ", ".join(f"{d} {rate_at(r, 1e9) / 1e9:.3g}" for d, r in own.items()),
+            ]
+            for processor in machine.processors
+            for engine in processor.engines
+            for op, own in engine.rates.items()
+        ]
+        console = open_console()
+        console.print(machine.source)
+        columns = ["processor", "engine", "op class", "10^9 operations a second, at the largest size"]
+        console.print(table(columns, rows), soft_wrap=False)
+        for processor in machine.processors:
+            console.print(f"{processor.name}: memory {processor.memory_bandwidth / 1e9:.3g} GB/s")
+        for accelerator in machine.accelerators:
+            console.print(f"{accelerator.name}: link {accelerator.link.bandwidth / 1e9:.3g} GB/s")
+    note(f"Saved the profile to {path}")

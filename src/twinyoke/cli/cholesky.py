@@ -1,0 +1,47 @@
+"""`twinyoke cholesky`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import inputs
+
+
+def cholesky(
+    file: inputs.MatrixFile,
+    out: Annotated[Path, typer.Option(help="Where to write the factor: .npy, .mtx or .csv.")],
+    lower: Annotated[
+        bool, typer.Option("--lower/--upper", help="Write L with A = L L^H, or U = L^H.")
+    ] = True,
+    triangle: inputs.Triangle = None,
+    device: inputs.Devices = None,
+    device_memory: inputs.DeviceMemory = None,
+    model: inputs.Model = None,
+    refinement: inputs.Refinement = None,
+    lowest_precision: inputs.LowestPrecision = None,
+    trace: inputs.Trace = None,
+    as_json: inputs.AsJson = False,
+) -> None:
+    """Factor a positive definite matrix."""
+    import numpy as np
+
+    from twinyoke import linalg
+
+    from . import matrix_files, systems
+
+    matrix_files.check_suffix(out)
+    inputs.check_outputs([out, trace], [file])
+    options = systems.options(device, device_memory, model, refinement, lowest_precision)
+    a = systems.read_hermitian(file, triangle)
+    factor, report = systems.watch(lambda: linalg.cholesky(a, lower=True, **options), trace)
+    # Random vectors give the Frobenius norms to a few percent, at a tiny share of the cost of L L^H.
+    vectors = np.random.default_rng(0).standard_normal((len(a), 32)) / np.sqrt(systems.largest_entry(a))
+    vectors = vectors.astype(a.real.dtype)
+    image = a @ vectors
+    difference, size = image - factor @ (vectors.T @ factor).conj().T, np.abs(image).max(initial=0) or 1
+    residual = float(np.linalg.norm(difference / size) / (np.linalg.norm(image / size) or 1))
+    matrix_files.write_matrix(out, factor if lower else factor.conj().T)
+    report |= {"n": len(a), "dtype": str(a.dtype), "lower": lower, "residual": residual, "out": str(out)}
+    written = "the lower factor L" if lower else "the upper factor L^H"
+    systems.print_result(report, "|A - L L^H| / |A|, on 32 random vectors", written, as_json)

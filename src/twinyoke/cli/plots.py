@@ -1,0 +1,42 @@
+"""Plots, drawn with no display."""
+
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from twinyoke.files import open_atomically
+
+
+@rc_context({"text.parse_math": False})  # Titles quote users' profiles.
+def plot_times(
+    path: Path,
+    title: str,
+    axis: str,
+    lines: dict[str, list[tuple[int, float]]],
+    chosen: tuple[int, float],
+    *,
+    logarithmic: bool,
+) -> None:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots()
+    for number, (name, points) in enumerate(lines.items()):
+        axes.plot(*zip(*points, strict=True), marker="osD^v"[number % 5], markersize=4, label=name)
+    axes.plot(*chosen, "k*", markersize=14, label="chosen")
+    if logarithmic:
+        axes.loglog()
+        levels = sorted({level for points in lines.values() for level, _ in points})
+        axes.set_xticks(levels, [str(level) for level in levels])
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "235" else "")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_ylim(bottom=0)
+    axes.set(xlabel=axis, ylabel="predicted seconds")
+    axes.set_title(title, fontsize="medium")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper")
+    with open_atomically(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
