@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from twinyoke.models.plan import read_plan
+from twinyoke.planning import plan_attention
 
 ROOT = Path(__file__).parents[1]
 
@@ -12,8 +13,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
-def test_the_example_runs(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/linalg.md", "docs/planning.md"])
+def test_the_example_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (example,) = blocks(page, "python")
     exec(example, {})
 
@@ -21,3 +23,9 @@ def test_the_example_runs(page):
 def test_the_plan_shown_is_valid(tmp_path):
     (tmp_path / "plan.json").write_text(blocks("docs/models.md", "json")[0])
     assert read_plan(tmp_path / "plan.json")[0].conversion.context == 4096
+
+
+def test_the_profile_shown_can_be_planned_for(tmp_path):
+    (tmp_path / "card.json").write_text(blocks("docs/machines.md", "json")[0])
+    report = plan_attention(heads=8, dim=64, tokens=4096, window=64, machine=tmp_path / "card.json")
+    assert 0 < report.chosen.window_heads < 8

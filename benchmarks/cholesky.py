@@ -1,0 +1,148 @@
+"""`twinyoke.linalg` against SciPy and torch, in float64. About 4 minutes; "large" or "small" runs half.
+
+The OpenBLAS in SciPy's wheels may not know a new CPU, and then uses old kernels. The first line names the
+kernels in use; set OPENBLAS_CORETYPE (for example to SkylakeX) to give it its best.
+"""
+
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+import threadpoolctl
+import torch
+from harness import THREADS, duration, in_turns, row, speed_row, start
+
+from twinyoke import linalg
+from twinyoke.planning import load_machine
+from twinyoke.runtime import record
+
+LARGE = 8000
+SIZES = [10, 20, 35, 50, 75, 100, 150, 200, 250, 300, 400, 500, 600, 750, 1000, 1250, 1500, 2000]
+EPS = 2.0**-53
+
+
+def positive_definite(n, dtype="float64"):
+    """Its condition number is about 30."""
+    parts = np.random.default_rng(n).standard_normal((1 + (np.dtype(dtype).kind == "c"), n, n // 8 + 1))
+    g = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
+    return (g @ g.conj().T / n + np.eye(n) / 16).astype(dtype)
+
+
+def solve_ratio(a, x, b):
+    ratio = np.abs(b - a @ x).sum() / (np.linalg.norm(a, 1) * np.abs(x).sum() * EPS)
+    if not ratio < 30:
+        raise SystemExit(f"wrong result: the residual ratio is {ratio:.3g}")
+    return ratio
+
+
+def checked_cholesky(a):
+    """The call to time, and its plan."""
+    with record() as recording:
+        u = linalg.cholesky(a)
+    x = np.random.default_rng(0).standard_normal(len(a))
+    if not np.linalg.norm(u.conj().T @ (u @ x) - a @ x) < 1e3 * np.finfo(a.dtype).eps * np.linalg.norm(a @ x):
+        raise SystemExit("wrong result: U^H U is not A")
+    return partial(linalg.cholesky, a), recording.runs[0].plan
+
+
+PEAK_MEMORY = f"""
+import re, numpy as np, threadpoolctl
+from twinyoke import linalg
+threadpoolctl.threadpool_limits({THREADS})
+def memory(field):
+    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = memory("VmRSS")
+a = np.full(({LARGE}, {LARGE}), 0.5)
+np.fill_diagonal(a, 2)
+linalg.cholesky(a)
+print((memory("VmHWM") - before) / (2 * a.nbytes) - 1)
+"""
+
+
+def cholesky_row(n, dtype, target):
+    a = positive_definite(n, dtype)
+    ours, plan = checked_cholesky(a)
+    peers = {
+        "SciPy": partial(scipy.linalg.cholesky, a),
+        "SciPy, lower, no check": partial(scipy.linalg.cholesky, a.T, lower=True, check_finite=False),
+        "torch": partial(torch.linalg.cholesky, torch.from_numpy(a)),
+    }
+    *theirs, seconds = in_turns([*peers.values(), ours], 3)
+    best, name = min(zip(theirs, peers, strict=True))
+    rate = n**3 / 3 * (4 if a.dtype.kind == "c" else 1) / seconds
+    speed_row(
+        f"`cholesky`, n = {n}, {dtype}", name, best, seconds, target, f"{rate / 1e9:.0f} GFLOP/s; {plan}"
+    )
+    return a
+
+
+def large():
+    a, b = cholesky_row(LARGE, "float64", 1.2), np.random.default_rng(1).standard_normal(LARGE)
+    extra = float(subprocess.run([sys.executable, "-c", PEAK_MEMORY], capture_output=True, check=True).stdout)
+    row("Its memory beyond input and output", "", "", f"{extra:+.1%}", "", "at most 10%", "LLVM included")
+    calls = {
+        "`scipy.linalg.solve`": partial(scipy.linalg.solve, a, b, assume_a="pos"),
+        "`cho_factor` + `cho_solve`": lambda: scipy.linalg.cho_solve(scipy.linalg.cho_factor(a), b),
+        "the same, lower, no check": lambda: scipy.linalg.cho_solve(
+            scipy.linalg.cho_factor(a.T, lower=True, check_finite=False), b, check_finite=False
+        ),
+    }
+    ours = partial(linalg.solve, a, b, assume_a="pos")
+    *theirs, seconds = in_turns([*calls.values(), ours], 3)
+    best, name = min(zip(theirs, calls, strict=True))
+    ratios = (
+        f"residual ratio {solve_ratio(a, ours(), b):.2g}; the peer's {solve_ratio(a, calls[name](), b):.2g}"
+    )
+    speed_row(f"`solve`, n = {LARGE}", name, best, seconds, 1.7, ratios)
+    cholesky_row(4000, "float32", None)
+    a = cholesky_row(4000, "complex128", None)
+    u, sides = linalg.cholesky(positive_definite(4000)), np.asfortranarray(a.real)
+    calls = [partial(own.solve_triangular, u, sides) for own in (scipy.linalg, linalg)]
+    solve_ratio(u, calls[1]()[:, 0], sides[:, 0])
+    speed_row("`solve_triangular`, 4000 x 4000", "SciPy", *in_turns(calls, 3), None)
+
+
+def small():
+    """For each function, the size at which it comes nearest to the limit, and its gain at the largest."""
+    results = {}
+    for n in SIZES:
+        a, b = positive_definite(n), np.random.default_rng(n).standard_normal(n)
+        checked_cholesky(a)
+        solve_ratio(a, linalg.solve(a, b, assume_a="pos"), b)
+        u = scipy.linalg.cholesky(a)
+        arguments = {
+            "cholesky": ((a,), {}),
+            "solve": ((a, b), {"assume_a": "pos"}),
+            "cho_solve": (((u, False), b), {}),
+            "solve_triangular": ((u, b), {}),
+        }
+        for name, (values, options) in arguments.items():
+            calls = [partial(getattr(own, name), *values, **options) for own in (scipy.linalg, linalg)]
+            results.setdefault(name, []).append((n, *in_turns(calls, 201 if n <= 300 else 21)))
+            if "-v" in sys.argv:
+                print(name, n, *map(duration, results[name][-1][1:]), file=sys.stderr)
+    for name, own in results.items():
+        n, theirs, ours = max(own, key=lambda one: one[2] / (1.1 * one[1] + 30e-6))
+        verdict = "at most 10% + 30 us slower" + (", missed" if ours > 1.1 * theirs + 30e-6 else "")
+        result = f"{theirs / ours:.2f}x, {(ours - theirs) * 1e6:+.0f} us"
+        note = f"{own[-1][1] / own[-1][2]:.2f}x at n = {SIZES[-1]}"
+        row(f"`{name}`, at worst: n = {n}", "SciPy", duration(theirs), duration(ours), result, verdict, note)
+
+
+def main():
+    threadpoolctl.threadpool_limits(THREADS)
+    kernels = {
+        own.get("architecture") for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"
+    }
+    print(f"SciPy {scipy.__version__}, BLAS kernels {kernels}, the {load_machine().name} profile.")
+    start()
+    if "small" not in sys.argv:
+        large()
+    if "large" not in sys.argv:
+        small()
+
+
+if __name__ == "__main__":
+    main()
