@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -14,7 +16,7 @@ from toy_machines import toy
 from twinyoke import linalg
 from twinyoke.devices import host
 from twinyoke.planning import Plan, plan_cholesky
-from twinyoke.runtime import record
+from twinyoke.runtime import cores, record
 from twinyoke.runtime.executor import execute
 
 A = positive_definite(96)
@@ -164,3 +166,17 @@ def test_a_trace_has_each_lane_predicted_beside_measured(tmp_path):
         assert sum(event.get("cat") == kind and event["name"] == "update" for event in events) == 10
     assert recording.runs[0].steps["cpu compute"] == 10
     assert shares[0] == 0 and shares[-1] == 1 and len(shares) > 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread its core")
+def test_a_worker_that_leaves_a_core_is_not_pinned():
+    allowed = os.sched_getaffinity(0)
+    assert cores.current() in allowed
+    cores.leave(cores.current())
+    assert os.sched_getaffinity(0) == allowed
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        cores.leave(min(allowed))
+        assert os.sched_getaffinity(0) == {cores.current()} == {min(allowed)}
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -13,6 +13,8 @@ from twinyoke.planning.program import HOST, Program, Step
 from twinyoke.planning.readiness import Readiness
 from twinyoke.planning.simulator import Slot
 
+from . import cores
+
 
 def execute(
     program: Program,
@@ -92,8 +94,9 @@ class _Crew:
             raise self.failure
         return self.slots
 
-    def _work(self, lane: str, unit: int) -> None:
+    def _work(self, lane: str, unit: int, taken: int | None = None) -> None:
         try:
+            cores.leave(taken)
             slot = None
             while (number := self._next(lane, slot)) is not None:
                 start = time.perf_counter()
@@ -134,8 +137,9 @@ class _Crew:
             if ready:
                 self.wake[lane].notify(len(ready))
             while len(ready) > self.free[lane] and self.hired[lane] < self.program.lanes[lane]:
+                taken = cores.current() if self.total > cores.WORTH_MOVING else None
                 helper = threading.Thread(
-                    target=self._work, args=(lane, self.hired[lane]), name=f"twinyoke {lane}"
+                    target=self._work, args=(lane, self.hired[lane], taken), name=f"twinyoke {lane}"
                 )
                 self.helpers.append(helper)
                 self.hired[lane] += 1
