@@ -149,6 +149,12 @@ def test_the_quick_search_finds_about_the_best_of_the_sweep(n):
     assert len(quick) < len(swept) and (fastest(quick).model == "lapack") == (n < 500)
 
 
+@pytest.mark.parametrize("n", [8, 96, 128, 160, 192, 224])
+def test_the_report_sends_a_small_problem_where_a_call_does(n):
+    quick = Planner(Factorization(n, "float64"), load_machine().host, (), Plan()).search()
+    assert plan_cholesky(n).chosen.model == fastest(quick).model == "lapack"
+
+
 def test_a_task_that_cannot_fit_is_named():
     with pytest.raises(ValueError, match=r"one task needs .* card0 has room for 1,000"):
         predict("overlap", 2, toy(memory=1000))

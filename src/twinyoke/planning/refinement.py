@@ -134,14 +134,18 @@ class Planner:
             if able and plan.model in (None, "overlap"):
                 yield Choice("overlap", 1, count, True)
 
+    def is_small(self, tried: dict[Choice, Schedule]) -> bool:
+        """Whether LAPACK ends before a thread has started. No gain then repays loading the kernels."""
+        return Choice("lapack") in tried and tried[Choice("lapack")].seconds <= self.host.startup
+
     def search(self, *, sweep: bool = False) -> dict[Choice, Schedule]:
         """The choices tried. Unless `sweep` is set, it skips those that cannot repay their planning."""
         plan, size = self.plan, self.problem.size
         tried: dict[Choice, Schedule] = {}
         if plan.model == "lapack" or not (plan.model or plan.refinement or plan.accelerators):
-            direct = tried[Choice("lapack")] = simulate(self.program(Choice("lapack")))
-            if direct.seconds <= self.host.startup and not sweep:
-                return tried  # It is over before a thread has started, or a search has ended.
+            tried[Choice("lapack")] = simulate(self.program(Choice("lapack")))
+            if self.is_small(tried) and not sweep:
+                return tried
         # Refinement 1 has no product to offload.
         fewest = 2 if size > 1 else 1
         failure = None
@@ -205,4 +209,7 @@ def plan_cholesky(
     if (needed := 2 * n * n * ITEM_BYTES[dtype]) > host.memory_bytes:
         notes.append(f"input and output take {needed / 1e9:,.1f} GB, more than the host's memory")
     choice = fastest(tried)
+    if choice.model != "lapack" and planner.is_small(tried):
+        choice = Choice("lapack")
+        notes.append("LAPACK is chosen because a problem this small does not repay loading the kernels")
     return Report(str(problem), machine, list(candidates.values()), candidates[choice], notes, tried[choice])
