@@ -1,4 +1,4 @@
-"""`twinyoke.linalg` against SciPy and torch, in float64. About 4 minutes; "large" or "small" runs half.
+"""`twinyoke.linalg` against SciPy and torch, in float64. About 6 minutes; "large" or "small" runs half.
 
 The OpenBLAS in SciPy's wheels may not know a new CPU, and then uses old kernels. The first line names the
 kernels in use; set OPENBLAS_CORETYPE (for example to SkylakeX) to give it its best.
@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 import threadpoolctl
 import torch
-from harness import THREADS, duration, in_turns, row, speed_row, start
+from harness import THREADS, duration, in_turns, row, speed_row, start, warm_times
 
 from twinyoke import linalg
 from twinyoke.planning import load_machine
@@ -69,7 +69,7 @@ def cholesky_row(n, dtype, target):
         "SciPy, lower, no check": partial(scipy.linalg.cholesky, a.T, lower=True, check_finite=False),
         "torch": partial(torch.linalg.cholesky, torch.from_numpy(a)),
     }
-    *theirs, seconds = in_turns([*peers.values(), ours], 3)
+    *theirs, seconds = warm_times([*peers.values(), ours], 5)
     best, name = min(zip(theirs, peers, strict=True))
     rate = n**3 / 3 * (4 if a.dtype.kind == "c" else 1) / seconds
     speed_row(
@@ -90,7 +90,7 @@ def large():
         ),
     }
     ours = partial(linalg.solve, a, b, assume_a="pos")
-    *theirs, seconds = in_turns([*calls.values(), ours], 3)
+    *theirs, seconds = warm_times([*calls.values(), ours], 5)
     best, name = min(zip(theirs, calls, strict=True))
     ratios = (
         f"residual ratio {solve_ratio(a, ours(), b):.2g}; the peer's {solve_ratio(a, calls[name](), b):.2g}"
@@ -101,7 +101,7 @@ def large():
     u, sides = linalg.cholesky(positive_definite(4000)), np.asfortranarray(a.real)
     calls = [partial(own.solve_triangular, u, sides) for own in (scipy.linalg, linalg)]
     solve_ratio(u, calls[1]()[:, 0], sides[:, 0])
-    speed_row("`solve_triangular`, 4000 x 4000", "SciPy", *in_turns(calls, 3), None)
+    speed_row("`solve_triangular`, 4000 x 4000", "SciPy", *warm_times(calls, 5), None)
 
 
 def small():

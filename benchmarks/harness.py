@@ -41,6 +41,12 @@ def in_turns(functions, rounds, warm_up=True):
     return [statistics.median(own[warm_up:]) for own in times]
 
 
+def warm_times(calls, rounds):
+    """Each is timed straight after a run of its own, so that none inherits another's caches, threads or
+    freed pages. A virtual machine can take half a second to get 500 MB of those back."""
+    return in_turns([own for call in calls for own in (call, call)], rounds, warm_up=False)[1::2]
+
+
 def duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 

@@ -1,4 +1,4 @@
-"""Predicted against measured times, and the plan chosen against every other. About 5 minutes.
+"""Predicted against measured times, and the plan chosen against every other. About 7 minutes.
 
 It calibrates into a temporary cache first. No size here is one that calibration runs.
 """
@@ -13,7 +13,7 @@ from functools import partial
 import threadpoolctl
 import torch
 from cholesky import checked_cholesky, positive_definite
-from harness import THREADS, duration, in_turns, row, start
+from harness import THREADS, duration, in_turns, row, start, warm_times
 
 from twinyoke import linalg
 from twinyoke.attention import Linear, Window, attend
@@ -73,11 +73,6 @@ def attention():
             times[chosen],
         )
     error_row("attention", pairs)
-
-
-def warm_times(calls, rounds):
-    """Each is timed straight after a run of its own, so that none inherits another's caches or threads."""
-    return in_turns([own for call in calls for own in (call, call)], rounds, warm_up=False)[1::2]
 
 
 def cholesky():
