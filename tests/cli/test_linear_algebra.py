@@ -3,6 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matrices import factor_ratio, normal, positive_definite, solve_ratio
@@ -79,11 +81,90 @@ def test_an_empty_matrix_and_a_right_hand_side_in_a_row(cli):
         ",0,1\n0,4.5,-2\n1,-2,3.25\n",
         "name,x,y\nx,4.5,-2\ny,-2,3.25\n",
         ",4.5,-2\n,-2,3.25\n",
+        "i,j\n4.5,-2\n-2,3.25\n",
+        ",i,j\ni,4.5,-2\nj,-2,3.25\n",
+        '"V1" "V2"\n"1" 4.5 -2\n"2" -2 3.25\n',
+        "0,1\n4.5,-2\n-2,3.25\n",
+        "0.45D+01 -2\n-2.d0 3.25\n",
+        "4.5+0i,-2\n-2+0i,(3.25+0j)\n",
         "# a comment\n4.5E0|\N{MINUS SIGN}2\n-2|+3.25\n",
     ],
 )
 def test_tables_as_people_save_them(text):
-    assert parse_delimited(text).tolist() == SMALL
+    assert parse_delimited(text, height="square").tolist() == SMALL
+
+
+def test_skipped_labels_are_named(caplog):
+    parse_delimited("Title\n,x,y\nx,4,2\ny,2,9\n", "a.csv")
+    assert "a.csv: skipped everything above line 3 and the first column" in caplog.text
+
+
+def test_column_numbers_are_data_if_the_height_says_so():
+    assert parse_delimited("0,1\n5,6\n", height=2).tolist() == [[0, 1], [5, 6]]
+    assert parse_delimited("0,1\n5,6\n", height=1).tolist() == [[5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("triangle", "text"),
+    [("lower", "4,\n2,10\n"), ("lower", "4 NA\n2 10\n"), ("upper", "4,2\n,10\n"), ("upper", "4,2\nNA,10\n")],
+)
+def test_a_table_with_one_triangle_left_blank(cli, triangle, text):
+    Path("a.csv").write_text(text)
+    assert cli(f"cholesky a.csv --out l.npy --triangle {triangle}")[0] == 0
+    assert np.load("l.npy").tolist() == [[2, 0], [1, 3]]
+    other = "upper" if triangle == "lower" else "lower"
+    assert "NaNs" in cli(f"cholesky a.csv --out l.npy --triangle {other}")[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "%%MatrixMarket matrix array real general\n2 2\n+4.5\n-2\n-2\n0.325D+01 ",
+        "\ufeff%%MATRIXMARKET Matrix Array Integer Symmetric\r\n% note\r\n\r\n2 2\r\n4.5\r\n-2\r\n3.25\r",
+        "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4.5\n1 2 -2\n2 1 -2\n2 2 3.25\n",
+        "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4\n1 2 -2\n1 1 .5\n2 2 3.25\n",
+    ],
+)
+def test_matrix_market_as_people_save_it(tmp_path, text):
+    (path := tmp_path / "a.mtx").write_bytes(text.encode())
+    assert read_matrix(path).tolist() == SMALL
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.coo_array])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "hermitian", "skew-symmetric"])
+def test_matrix_market_as_scipy_writes_it(tmp_path, layout, dtype, symmetry):
+    g = normal((5, 5), dtype)
+    a = {"general": g[:3], "symmetric": g + g.T, "hermitian": g + g.conj().T, "skew-symmetric": g - g.T}[
+        symmetry
+    ]
+    scipy.io.mmwrite(tmp_path / "a.mtx", layout(a), symmetry=symmetry)
+    np.testing.assert_array_equal(read_matrix(tmp_path / "a.mtx"), a)
+
+
+def test_the_residual_of_a_solution_near_overflow(cli):
+    np.save("a.npy", positive_definite(50, "float64"))
+    np.save("b.npy", np.full(50, 1e306 / 4))
+    np.save("small.npy", np.ones(50))
+    large, small = (
+        json.loads(cli(f"solve a.npy {b}.npy --out x.npy --json")[1])["residual"] for b in ("b", "small")
+    )
+    assert small / 10 < large < small * 10
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ("--model lapack", "the plan says so"),
+        ("--model blocked --refinement 1", "the plan says so"),
+        ("--device-memory 1e-9", "no tile fits there"),
+    ],
+)
+def test_an_idle_device_is_explained(cli, options, why):
+    np.save("a.npy", np.eye(600))
+    report = json.loads(cli(f"cholesky a.npy --out l.npy --device cpu {options} --json")[1])
+    assert f"no work goes to cpu, because {why}" in report["notes"]
+    assert "accelerator" not in report["runs"][0]["plan"]
 
 
 @settings(max_examples=40)
@@ -103,6 +184,7 @@ def npy_claiming(shape):
 
 
 MARKET = b"%%MatrixMarket matrix coordinate real symmetric\n"
+DENSE = b"%%MatrixMarket matrix array real symmetric\n"
 
 
 @pytest.mark.parametrize(
@@ -128,6 +210,19 @@ MARKET = b"%%MatrixMarket matrix coordinate real symmetric\n"
         ("a.mtx", MARKET + b"1000000 1000000 1\n1 1 1\n", "too large"),
         ("a.mtx", MARKET + b"2 2 99999999999\n1 1 1\n", "too short"),
         ("a.mtx", MARKET + b"2 2 1\n3 1 1\n", "cannot read a.mtx"),
+        ("a.mtx", MARKET + b"2 2 1\n1.5 1 1\n", "row 1.5"),
+        ("a.mtx", MARKET + b"1 1 1\n1 1 4 5\n", "4 numbers each"),
+        ("a.mtx", MARKET + b"2 2 2\n1 2 1\n2 1 3\n", "break the symmetry"),
+        ("a.mtx", DENSE + b"1 1\n4,84\n", "'4,84'"),
+        ("a.mtx", DENSE + b"1 1\n4.0e", "'4.0e'"),
+        ("a.mtx", DENSE + b"2 2\n4\n1\n", "holds 2 entries"),
+        ("a.mtx", DENSE + b"2 3\n" + b"1\n" * 6, "not square"),
+        ("a.mtx", DENSE + b"1000000 1000000\n1\n", "too large"),
+        ("a.mtx", DENSE, "size line"),
+        ("a.csv", b"(4),2\n(2),9\n", "'(4)' is not a number"),
+        ("a.csv", b"NA,2\nNA,9\n", "'NA' is not a number"),
+        ("a.csv", b"4,2\n#DIV/0!,9\n", "'#DIV/0!' is not a number"),
+        ("a.csv", b"4+1j,1\n1,3\n", "its diagonal holds 4+1j in row 1"),
         ("a.mtx", b"junk", "cannot read a.mtx"),
     ],
 )

@@ -1,14 +1,23 @@
 """A table of numbers as people save it: any common separator, with or without titles and labels."""
 
 import csv
+import logging
+import math
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from twinyoke.devices.blas import Array
 
+log = logging.getLogger("twinyoke")
+
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_MISSING = re.compile(r"|NA|N/A|#N/A|#[A-Z/0]+[!?]")
+"""What R and spreadsheets write where there is no value."""
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")
+_OTHER_SPELLINGS = re.compile(r"(?<=[\d.])(?:[dD](?=[+-]?\d)|(?P<imaginary>i)$)")
+"""Fortran's exponent, and the imaginary unit of R and MATLAB."""
 
 
 class _Row(NamedTuple):
@@ -16,12 +25,17 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def parse_delimited(text: str) -> Array:
-    """Rows above the numbers are titles or a header. A first column of labels is dropped."""
+def parse_delimited(
+    text: str, name: str = "the table", height: int | Literal["square"] | None = None, *, gaps: bool = False
+) -> Array:
+    """Rows above the numbers are titles or a header. A first column of labels is dropped.
+
+    The `height` expected tells a header of column numbers from data. With `gaps`, a missing value is NaN.
+    """
     lines = [
         (number, line)
         for number, line in enumerate(text.replace("\N{MINUS SIGN}", "-").splitlines(), 1)
-        if line.strip(' \t,;|"') and not line.lstrip().startswith("#")
+        if line.strip(' \t,;|"') and not _COMMENT.match(line)
     ]
     sample = [line for _, line in lines[-9:]]
     separator = next((own for own in "\t;|," if 2 * sum(own in line for line in sample) > len(sample)), " ")
@@ -45,14 +59,12 @@ def parse_delimited(text: str) -> Array:
     if start is None:
         raise ValueError("it holds no rows of numbers")
     first = split(*lines[start]).cells
-    header = split(*lines[start - 1]).cells if start else []
-    # Spreadsheets and pandas leave the corner above row labels empty, even if the labels are numbers.
-    labelled = len(first) > 1 and (not _is_number(first[0]) or (len(header) == len(first) and not header[0]))
+    labelled = _has_labels(split(*lines[start - 1]).cells if start else [], first, lines[start][1])
 
     rows, commas = [], _Commas()
     for line in lines[start:]:
         row = split(*line)
-        if len(row.cells) != len(first):
+        if len(row.cells) != len(first) and not gaps:
             raise ValueError(
                 f"line {row.line} has {len(row.cells)} values, and line {lines[start][0]} has {len(first)}"
             )
@@ -60,14 +72,42 @@ def parse_delimited(text: str) -> Array:
             raise ValueError(
                 f"the first column mixes numbers and text, as in lines {lines[start][0]} and {row.line}"
             )
-        rows.append(_numbers(_Row(row.line, row.cells[labelled:]), commas))
+        rows.append(_numbers(_Row(row.line, row.cells[labelled:]), commas, gaps))
     commas.check()
-    return np.array(rows)
+    width = max(map(len, rows))
+    expected = width if height == "square" else height
+    if expected and len(rows) == expected + 1 and np.array_equal(rows[0], np.arange(width)):
+        start, rows = start + 1, rows[1:]
+    skipped = [f"everything above line {lines[start][0]}"] * (start > 0) + ["the first column"] * labelled
+    if skipped:
+        log.warning("twinyoke: %s: skipped %s, as labels", name, " and ".join(skipped))
+    table = np.full((len(rows), width), math.nan, np.result_type(*{own.dtype for own in rows}))
+    for into, own in zip(table, rows, strict=True):
+        into[: len(own)] = own
+    return table
+
+
+def _has_labels(header: list[str], first: list[str], line: str) -> bool:
+    """Above labels that are numbers, pandas leaves the corner empty. R leaves it out, and quotes them."""
+    if len(first) < 2:
+        return False
+    if not _is_number(first[0]):
+        return not (first[0] and _MISSING.fullmatch(first[0]))
+    if len(header) == len(first):
+        return not header[0]
+    return len(header) == len(first) - 1 and line.startswith('"') and not line.rstrip().endswith('"')
+
+
+def _number(cell: str) -> float | complex:
+    cell = _OTHER_SPELLINGS.sub(lambda found: "j" if found["imaginary"] else "e", cell)
+    # `complex` would take the label j for 1j, and an accountant's negative (1.5) for 1.5.
+    return complex(cell) if "j" in cell.lower() and cell.lower().strip("+-") != "j" else float(cell)
 
 
 def _is_number(cell: str) -> bool:
+    """Or what is meant as one, and so no label."""
     try:
-        complex(cell.replace(",", ""))
+        _number(cell.replace(",", "").strip("()"))
     except ValueError:
         return False
     return True
@@ -98,7 +138,7 @@ class _Commas:
             )
 
 
-def _numbers(row: _Row, commas: _Commas) -> Array:
+def _numbers(row: _Row, commas: _Commas, gaps: bool) -> Array:
     cells, joined = row.cells, "".join(row.cells)
     commas.points |= "." in joined
     if "," in joined:
@@ -112,7 +152,7 @@ def _numbers(row: _Row, commas: _Commas) -> Array:
         values = []
         for column, cell in enumerate(cells):
             try:
-                values.append(complex(cell))
+                values.append(math.nan if gaps and _MISSING.fullmatch(cell) else _number(cell))
             except ValueError:
                 raise ValueError(
                     f"line {row.line}, value {column + 1}: {row.cells[column][:40]!r} is not a number"

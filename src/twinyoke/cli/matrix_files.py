@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 from tokenize import TokenError
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 import scipy.io
@@ -14,6 +14,7 @@ from twinyoke.linalg.operands import as_array, check_size, common_type
 
 from .delimited import parse_delimited
 from .inputs import read_text
+from .matrix_market import read_matrix_market
 
 MAX_DELIMITED_BYTES = 1 << 30
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": " "}
@@ -25,14 +26,17 @@ def check_suffix(path: Path) -> str:
     return suffix
 
 
-def read_matrix(path: Path) -> Array:
-    """One or two dimensions, in the type that it will be computed in."""
+def read_matrix(path: Path, rows: int | Literal["square"] | None = None, *, gaps: bool = False) -> Array:
+    """One or two dimensions, in the type that it will be computed in. The options are for tables."""
     suffix = check_suffix(path)
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
     text = read_text(path, MAX_DELIMITED_BYTES) if suffix in _DELIMITED else ""
     try:
-        matrix = parse_delimited(text) if text else _read_npy(path) if suffix == ".npy" else _read_mtx(path)
+        if text:
+            matrix = parse_delimited(text, str(path), rows, gaps=gaps)
+        else:
+            matrix = _read_npy(path) if suffix == ".npy" else read_matrix_market(path)
     except MemoryError as error:
         raise MemoryError(f"cannot read {path}: {error}") from None
     except (ValueError, OverflowError, EOFError, SyntaxError, TokenError) as error:
@@ -58,19 +62,6 @@ def _read_npy(path: Path) -> Array:
             raise ValueError(f"it is too short for the shape {shape} in its header")
     matrix: Array = np.load(path, allow_pickle=False)
     return matrix
-
-
-def _read_mtx(path: Path) -> Array:
-    rows, columns, entries, layout, field, _ = scipy.io.mminfo(path)
-    check_size((rows, columns), rows * columns * (16 if field == "complex" else 8))
-    # An entry takes two bytes or more, and a symmetric array stores about half of its entries.
-    if entries > path.stat().st_size * (2 if layout == "array" else 1):
-        raise ValueError(f"it is too short for the {entries:,} entries in its header")
-    if rows * columns == 0:
-        return np.zeros((rows, columns))
-    matrix = scipy.io.mmread(path)
-    dense: Array = matrix.toarray() if hasattr(matrix, "toarray") else matrix
-    return dense
 
 
 def write_matrix(path: Path, matrix: Array) -> None:

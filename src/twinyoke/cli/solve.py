@@ -32,7 +32,8 @@ def solve(
     matrix_files.check_suffix(out)
     inputs.check_outputs([out, trace], [matrix, sides])
     options = systems.options(device, device_memory, model, refinement, lowest_precision)
-    a, b = systems.read_hermitian(matrix, triangle), matrix_files.read_matrix(sides)
+    a = systems.read_hermitian(matrix, triangle)
+    b = matrix_files.read_matrix(sides, len(a))
     require_finite(b, str(sides))
     if b.shape == (1, len(a)):
         b = b.T  # One right-hand side, saved as a row.
@@ -41,7 +42,8 @@ def solve(
     x, report = systems.watch(lambda: linalg.solve(a, b, lower=True, assume_a="pos", **options), trace)
     largest = systems.largest_entry(a)
     norm = max((np.abs(row / largest).sum() for row in a), default=1.0)
-    errors = np.abs((b - a @ x) / largest).sum(0) / (norm * np.abs(x).sum(0)).clip(min=np.finfo(x.dtype).tiny)
+    sizes = np.abs(x).max(0, initial=np.finfo(x.dtype).tiny)
+    errors = (np.abs(b - a @ x) / largest / sizes).sum(0) / norm / (np.abs(x) / sizes).sum(0).clip(min=1)
     matrix_files.write_matrix(out, x)
     report |= {
         "n": len(a),
@@ -49,5 +51,5 @@ def solve(
         "residual": float(np.max(errors, initial=0)),
         "out": str(out),
     }
-    written = f"the solution, {' x '.join(map(str, x.shape))},"
+    written = f"the solution of shape {x.shape}"
     systems.print_result(report, "|b - A x| / (|A| |x|), at worst", written, as_json)

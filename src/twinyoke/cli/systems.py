@@ -26,7 +26,7 @@ def read_hermitian(path: Path, triangle: str | None) -> Array:
     triangle = lowered(triangle)
     if triangle not in (None, "lower", "upper"):
         raise ValueError(f"--triangle must be lower or upper, not {triangle!r}")
-    a = read_matrix(path)
+    a = read_matrix(path, "square", gaps=bool(triangle))
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"expected a square matrix, but {path} has shape {a.shape}")
     view, tolerance = a.T if triangle == "upper" else a, np.sqrt(np.finfo(a.dtype).eps)
@@ -43,6 +43,8 @@ def read_hermitian(path: Path, triangle: str | None) -> Array:
             differs = np.abs(kept - mirror.conj()) > tolerance * sizes
         if differs.any():
             i, j = np.argwhere(differs)[0] + (top, 0)
+            if i == j:
+                raise ValueError(f"{path} is not Hermitian: its diagonal holds {a[i, i]:g} in row {i + 1}")
             raise ValueError(
                 f"{path} is not {'Hermitian' if a.dtype.kind == 'c' else 'symmetric'}: "
                 f"row {i + 1}, column {j + 1} is {a[i, j]:g}, "
