@@ -23,7 +23,8 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def profile_path(monkeypatch, tmp_path_factory):
-    """Tests plan with the assumed profile, whether or not this machine has been calibrated."""
+    """Tests plan with the assumed profile, whatever this machine's calibration and cores."""
+    monkeypatch.setattr(profiles, "blas_threads", lambda: 2)
     path = tmp_path_factory.mktemp("cache") / "machine.json"
     monkeypatch.setattr(profiles, "local_profile_path", lambda: path)
     profiles.local_machine.cache_clear()

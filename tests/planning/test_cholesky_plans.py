@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from matrices import MODELS
 from toy_machines import toy
 
-from twinyoke.planning import Plan, load_machine, plan_cholesky
+from twinyoke.planning import Plan, load_machine, plan_attention, plan_cholesky, profiles, refinement
 from twinyoke.planning.program import HOST
 from twinyoke.planning.refinement import Planner, fastest
 from twinyoke.planning.tilings import Crew, Factorization, Substitution
@@ -153,6 +153,24 @@ def test_the_quick_search_finds_about_the_best_of_the_sweep(n):
 def test_the_report_sends_a_small_problem_where_a_call_does(n):
     quick = Planner(Factorization(n, "float64"), load_machine().host, (), Plan()).search()
     assert plan_cholesky(n).chosen.model == fastest(quick).model == "lapack"
+
+
+def test_plans_for_this_machine_follow_its_threads(monkeypatch):
+    def seconds(threads):
+        monkeypatch.setattr(profiles, "blas_threads", lambda: threads)
+        attention = plan_attention(heads=4, dim=64, tokens=4096, window=64)
+        return plan_cholesky(8000, plan=Plan(refinement=8)).chosen.seconds, attention.chosen.seconds
+
+    assert seconds(1) == pytest.approx([2 * own for own in seconds(2)], rel=0.05)
+
+
+def test_a_winner_at_the_last_level_is_refined_further(monkeypatch):
+    monkeypatch.setattr(refinement, "LEVELS", (1, 2, 4))
+    monkeypatch.setattr(refinement, "_FINEST", (6, 8))
+    assert (
+        plan_cholesky(32000, machine="kunpeng920-ascend910", plan=Plan(model="overlap")).chosen.refinement
+        == 8
+    )
 
 
 def test_a_task_that_cannot_fit_is_named():

@@ -42,8 +42,14 @@ def test_engines_that_share_cores_add_their_times():
 
 
 def test_slow_memory_bounds_the_time():
-    seconds = plan_attention(**PAPER, machine=gaudi(memory_bandwidth=1e9)).candidates[0].seconds
-    assert seconds == pytest.approx(16 * 4 * 4096 * 64 * 4 / 1e9, rel=1e-3)
+    report = plan_attention(**PAPER, machine=gaudi(memory_bandwidth=1e9))
+    for own in report.candidates:
+        assert own.seconds == pytest.approx(16 * 4 * 4096 * 64 * 4 / 1e9, rel=1e-3)
+    assert "memory" in report.chosen.bound
+
+
+def test_inputs_beyond_the_cards_memory_are_noted():
+    assert "more than Gaudi holds" in plan_attention(**PAPER, batch=100_000, machine="gaudi1").notes[0]
 
 
 def test_precision_is_the_machines_own_or_allowed():

@@ -141,12 +141,12 @@ def test_calls_from_threads_and_from_a_forked_child():
         from concurrent.futures import ThreadPoolExecutor
         import numpy as np
         from twinyoke import linalg
-        from twinyoke.devices import blas
-        a, threads = np.eye(300) + 1, blas.threads()
+        from twinyoke.planning.threads import blas_threads
+        a, threads = np.eye(300) + 1, blas_threads()
         def right(_=None):
             u = linalg.cholesky(a, plan=linalg.Plan(refinement=4))
             return np.allclose(u.T @ u, a)
-        assert all(ThreadPoolExecutor(4).map(right, range(24))) and blas.threads() == threads
+        assert all(ThreadPoolExecutor(4).map(right, range(24))) and blas_threads() == threads
         if (child := os.fork()) == 0:
             os._exit(not right())
         assert os.waitpid(child, 0)[1] == 0
@@ -180,3 +180,22 @@ def test_a_worker_that_leaves_a_core_is_not_pinned():
         assert os.sched_getaffinity(0) == {cores.current()} == {min(allowed)}
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def test_ctrl_c_while_a_thread_starts_waits_for_it(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted(thread):
+        signal.raise_signal(signal.SIGINT)
+        start(thread)
+        started.append(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            linalg.cholesky(np.eye(64), devices=["cpu"], plan=linalg.Plan(model="overlap", refinement=4))
+    finally:
+        restored = signal.signal(signal.SIGINT, previous)
+    assert started and not any(thread.is_alive() for thread in started)
+    assert restored is signal.default_int_handler

@@ -8,11 +8,11 @@ import llvmlite.binding as llvm
 import psutil
 import torch
 
-from twinyoke.devices import blas
 from twinyoke.devices.torch_device import DTYPES, TorchDevice
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.planning.machine import DType, Engine, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of
+from twinyoke.planning.threads import blas_threads
 
 from .accelerators import measure_accelerator, memory_bandwidth, present
 from .attention import attention_experiments
@@ -35,7 +35,7 @@ def calibrate(
         progress(f"Measuring {name}", 0, 100)
         return lambda share: progress(f"Measuring {name}", max(1, round(100 * share)), 100)
 
-    threads, torch_threads = blas.threads(), torch.get_num_threads()
+    threads, torch_threads = blas_threads(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         host = _measure_host(threads, SECONDS * (0.6 if devices else 1), stage("the host"))

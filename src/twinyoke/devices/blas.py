@@ -1,14 +1,12 @@
-"""SciPy's LAPACK on views, without copies and without the GIL; and how many threads its BLAS has."""
+"""SciPy's LAPACK on views, without copies and without the GIL."""
 
 import ctypes
 import functools
-import os
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import cython_lapack
-from threadpoolctl import ThreadpoolController
 
 Array: TypeAlias = NDArray[Any]
 
@@ -41,13 +39,3 @@ def call(name: str, dtype: np.dtype[Any], *arguments: Any) -> Any:
         else:
             references.append(ctypes.c_void_p(argument.ctypes.data))
     return _routine(name, dtype.char)(*references)
-
-
-@functools.cache
-def _libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-def threads() -> int:
-    """As many as BLAS would use, so that `OMP_NUM_THREADS` and threadpoolctl steer twinyoke too."""
-    return min((library.get_num_threads() for library in _libraries()), default=0) or os.cpu_count() or 1

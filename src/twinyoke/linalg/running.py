@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from twinyoke.devices import blas
 from twinyoke.devices.blas import Array
 from twinyoke.devices.torch_device import Attached, TorchDevice
 from twinyoke.planning.cost import CannotRun
@@ -16,6 +15,7 @@ from twinyoke.planning.profiles import host_of, local_machine
 from twinyoke.planning.program import Program
 from twinyoke.planning.refinement import Choice, Plan, Planner, fastest
 from twinyoke.planning.simulator import Slot
+from twinyoke.planning.threads import blas_threads
 from twinyoke.planning.tilings import Problem
 from twinyoke.runtime import recording
 from twinyoke.runtime.executor import execute
@@ -59,11 +59,11 @@ def _search(problem: Problem, resources: Resources) -> tuple[Choice, float, tupl
     choice = fastest(tried)
     if idle := planner.usable[choice.accelerators :]:
         names = ", ".join(own.name for own in idle)
-        why = (
-            "the plan says so"
-            if resources.plan.accelerators is not None
-            else "that is predicted to be faster"
-        )
+        plan, why = resources.plan, "that is predicted to be faster"
+        if plan.accelerators is not None or plan.model == "lapack" or plan.refinement == 1:
+            why = "the plan says so"
+        elif any(note.startswith("some plans cannot run") for note in planner.notes):
+            why = "no tile fits there"
         planner.notes.append(f"no work goes to {names}, because {why}")
     return choice, tried[choice].seconds, tuple(planner.notes)
 
@@ -114,7 +114,7 @@ class Setup:
                 name += f" #{seen[name]}" if seen[name] > 1 else ""
                 self.devices[name] = device
                 profiles.append(device.profile.model_copy(update={"name": name}))
-        self.resources = Resources(local_machine(), blas.threads(), tuple(profiles), plan)
+        self.resources = Resources(local_machine(), blas_threads(), tuple(profiles), plan)
 
     def decide(self, problem: Problem) -> Decision:
         decision = _decide(problem, self.resources)

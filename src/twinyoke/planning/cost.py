@@ -90,7 +90,8 @@ def price(processor: Processor, work: Work, lowest: DType | None = None) -> Pric
         if offers:
             return min(offers)
     others = sorted({dtype for engine in processor.engines for dtype in _rates(engine, work.op)})
-    field = f"rates.{_GENERAL.get(work.op, work.op)}.{work.dtype}"
+    listed = any(work.op in engine.rates for engine in processor.engines)
+    field = f"rates.{work.op if listed else _GENERAL.get(work.op, work.op)}.{work.dtype}"
     only = f", only {' and '.join(others)}" if others else ""
     raise CannotRun(f"no engine of {processor.name} has {field}{only}")
 

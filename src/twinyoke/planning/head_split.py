@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from .cost import ITEM_BYTES, CannotRun, Work, check_lowest, price
 from .graph import Region, Task
-from .machine import DType, Machine, Processor
-from .profiles import load_machine
+from .machine import DType, Host, Machine, Processor
+from .profiles import as_used, load_machine
 from .program import Program, Step
 from .report import Report, check_count
 from .simulator import Schedule, simulate
@@ -85,8 +85,19 @@ def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = 
             steps.append(
                 Step("compute", (), lane, seconds, task=Task(work.op, work, Region("out", (0, 0), (0, 0))))
             )
+    if len(lanes) > 1:  # The engines share one memory.
+        lanes[memory := f"{processor.name} memory"] = 1
+        steps.append(
+            Step("compute", (), memory, sum(work.bytes for work in works) / processor.memory_bandwidth)
+        )
     # The units of a lane move in step, so one stands for all.
     return simulate(Program(steps, dict.fromkeys(lanes, 1)))
+
+
+def _longest_first(schedule: Schedule) -> list[float]:
+    """Each lane's time, so that where memory bounds several splits, the best balanced of them wins."""
+    ends = {schedule.program.steps[slot.step].lane: slot.end for slot in schedule.slots}
+    return sorted((float(f"{end:.9g}") for end in ends.values()), reverse=True)
 
 
 def plan_attention(
@@ -114,6 +125,9 @@ def plan_attention(
     machine = load_machine(machine)
     shapes = [Heads(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)]
     processor, shape, notes = _where(machine, shapes, lowest_precision)
+    processor = as_used(processor) if isinstance(processor, Host) else processor
+    if (needed := shape.linear(heads * batch).bytes) > processor.memory_bytes:
+        notes.append(f"inputs and output take {needed / 1e9:,.1f} GB, more than {processor.name} holds")
     try:
         price(processor, shape.outer_products(1), lowest_precision)
         shares = _SHARES if causal else [0.0]
@@ -130,11 +144,11 @@ def plan_attention(
             )
             for share in shares
         }
-        share, own = min(schedules.items(), key=lambda pair: pair[1].seconds)
+        share, own = min(schedules.items(), key=lambda pair: _longest_first(pair[1]))
         return Split(window_heads, heads - window_heads, share, own.seconds, own.bound()), own
 
     results = [best(window_heads) for window_heads in range(heads + 1)]
-    chosen, schedule = min(results, key=lambda pair: pair[0].seconds)
+    chosen, schedule = min(results, key=lambda pair: _longest_first(pair[1]))
     if processor.shared_cores:
         notes.append(
             f"the engines of {processor.name} share its cores, so their times add and nothing balances: "

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from twinyoke.files import cache_folder, write_atomically
 
 from .machine import FORMAT, Host, Machine
+from .threads import blas_threads
 
 log = logging.getLogger("twinyoke")
 
@@ -60,6 +61,11 @@ def host_of(machine: Machine) -> Host:
     host = machine.host or local_machine().host
     assert host
     return host
+
+
+def as_used(host: Host) -> Host:
+    """This machine's host with the threads that are in use. Any other stays as its profile has it."""
+    return host.with_units(blas_threads()) if host in (local_machine().host, assumed_machine().host) else host
 
 
 def read_profile(path: Path) -> Machine:

@@ -1,5 +1,6 @@
 """Choose a computation model, a refinement level and a number of accelerators."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from .graph import Region, Task
 from .lowering import lower
 from .machine import Accelerator, DType, Host, Machine
 from .placement import Places, by_owner, in_rounds
-from .profiles import host_of, load_machine
+from .profiles import as_used, host_of, load_machine
 from .program import Program, Step
 from .report import Report, check_count
 from .simulator import Schedule, simulate
@@ -20,7 +21,8 @@ from .tilings import MODELS, Crew, Factorization, Model, Problem
 MAX_REFINEMENT = 64
 MAX_ACCELERATORS = 64
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-"""Those that are searched. The next would take seconds to simulate."""
+_FINEST = (48, MAX_REFINEMENT)
+"""Each takes seconds to simulate, so only the winner goes on to them, while it gains."""
 _SECONDS_TO_PLAN_A_STEP = 2e-5
 _WORTHWHILE = 0.01
 """A gain, as a share of the time, below which the search stops refining."""
@@ -91,7 +93,8 @@ class Planner:
                     accelerator, Work("matmul", problem.dtype, 1, 1), plan.lowest_precision
                 ).precision
             except CannotRun as reason:
-                self.notes.append(f"{accelerator.name} gets no work: {reason}; no such precision was allowed")
+                hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
+                self.notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
                 continue
             self.usable.append(accelerator)
             if used != problem.dtype:
@@ -99,7 +102,7 @@ class Planner:
         if (plan.accelerators or 0) > len(self.usable):
             cause = "".join(f"; {note}" for note in self.notes)
             raise CannotRun(
-                f"the plan asks for {plan.accelerators} accelerators, of {len(self.usable)} usable{cause}"
+                f"the plan has accelerators={plan.accelerators}, with {len(self.usable)} usable{cause}"
             )
 
     def program(self, choice: Choice) -> Program:
@@ -122,7 +125,7 @@ class Planner:
         counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
         if plan.accelerators is not None:
             counts = [plan.accelerators]
-        elif plan.model and most:
+        elif plan.model and most and plan.refinement != 1:
             counts.remove(0)  # A model named beside accelerators says how to use them.
         for count in counts:
             for model in MODELS:
@@ -163,14 +166,23 @@ class Planner:
                     continue
                 setbacks = 0 if schedule.seconds < best * (1 - _WORTHWHILE) else setbacks + 1
                 best = min(best, schedule.seconds)
-                effort = len(schedule.program.steps) * _SECONDS_TO_PLAN_A_STEP
-                if not sweep and (setbacks >= 2 or effort > max(_WORTHWHILE * best, 0.003)):
+                if not sweep and (setbacks >= 2 or _is_slow_to_plan(schedule, best)):
                     break
         if not tried:
-            raise CannotRun(f"no plan fits: {failure}")
+            hint = f"; try a refinement of up to {MAX_REFINEMENT}" * (plan.refinement != MAX_REFINEMENT)
+            raise CannotRun(f"no plan that was tried fits: {failure}{hint}")
+        for reached, level in itertools.pairwise((LEVELS[-1], *_FINEST)) if not plan.refinement else ():
+            schedule = tried[choice := fastest(tried)]
+            if choice.refinement == reached and (sweep or not _is_slow_to_plan(schedule, schedule.seconds)):
+                choice = choice._replace(refinement=level)
+                tried[choice] = simulate(self.program(choice))
         if failure and not (self.usable and any(choice.accelerators for choice in tried)):
             self.notes.append(f"some plans cannot run: {failure}")
         return tried
+
+
+def _is_slow_to_plan(schedule: Schedule, seconds: float) -> bool:
+    return len(schedule.program.steps) * _SECONDS_TO_PLAN_A_STEP > max(_WORTHWHILE * seconds, 0.003)
 
 
 def fastest(tried: dict[Choice, Schedule]) -> Choice:
@@ -192,7 +204,7 @@ def plan_cholesky(
     if dtype not in ("float32", "float64", "complex64", "complex128"):
         raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
     machine, plan = load_machine(machine), plan or Plan()
-    accelerators, host = machine.accelerators, host_of(machine)
+    accelerators, host = machine.accelerators, as_used(host_of(machine))
     for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
         last = machine.accelerators[-1]
         accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
@@ -212,4 +224,6 @@ def plan_cholesky(
     if choice.model != "lapack" and planner.is_small(tried):
         choice = Choice("lapack")
         notes.append("LAPACK is chosen because a problem this small does not repay loading the kernels")
+    if choice.refinement == MAX_REFINEMENT and not plan.refinement:
+        notes.append(f"refinement {MAX_REFINEMENT} is the limit, and a finer one might be faster still")
     return Report(str(problem), machine, list(candidates.values()), candidates[choice], notes, tried[choice])

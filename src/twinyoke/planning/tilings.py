@@ -184,7 +184,8 @@ class Substitution(_Dense):
     lower: bool
 
     def __str__(self) -> str:
-        return f"triangular solve, n = {self.size}, {self.sides} right-hand sides, {self.dtype}"
+        sides = f"{self.sides} right-hand side{'s' * (self.sides != 1)}"
+        return f"triangular solve, n = {self.size}, {sides}, {self.dtype}"
 
     @property
     def whole(self) -> Work:

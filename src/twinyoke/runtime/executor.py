@@ -1,8 +1,10 @@
 """Run a program: a thread for each unit of each lane, taking the ready step with the longest path first."""
 
+import contextlib
+import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from twinyoke.devices import host
@@ -79,6 +81,7 @@ class _Crew:
         self.hired = dict.fromkeys(program.lanes, 0)
         self.free = dict.fromkeys(program.lanes, 0)
         self.helpers: list[threading.Thread] = []
+        self.performing: set[int] = set()
         self.slots: list[Slot] = []
         self.failure: BaseException | None = None
         self.total, self.done = sum(step.seconds for step in program.steps), 0.0
@@ -86,13 +89,37 @@ class _Crew:
     def run(self) -> list[Slot]:
         lane = next(iter(self.program.lanes))
         self.hired[lane] = self.free[lane] = 1
-        self._work(lane, 0)
-        for helper in self.helpers:
-            if helper.ident:
-                helper.join()
+        with self._deferring_interrupts():
+            self._work(lane, 0)
+            for helper in self.helpers:
+                if helper.ident:
+                    helper.join()
         if self.failure:
             raise self.failure
         return self.slots
+
+    @contextlib.contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C raises at once only inside a step. Inside `threading`, it could leave a lock held."""
+        previous = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(previous):
+            yield
+            return
+
+        def handle(number: int, frame: Any) -> None:
+            try:
+                previous(number, frame)
+            except BaseException as error:
+                self.failure = error
+                if threading.get_ident() in self.performing:
+                    self.performing.discard(threading.get_ident())
+                    raise
+
+        signal.signal(signal.SIGINT, handle)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
 
     def _work(self, lane: str, unit: int, taken: int | None = None) -> None:
         try:
@@ -100,7 +127,11 @@ class _Crew:
             slot = None
             while (number := self._next(lane, slot)) is not None:
                 start = time.perf_counter()
-                self.perform(self.program.steps[number])
+                self.performing.add(threading.get_ident())
+                try:
+                    self.perform(self.program.steps[number])
+                finally:
+                    self.performing.discard(threading.get_ident())
                 slot = Slot(number, unit, start, time.perf_counter())
         except BaseException as error:
             with self.lock:
@@ -139,7 +170,10 @@ class _Crew:
             while len(ready) > self.free[lane] and self.hired[lane] < self.program.lanes[lane]:
                 taken = cores.current() if self.total > cores.WORTH_MOVING else None
                 helper = threading.Thread(
-                    target=self._work, args=(lane, self.hired[lane], taken), name=f"twinyoke {lane}"
+                    target=self._work,
+                    args=(lane, self.hired[lane], taken),
+                    name=f"twinyoke {lane}",
+                    daemon=True,
                 )
                 self.helpers.append(helper)
                 self.hired[lane] += 1
