@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from matrices import DTYPES, MODELS, positive_definite
 from numpy.linalg import LinAlgError
 
 from twinyoke import linalg
-from twinyoke.linalg import Plan
+from twinyoke.linalg import Plan, operands
 
 WAYS = [
     {},
@@ -103,7 +104,7 @@ def test_too_large_is_refused_before_allocating(call):
         (lambda: solve(np.ones((2, 1, 1)), np.ones((3, 1, 1))), "incompatible"),
         (lambda: linalg.solve_triangular(np.eye(3), np.ones(3), trans="X"), "trans"),
         (lambda: linalg.cholesky(np.eye(3), plan="quick"), "model"),
-        (lambda: linalg.cholesky(np.eye(3), plan=Plan(accelerators=1)), "1 accelerators, of 0"),
+        (lambda: linalg.cholesky(np.eye(3), plan=Plan(accelerators=1)), "accelerators=1, with 0"),
         (lambda: linalg.cholesky(np.eye(3), devices=["warp"]), "cannot use the device 'warp'"),
         (lambda: linalg.cholesky(np.eye(3), devices=["meta"]), "cannot use the device 'meta'"),
         (lambda: linalg.solve(np.eye(3), np.ones(3), plan="overlap"), "assume_a='pos'"),
@@ -112,3 +113,36 @@ def test_too_large_is_refused_before_allocating(call):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.fixture
+def no_free_memory(monkeypatch):
+    monkeypatch.setattr(operands, "_UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(operands.psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
+
+
+@pytest.mark.usefixtures("no_free_memory")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: linalg.cholesky(np.broadcast_to(a, a.shape), True, True, plan="overlap"),
+        lambda a: linalg.cholesky(a, True, True, plan="lapack"),
+        lambda a: linalg.solve_triangular(a[:30, :30], np.ones(30)),
+        lambda a: linalg.cho_solve((a[:30, :30], True), np.ones(30)),
+    ],
+)
+def test_a_hidden_copy_counts_against_the_memory(call):
+    with pytest.raises(MemoryError):
+        call(np.eye(40))
+
+
+@pytest.mark.usefixtures("no_free_memory")
+def test_work_in_place_needs_no_memory():
+    b = np.ones((4, 1000), order="F")
+    assert (linalg.solve_triangular(2 * np.eye(4), b, overwrite_b=True) == 0.5).all()
+    assert (linalg.cholesky(4 * np.eye(40), True, True, plan="overlap") == 2 * np.eye(40)).all()
+
+
+def test_nan_in_the_imaginary_part_of_the_diagonal():
+    with pytest.raises(ValueError, match="infs or NaNs"):
+        linalg.cholesky(np.diag([1, complex(1, np.nan)]))

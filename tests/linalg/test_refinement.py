@@ -82,3 +82,22 @@ def test_a_nearly_singular_matrix_warns_as_in_scipy(refining):
     with pytest.warns(LinAlgWarning, match="ill-conditioned") as caught:
         refining(np.diag([1.0, 1e-20]), np.ones(2))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("power", [1015, 1018, 1020])
+def test_a_solution_near_overflow_is_not_taken_as_converged(refining, power):
+    a = positive_definite(300, condition=1e6)
+    b = a @ normal((300,))
+    x, _ = refining(a, b * 2.0**power)
+    assert solve_ratio(a, x / 2.0**power, b) < 4
+
+
+def test_the_warning_starts_where_scipys_does():
+    with pytest.warns(LinAlgWarning):
+        linalg.solve(np.diag([1, 1.5e-16]), np.ones(2), assume_a="pos")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16"])
+def test_small_integers_are_solved_in_double_precision(dtype):
+    x = linalg.solve(np.array([[100, 99], [99, 100]], dtype), np.array([1, 0], dtype), assume_a="pos")
+    np.testing.assert_allclose(x, [100 / 199, -99 / 199], rtol=1e-13)

@@ -40,7 +40,9 @@ def cholesky(
     """
     setup, matrix = _setup(devices, plan, a), square(as_array(a, "a"), "a")
     dtype = operands.common_type(matrix)
-    in_place = overwrite_a and matrix.ndim == 2 and matrix.flags["F" if not lower else "C"]
+    in_place = (
+        overwrite_a and matrix.ndim == 2 and matrix.flags["C" if lower else "F"] and matrix.flags.behaved
+    )
     copies = (matrix.dtype != dtype) + (not in_place)
     operands.check_size(matrix.shape, copies * matrix.size * dtype.itemsize)
     result = operands.over_batch(
@@ -186,6 +188,8 @@ def _solved(
     is_vector = sides.ndim < 2
     columns = sides.reshape(-1, 1) if is_vector else sides
     size, dtype = matrix.shape[-1], operands.common_type(matrix, sides)
+    if factors and matrix.dtype.kind in "biu" and sides.dtype.kind in "biu":
+        dtype = np.dtype(np.float64)  # SciPy's `solve` differs from its other functions here.
     try:
         batch = (
             np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
@@ -197,8 +201,10 @@ def _solved(
     if batch is None or columns.shape[-2] != size:
         raise ValueError(f"the shapes of {name} {matrix.shape} and b {sides.shape} are incompatible")
     shape = (*batch, *columns.shape[-2:])
-    needed = ((factors + (matrix.dtype != dtype)) * size * size + math.prod(shape)) * dtype.itemsize
-    operands.check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed)
+    in_place = overwrite_b and not batch and columns.dtype == dtype and columns.flags.f_contiguous
+    in_place = in_place and columns.flags.behaved
+    needed = (factors + (matrix.dtype != dtype)) * size * size + (0 if in_place else math.prod(shape))
+    operands.check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed * dtype.itemsize)
 
     def solved(own: Array, given: Array) -> Array:
         reuse = overwrite_b and given.flags.writeable and given.flags.aligned

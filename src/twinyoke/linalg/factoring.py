@@ -14,7 +14,7 @@ from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.tilings import Factorization
 
-from .operands import NAMES, all_finite, require_finite_triangle
+from .operands import NAMES, all_finite, check_size, require_finite, require_finite_triangle
 from .running import Setup
 
 
@@ -29,6 +29,8 @@ def factor(a: Array, lower: bool, overwrite: bool, setup: Setup) -> Array:
     overwrite = overwrite and a.flags.writeable
     if overwrite:
         require_finite_triangle(a, lower, "a")
+    elif a.dtype.kind == "c":
+        require_finite(a.diagonal(), "a")  # Its imaginary parts are never used.
     try:
         return attempt(a, lower, setup, overwrite=overwrite)
     except NotPositiveDefinite as failure:
@@ -59,6 +61,8 @@ def attempt(
                     np.multiply(a, scale, out=np.empty(a.shape, dtype, "F"), casting="unsafe"),
                     True,
                 )
+        elif overwrite and not a.flags.f_contiguous:
+            check_size(a.shape, a.nbytes)  # LAPACK works on a copy after all.
         result, info = setup.call(decision, lambda: routine("potrf", dtype)(a, lower, True, overwrite))
         if info:
             raise NotPositiveDefinite(info)

@@ -86,8 +86,8 @@ def check_size(shape: tuple[int, ...], needed_bytes: int) -> None:
         )
     if needed_bytes > _UNCHECKED_BYTES and needed_bytes > (free := psutil.virtual_memory().available):
         raise MemoryError(
-            f"an array of shape {shape} is too large: it needs {needed_bytes / 1e9:,.1f} GB of memory, "
-            f"and {free / 1e9:,.1f} GB are free"
+            f"an array of shape {shape} is too large: it needs {needed_bytes / 1e6:,.0f} MB of memory, "
+            f"and {free / 1e6:,.0f} MB are free"
         )
 
 

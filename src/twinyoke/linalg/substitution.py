@@ -6,7 +6,7 @@ from twinyoke.devices.blas import Array
 from twinyoke.planning.tilings import VECTOR_SOLVES, Substitution
 
 from .factoring import routine
-from .operands import NAMES
+from .operands import NAMES, check_size
 from .running import Setup
 
 PLAIN, TRANSPOSED, CONJUGATED = range(3)
@@ -37,6 +37,8 @@ def substitute(t: Array, x: Array, lower: bool, how: int, setup: Setup, *, unit:
 
 
 def _lapack(t: Array, x: Array, lower: bool, how: int, unit: bool) -> None:
+    if not t.flags.f_contiguous:
+        check_size(t.shape, t.nbytes)
     t, sides = np.asfortranarray(t), x.shape[1]
     for part in [x[:, i : i + 1] for i in range(sides)] if 1 < sides <= VECTOR_SOLVES else [x]:
         part[...] = routine("trtrs", x.dtype)(

@@ -24,7 +24,7 @@ from twinyoke.planning.tilings import VECTOR_SOLVES, Factorization, Substitution
 from twinyoke.runtime.recording import note
 
 from .factoring import attempt, factor, routine
-from .operands import NAMES, all_finite, require_finite_triangle
+from .operands import NAMES, all_finite, check_size, require_finite_triangle
 from .running import Resources, Setup, predicted_seconds
 from .substitution import substitute_twice
 
@@ -47,6 +47,7 @@ class _NoConvergence(Exception):
 def solve_positive(a: Array, x: Array, lower: bool, overwrite: bool, setup: Setup) -> None:
     """Replace x, whose columns are contiguous, with a^-1 x."""
     if not (a.flags.c_contiguous or a.flags.f_contiguous):
+        check_size(a.shape, 2 * a.nbytes)
         a, overwrite = np.array(a), True
     if a.dtype.char in _SINGLE and _refining_pays(*x.shape, a.dtype.char, setup.resources):
         try:
@@ -120,7 +121,9 @@ def _refine(a: Array, b: Array, lower: bool, setup: Setup) -> Array:
                     x, residual, wanted = x[:, :sides], residual[:, :sides], b
             # Backward errors in units of eps, or upper bounds of them: the scaled norm is at least 1.
             lengths = np.abs(residual[:, :sides] / roots).sum(0)
-            now = np.where(lengths == 0, 0, lengths / np.abs(x[:, :sides] * roots).sum(0) / _EPS)
+            if not all_finite(norms := np.abs(x[:, :sides] * roots).sum(0)):
+                break
+            now = np.where(lengths == 0, 0, lengths / norms / _EPS)
             rates, errors = now / errors, now
             if x.shape[1] > sides:
                 continue
@@ -168,8 +171,8 @@ def _norm(a: Array, lower: bool) -> float:
 
 
 @functools.cache
-def _unit_roundoff(dtype: np.dtype[Any]) -> float:
-    return float(np.finfo(dtype).eps) / 2
+def _epsilon(dtype: np.dtype[Any]) -> float:
+    return float(np.finfo(dtype).eps)
 
 
 def _first_level_outside() -> int:
@@ -183,6 +186,6 @@ def _warn_if_singular(factored: Array, lower: bool, norm: float) -> None:
     if norm < math.inf:
         seen, side = _as_fortran(factored, lower)
         reciprocal, _ = routine("pocon", seen.dtype)(seen, norm, side)
-        if reciprocal < _unit_roundoff(seen.dtype):
+        if reciprocal < _epsilon(seen.dtype):
             message = f"ill-conditioned matrix (rcond={reciprocal:.3g}): the result may not be accurate"
             warnings.warn(message, LinAlgWarning, stacklevel=_first_level_outside())
