@@ -9,7 +9,7 @@ import ctypes
 import os
 import sys
 
-WORTH_MOVING = 0.02
+WORTH_MOVING = 0.008
 """Seconds of work. A moved thread may wait some milliseconds for its turn, which a shorter run would feel."""
 
 
