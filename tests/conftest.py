@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from twinyoke.attention import portable
 from twinyoke.cli import main
+from twinyoke.kernels.gpu import target
 from twinyoke.linalg import running
 from twinyoke.planning import profiles
 
@@ -14,6 +17,41 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if target.HAS_TRITON and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+    import interpreter
+
+    interpreter.install()
+
+BEYOND_THE_KERNELS = "float64|head size|features|through a cache|torch.func|gradients of gradients"
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    """New tensors go to the GPU. With none, Triton's interpreter takes calls on the CPU."""
+    if not target.HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    reasons = []
+    monkeypatch.setattr(portable, "announce", reasons.append)
+    if torch.cuda.is_available():
+        with torch.device("cuda"):
+            yield reasons
+    else:
+        monkeypatch.setattr(target, "DEVICE_TYPE", "cpu")
+        # Memory that nothing has written then holds NaN.
+        torch.use_deterministic_algorithms(True)
+        yield reasons
+        torch.use_deterministic_algorithms(False)
+    assert not [reason for reason in reasons if not re.search(BEYOND_THE_KERNELS, reason)]
+
+
+@pytest.fixture(params=["host", pytest.param("triton", marks=pytest.mark.gpu)])
+def kernels(request):
+    """Runs a test on each set of kernels."""
+    if request.param == "triton":
+        request.getfixturevalue("triton")
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -4,12 +4,15 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 
 from twinyoke.attention import Full, Linear, Window
 
 KINDS = [Full(), Window(20), Window(7, sinks=3), Linear(), Linear("elu")]
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 1e-2}
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def qkv(queries, keys=None, *, batch=2, heads=2, kv_heads=None, dim=24, value_dim=None, dtype=torch.float32):

@@ -5,12 +5,13 @@ import pytest
 import torch
 from support import KINDS, assert_near, qkv
 
-from twinyoke.attention import Full, Linear, Window, api, attend, dispatch
+from twinyoke.attention import Full, Linear, Window, api, attend, portable
+from twinyoke.attention.encoding import encode
 from twinyoke.attention.reference import attend_reference
 
 
 def test_the_docstring_example():
-    assert doctest.testmod(api) == (0, 3)
+    assert doctest.testmod(api) == (0, 4)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_bad_heads(make, error, cause):
 
 
 def test_the_portable_path_says_once_why_it_runs(caplog):
-    dispatch._announce.cache_clear()
+    portable.announce.cache_clear()
     q, k, v = qkv(5)
     with caplog.at_level(logging.WARNING, "twinyoke"):
         attend(q, k, v, Full())
@@ -112,7 +113,7 @@ def test_compiled_gradients():
 def test_the_operator_describes_itself_truthfully():
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(9, heads=5))
     results = torch.library.opcheck(
-        torch.ops.twinyoke.attend, (q, k, v, api._encode(KINDS), True, 0.2, None, None)
+        torch.ops.twinyoke.attend, (q, k, v, encode(KINDS), True, 0.2, None, None)
     )
     assert set(results.values()) == {"SUCCESS"}
 

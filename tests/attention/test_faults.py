@@ -9,6 +9,8 @@ from twinyoke.attention.heads import routes_of
 from twinyoke.attention.problem import Problem
 from twinyoke.attention.reference import attend_reference
 
+pytestmark = pytest.mark.usefixtures("kernels")
+
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str
@@ -69,6 +71,15 @@ def test_padding_changes_nothing_whatever_it_holds(dtype, padding, tokens, causa
     mask = (torch.arange(padding + tokens) >= padding).expand(2, -1)
     alone = attend(*(x[:, :, padding:] for x in (q, k, v)), KINDS, causal=causal)
     assert_near(attend(q, k, v, KINDS, key_mask=mask, causal=causal)[:, :, padding:], alone)
+
+
+def test_padding_gets_no_gradient_and_spoils_none():
+    q, k, v = qkv(90, heads=5)
+    k[:, :, :70], v[:, :, :70] = torch.nan, torch.inf
+    mask = (torch.arange(90) >= 70).expand(2, -1)
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    for gradient in torch.autograd.grad(attend(*inputs, KINDS, key_mask=mask).sum(), inputs):
+        assert not gradient[:, :, :70].any() and gradient.isfinite().all() and gradient.any()
 
 
 @every_dtype

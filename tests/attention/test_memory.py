@@ -9,6 +9,8 @@ from twinyoke.attention.heads import routes_of
 from twinyoke.attention.memory import Memory
 from twinyoke.attention.reference import attend_reference
 
+pytestmark = pytest.mark.usefixtures("kernels")
+
 SCALE = 24**-0.5
 
 
@@ -36,6 +38,12 @@ def test_any_portions_equal_all_at_once(heads, kv_heads, portions, padding, hole
     mask[0, :padding] = False
     out = feed(Memory(routes_of(heads, kv_heads)), tensors, portions, mask)
     assert_near(out, attend_reference(*tensors, heads, key_mask=mask))
+
+
+def test_a_long_portion_continues_a_state():
+    tensors = qkv(1400, batch=1, heads=2, kv_heads=1)
+    out = feed(Memory(routes_of([Linear()] * 2, 1)), tensors, [600, 799, 1])
+    assert_near(out, attend_reference(*tensors, Linear()))
 
 
 def test_each_group_keeps_only_what_it_needs():

@@ -1,4 +1,4 @@
-"""Both paths against the float64 reference."""
+"""Every path against the float64 reference."""
 
 import pytest
 import torch
@@ -11,9 +11,11 @@ from twinyoke.attention import Full, Linear, Window, attend, portable
 from twinyoke.attention.api import attend_checked
 from twinyoke.attention.dispatch import solve
 from twinyoke.attention.features import directions
-from twinyoke.attention.heads import routes_of
+from twinyoke.attention.heads import per_head, routes_of
 from twinyoke.attention.problem import Problem
 from twinyoke.attention.reference import attend_reference
+
+pytestmark = pytest.mark.usefixtures("kernels")
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -24,6 +26,23 @@ def check(q, k, v, heads, **options):
     expected = attend_reference(q, k, v, heads, **options)
     for head in range(q.shape[1]):
         assert_near(out[:, head], expected[:, head])
+
+
+def check_gradients(q, k, v, heads, *, causal=True, scale=None, key_mask=None, softcap=None, tolerance=None):
+    """The three are judged together, since those at q and k are exactly 0 where a query sees one key."""
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    ours, exact = (
+        [x.detach().to(dtype).requires_grad_() for x in (q, k, v)] for dtype in (q.dtype, torch.float64)
+    )
+    out = attend_checked(*ours, per_head(heads, q.shape[1]), causal, scale, key_mask, softcap)
+    expected = attend_reference(*exact, heads, causal=causal, scale=scale, key_mask=key_mask, softcap=softcap)
+    assert_near(out, expected, tolerance)
+    upstream = torch.randn_like(out)
+    found, wanted = (
+        torch.autograd.grad(out, ours, upstream),
+        torch.autograd.grad(expected, exact, upstream.double()),
+    )
+    assert_near(*(torch.cat([x.flatten() for x in own]) for own in (found, wanted)), tolerance)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -81,6 +100,19 @@ def test_head_sizes(dim, value_dim, queries):
     )
 
 
+def test_the_most_features_that_gpu_kernels_take():
+    check(*qkv(70, batch=1, dim=64, dtype=torch.bfloat16), Linear(features=256))
+
+
+@pytest.mark.parametrize("queries", [1, 3, 16])
+def test_a_long_decode_step_over_ragged_rows(queries):
+    lengths = torch.tensor([2300, 1200, 3, 0])[:, None]
+    mask = torch.arange(2300) >= 2300 - lengths
+    heads = [Full(), Window(1500, 4), Window(3, 40)]
+    check(*qkv(queries, 2300, batch=4, heads=3, kv_heads=1), heads, key_mask=mask)
+    check(*qkv(queries, 2300, batch=4, heads=3, kv_heads=1), heads, key_mask=mask.flip(1))
+
+
 def test_more_queries_than_keys_when_not_causal():
     check(*qkv(300, 9, heads=5), KINDS, causal=False)
 
@@ -105,9 +137,7 @@ LAYOUTS = [
 ]
 
 
-@settings(max_examples=150)
-@given(st.data())
-def test_random_problems(data):
+def random_problem(data):
     torch.manual_seed(data.draw(st.integers(0, 99)))
     keys = data.draw(st.integers(1, 200))
     queries = data.draw(st.integers(1, keys))
@@ -115,13 +145,28 @@ def test_random_problems(data):
     dim, dtype = data.draw(st.integers(17, 32)), data.draw(st.sampled_from(DTYPES))
     tensors = qkv(queries, keys, heads=kv_heads * group, kv_heads=kv_heads, dim=dim, dtype=dtype)
     mask = (torch.rand(keys, 2) < data.draw(st.sampled_from([0.05, 0.7]))).T
-    check(
-        *(data.draw(st.sampled_from(LAYOUTS))(x) for x in tensors),
-        [data.draw(kinds) for _ in range(kv_heads * group)],
-        causal=data.draw(st.booleans()),
-        scale=data.draw(st.sampled_from([None, 0.0, -0.3, 1.0])),
-        key_mask=data.draw(st.sampled_from([None, mask])),
-    )
+    tensors = [data.draw(st.sampled_from(LAYOUTS))(x) for x in tensors]
+    options = {
+        "causal": data.draw(st.booleans()),
+        "scale": data.draw(st.sampled_from([None, 0.0, -0.3, 1.0])),
+        "key_mask": data.draw(st.sampled_from([None, mask])),
+    }
+    return tensors, [data.draw(kinds) for _ in range(kv_heads * group)], options
+
+
+# On a GPU, each layout is more kernels to compile.
+@settings(max_examples=15 if torch.cuda.is_available() else 150)
+@given(st.data())
+def test_random_problems(data):
+    tensors, heads, options = random_problem(data)
+    check(*tensors, heads, **options)
+
+
+@settings(max_examples=6 if torch.cuda.is_available() else 40)
+@given(st.data())
+def test_gradients_of_random_problems(data):
+    tensors, heads, options = random_problem(data)
+    check_gradients(*tensors, heads, **options)
 
 
 @pytest.mark.parametrize("queries", [1, 37])
@@ -134,8 +179,9 @@ def test_kernels_write_their_heads_and_nothing_else(queries):
     assert canvas.isnan().sum() == canvas.numel() - out[:, :5].numel()
 
 
-def test_offsets_past_32_bits():
-    """The pages in between are never touched, so this takes no real memory."""
+def test_offsets_past_32_bits(monkeypatch):
+    """The pages in between are never touched, so on a CPU this takes no real memory."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
     q, k, v = qkv(6, batch=1, heads=5, dtype=torch.bfloat16)
     far = torch.empty(2**31 + 2**29 + 200, dtype=torch.bfloat16).as_strided(k.shape, (0, 24, 2**29, 1))
     check(q, far.copy_(k), v, KINDS)
@@ -150,20 +196,42 @@ def test_softcap(dtype, queries):
     assert_near(out, attend_reference(q, k, v, heads, scale=1.0, softcap=2.0))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("causal", [True, False])
-def test_gradients(causal, monkeypatch):
+def test_gradients(dtype, causal, monkeypatch):
     monkeypatch.setattr(portable, "QUERY_BLOCK", 16)
     monkeypatch.setattr(portable, "CHUNK", 16)
-    inputs = [x.requires_grad_() for x in qkv(45, 50, heads=10, kv_heads=2)]
     mask = torch.rand(2, 50) > 0.3
     mask[0, :9] = False
-    weights = torch.randn(2, 10, 45, 24)
-    ours, expected = (
-        torch.autograd.grad((f(*inputs, KINDS * 2, causal=causal, key_mask=mask) * weights).sum(), inputs)
-        for f in (attend, attend_reference)
+    check_gradients(*qkv(45, 50, heads=10, kv_heads=2, dtype=dtype), KINDS * 2, causal=causal, key_mask=mask)
+
+
+@pytest.mark.parametrize("kind", [Full(), Window(150, 70), Linear(), Linear("elu")], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(700, 700, True), (300, 900, True), (2, 300, True), (600, 290, False)]
+)
+def test_gradients_of_a_long_head(kind, queries, keys, causal):
+    check_gradients(*qkv(queries, keys, batch=1, heads=1), kind, causal=causal)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (80, 17), (128, 128), (256, 256)])
+def test_gradients_at_each_head_size(dim, value_dim):
+    heads = [Full(), Window(9, 1)] + [Linear()] * (dim <= 128)
+    check_gradients(
+        *qkv(70, batch=1, heads=len(heads), dim=dim, value_dim=value_dim, dtype=torch.bfloat16), heads
     )
-    for gradient, reference in zip(ours, expected, strict=True):
-        assert_near(gradient, reference)
+
+
+def test_gradients_with_a_softcap():
+    check_gradients(*qkv(70), [Full(), Window(9, 1)], scale=1.0, softcap=2.0)
+
+
+@pytest.mark.parametrize("kind", [Linear(), Linear("elu")], ids=str)
+@pytest.mark.parametrize("rising", [True, False])
+def test_gradients_of_features_beyond_the_range_of_float32(kind, rising):
+    q, k, v = qkv(150, batch=1)
+    drift = torch.linspace(200 if kind.feature_map == "elu" else 8, 0, 150)[:, None]
+    check_gradients(q, k - (drift if rising else drift.flip(0)), v, kind, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 5, 8), (1, 2, 0, 8)])

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import portable
-from .dispatch import needs_gradients, solve
-from .heads import Full, Head, Linear, Window, per_head, routes_of
+from .dispatch import needs_gradients, solve, trace
+from .encoding import SCHEMA, encode, problem_of
+from .heads import Head, per_head, routes_of
 from .problem import MAX_TOKENS, Problem, empty_output
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -38,6 +39,7 @@ def attend(
     Returns:
         [batch, heads, queries, value_dim], in q's dtype.
 
+    >>> from twinyoke.attention import Window
     >>> q = k = torch.zeros(1, 1, 3, 1)
     >>> v = torch.tensor([1.0, 0.0, 0.0]).view(1, 1, 3, 1)
     >>> attend(q, k, v, Window(2)).flatten().tolist()
@@ -113,62 +115,22 @@ def attend_checked(
     softcap: float | None,
 ) -> Tensor:
     if not needs_gradients(q, k, v):
-        out: Tensor = torch.ops.twinyoke.attend(q, k, v, _encode(heads), causal, scale, key_mask, softcap)
+        out: Tensor = torch.ops.twinyoke.attend(q, k, v, encode(heads), causal, scale, key_mask, softcap)
         return out
     problem = Problem(
         q, k, v, empty_output(q, v), routes_of(heads, k.shape[1]), causal, scale, key_mask, softcap
     )
-    (portable.run if torch.compiler.is_compiling() else solve)(problem)
+    (trace if torch.compiler.is_compiling() else solve)(problem)
     return problem.out
 
 
-_FULL, _WINDOW, _FAVOR, _ELU = range(4)
-
-
-def _encode(heads: Sequence[Head]) -> list[int]:
-    """Three integers a head, since an operator's arguments cannot be objects."""
-    numbers = []
-    for kind in heads:
-        if isinstance(kind, Window):
-            numbers += [_WINDOW, min(kind.size, 4 * MAX_TOKENS), min(kind.sinks, MAX_TOKENS)]
-        elif isinstance(kind, Linear):
-            numbers += [_FAVOR if kind.feature_map == "favor" else _ELU, kind.features or 0, kind.seed]
-        else:
-            numbers += [_FULL, 0, 0]
-    return numbers
-
-
-def _decode(code: int, first: int, second: int) -> Head:
-    if code == _FULL:
-        return Full()
-    if code == _WINDOW:
-        return Window(first, second)
-    return Linear("favor" if code == _FAVOR else "elu", first or None, second)
-
-
-def _operator(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: list[int],
-    causal: bool,
-    scale: float,
-    key_mask: Tensor | None,
-    softcap: float | None,
-) -> Tensor:
-    kinds = [_decode(*heads[first : first + 3]) for first in range(0, len(heads), 3)]
-    problem = Problem(
-        q, k, v, empty_output(q, v), routes_of(kinds, k.shape[1]), causal, scale, key_mask, softcap
-    )
+def _operator(*arguments: Any) -> Tensor:
+    problem = problem_of(*arguments)
     solve(problem)
     return problem.out
 
 
 # Not torch.library.custom_op: its first call imports torch's compiler, which takes seconds.
-torch.library.define(
-    "twinyoke::attend",
-    "(Tensor q, Tensor k, Tensor v, int[] heads, bool causal, float scale, Tensor? key_mask, float? softcap)"
-    " -> Tensor",
-)
+torch.library.define("twinyoke::attend", f"({SCHEMA}) -> Tensor")
 torch.library.impl("twinyoke::attend", "default", _operator)
 torch.library.register_fake("twinyoke::attend", lambda q, k, v, *_: empty_output(q, v))

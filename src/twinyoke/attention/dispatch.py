@@ -1,18 +1,17 @@
-"""Choose between the CPU kernels and the portable path, and say so when it is the slow one."""
-
-import functools
-import logging
+"""Choose the path that runs a problem, and say so when it is the slow one."""
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from twinyoke.kernels.cpu.target import host_target
+from twinyoke.kernels.gpu import target
+from twinyoke.kernels.gpu.attention import tiles
 
-from . import native, portable
+from . import gradients, native, portable, sdpa
+from .features import feature_count
+from .heads import Linear
 from .problem import Problem
-
-log = logging.getLogger("twinyoke")
 
 
 def needs_gradients(*tensors: Tensor) -> bool:
@@ -22,12 +21,21 @@ def needs_gradients(*tensors: Tensor) -> bool:
     return forward_ad._current_level >= 0
 
 
-def why_portable(problem: Problem) -> str | None:
-    """Why the kernels cannot run this problem, or None if they can."""
+def _is_differentiated(problem: Problem) -> bool:
+    return needs_gradients(problem.q, problem.k, problem.v, *(problem.states or {}).values())
+
+
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _is_for_cpu_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and target.DEVICE_TYPE != "cpu"
+
+
+def _why_no_cpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
-    if not q.is_cpu:
-        return f"there are no kernels for {q.device.type} devices"
-    if needs_gradients(q, problem.k, v, *(problem.states or {}).values()):
+    if _is_differentiated(problem):
         return "gradients are needed (for inference, use torch.no_grad())"
     if q.dtype not in native.DTYPES:
         return f"there are no kernels for {q.dtype}"
@@ -38,18 +46,66 @@ def why_portable(problem: Problem) -> str | None:
     return None
 
 
-@functools.cache
-def _announce(reason: str) -> None:
-    log.warning("twinyoke: attention takes the slower portable path, because %s", reason)
+def _why_no_gpu_kernels(problem: Problem) -> str | None:
+    q, v = problem.q, problem.v
+    if reason := target.why_no_kernels(q.device):
+        return reason
+    if q.dtype not in tiles.DTYPES:
+        return f"there are no kernels for {q.dtype}"
+    dim = max(q.shape[3], v.shape[3])
+    if dim > tiles.MAX_DIM:
+        return f"the kernels take head sizes up to {tiles.MAX_DIM}"
+    features = [feature_count(kind, q.shape[3]) for _, _, kind in problem.routes if isinstance(kind, Linear)]
+    if features and (
+        reason := tiles.why_no_linear_tile(q.dtype, dim, max(features), target.shared_bytes(q.device))
+    ):
+        return reason
+    if _is_differentiated(problem):
+        if _is_transformed():
+            return "the kernels' gradients do not serve torch.func or forward mode"
+        if not problem.is_whole or (features and problem.states is not None):
+            return "gradients must flow through a cache (for training, pass use_cache=False)"
+    return None
+
+
+def path_name(device: torch.device) -> str:
+    """Of the kernels that serve ordinary calls there."""
+    if _is_for_cpu_kernels(device):
+        return host.name if (host := host_target()) else "portable"
+    return "portable" if target.why_no_kernels(device) else "triton"
 
 
 def solve(problem: Problem) -> None:
+    """A whole problem may get a new `out` in place of the one that it came with."""
     if problem.out.numel() == 0:
         return
-    if reason := why_portable(problem):
-        _announce(reason)
+    on_cpu = _is_for_cpu_kernels(problem.q.device)
+    reason = _why_no_cpu_kernels(problem) if on_cpu else _why_no_gpu_kernels(problem)
+    if (
+        not on_cpu
+        and not _is_transformed()
+        and sdpa.can_run(problem)
+        and (reason or sdpa.should_run(problem))
+    ):
+        sdpa.run(problem)
+    elif reason:
+        portable.announce(reason)
+        portable.run(problem)
+    elif on_cpu:
+        host = host_target()
+        assert host is not None
+        native.run(problem, host)
+    elif _is_differentiated(problem):
+        gradients.run(problem)
+    else:
+        from .gpu import passes
+
+        passes.forward(problem)
+
+
+def trace(problem: Problem) -> None:
+    """`solve` for torch.compile, where gradients are needed."""
+    if _is_for_cpu_kernels(problem.q.device) or problem.out.numel() == 0 or _why_no_gpu_kernels(problem):
         portable.run(problem)
     else:
-        target = host_target()
-        assert target is not None
-        native.run(problem, target)
+        gradients.run(problem)

@@ -114,12 +114,16 @@ class Memory:
         out = empty_output(q, v)
         # With no past, the new tokens are all there is, and one launch serves every head.
         if fresh := self.linear_routes if self.tokens else self.routes:
-            solve(Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states))
+            solve(problem := Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states))
+            out = problem.out
         for store in self._stores:
             store.append(k, v, mask)
             if self.tokens:
                 keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
-                solve(Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap))
+                solve(
+                    problem := Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap)
+                )
+                out = problem.out
             store.trim()
         self.tokens += k.shape[2]
         return out

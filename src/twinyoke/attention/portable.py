@@ -3,6 +3,8 @@
 No branch depends on a tensor's values, so nothing here waits for a device.
 """
 
+import functools
+import logging
 import math
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -21,6 +23,13 @@ from .problem import Problem
 
 QUERY_BLOCK = 256
 CHUNK = 1024
+
+log = logging.getLogger("twinyoke")
+
+
+@functools.cache
+def announce(reason: str) -> None:
+    log.warning("twinyoke: attention takes the slower portable path, because %s", reason)
 
 
 def run(problem: Problem) -> None:

@@ -31,6 +31,12 @@ class Problem:
     described in `kernels.cpu.attention.linear`.
     """
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the routes are those of `attend`: every head, in order, with its usual key/value head."""
+        heads, kv_heads = self.q.shape[1], self.k.shape[1]
+        return [route[:2] for route in self.routes] == [(i, i * kv_heads // heads) for i in range(heads)]
+
 
 def empty_output(q: Tensor, v: Tensor) -> Tensor:
     """In q's order of heads and tokens, so that a model joins its heads without a copy."""

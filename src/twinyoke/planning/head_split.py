@@ -10,6 +10,7 @@ A causal head can instead keep its state on the vector engine, as one outer prod
 token (4E^2). That leaves the matrix engine only the features (4E^2).
 """
 
+import contextlib
 import os
 from dataclasses import dataclass
 
@@ -71,6 +72,17 @@ class Heads:
 
     def outer_products(self, count: float) -> Work:
         return Work("outer", self.dtype, count * self.tokens * 4 * self.dim**2, self.dim)
+
+
+def sdpa_is_faster(machine: Machine, device: str, shape: Heads) -> tuple[bool, str]:
+    """Whether full heads should take torch's SDPA on an accelerator instead of our kernel, and why."""
+    ours = shape.window(1, 2 * shape.tokens)
+    for processor in machine.accelerators:
+        if processor.name == device:
+            with contextlib.suppress(CannotRun):
+                faster = price(processor, ours._replace(op="sdpa")).seconds <= price(processor, ours).seconds
+                return faster, f"that is the faster by the profile of {device}"
+    return True, f"the two have not been measured in {shape.dtype} on {device}"
 
 
 def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = None) -> Schedule:

@@ -4,12 +4,13 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without the op class "sdpa"."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
     "matmul", "triangular", "factor", "lapack_factor", "lapack_solve", "linear", "chunked",
-    "elementwise", "copy", "softmax", "outer",
+    "elementwise", "copy", "softmax", "sdpa", "outer",
 ]  # fmt: skip
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
@@ -104,7 +105,7 @@ class Accelerator(Processor):
 
 
 class Machine(_Record):
-    format: Literal[1]
+    format: Literal[1, 2]
     name: str
     source: str = ""
     host: Host | None = None

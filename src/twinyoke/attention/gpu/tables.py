@@ -1,0 +1,105 @@
+"""The small constant tensors that kernels read.
+
+Each is uploaded on first use, and never freed: a CUDA graph that captured a call still holds its address.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from twinyoke.kernels.gpu.attention.bands import Band
+from twinyoke.kernels.gpu.attention.linear import Member
+from twinyoke.kernels.gpu.attention.tiles import NARROW
+
+from ..features import directions
+from ..heads import Linear, Route, by_kind, reach
+from ..problem import MAX_TOKENS
+
+
+class SoftmaxHeads(NamedTuple):
+    wide: Tensor | None
+    narrow: Tensor | None
+    """Both widest first, so that the longest programs start first."""
+    bands: Tensor
+    """All, by key/value head."""
+    bounds: Tensor
+    """Of the runs of `bands` that share a key/value head."""
+    largest_group: int
+    most_keys: int
+
+
+class LinearHeads(NamedTuple):
+    kind: Linear
+    sharing: Tensor
+    """Members with a state for each key/value head."""
+    keepers: Tensor
+    """One of those for each state."""
+    apart: Tensor
+    """Members with a state each."""
+
+
+class Layout(NamedTuple):
+    softmax: SoftmaxHeads | None
+    linear: list[LinearHeads]
+
+
+def _upload(values: torch.Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("call attend once with these heads before capturing it in a CUDA graph")
+    return values.to(device)  # This waits, so any stream may read the result.
+
+
+def _table(rows: Sequence[object], device: torch.device) -> Tensor:
+    return _upload(torch.tensor(rows, dtype=torch.int32, device="cpu"), device)
+
+
+@functools.cache
+def layout(routes: tuple[Route, ...], causal: bool, device: torch.device) -> Layout:
+    horizon = 0 if causal else 2 * MAX_TOKENS
+    bands = [
+        Band(head, kv_head, *reach(kind, causal, 2 * MAX_TOKENS), horizon)
+        for head, kv_head, kind in routes
+        if not isinstance(kind, Linear)
+    ]
+    linear = [_linear(kind, own, device) for kind, own in by_kind(routes).items() if isinstance(kind, Linear)]
+    return Layout(_softmax(bands, device) if bands else None, linear)
+
+
+def _width(band: Band) -> int:
+    return band.behind + band.ahead + 1
+
+
+def _softmax(bands: list[Band], device: torch.device) -> SoftmaxHeads:
+    widest_first = sorted(bands, key=_width, reverse=True)
+    wide = [band for band in widest_first if _width(band) > NARROW]
+    narrow = widest_first[len(wide) :]
+    grouped = sorted(bands, key=lambda band: band.kv_head)
+    groups = [len(list(group)) for _, group in itertools.groupby(grouped, lambda band: band.kv_head)]
+    return SoftmaxHeads(
+        _table(wide, device) if wide else None,
+        _table(narrow, device) if narrow else None,
+        _table(grouped, device),
+        _table([0, *itertools.accumulate(groups)], device),
+        max(groups),
+        max(_width(band) + band.sinks for band in bands),
+    )
+
+
+def _linear(kind: Linear, routes: tuple[Route, ...], device: torch.device) -> LinearHeads:
+    keeper = {route.kv_head: route.head for route in routes}
+    states = sorted(keeper)
+    sharing = [Member(head, kv, states.index(kv), int(keeper[kv] == head)) for head, kv, _ in routes]
+    apart = [Member(head, kv, number, 1) for number, (head, kv, _) in enumerate(routes)]
+    keepers = [member for member in sharing if member.keeps]
+    return LinearHeads(kind, *(_table(rows, device) for rows in (sharing, keepers, apart)))
+
+
+@functools.cache
+def split_directions(features: int, dim: int, seed: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    exact = torch.from_numpy(directions(features, dim, seed))
+    rounded = exact.to(dtype)
+    return _upload(torch.stack([rounded, (exact - rounded).to(dtype)])[None].contiguous(), device)

@@ -1,0 +1,79 @@
+"""The GPU kernels as operators that autograd and torch.compile can differentiate."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import portable
+from .encoding import SCHEMA, encode, problem_of
+from .problem import Problem, empty_output
+
+
+def run(problem: Problem) -> None:
+    """For a whole problem. It replaces the output."""
+    heads = encode([route.kind for route in problem.routes])
+    settings = (problem.causal, problem.scale, problem.key_mask, problem.softcap)
+    problem.out, _ = torch.ops.twinyoke.attend_for_backward(problem.q, problem.k, problem.v, heads, *settings)
+
+
+def differentiable_gradients(problem: Problem, g: Tensor) -> list[Tensor | None]:
+    """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own."""
+    portable.announce("gradients of gradients are needed")
+    # Views, so that a tensor given as both q and k gets each share of its gradient once.
+    inputs = problem.q, problem.k, problem.v = [x.view_as(x) for x in (problem.q, problem.k, problem.v)]
+    portable.run(problem)
+    found = iter(
+        torch.autograd.grad(problem.out, [x for x in inputs if x.requires_grad], g, create_graph=True)
+    )
+    return [next(found) if x.requires_grad else None for x in inputs]
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    from .gpu import passes
+
+    problem = problem_of(*arguments)
+    return problem.out, passes.forward(problem, for_backward=True)
+
+
+def _backward(g: Tensor, out: Tensor, logs: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    from .gpu import passes
+
+    problem = problem_of(*arguments)
+    problem.out = out
+    return passes.backward(problem, logs, g)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, heads, causal, scale, key_mask, ctx.softcap = inputs
+    ctx.settings = (heads, causal, scale)
+    ctx.save_for_backward(q, k, v, key_mask, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, key_mask, out, logs = ctx.saved_tensors
+    arguments = (q, k, v, *ctx.settings, key_mask, ctx.softcap)
+    if torch.is_grad_enabled():
+        found = differentiable_gradients(problem_of(*arguments), g)
+    else:
+        found = torch.ops.twinyoke.attend_backward(g, out, logs, *arguments)
+    return (*found, *[None] * 5)
+
+
+torch.library.define("twinyoke::attend_for_backward", f"({SCHEMA}) -> (Tensor, Tensor)")
+torch.library.impl("twinyoke::attend_for_backward", "default", _forward)
+torch.library.register_fake(
+    "twinyoke::attend_for_backward",
+    lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)),
+)
+torch.library.register_autograd("twinyoke::attend_for_backward", _differentiate, setup_context=_save)
+
+torch.library.define(
+    "twinyoke::attend_backward", f"(Tensor g, Tensor out, Tensor logs, {SCHEMA}) -> (Tensor, Tensor, Tensor)"
+)
+torch.library.impl("twinyoke::attend_backward", "default", _backward)
+torch.library.register_fake(
+    "twinyoke::attend_backward",
+    lambda g, out, logs, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
+)

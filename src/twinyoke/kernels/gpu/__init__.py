@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs. Only `target` and `streams` can be imported without Triton."""

@@ -1,0 +1,1 @@
+"""Attention kernels. Each module gives its method."""

@@ -1,0 +1,319 @@
+"""Linear attention and its gradients: one sweep over chunks of tokens, with the feature map fused in.
+
+A sweep has sources, which it adds to a state, and readers, which see that state and the sources of their
+own chunk up to their own place. Each token has log2 features l, a payload u and a weight w. With m an
+offset for each feature, b = 2^(l - m) for a source and a = 2^(l + m) for a reader:
+
+    S = sum_j u[j] b[j]^T      z = sum_j w[j] b[j]
+    values[i] = sum_j (a[i] . b[j]) u[j]      slopes[i] = a[i] * sum_j (u[i] . u[j] + w[i] w[j]) b[j]
+
+Forward, keys are the sources (u = v, w = 1), and a query's output is its values over a . sum_j b[j].
+Backward, a query's l has its log2 denominator taken off, u is the gradient g at its output, and
+w = -g . out. Then the same sweep gives the gradient at the queries' log features as their slopes. Run
+from the last token to the first, with queries as sources, it gives that of the keys, and dv as their values.
+
+m[f] is always l[f] of a source that the reader sees, so nothing leaks from the future and nothing that
+matters underflows. A source that would exceed m by more than HEADROOM ends the chunk; the next chunk starts
+with that source and raises m to it.
+
+A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..language import FLOOR, INF, LOG2_E, Strided, flat, kernel, load_rows, real_keys, store_rows
+from .softmax import normalise
+from .softmax_backward import Upstream
+
+HEADROOM = tl.constexpr(40.0)
+
+
+class Member(NamedTuple):
+    """A row of the int32 table that a launch takes its heads from."""
+
+    head: int
+    kv_head: int
+    state: int
+    keeps: int
+    """Whether this one, of those that share a state, stores it."""
+
+
+_MEMBER_FIELDS = tl.constexpr(len(Member._fields))
+
+
+class Operands(NamedTuple):
+    q: Strided
+    k: Strided
+    v: Strided
+    mask: Any
+    """Contiguous [batch, keys], or None."""
+    directions: Strided | None
+    """FAVOR+'s, as [1, 2, features, dim]: rounded to q's type, and what that left over. None for elu."""
+    q_scale: float
+    k_scale: float
+
+
+class Results(NamedTuple):
+    """Where the readers' results go. What a sweep does not give is None."""
+
+    out: Strided | None
+    """Their values. (Triton's tuples keep the name `values` for themselves.)"""
+    gradient: Strided | None
+    """At the readers' q or k."""
+    logs: Any
+    """Forward, the log2 denominators."""
+
+
+class _Sequence(NamedTuple):
+    batch: Any
+    head: Any
+    kv_head: Any
+    heads: Any
+    queries: Any
+    keys: Any
+    features: Any
+
+
+class _Chunk(NamedTuple):
+    tokens: Any
+    inputs: Any
+    lowered: Any
+    """What comes off each token's log features: infinity for one that is not there."""
+    payload: Any
+    weight: Any
+
+
+@triton.jit
+def _product(
+    a: tl.tensor, b: tl.tensor, onto: tl.tensor = None, PRECISION: tl.constexpr = "tf32x3"
+) -> tl.tensor:
+    """Warps divide the left factor among them, but each holds all of the right. So the larger goes left."""
+    if a.shape[0] >= b.shape[1]:
+        result = tl.dot(a.to(b.dtype), b, onto, input_precision=PRECISION)
+    else:
+        start = None if onto is None else tl.trans(onto)
+        result = tl.trans(tl.dot(tl.trans(b), tl.trans(a.to(b.dtype)), start, input_precision=PRECISION))
+    return result
+
+
+@triton.jit
+def _feature_product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Features need float32's range, so TF32, which has that and float16's digits, stands in for float16."""
+    if tl.float16 == DTYPE:
+        result = _product(a, b.to(tl.float32), onto, "tf32")
+    else:
+        result = _product(a, b.to(DTYPE), onto, "tf32x3")
+    return result
+
+
+@triton.jit
+def _load_directions(given: Operands, at: _Sequence, part: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    rows, zero = tl.arange(0, TILE.features), tl.zeros([], tl.int32)
+    return load_rows(given.directions, zero, zero + part, rows, rows < at.features, TILE.dim)
+
+
+@triton.jit
+def _log_features(
+    given: Operands, chunk: _Chunk, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """A query's squared norm is a factor of both numerator and denominator, so it is left out."""
+    x, wide, lowered = chunk.inputs, chunk.inputs.to(tl.float32), chunk.lowered
+    if given.directions is None:
+        logs = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - lowered[:, None]
+    else:
+        logs = _product(x, tl.trans(_load_directions(given, at, 0, TILE)))
+        if x.dtype != tl.float32:  # The error of an exponent grows with the size of x.
+            logs = _product(x, tl.trans(_load_directions(given, at, 1, TILE)), logs)
+        if IS_KEY:
+            lowered += tl.sum(wide * wide, 1) * (given.k_scale * given.k_scale * (LOG2_E / 2))
+        logs = logs * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - lowered[:, None]
+    if TILE.padded_features:
+        logs = tl.where(tl.arange(0, TILE.features)[None, :] < at.features, logs, -INF)
+    return logs
+
+
+@triton.jit
+def _input_gradient(
+    given: Operands, x: tl.tensor, slopes: tl.tensor, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """From the gradient at the natural logarithms of x's features."""
+    if given.directions is None:
+        result = slopes / (1 + tl.maximum(x.to(tl.float32), 0.0))
+    else:
+        result = _product(slopes, _load_directions(given, at, 0, TILE))
+        if IS_KEY:
+            result = (result - given.k_scale * tl.sum(slopes, 1)[:, None] * x.to(tl.float32)) * given.k_scale
+        else:
+            result = result * given.q_scale
+    return result
+
+
+@triton.jit
+def _load_chunk(
+    given: Operands, upstream: Upstream, at: _Sequence, places: tl.tensor, live: tl.tensor,
+    IS_KEY: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
+) -> _Chunk:  # fmt: skip
+    """Keys or queries, by their places in the sweep's order."""
+    length = at.keys if IS_KEY else at.queries
+    tokens = length - 1 - places if REVERSED else places
+    weight = tl.full([TILE.tokens], 1.0, tl.float32)
+    if IS_KEY:
+        live = real_keys(given.mask, at.batch, at.keys, tokens, live)
+        x = load_rows(given.k, at.batch, at.kv_head, tokens, live, TILE.dim)
+        payload = load_rows(given.v, at.batch, at.kv_head, tokens, live, TILE.value_dim)
+        lowered = tl.where(live, 0.0, INF)
+    else:
+        x = load_rows(given.q, at.batch, at.head, tokens, live, TILE.dim)
+        if upstream is None:
+            payload, lowered = x, tl.where(live, 0.0, INF)  # The payload goes unused.
+        else:
+            payload = load_rows(upstream.g, at.batch, at.head, tokens, live, TILE.value_dim)
+            offsets = flat(at.batch, at.heads, at.head, at.queries, tokens)
+            lowered = tl.load(upstream.logs + offsets, live, INF)
+            weight = -tl.load(upstream.dots + offsets, live, 0.0)
+    return _Chunk(tokens, x, lowered, payload, weight)
+
+
+@triton.jit
+def _state_addresses(
+    states: tl.tensor, number: tl.tensor, features: tl.tensor, value_dim: tl.tensor, TILE: tl.constexpr
+) -> Any:
+    """Of S and z in state `number`, each with what lies inside. m follows z."""
+    rows, columns = tl.arange(0, TILE.value_dim)[:, None], tl.arange(0, TILE.features)
+    state, inside = states + number.to(tl.int64) * (value_dim + 2) * features, columns < features
+    sums = state + rows * features + columns[None, :]
+    return sums, (rows < value_dim) & inside[None, :], state + value_dim * features + columns, inside
+
+
+@triton.jit
+def _fitting(logs: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: tl.constexpr) -> tl.tensor:
+    """How many sources lie within the headroom, up to `most`. The first `skipped` count as within it."""
+    rows = tl.arange(0, logs.shape[0])
+    over = (tl.max(logs - offsets[None, :], 1) > HEADROOM) & (rows >= skipped)
+    return tl.minimum(tl.min(tl.where(over, rows, most), 0), most)
+
+
+@triton.jit
+def _read(
+    given: Operands, results: Results, at: _Sequence, readers: _Chunk, live: tl.tensor,
+    sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor, sources: _Chunk, b: tl.tensor,
+    REVERSED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the readers' results. `sources` and `b` are None if they see only the state."""
+    DTYPE: tl.constexpr = given.q.data.dtype.element_ty
+    rows = tl.arange(0, TILE.tokens)
+    seen = rows[None, :] <= rows[:, None]
+    logs = _log_features(given, readers, at, REVERSED, TILE) + offsets[None, :]
+    if results.logs is not None:
+        top = tl.maximum(tl.max(logs, 1), FLOOR)
+        logs = logs - top[:, None]
+    a = tl.exp2(logs)
+    if results.out is not None:
+        values = _feature_product(a, tl.trans(sums), None, DTYPE)
+        total = tl.sum(a * totals[None, :], 1)
+        if b is not None:
+            pairs = tl.where(seen, _feature_product(a, tl.trans(b), None, DTYPE), 0.0)
+            values = _feature_product(pairs, sources.payload, values, DTYPE)
+            total += tl.sum(pairs, 1)
+        if results.logs is not None:
+            values, log = normalise(values, total, top)
+            tl.store(results.logs + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), log, live)
+        store_rows(results.out, at.batch, at.head, readers.tokens, live, values)
+    if results.gradient is not None:
+        slopes = _feature_product(readers.payload, sums, readers.weight[:, None] * totals[None, :], DTYPE)
+        if b is not None:
+            weights = readers.weight[:, None] * sources.weight[None, :]
+            matches = tl.where(seen, _product(readers.payload, tl.trans(sources.payload), weights), 0.0)
+            slopes = _feature_product(matches, b, slopes, DTYPE)
+        gradient = _input_gradient(given, readers.inputs, a * slopes, at, REVERSED, TILE)
+        store_rows(results.gradient, at.batch, at.head, readers.tokens, live, gradient)
+
+
+@kernel
+def sweep(
+    given: Operands, upstream: Upstream, results: Results, members: tl.tensor,
+    earlier: tl.tensor, merged: int, merged_step: int, final: tl.tensor, first_kept: int, states: int,
+    first_source: int, first_reader: int, length: int, span: int,
+    batches: int, heads: int, queries: int, keys: int, features: tl.tensor,
+    HAS_SOURCES: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one member, one batch row, and one segment of `span` among `length` places.
+
+    `earlier` and `final` are [slots, batches, states, ...]. Segment s starts from the sum of the first
+    merged + s * merged_step slots of `earlier`, and leaves its state in slot s - first_kept of `final`,
+    unless that is negative. `upstream` is None in the forward pass, and `results` if nothing reads.
+    """
+    DTYPE: tl.constexpr = given.q.data.dtype.element_ty
+    segments = tl.cdiv(length, span)
+    segment, unit = tl.program_id(0) % segments, tl.program_id(0) // segments
+    batch, member = unit % batches, members + unit // batches * _MEMBER_FIELDS
+    at = _Sequence(batch, tl.load(member), tl.load(member + 1), heads, queries, keys, features)
+    own_state, value_dim = batch * states + tl.load(member + 2), given.v.columns
+
+    sums = tl.zeros([TILE.value_dim, TILE.features], tl.float32)
+    totals = tl.zeros([TILE.features], tl.float32)
+    offsets = tl.full([TILE.features], FLOOR, tl.float32)
+    for slot in range(0, merged + segment * merged_step):
+        s, s_inside, z, z_inside = _state_addresses(
+            earlier, slot * batches * states + own_state, features, value_dim, TILE
+        )
+        other = tl.load(z + features, z_inside, FLOOR)
+        raised = tl.maximum(offsets, other)
+        mine, theirs = tl.exp2(offsets - raised), tl.exp2(other - raised)
+        sums = sums * mine[None, :] + tl.load(s, s_inside, 0.0) * theirs[None, :]
+        totals, offsets = totals * mine + tl.load(z, z_inside, 0.0) * theirs, raised
+
+    rows = tl.arange(0, TILE.tokens)
+    place, end = segment * span, tl.minimum((segment + 1) * span, length)
+    while place < end:
+        count = tl.minimum(end - place, TILE.tokens)
+        if results is not None:
+            readers = _load_chunk(
+                given, upstream, at, first_reader + place + rows, rows < count, REVERSED, REVERSED, TILE
+            )
+        if HAS_SOURCES:
+            sources = _load_chunk(
+                given, upstream, at, first_source + place + rows, rows < count, not REVERSED, REVERSED, TILE
+            )
+            logs = _log_features(given, sources, at, not REVERSED, TILE)
+            fitting = _fitting(logs, offsets, count, 0)
+            if fitting == 0:
+                raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, logs, -INF), 0))
+                shrink = tl.exp2(offsets - raised)
+                sums, totals, offsets = sums * shrink[None, :], totals * shrink, raised
+                fitting = _fitting(logs, offsets, count, 1)
+            count = fitting
+            b = tl.where(rows[:, None] < count, tl.exp2(logs - offsets[None, :]), 0.0)
+            if results is not None:
+                _read(
+                    given,
+                    results,
+                    at,
+                    readers,
+                    rows < count,
+                    sums,
+                    totals,
+                    offsets,
+                    sources,
+                    b,
+                    REVERSED,
+                    TILE,
+                )
+            sums = _feature_product(tl.trans(sources.payload), b, sums, DTYPE)
+            totals += tl.sum(b * sources.weight[:, None], 0)
+        else:
+            _read(
+                given, results, at, readers, rows < count, sums, totals, offsets, None, None, REVERSED, TILE
+            )
+        place += count
+
+    if (segment >= first_kept) & (tl.load(member + 3) != 0):
+        s, s_inside, z, z_inside = _state_addresses(
+            final, (segment - first_kept) * batches * states + own_state, features, value_dim, TILE
+        )
+        tl.store(s, sums, s_inside)
+        tl.store(z, totals, z_inside)
+        tl.store(z + features, offsets, z_inside)

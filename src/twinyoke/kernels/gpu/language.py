@@ -1,0 +1,108 @@
+"""What every Triton kernel here is written with: rows of strided tensors, and products."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
+FLOOR = tl.constexpr(-3e38)
+"""The maximum of no scores. It is finite, so that a masked score minus it is -inf and not NaN."""
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, except that a new value of an `int` argument compiles nothing.
+
+    Triton compiles anew when an integer becomes 1, or a multiple of 16. That is wanted for strides, and
+    cannot be turned off inside a tuple, so lengths are always arguments of their own.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[own.name for own in parameters if own.annotation is int])
+
+
+def launch(kernel: Any, programs: int, tile: Any, *arguments: object, **options: int) -> None:
+    """On the current stream. `tile` is the kernel's last argument, and has its `warps` and `stages`."""
+    kernel[(programs,)](*arguments, _constants(tile), num_warps=tile.warps, num_stages=tile.stages, **options)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _constants(tile: Any) -> Any:
+    return tile._make(map(tl.constexpr, tile))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Strided(NamedTuple):
+    """A tensor of [batch, heads, tokens, columns], with its strides in elements."""
+
+    data: Any
+    batch: int
+    head: int
+    token: int
+    column: int
+    columns: int
+
+
+def strided(x: torch.Tensor) -> Strided:
+    return Strided(x, *x.stride(), x.shape[3])  # type: ignore[call-arg]
+
+
+@triton.jit
+def _addresses(
+    x: Strided, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
+) -> Any:
+    rows = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + tokens.to(tl.int64) * x.token
+    columns = tl.arange(0, WIDTH)[None, :]
+    return x.data + rows[:, None] + columns.to(tl.int64) * x.column, live[:, None] & (columns < x.columns)
+
+
+@triton.jit
+def load_rows(
+    x: Strided, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """[tokens, WIDTH], with zeros in rows that are not `live`. `head` is one, or one for each row."""
+    addresses, inside = _addresses(x, batch, head, tokens, live, WIDTH)
+    return tl.load(addresses, inside, 0.0)
+
+
+@triton.jit
+def store_rows(
+    x: Strided, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, live: tl.tensor, rows: tl.tensor
+) -> None:
+    addresses, inside = _addresses(x, batch, head, tokens, live, rows.shape[1])
+    tl.store(addresses, rows.to(x.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def flat(
+    batch: tl.tensor, heads: tl.tensor, head: tl.tensor, length: tl.tensor, index: tl.tensor
+) -> tl.tensor:
+    """An offset into a contiguous [batch, heads, length]."""
+    return (batch.to(tl.int64) * heads + head) * length + index
+
+
+@triton.jit
+def real_keys(
+    mask: tl.tensor, batch: tl.tensor, keys: tl.tensor, tokens: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """Those `live` tokens that a contiguous [batch, keys] `mask` keeps, if there is one."""
+    if mask is not None:
+        live = tl.load(mask + batch.to(tl.int64) * keys + tokens, live, 0) != 0
+    return live
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, onto: tl.tensor = None) -> tl.tensor:
+    """onto + a b on the matrix units, with `a` rounded to b's type and sums in float32.
+
+    Those units keep 11 bits of a float32, so each factor is split in two and three products are summed.
+    """
+    return tl.dot(a.to(b.dtype), b, onto, input_precision="tf32x3")

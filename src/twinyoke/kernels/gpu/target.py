@@ -1,0 +1,40 @@
+"""Which devices the kernels run on. torch.compile traces these functions."""
+
+import importlib.util
+from typing import Any
+
+import torch
+
+DEVICE_TYPE = "cuda"
+"""Tests make it "cpu", where Triton's interpreter runs the kernels."""
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+OLDEST_GENERATION = 8
+"""Earlier matrix units have neither bfloat16 nor TF32."""
+_INTERPRETER_MULTIPROCESSORS = 8
+_INTERPRETER_SHARED_BYTES = 1 << 20
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    if device.type != DEVICE_TYPE:
+        return f"there are no kernels for {device.type} devices"
+    if not HAS_TRITON:
+        return "Triton is not installed (pip install triton)"
+    if device.type == "cuda" and torch.version.hip:
+        return "there are no kernels for AMD GPUs"
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).major < OLDEST_GENERATION:
+        return f"the kernels need a GPU of compute capability {OLDEST_GENERATION}.0 or later"
+    return None
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETER_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that one program can have."""
+    if device.type != "cuda":
+        return _INTERPRETER_SHARED_BYTES
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)
