@@ -1,4 +1,6 @@
 import json
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,14 +8,17 @@ from safetensors.torch import load_file
 from support import run_python
 from tiny import text, tiny_model, tiny_tokenizer
 
-from twinyoke.attention import Full
-from twinyoke.cli import inputs
-from twinyoke.models import apply, load, save
+from twinyoke.attention import Full, portable
+from twinyoke.cli import hardware, inputs
+from twinyoke.devices import torch_device
+from twinyoke.kernels.gpu import target
+from twinyoke.models import apply, conversion, load, save
 
 
 @pytest.fixture
-def twinyoke(cli, tmp_path):
-    """Runs in a folder that holds the model `stock` and `text.txt`."""
+def twinyoke(cli, tmp_path, monkeypatch):
+    """Runs in a folder that holds the model `stock` and `text.txt`, as on a machine with no GPU."""
+    monkeypatch.setattr(hardware, "default_device", lambda: "cpu")
     tiny_model().bfloat16().save_pretrained("stock")
     tiny_tokenizer().save_pretrained("stock")
     (tmp_path / "text.txt").write_text(text(), encoding="utf-8")
@@ -60,6 +65,55 @@ def test_convert_then_generate_and_evaluate(twinyoke):
     assert "after" not in stock
 
 
+def test_converting_in_16_bits_saves_the_weights_unrounded(twinyoke):
+    tiny_model().save_pretrained("stock")
+    report = json.loads(
+        twinyoke("convert stock --out fast --context 256 --device CPU --dtype BF16 --json")[1]
+    )
+    assert (report["device"], report["dtype"]) == ("cpu", "bfloat16")
+    original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
+    assert all(
+        saved[name].dtype == torch.float32 and torch.equal(saved[name], x) for name, x in original.items()
+    )
+    assert "(cpu, float16)" in twinyoke("generate fast --prompt The --max-new-tokens 3 --dtype float16")[2]
+
+
+@pytest.mark.gpu
+def test_the_commands_on_the_gpu_path(twinyoke, monkeypatch):
+    """Without the `triton` fixture's default device, which would hide a tensor left on the host."""
+    pytest.importorskip("triton")
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(hardware, "default_device", lambda: device)
+    monkeypatch.setattr(target, "DEVICE_TYPE", torch.device(device).type)
+    monkeypatch.setattr(conversion, "MOST_STRETCHES", 1)
+    monkeypatch.setattr(portable, "run", None)
+    report = json.loads(twinyoke("convert stock --out fast --context 192 --max-loss 50 --json")[1])
+    assert (report["device"], report["kernels"]) == (device, "triton") and report["work_share"] < 1
+    assert report["dtype"] == ("float32" if device == "cpu" else "bfloat16")
+    status, out, err = twinyoke("generate fast --prompt The --max-new-tokens 3")
+    assert status == 0 and out.strip() and device in err
+    assert "triton kernels" in twinyoke("evaluate fast --text text.txt --stretches 1 --dtype float16")[1]
+
+
+@pytest.mark.parametrize(
+    ("stored", "generation", "expected"),
+    [(None, 9, torch.bfloat16), (torch.float16, 7, torch.float16), (torch.bfloat16, 7, torch.float32)],
+)
+def test_a_gpu_is_the_default_with_a_dtype_that_it_has(stored, generation, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    monkeypatch.setattr(torch_device, "usable_device", torch.device)
+    config = SimpleNamespace(dtype=stored)
+    assert hardware.choose_hardware(None, None, config) == (torch.device("cuda"), expected)
+    assert hardware.choose_hardware("cpu", None, config) == (torch.device("cpu"), torch.float32)
+
+
+def test_a_full_device_is_reported_without_a_traceback(twinyoke, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "to", Mock(side_effect=torch.OutOfMemoryError("out of memory")))
+    status, _, err = twinyoke("generate stock --prompt The")
+    assert status == 1 and "ran out of memory" in err
+
+
 def test_json_is_all_that_is_printed(twinyoke):
     report = json.loads(twinyoke("convert stock --out fast --text text.txt --context 256 --json")[1])
     assert report["conversion"]["checked_loss"] <= report["conversion"]["max_loss"] == 5
@@ -79,6 +133,10 @@ def test_generate_says_when_attention_is_stock_and_stops_at_the_limit(twinyoke, 
     [
         ("convert stock --out stock", "already holds other files"),
         ("convert stock --out text.txt/out", "cannot create"),
+        ("convert stock --out out --device warp", "cannot use the device 'warp'"),
+        ("generate stock --prompt a --device cuda:99", "cannot use the device 'cuda:99'"),
+        ("evaluate stock --text text.txt --device meta", "cannot use the device 'meta'"),
+        ("evaluate stock --text text.txt --dtype int8", "float32, bfloat16, float16, not 'int8'"),
         ("convert stock --out out --context 600", "limit of 512"),
         ("convert stock --out out --context 16", "pass-key"),
         ("convert stock --out out --max-loss -3", "0 or more"),

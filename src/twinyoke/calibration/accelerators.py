@@ -7,10 +7,12 @@ from functools import partial
 import torch
 
 from twinyoke.devices.torch_device import DTYPES, Attached, TorchDevice, assumed_profile
+from twinyoke.kernels.gpu.target import why_no_kernels
 from twinyoke.planning.cost import ITEM_BYTES, Work
 from twinyoke.planning.machine import Accelerator, DType, Engine, Host, Link
 from twinyoke.planning.program import HOST
 
+from .attention import gpu_attention_experiments
 from .dense import GROWTH, add_tasks, fitting, timed_steps
 from .timing import Experiment, Rates, median_seconds, run_in_rounds, typical
 
@@ -66,9 +68,12 @@ def measure_accelerator(
     ]
     if name != "cpu":
         experiments += [Experiment(partial(measure_product, dtype)) for dtype in _HALVES]
+    if why_no_kernels(torch.device(name)) is None:
+        experiments += gpu_attention_experiments(rates, torch.device(name))
     run_in_rounds(experiments, seconds, progress)
 
-    streams, table = assumed.link.streams, rates.table("matmul", "triangular", "factor")
+    streams = assumed.link.streams
+    table = rates.table("matmul", "triangular", "factor", "softmax", "sdpa", "linear", "chunked")
     return Accelerator(
         name=name,
         memory_bytes=memory,

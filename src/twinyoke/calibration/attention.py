@@ -1,10 +1,14 @@
 """Rates of the attention kernels."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from twinyoke.attention import Linear, Window, attend
+from twinyoke.attention.heads import routes_of
+from twinyoke.attention.problem import Problem
 from twinyoke.planning.cost import Work
 from twinyoke.planning.head_split import Heads
 from twinyoke.planning.machine import DType
@@ -12,6 +16,8 @@ from twinyoke.planning.machine import DType
 from .timing import Experiment, Rates, median_seconds
 
 _TOKENS = 2048
+_QUEUED = 4
+"""Calls between waits for a GPU, so that it works on one while the host prepares the next."""
 
 
 def attention_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
@@ -37,3 +43,42 @@ def attention_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
         step = Heads(64, 4, True, dtype)  # So few tokens take the recurrent kernel.
         runs.append(partial(measure, step.outer_products(32 * count), step, Linear(), 32 * count))
     return [Experiment(run) for run in runs]
+
+
+def gpu_attention_experiments(
+    rates: Rates, device: torch.device, heads: int = 64, tokens: int = 8192
+) -> list[Experiment]:
+    """In bfloat16 at one head size, because each kernel takes seconds to compile. `attend` would choose
+    between SDPA and our kernel by these very rates, so the kernels are called directly."""
+    from twinyoke.attention.gpu import passes
+
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v, out = torch.randn(
+        4, 1, heads, tokens, 64, generator=generator, dtype=torch.bfloat16, device=device
+    )
+
+    def ours(shape: Heads, kind: Window | Linear) -> Callable[[], object]:
+        own_q, own_k, own_v, own_out = (x[:, :, : shape.tokens] for x in (q, k, v, out))
+        problem = Problem(own_q, own_k, own_v, own_out, routes_of([kind] * heads, heads), shape.causal, 0.125)
+        return partial(passes.forward, problem)
+
+    def measure(work: Work, call: Callable[[], object]) -> None:
+        def several() -> None:
+            for _ in range(_QUEUED):
+                call()
+            out[0, 0, 0, 0].item()  # Waits for the device.
+
+        call()  # Compiles the kernel.
+        rates.add(work, median_seconds(several) / _QUEUED)
+
+    usual = Heads(64, tokens, True, "bfloat16")
+    runs = [(usual.window(heads, size), ours(usual, Window(size))) for size in (tokens // 128, tokens // 32)]
+    for shape in (usual, Heads(64, tokens, False, "bfloat16")):
+        runs.append((shape.linear(heads), ours(shape, Linear())))
+    for length in (tokens // 8, tokens):
+        shape = Heads(64, length, True, "bfloat16")
+        full = shape.window(heads, length)
+        own_q, own_k, own_v = (x[:, :, :length] for x in (q, k, v))
+        sdpa = partial(F.scaled_dot_product_attention, own_q, own_k, own_v, is_causal=True)
+        runs += [(full, ours(shape, Window(length))), (full._replace(op="sdpa"), sdpa)]
+    return [Experiment(partial(measure, *run)) for run in runs]

@@ -45,7 +45,7 @@ def calibrate(
         measure_accelerator(name, host, 0.4 * SECONDS / len(devices), stage(name)) for name in devices
     ]
     source = f"Measured on {llvm.get_host_cpu_name()} with {threads} threads, {datetime.date.today()}."
-    return Machine(format=1, name="local", source=source, host=host, accelerators=tuple(accelerators))
+    return Machine(format=2, name="local", source=source, host=host, accelerators=tuple(accelerators))
 
 
 def _measure_host(threads: int, seconds: float, progress: Callable[[float], None]) -> Host:

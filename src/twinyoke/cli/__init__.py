@@ -31,3 +31,9 @@ def main() -> None:
     except (ValueError, OSError, MemoryError) as error:  # What the library raises for a user's mistake.
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except RuntimeError as error:
+        torch = sys.modules.get("torch")
+        if not (torch and isinstance(error, torch.OutOfMemoryError)):
+            raise
+        print("error: the device ran out of memory: use a shorter input, or --device cpu", file=sys.stderr)
+        sys.exit(1)

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .display import build_report, note, print_report, progress_bars
+from .hardware import DeviceName, DTypeName, choose_hardware
 from .inputs import DEFAULT_CONTEXT, AsJson, ModelName, bundled_text, open_description, open_model, read_text
 
 _REPORT_TOKENS = 4096
@@ -25,6 +26,8 @@ def convert(
         ),
     ] = None,
     max_loss: Annotated[float, typer.Option(metavar="PERCENT", help="How far perplexity may rise.")] = 5.0,
+    device: DeviceName = None,
+    dtype: DTypeName = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the cheapest attention plan within a quality budget, and save the model with it."""
@@ -38,6 +41,7 @@ def convert(
     conversion.check_budget(max_loss)
     storage.check_destination(out)
     config, tokenizer = open_description(name)
+    hardware = choose_hardware(device, dtype, config)
     context = min(DEFAULT_CONTEXT, config.max_position_embeddings) if context is None else context
     check_context(config, context)
     if text is None:
@@ -50,12 +54,17 @@ def convert(
     calibration, check, unseen = cut(tokenizer, content, context, wanted)
     with_pass_keys(tokenizer, unseen[0], 0)  # Refuses a context that is too short.
 
-    model = open_model(name)
+    model = open_model(name, *hardware)
     with progress_bars() as progress:
-        install(model, conversion.find_plan(model, tokenizer, calibration, check, max_loss, progress))
+        plan = conversion.find_plan(model, tokenizer, calibration, check, max_loss, progress)
+        install(model, plan)
         before, after = before_and_after(model, tokenizer, unseen, progress)
     report = {"model": name, "text": str(text or "pydoc_data"), "out": str(out)}
     report |= build_report(model, context, before, after)
+    if hardware.dtype.itemsize < 4:  # Loading may have rounded the weights, and they are saved unchanged.
+        del model
+        model = open_model(name, "cpu", "float32")
+        install(model, plan)
     storage.narrow_exactly(model, config.dtype or model.dtype)
     storage.save(model, out, tokenizer=tokenizer)
     print_report(report, as_json)

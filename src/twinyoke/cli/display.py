@@ -64,17 +64,18 @@ def build_report(
 ) -> dict[str, Any]:
     import torch
 
-    from twinyoke.kernels.cpu.target import host_target
+    from twinyoke.attention.dispatch import path_name
     from twinyoke.models.conversion import work_share
     from twinyoke.models.integration import plan_of
     from twinyoke.models.plan import head_to_json
 
-    plan, target = plan_of(model), host_target()
+    plan = plan_of(model)
     report = {
         "context": context,
+        "device": str(model.device),
         "dtype": str(model.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
-        "kernels": target.name if target else "portable",
+        "kernels": path_name(model.device),
         "before": dataclasses.asdict(before),
     }
     if plan and after:
@@ -99,9 +100,9 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
         console.print(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
         if report["conversion"] and report["work_share"] == 1:
             console.print("No cheaper plan kept both the budget and the pass keys.")
+    place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
     console.print(
-        f"\nMeasured at {report['context']} tokens ({report['dtype']}, {report['threads']} threads, "
-        f"{report['kernels']} kernels):"
+        f"\nMeasured at {report['context']} tokens ({report['dtype']}, {place}, {report['kernels']} kernels):"
     )
     console.print(_figures_table(report), soft_wrap=False)
     if conversion := report.get("conversion"):

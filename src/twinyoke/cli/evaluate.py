@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .display import build_report, print_report, progress_bars
+from .hardware import DeviceName, DTypeName, choose_hardware
 from .inputs import DEFAULT_CONTEXT, AsJson, ModelName, open_description, open_model, read_text
 
 
@@ -19,6 +20,8 @@ def evaluate(
             metavar="N", min=1, max=100_000, help="The most stretches to take, from all over the text."
         ),
     ] = 2,
+    device: DeviceName = None,
+    dtype: DTypeName = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill time, cache size, perplexity and pass keys; if converted, beside the original."""
@@ -29,9 +32,10 @@ def evaluate(
     from twinyoke.models.stretches import check_context, cut
 
     config, tokenizer = open_description(name)
+    hardware = choose_hardware(device, dtype, config)
     if context is not None:
         check_context(config, context)
-    model = open_model(name)
+    model = open_model(name, *hardware)
     if context is None:
         plan = plan_of(model)
         context = min(

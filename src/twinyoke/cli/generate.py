@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .display import note
+from .hardware import DeviceName, DTypeName, choose_hardware
 from .inputs import ModelName, open_description, open_model, read_text
 
 _MOST_CHARACTERS_PER_TOKEN = 64
@@ -24,6 +25,8 @@ def generate(
     ] = 128,
     temperature: Annotated[float, typer.Option(help="0 picks the likeliest token; above 0 samples.")] = 0.0,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    device: DeviceName = None,
+    dtype: DTypeName = None,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
     if (prompt is None) == (prompt_file is None):
@@ -40,12 +43,13 @@ def generate(
     from twinyoke.models.integration import plan_of
 
     config, tokenizer = open_description(name)
+    hardware = choose_hardware(device, dtype, config)
     limit = config.max_position_embeddings
     tokens = _encode(tokenizer, text, chat, limit)
     if len(tokens) + max_new_tokens > limit:
         max_new_tokens = limit - len(tokens)
         note(f"The model's limit of {limit} tokens leaves room for {max_new_tokens} new ones.")
-    model: Any = open_model(name)
+    model: Any = open_model(name, *hardware)
     plan = plan_of(model)
     if plan is None:
         note(f"{name} is not a converted model, so it runs with its stock attention.")
@@ -54,8 +58,8 @@ def generate(
 
     start = time.perf_counter()
     output = model.generate(
-        torch.tensor([tokens]),
-        attention_mask=torch.ones(1, len(tokens), dtype=torch.long),
+        torch.tensor([tokens], device=model.device),
+        attention_mask=torch.ones(1, len(tokens), dtype=torch.long, device=model.device),
         max_new_tokens=max_new_tokens,
         pad_token_id=tokenizer.eos_token_id,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
@@ -66,7 +70,10 @@ def generate(
         ),
     )
     seconds = time.perf_counter() - start
-    note(f"{len(tokens)} prompt tokens and {output.shape[1] - len(tokens)} new ones in {seconds:.1f} s")
+    note(
+        f"{len(tokens)} prompt tokens and {output.shape[1] - len(tokens)} new ones in {seconds:.1f} s "
+        f"({model.device}, {str(model.dtype).removeprefix('torch.')})"
+    )
 
 
 def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:

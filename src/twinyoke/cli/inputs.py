@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
+    import torch
     from transformers import PreTrainedModel
 
 MAX_TEXT_BYTES = 256 << 20
@@ -106,9 +107,11 @@ def open_description(name: str) -> tuple[Any, Any]:
     return config, tokenizer
 
 
-def open_model(name: str) -> PreTrainedModel:
-    """With its plan, if it has one. In float32, which every CPU multiplies quickly."""
+def open_model(name: str, device: torch.device | str, dtype: torch.dtype | str) -> PreTrainedModel:
+    """With its plan, if it has one."""
     from twinyoke.models.plan import PLAN_FILE
     from twinyoke.models.storage import load, load_stock
 
-    return (load if (Path(name) / PLAN_FILE).exists() else load_stock)(name, dtype="float32")
+    model = (load if (Path(name) / PLAN_FILE).exists() else load_stock)(name, dtype=dtype)
+    model.to(device)
+    return model

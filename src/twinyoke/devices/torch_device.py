@@ -25,6 +25,18 @@ _USABLE_SHARE = 0.8
 """Of free memory, for tiles. The rest is for torch's workspaces and its allocator's rounding."""
 
 
+def usable_device(device: str | torch.device) -> torch.device:
+    """With its index, once a tensor has been there and back."""
+    import torch
+
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise ValueError(f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
+    return probe.device
+
+
 class TorchDevice:
     """A torch device whose tiles take at most `memory_bytes`; by default, 80% of what is free.
 
@@ -32,18 +44,9 @@ class TorchDevice:
     """
 
     def __init__(self, device: str | torch.device, *, memory_bytes: int | None = None) -> None:
-        import torch
-
         if memory_bytes is not None:
             check_count("memory_bytes", memory_bytes, 1, 2**62)
-        try:
-            probe = torch.zeros(1, device=device)
-            probe.cpu()
-        except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-            raise ValueError(
-                f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}"
-            ) from None
-        self._device = probe.device
+        self._device = usable_device(device)
         self._memory_bytes = memory_bytes
         self._local = threading.local()
 

@@ -1,5 +1,6 @@
 """Find the cheapest plan that keeps a model's quality. docs/convert.md describes the method."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from twinyoke.attention.heads import Full, Head, Linear, Window
 from twinyoke.planning.cost import CannotRun, price
 from twinyoke.planning.head_split import Heads, scores
+from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .families import check_predicts_tokens, head_counts, layers_of
@@ -79,15 +81,25 @@ def _widths(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: in
 
 def head_costs(model: PreTrainedModel, options: Sequence[Head], context: int) -> np.ndarray[Any, Any]:
     """Predicted seconds, as [layers, options]. A short window costs more for each score than a long one."""
-    config = model.config
-    dim = getattr(config, "head_dim", None) or config.hidden_size // head_counts(config)[0]
-    shape, host = Heads(dim, context, True, "float32"), host_of(local_machine())
-    try:
-        price(host, shape.window(1, 1))
-    except CannotRun:  # Calibrated on a CPU that has no attention kernels.
-        host = host_of(assumed_machine())
+    config, (heads, _) = model.config, head_counts(model.config)
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     widths = _widths(model, [options] * len(layers_of(model)), context)
-    return np.array([[price(host, shape.window(1, width)).seconds for width in own] for own in widths])
+
+    def costs(processor: Processor, dtype: DType, count: int) -> np.ndarray[Any, Any]:
+        shape = Heads(dim, context, True, dtype)
+        return np.array(
+            [[price(processor, shape.window(count, w)).seconds / count for w in own] for own in widths]
+        )
+
+    # Only ratios matter, so a GPU that has not been calibrated, or a CPU without kernels, borrows rates.
+    for processor in local_machine().accelerators:
+        if processor.name == str(model.device):
+            with contextlib.suppress(CannotRun):  # One launch serves a whole layer's heads.
+                return costs(processor, "bfloat16", heads)
+    try:
+        return costs(host_of(local_machine()), "float32", 1)
+    except CannotRun:
+        return costs(host_of(assumed_machine()), "float32", 1)
 
 
 def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:

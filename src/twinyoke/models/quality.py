@@ -83,7 +83,8 @@ def score(model: Any, hidden: Tensor, stretch: Stretch) -> Quality:
         if any(answer.start < place.stop and place.start < answer.stop for answer in stretch.answers):
             right[place] = (logits.argmax(1) == targets).cpu()
     if not math.isfinite(losses.sum()):
-        raise ValueError(f"the model's loss is not finite in {hidden.dtype}; its weights may be damaged")
+        cause = "try bfloat16 or float32" if hidden.dtype == torch.float16 else "its weights may be damaged"
+        raise ValueError(f"the model's loss is not finite in {hidden.dtype}; {cause}")
     found = sum(bool(right[answer].all()) for answer in stretch.answers)
     return Quality(losses[stretch.is_text], found, len(stretch.answers))
 
