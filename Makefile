@@ -1,9 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test test-avx2 lint
+.PHONY: setup run test test-avx2 lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -20,7 +21,17 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-avx2: setup
-	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest tests/kernels tests/attention tests/devices
+	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
+		tests/kernels tests/attention tests/devices
+
+# It installs nothing: PYTHON must already have a CUDA build of torch. See docs/gpu.md.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-deps$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py
+
+# What GPU images often lack, fetched here for a machine with no network.
+gpu-deps:
+	$(PYTHON) -m pip install --quiet --upgrade --no-compile --target build/gpu-deps --only-binary :all: \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 pydantic platformdirs
 
 lint: setup
 	$(BIN)/ruff check .

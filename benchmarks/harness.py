@@ -13,6 +13,7 @@ import transformers
 from twinyoke.kernels.cpu.target import host_target
 
 THREADS = 2
+HEADER = "| Work | Peer | Peer's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|"
 
 
 def start():
@@ -23,7 +24,7 @@ def start():
         f"Python {platform.python_version()}, torch {torch.__version__}, "
         f"transformers {transformers.__version__}. All figures are measured.\n"
     )
-    print("| Work | Peer | Peer's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|")
+    print(HEADER)
 
 
 def row(*cells):

@@ -1,0 +1,47 @@
+"""Cholesky in float64 from host memory to host memory, with a GPU. It calibrates first, and needs 50 GB."""
+
+import os
+import tempfile
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+import torch
+from gpu_harness import DEVICE
+from harness import check, in_turns, speed_row
+
+from twinyoke import linalg
+from twinyoke.calibration.machine import calibrate
+from twinyoke.planning import profiles
+from twinyoke.planning.threads import blas_threads
+from twinyoke.runtime import record
+
+
+def positive_definite(n):
+    g = torch.randn(n, n // 8 + 1, dtype=torch.float64, device=DEVICE)
+    a = g @ g.T / n
+    a.diagonal().add_(1 / 16)
+    return a.cpu().numpy()
+
+
+def main(n):
+    profiles.write_profile(calibrate([DEVICE]), profiles.local_profile_path())
+    profiles.local_machine.cache_clear()
+    a, x = positive_definite(n), np.random.default_rng(0).standard_normal(n)
+    ours = partial(linalg.cholesky, a, devices=[DEVICE])
+    with record() as recording:
+        u = ours()
+    check(torch.from_numpy(u.T @ (u @ x)), torch.from_numpy(a @ x), 1e-12)
+    del u
+    by_torch, seconds = in_turns(
+        [lambda: torch.linalg.cholesky(torch.from_numpy(a).to(DEVICE)).cpu(), ours], 2
+    )
+    (by_scipy,) = in_turns([partial(scipy.linalg.cholesky, a.T, lower=True, check_finite=False)], 1, False)
+    work = f"`cholesky`, n = {n:,}"
+    speed_row(work, f"SciPy on {blas_threads()} threads, once", by_scipy, seconds, 10, recording.runs[0].plan)
+    speed_row(work, "torch on the GPU, with its copies", by_torch, seconds, 1.2)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["TWINYOKE_CACHE"]:
+        main(32_000)
