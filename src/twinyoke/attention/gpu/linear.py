@@ -55,7 +55,7 @@ class LinearLaunches:
         if stored is not None:
             start = stored.get(kind)
             final = stored[kind] = self._new_states(1, len(self.heads.keepers))[0]
-        return self._sweeps(Results(strided(self.problem.out), None, logs), None, False, start, final)
+        return self._sweeps(Results(strided(self.problem.out), None, logs), Upstream(), False, start, final)
 
     def backward(self, upstream: Upstream, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
         return [
@@ -73,7 +73,7 @@ class LinearLaunches:
         return span, ceil_div(length, span)
 
     def _sweeps(
-        self, results: Results, upstream: Upstream | None, reverse: bool,
+        self, results: Results, upstream: Upstream, reverse: bool,
         start: Tensor | None = None, final: Tensor | None = None,
     ) -> Job:  # fmt: skip
         """In the sweep's order there come sources alone, then both together, then readers alone."""
@@ -102,11 +102,12 @@ class LinearLaunches:
             reads = first_reader is not None
             members = readers if reads else sources
             name: LinearKernel = (
-                "backward" if upstream else "decode" if length <= DECODE_QUERIES else "forward"
+                "backward" if upstream.g else "decode" if length <= DECODE_QUERIES else "forward"
             )
             tile = linear_tile(name, self.problem.q.dtype, self.dim, self.value_dim, self.features)
             arguments = (
-                self.given, upstream if reads or reverse else None, results if reads else None, members,
+                self.given, upstream if reads or reverse else Upstream(), results if reads else Results(),
+                members,
                 slots, *merged, *kept, len(sources), first_source or 0, first_reader or 0, length, span,
                 self.batches, self.head_count, self.queries, self.keys, self.features,
                 first_source is not None, reverse,

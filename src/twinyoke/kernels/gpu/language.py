@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -38,6 +38,12 @@ def _constants(tile: Any) -> Any:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+End: TypeAlias = None
+"""The last field of any record that holds a `Strided`. Triton 3.6 forgets the constants of an inner tuple,
+such as a stride of 1, unless a constant of the outer one follows them. Nor can it compare such a record
+with None, so one that is not needed is passed with its fields None."""
 
 
 class Strided(NamedTuple):

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..language import FLOOR, INF, LOG2_E, Strided, flat, kernel, load_rows, real_keys, store_rows
+from ..language import FLOOR, INF, LOG2_E, End, Strided, flat, kernel, load_rows, real_keys, store_rows
 from .softmax import normalise
 from .softmax_backward import Upstream
 
@@ -54,17 +54,19 @@ class Operands(NamedTuple):
     """FAVOR+'s, as [1, 2, features, dim]: rounded to q's type, and what that left over. None for elu."""
     q_scale: float
     k_scale: float
+    end: End = None
 
 
 class Results(NamedTuple):
     """Where the readers' results go. What a sweep does not give is None."""
 
-    out: Strided | None
+    out: Strided | None = None
     """Their values. (Triton's tuples keep the name `values` for themselves.)"""
-    gradient: Strided | None
+    gradient: Strided | None = None
     """At the readers' q or k."""
-    logs: Any
+    logs: Any = None
     """Forward, the log2 denominators."""
+    end: End = None
 
 
 class _Sequence(NamedTuple):
@@ -87,10 +89,9 @@ class _Chunk(NamedTuple):
 
 
 @triton.jit
-def _product(
-    a: tl.tensor, b: tl.tensor, onto: tl.tensor = None, PRECISION: tl.constexpr = "tf32x3"
-) -> tl.tensor:
+def _product(a: tl.tensor, b: tl.tensor, onto: tl.tensor = None, IN_TF32: tl.constexpr = False) -> tl.tensor:
     """Warps divide the left factor among them, but each holds all of the right. So the larger goes left."""
+    PRECISION: tl.constexpr = "tf32" if IN_TF32 else "tf32x3"
     if a.shape[0] >= b.shape[1]:
         result = tl.dot(a.to(b.dtype), b, onto, input_precision=PRECISION)
     else:
@@ -103,9 +104,9 @@ def _product(
 def _feature_product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Features need float32's range, so TF32, which has that and float16's digits, stands in for float16."""
     if tl.float16 == DTYPE:
-        result = _product(a, b.to(tl.float32), onto, "tf32")
+        result = _product(a, b.to(tl.float32), onto, IN_TF32=True)
     else:
-        result = _product(a, b.to(DTYPE), onto, "tf32x3")
+        result = _product(a, b.to(DTYPE), onto)
     return result
 
 
@@ -167,7 +168,7 @@ def _load_chunk(
         lowered = tl.where(live, 0.0, INF)
     else:
         x = load_rows(given.q, at.batch, at.head, tokens, live, TILE.dim)
-        if upstream is None:
+        if upstream.g is None:
             payload, lowered = x, tl.where(live, 0.0, INF)  # The payload goes unused.
         else:
             payload = load_rows(upstream.g, at.batch, at.head, tokens, live, TILE.value_dim)
@@ -244,9 +245,10 @@ def sweep(
 
     `earlier` and `final` are [slots, batches, states, ...]. Segment s starts from the sum of the first
     merged + s * merged_step slots of `earlier`, and leaves its state in slot s - first_kept of `final`,
-    unless that is negative. `upstream` is None in the forward pass, and `results` if nothing reads.
+    unless that is negative.
     """
     DTYPE: tl.constexpr = given.q.data.dtype.element_ty
+    HAS_READERS: tl.constexpr = results.out is not None or results.gradient is not None
     segments = tl.cdiv(length, span)
     segment, unit = tl.program_id(0) % segments, tl.program_id(0) // segments
     batch, member = unit % batches, members + unit // batches * _MEMBER_FIELDS
@@ -270,7 +272,7 @@ def sweep(
     place, end = segment * span, tl.minimum((segment + 1) * span, length)
     while place < end:
         count = tl.minimum(end - place, TILE.tokens)
-        if results is not None:
+        if HAS_READERS:
             readers = _load_chunk(
                 given, upstream, at, first_reader + place + rows, rows < count, REVERSED, REVERSED, TILE
             )
@@ -287,7 +289,7 @@ def sweep(
                 fitting = _fitting(logs, offsets, count, 1)
             count = fitting
             b = tl.where(rows[:, None] < count, tl.exp2(logs - offsets[None, :]), 0.0)
-            if results is not None:
+            if HAS_READERS:
                 _read(
                     given,
                     results,

@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..language import FLOOR, INF, LOG2_E, Strided, flat, kernel, load_rows, product, real_keys, store_rows
+from ..language import (
+    FLOOR,
+    INF,
+    LOG2_E,
+    End,
+    Strided,
+    flat,
+    kernel,
+    load_rows,
+    product,
+    real_keys,
+    store_rows,
+)
 from .bands import Reach, Walk, block_of, limits, load_reach, plan_walk, sees
 
 
@@ -23,6 +35,7 @@ class Operands(NamedTuple):
     """What `find_extents` made of the mask, or None."""
     scale: float
     softcap: float | None
+    end: End = None
 
 
 class QueryTile(NamedTuple):

@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..language import INF, Strided, flat, kernel, load_rows, product, real_keys, store_rows
+from ..language import INF, End, Strided, flat, kernel, load_rows, product, real_keys, store_rows
 from .bands import limits, load_reach, sees
 from .softmax import Operands, locate, locate_queries, log2_scores, query_tile, score_block
 
 
 class Upstream(NamedTuple):
-    g: Strided
-    logs: Any
+    """What a backward pass starts from. A forward sweep of linear heads gets an empty one."""
+
+    g: Any = None
+    """Strided."""
+    logs: Any = None
     """The log2 denominators, as contiguous [batch, heads, queries]."""
-    dots: Any
+    dots: Any = None
     """d, likewise."""
+    end: End = None
 
 
 @kernel
