@@ -3,6 +3,7 @@
 A step that fails does not stop the others, since time on a GPU is scarce. The exit status reports it.
 """
 
+import contextlib
 import importlib.util
 import os
 import signal
@@ -11,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-SECONDS = 465
+SECONDS = 460
 TEST_SECONDS = 220
 BENCHMARKS = ["gpu_attention.py", "gpu_models.py", "gpu_cholesky.py", "gpu_tiles.py"]
 NEEDED = ["torch", "triton", "transformers", "pydantic", "platformdirs", "pytest", "xdist", "hypothesis"]
@@ -20,14 +21,20 @@ FOLDER = Path(__file__).parent
 
 def run(arguments, seconds, **options):
     """What went wrong, if anything."""
+    if seconds <= 0:
+        return "was left no time"
     with subprocess.Popen([sys.executable, *arguments], start_new_session=True, **options) as process:
         try:
-            return "failed" if process.wait(max(seconds, 0)) else None
+            return "failed" if process.wait(seconds) else None
         except subprocess.TimeoutExpired:
             return "ran out of time"
         finally:
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGINT)  # pytest then reports the failures so far.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(8)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def main():

@@ -83,6 +83,7 @@ def cases():
     yield "other", ([Linear("elu")], torch.bfloat16, 64), {}
     for dtype, dim in itertools.product((torch.bfloat16, torch.float32), tiles.SOFTMAX["wide"][2]):
         yield "softmax", (softmax, dtype, dim), {}
+        yield "softmax", (softmax, dtype, dim), {"options": False}  # Its loads are pipelined deeper.
     for dtype in tiles.DTYPES:
         yield "small linear", ([Linear()], dtype, tiles.SMALL_LINEAR), {}
         for dim, features in tiles.LARGE_LINEAR[dtype]:

@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -148,6 +149,13 @@ def test_sizes_past_the_kernels_take_the_portable_path(kind, dim, cause, triton,
     assert cause in triton[0] and not jobs
 
 
+def test_favor_takes_the_portable_path_where_it_does_not_compile(triton, jobs, monkeypatch):
+    monkeypatch.setattr(target, "compiles_favor", lambda device: False)
+    for kind in (Linear(), Linear("elu")):
+        attend(*qkv(9), kind)
+    assert len(triton) == len(jobs) == 1 and "does not compile" in triton[0]
+
+
 def test_a_gpu_with_little_shared_memory_takes_only_small_linear_heads():
     assert tiles.why_no_linear_tile(torch.bfloat16, 64, 64, 99 << 10) is None
     assert "64 with 64 features" in tiles.why_no_linear_tile(torch.bfloat16, 64, 65, 99 << 10)
@@ -167,6 +175,17 @@ def test_without_triton_the_portable_path_says_so_once():
             assert attend(x, x, x, [Window(4), Linear()]).allclose(x)
     """)
     assert done.stderr.count("portable path, because Triton is not installed") == 1
+
+
+def test_a_triton_that_cannot_build_its_driver_is_a_reason_for_the_portable_path(monkeypatch):
+    import triton
+
+    failure = RuntimeError("Failed to find C compiler.\nSet CC.")
+    monkeypatch.setattr(triton.runtime, "driver", Mock(**{"active.get_current_target.side_effect": failure}))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Mock(major=9))
+    monkeypatch.setattr(target, "DEVICE_TYPE", "cuda")
+    monkeypatch.setattr(target, "_why_no_driver", target._why_no_driver.__wrapped__)
+    assert target.why_no_kernels(torch.device("cuda")).endswith("headers (Failed to find C compiler.)")
 
 
 @pytest.fixture
@@ -201,12 +220,21 @@ def test_sdpa_runs_what_it_can(queries, heads, options, taken, sdpa_calls):
     assert len(sdpa_calls) == taken and out.transpose(1, 2).is_contiguous()
 
 
-def test_sdpa_fills_a_cache_and_has_first_and_second_derivatives(sdpa_calls):
-    inputs = [x.requires_grad_() for x in qkv(40, dim=64)]
+def test_sdpa_is_given_no_unaligned_view(sdpa_calls):
+    q, k, v = qkv(40, dim=64, dtype=torch.bfloat16)
+    k = F.pad(k, (1, 7))[..., 1:65]
+    assert_near(attend(q, k, v, Full()), attend_reference(q, k, v, Full()))
+    assert not sdpa_calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_sdpa_fills_a_cache_and_has_first_and_second_derivatives(sdpa_calls, dtype):
+    inputs = [x.requires_grad_() for x in qkv(40, dim=64, dtype=dtype)]
     memory = Memory(routes_of([Full()] * 2, 2))
     ours = gradients(lambda *x: memory.attend(*x, None, 0.125, None), inputs)
     assert_all_near(ours, gradients(lambda *x: attend_reference(*x, Full()), inputs))
-    assert_near(*(second_derivative(f, inputs[0], Full()) for f in (attend, attend_reference)), 1e-4)
+    # As both q and k, a larger x would attend almost wholly to itself.
+    assert_near(*(second_derivative(f, inputs[0] / 2, Full()) for f in (attend, attend_reference)))
     assert len(sdpa_calls) == 2
 
 
@@ -250,6 +278,14 @@ def test_a_cuda_graph_captures_both_passes():
         old.detach().copy_(new.detach())
     graph.replay()
     assert all(map(torch.equal, captured, expected))
+
+
+@needs_cuda
+def test_torch_compile_records_a_graph_of_heads_that_it_has_not_met():
+    heads, tensors = [Window(77), Linear(seed=77)], qkv(300, dim=64, dtype=torch.bfloat16)
+    compiled = torch.compile(lambda *x: attend(*x, heads) * 2, mode="reduce-overhead")
+    for _ in range(3):
+        assert_near(compiled(*tensors), attend_reference(*tensors, heads) * 2)
 
 
 @needs_cuda

@@ -28,21 +28,24 @@ def check(q, k, v, heads, **options):
         assert_near(out[:, head], expected[:, head])
 
 
-def check_gradients(q, k, v, heads, *, causal=True, scale=None, key_mask=None, softcap=None, tolerance=None):
-    """The three are judged together, since those at q and k are exactly 0 where a query sees one key."""
+def both_gradients(q, k, v, heads, *, causal=True, scale=None, key_mask=None, softcap=None):
+    """Ours and the reference's: the output, then the gradients at q, k and v."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     ours, exact = (
         [x.detach().to(dtype).requires_grad_() for x in (q, k, v)] for dtype in (q.dtype, torch.float64)
     )
     out = attend_checked(*ours, per_head(heads, q.shape[1]), causal, scale, key_mask, softcap)
     expected = attend_reference(*exact, heads, causal=causal, scale=scale, key_mask=key_mask, softcap=softcap)
-    assert_near(out, expected, tolerance)
-    upstream = torch.randn_like(out)
-    found, wanted = (
-        torch.autograd.grad(out, ours, upstream),
-        torch.autograd.grad(expected, exact, upstream.double()),
+    g = torch.randn_like(out)
+    return (out, *torch.autograd.grad(out, ours, g)), (
+        expected,
+        *torch.autograd.grad(expected, exact, g.double()),
     )
-    assert_near(*(torch.cat([x.flatten() for x in own]) for own in (found, wanted)), tolerance)
+
+
+def check_gradients(*problem, tolerance=None, **options):
+    for found, wanted in zip(*both_gradients(*problem, **options), strict=True):
+        assert_near(found, wanted, tolerance)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -165,8 +168,10 @@ def test_random_problems(data):
 @settings(max_examples=6 if torch.cuda.is_available() else 40)
 @given(st.data())
 def test_gradients_of_random_problems(data):
+    """The three are judged together, since those at q and k are exactly 0 where each query sees one key."""
     tensors, heads, options = random_problem(data)
-    check_gradients(*tensors, heads, **options)
+    both = both_gradients(*tensors, heads, **options)
+    assert_near(*(torch.cat([x.flatten() for x in own[1:]]) for own in both))
 
 
 @pytest.mark.parametrize("queries", [1, 37])
@@ -220,6 +225,15 @@ def test_gradients_at_each_head_size(dim, value_dim):
     check_gradients(
         *qkv(70, batch=1, heads=len(heads), dim=dim, value_dim=value_dim, dtype=torch.bfloat16), heads
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
+@pytest.mark.parametrize("kind", [Linear(), Linear("elu")], ids=str)
+@pytest.mark.parametrize("causal", [True, False])
+def test_each_linear_gradient_when_values_share_a_mean(dtype, kind, causal):
+    q, k, v = qkv(32, 2000, batch=1, heads=1, dtype=dtype)
+    for found, wanted in zip(*both_gradients(q, k, v + 1, kind, causal=causal), strict=True):
+        assert_near(found, wanted)
 
 
 def test_gradients_with_a_softcap():

@@ -12,7 +12,7 @@ from twinyoke.attention import Full, portable
 from twinyoke.cli import hardware, inputs
 from twinyoke.devices import torch_device
 from twinyoke.kernels.gpu import target
-from twinyoke.models import apply, conversion, load, save
+from twinyoke.models import apply, conversion, load, save, storage
 
 
 @pytest.fixture
@@ -76,6 +76,21 @@ def test_converting_in_16_bits_saves_the_weights_unrounded(twinyoke):
         saved[name].dtype == torch.float32 and torch.equal(saved[name], x) for name, x in original.items()
     )
     assert "(cpu, float16)" in twinyoke("generate fast --prompt The --max-new-tokens 3 --dtype float16")[2]
+
+
+def test_weights_that_were_not_rounded_are_not_read_again(twinyoke, monkeypatch):
+    monkeypatch.setattr(storage, "load_stock", Mock(wraps=storage.load_stock))
+    assert twinyoke("convert stock --out fast --context 256 --dtype bfloat16")[0] == 0
+    assert storage.load_stock.call_count == 1
+
+
+@pytest.mark.parametrize("temperature", ["0", "1"])
+def test_an_overflow_in_float16_is_named(twinyoke, temperature):
+    model = tiny_model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    model.save_pretrained("stock")
+    status, _, err = twinyoke("generate stock --prompt The --dtype float16 --temperature", temperature)
+    assert status == 1 and "try bfloat16" in err
 
 
 @pytest.mark.gpu

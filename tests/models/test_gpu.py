@@ -1,5 +1,7 @@
 """Converted models on the GPU kernels."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from support import assert_near, needs_cuda
@@ -63,12 +65,28 @@ def test_training_takes_the_kernels(plan, use_cache, triton, monkeypatch):
     triton.clear()
 
 
-@needs_cuda
 @torch.no_grad()
-def test_a_cuda_graph_captures_a_forward_pass():
-    model, tokens, graph = apply(tiny_model(), PLAN), random_tokens(2, 300), torch.cuda.CUDAGraph()
-    expected = model(tokens).logits
+def test_no_value_is_read_while_a_graph_is_captured(monkeypatch):
+    model, batch = apply(tiny_model(), PLAN), padded_batch(20)
+    calls = [batch, {"input_ids": batch["input_ids"], "use_cache": False}]
+    expected = [model(**call).logits for call in calls]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with monkeypatch.context() as patch:
+        for owner, name in [(torch.Tensor, "__bool__"), (torch.Tensor, "item"), (torch, "equal")]:
+            patch.setattr(owner, name, Mock(side_effect=AssertionError("a value was read")))
+        found = [model(**call).logits for call in calls]
+    assert all(map(torch.equal, found, expected))
+
+
+@needs_cuda
+@pytest.mark.parametrize("use_cache", [True, False])
+@torch.no_grad()
+def test_a_cuda_graph_captures_a_forward_pass(use_cache):
+    model = apply(tiny_model(num_key_value_heads=4), [Full(), Window(8), Full(), Linear()])
+    batch, graph = padded_batch(300), torch.cuda.CUDAGraph()
+    expected = model(**batch, use_cache=use_cache).logits
     with torch.cuda.graph(graph):
-        logits = model(tokens).logits
+        logits = model(**batch, use_cache=use_cache).logits
     graph.replay()
     assert_near(logits, expected)

@@ -10,7 +10,7 @@ from twinyoke.kernels.gpu.attention import tiles
 
 from . import gradients, native, portable, sdpa
 from .features import feature_count
-from .heads import Linear
+from .heads import Head, Linear
 from .problem import Problem
 
 
@@ -27,6 +27,10 @@ def _is_differentiated(problem: Problem) -> bool:
 
 def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _is_favor(kind: Head) -> bool:
+    return isinstance(kind, Linear) and kind.feature_map == "favor"
 
 
 def _is_for_cpu_kernels(device: torch.device) -> bool:
@@ -60,6 +64,12 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
         reason := tiles.why_no_linear_tile(q.dtype, dim, max(features), target.shared_bytes(q.device))
     ):
         return reason
+    if (
+        features
+        and not target.compiles_favor(q.device)
+        and any(_is_favor(route.kind) for route in problem.routes)
+    ):
+        return "the kernel for 'favor' features does not compile for this GPU"
     if _is_differentiated(problem):
         if _is_transformed():
             return "the kernels' gradients do not serve torch.func or forward mode"

@@ -29,9 +29,9 @@ class _Store:
         kv_heads = sorted({route.kv_head for route in routes})
         self.routes = tuple(route._replace(kv_head=kv_heads.index(route.kv_head)) for route in routes)
         consecutive = kv_heads[-1] - kv_heads[0] + 1 == len(kv_heads)
-        self.kv_heads = (
-            slice(kv_heads[0], kv_heads[-1] + 1) if consecutive else torch.tensor(kv_heads, device=k.device)
-        )
+        self.kv_heads: slice | Tensor = slice(kv_heads[0], kv_heads[-1] + 1)
+        if not consecutive:  # Made on the device, since an upload would wait for it.
+            self.kv_heads = torch.stack([k.new_full((), head, dtype=torch.long) for head in kv_heads])
         self.behind, self.sinks = behind, sinks
         self.k, self.v = (x.new_empty(x.shape[0], len(kv_heads), 0, x.shape[3]) for x in (k, v))
         self.mask: Tensor | None = None

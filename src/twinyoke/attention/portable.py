@@ -36,7 +36,8 @@ def run(problem: Problem) -> None:
     precision = torch.promote_types(problem.q.dtype, torch.float32)
     kinds = [route.kind for route in problem.routes]
     device = problem.q.device.type
-    can_autocast = torch.amp.is_autocast_available(device)
+    # torch 2.11 cannot trace the question.
+    can_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
     with torch.autocast(device, enabled=False) if can_autocast else nullcontext():
         for kind in [kind for number, kind in enumerate(kinds) if kind not in kinds[:number]]:
             heads = [route.head for route in problem.routes if route.kind == kind]

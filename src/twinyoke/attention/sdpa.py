@@ -34,8 +34,14 @@ def can_run(problem: Problem) -> bool:
         and (queries == keys or not problem.causal)
         and all(isinstance(route.kind, Full) for route in problem.routes)
         and problem.is_whole
+        and all(map(_is_aligned, (problem.q, problem.k, problem.v)))
         and _is_fused(problem)
     )
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Its kernels load 16 bytes at a time, and its own checks do not look at views."""
+    return all(offset * x.itemsize % 16 == 0 for offset in (x.storage_offset(), *x.stride()[:3]))
 
 
 def _is_fused(problem: Problem) -> bool:
@@ -68,7 +74,12 @@ def run(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
     with torch.autocast(q.device.type, enabled=False):
         out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=problem.causal, scale=problem.scale, enable_gqa=q.shape[1] != k.shape[1]
+            _gate(q),
+            _gate(k),
+            _gate(v),
+            is_causal=problem.causal,
+            scale=problem.scale,
+            enable_gqa=q.shape[1] != k.shape[1],
         )
     if out.requires_grad:
         out = _TwiceDifferentiable.apply(out, q, k, v, problem.causal, problem.scale)  # type: ignore[no-untyped-call]
@@ -78,8 +89,16 @@ def run(problem: Problem) -> None:
         problem.out.copy_(out)
 
 
+def _gate(x: Tensor) -> Tensor:
+    """Under `create_graph=True`, it drops the gradient from SDPA, which has no derivative itself."""
+    if x.requires_grad and torch.is_grad_enabled():
+        x = x.view_as(x)
+        x.register_hook(lambda g: torch.zeros_like(g) if torch.is_grad_enabled() else None)
+    return x
+
+
 class _TwiceDifferentiable(torch.autograd.Function):
-    """Passes SDPA's output through, and bypasses its backward pass under `create_graph=True`."""
+    """Passes SDPA's output through, and supplies the gradients that `_gate` drops."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
@@ -93,4 +112,4 @@ class _TwiceDifferentiable(torch.autograd.Function):
             return g, None, None, None, None, None
         q, k, v = ctx.saved_tensors
         problem = problem_of(q, k, v, encode([Full()] * q.shape[1]), *ctx.settings)
-        return None, *differentiable_gradients(problem, g), None, None
+        return g, *differentiable_gradients(problem, g), None, None

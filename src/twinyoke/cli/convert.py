@@ -61,7 +61,8 @@ def convert(
         before, after = before_and_after(model, tokenizer, unseen, progress)
     report = {"model": name, "text": str(text or "pydoc_data"), "out": str(out)}
     report |= build_report(model, context, before, after)
-    if hardware.dtype.itemsize < 4:  # Loading may have rounded the weights, and they are saved unchanged.
+    # Weights are saved unchanged, so those that loading has rounded are read again.
+    if hardware.dtype.itemsize < 4 and not storage.is_stored_in(name, hardware.dtype):
         del model
         model = open_model(name, "cpu", "float32")
         install(model, plan)

@@ -41,6 +41,7 @@ def generate(
     from transformers import TextStreamer
 
     from twinyoke.models.integration import plan_of
+    from twinyoke.models.quality import not_finite
 
     config, tokenizer = open_description(name)
     hardware = choose_hardware(device, dtype, config)
@@ -56,11 +57,17 @@ def generate(
     elif plan.conversion and len(tokens) > plan.conversion.context:
         note(f"The prompt is longer than the {plan.conversion.context} tokens at which the plan was checked.")
 
+    def refuse_overflow(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not scores.max().isfinite():
+            raise not_finite("output", model.dtype)
+        return scores
+
     start = time.perf_counter()
     output = model.generate(
         torch.tensor([tokens], device=model.device),
         attention_mask=torch.ones(1, len(tokens), dtype=torch.long, device=model.device),
         max_new_tokens=max_new_tokens,
+        logits_processor=[refuse_overflow],
         pad_token_id=tokenizer.eos_token_id,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **(

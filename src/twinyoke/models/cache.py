@@ -46,7 +46,7 @@ class PlannedLayer(CacheLayerMixin):
     ) -> Tensor:
         """`mask` covers the past and the new tokens."""
         past = self.memory.tokens
-        if self._checks_mask and mask is not None:
+        if self._checks_mask and mask is not None and past:
             known = torch.ones_like(mask[:, :past])
             if self._mask is not None and len(self._mask) == len(mask):
                 known[:, : self._mask.shape[1]] = self._mask

@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
 from twinyoke.attention.heads import Full, Head, Route, Window, per_head, routes_of
+from twinyoke.kernels.gpu.target import is_capturing
 
 from .cache import PlannedLayer, claim_layer
 from .families import family_of, head_counts, layers_of
@@ -159,14 +160,15 @@ def _key_mask(
         "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
         "packed sequences, custom mask functions and static caches are not supported"
     )
-    if kwargs.get("use_vmap") or not (allow_is_causal_skip or torch.compiler.is_compiling()):
+    tracing = torch.compiler.is_compiling() or is_capturing()
+    if kwargs.get("use_vmap") or not (allow_is_causal_skip or tracing):
         raise ValueError(refusal)
     if not allow_is_causal_skip:
         # While tracing, transformers must assume packing. There is none if each token sees the one before.
         rows = torch.arange(kwargs["batch_size"], device=kwargs["device"])[:, None]
         later = torch.arange(1, kwargs["q_length"], device=kwargs["device"])[None]
         torch._assert_async(kwargs["mask_function"](rows, 0, later, later - 1).all(), refusal)
-    if attention_mask is None or (not torch.compiler.is_compiling() and attention_mask.all()):
+    if attention_mask is None or (not tracing and attention_mask.all()):
         return None
     return attention_mask
 

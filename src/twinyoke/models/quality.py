@@ -73,6 +73,11 @@ def predictions(model: Any, hidden: Tensor, stretch: Stretch) -> Iterator[tuple[
         yield logits, stretch.tokens[place].to(logits.device), place
 
 
+def not_finite(what: str, dtype: torch.dtype) -> ValueError:
+    cause = "try bfloat16 or float32" if dtype == torch.float16 else "its weights may be damaged"
+    return ValueError(f"the model's {what} is not finite in {dtype}; {cause}")
+
+
 @torch.no_grad()
 def score(model: Any, hidden: Tensor, stretch: Stretch) -> Quality:
     """A key counts as found if greedy decoding would give all its tokens."""
@@ -83,8 +88,7 @@ def score(model: Any, hidden: Tensor, stretch: Stretch) -> Quality:
         if any(answer.start < place.stop and place.start < answer.stop for answer in stretch.answers):
             right[place] = (logits.argmax(1) == targets).cpu()
     if not math.isfinite(losses.sum()):
-        cause = "try bfloat16 or float32" if hidden.dtype == torch.float16 else "its weights may be damaged"
-        raise ValueError(f"the model's loss is not finite in {hidden.dtype}; {cause}")
+        raise not_finite("loss", hidden.dtype)
     found = sum(bool(right[answer].all()) for answer in stretch.answers)
     return Quality(losses[stretch.is_text], found, len(stretch.answers))
 

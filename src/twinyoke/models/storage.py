@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
 
 from twinyoke.files import temporary_sibling
 
@@ -107,6 +108,15 @@ def load_stock(name: str, **options: Any) -> PreTrainedModel:
             f"another shape, such as {min(unusable)}"
         )
     return cast(PreTrainedModel, model)
+
+
+def is_stored_in(name: str, dtype: torch.dtype) -> bool:
+    """Whether a model that has been loaded has all its weights in this 16-bit `dtype` on disk."""
+    found = set()
+    for path in Path(str(cached_file(name, "config.json"))).parent.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return {own for own in found if "F" in own} == {"BF16" if dtype == torch.bfloat16 else "F16"}
 
 
 def narrow_exactly(model: torch.nn.Module, dtype: torch.dtype) -> None:

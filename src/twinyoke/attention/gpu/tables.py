@@ -6,6 +6,7 @@ Each is uploaded on first use, and never freed: a CUDA graph that captured a cal
 import functools
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from twinyoke.kernels.gpu.attention.bands import Band
 from twinyoke.kernels.gpu.attention.linear import Member
 from twinyoke.kernels.gpu.attention.tiles import NARROW
+from twinyoke.kernels.gpu.target import is_capturing
 
 from ..features import directions
 from ..heads import Linear, Route, by_kind, reach
@@ -48,9 +50,12 @@ class Layout(NamedTuple):
 
 
 def _upload(values: torch.Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         raise RuntimeError("call attend once with these heads before capturing it in a CUDA graph")
-    return values.to(device)  # This waits, so any stream may read the result.
+    # It waits, so any stream may read the result. torch.compile's CUDA graphs warm up with this thread's
+    # allocations sent to a pool of their own, in which nothing may outlive the call.
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(lambda: values.to(device)).result()
 
 
 def _table(rows: Sequence[object], device: torch.device) -> Tensor:

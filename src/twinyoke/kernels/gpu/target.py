@@ -1,5 +1,6 @@
-"""Which devices the kernels run on. torch.compile traces these functions."""
+"""Which devices the kernels run on. torch.compile traces those that choose a path."""
 
+import functools
 import importlib.util
 from typing import Any
 
@@ -23,7 +24,30 @@ def why_no_kernels(device: torch.device) -> str | None:
         return "there are no kernels for AMD GPUs"
     if device.type == "cuda" and torch.cuda.get_device_properties(device).major < OLDEST_GENERATION:
         return f"the kernels need a GPU of compute capability {OLDEST_GENERATION}.0 or later"
+    return _why_no_driver() if device.type == "cuda" and not torch.compiler.is_compiling() else None
+
+
+@functools.cache
+def _why_no_driver() -> str | None:
+    """Triton builds its link to CUDA on first use, and slim images lack what that takes."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It raises every class, from AssertionError to CalledProcessError.
+        cause = str(error).strip().partition("\n")[0]
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({cause})"
     return None
+
+
+def compiles_favor(device: torch.device) -> bool:
+    """Triton's compiler fails on that kernel for the GPUs that have tensor memory, such as the B200."""
+    return device.type != "cuda" or torch.cuda.get_device_properties(device).major not in (10, 11)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, so that no value can be read or uploaded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def multiprocessors(device: torch.device) -> int:

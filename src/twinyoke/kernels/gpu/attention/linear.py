@@ -144,7 +144,7 @@ def _input_gradient(
     if given.directions is None:
         result = slopes / (1 + tl.maximum(x.to(tl.float32), 0.0))
     else:
-        result = _product(slopes, _load_directions(given, at, 0, TILE))
+        result = _feature_product(slopes, _load_directions(given, at, 0, TILE), None, x.dtype)
         if IS_KEY:
             result = (result - given.k_scale * tl.sum(slopes, 1)[:, None] * x.to(tl.float32)) * given.k_scale
         else:
@@ -224,12 +224,22 @@ def _read(
             tl.store(results.logs + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), log, live)
         store_rows(results.out, at.batch, at.head, readers.tokens, live, values)
     if results.gradient is not None:
-        slopes = _feature_product(readers.payload, sums, readers.weight[:, None] * totals[None, :], DTYPE)
+        # For a query, S g and w z nearly cancel where values share a mean, and 16 bits would lose the rest.
+        CANCELS: tl.constexpr = not REVERSED and tl.float32 != DTYPE
+        slopes = readers.weight[:, None] * totals[None, :]
+        if CANCELS:
+            coarse = sums.to(tl.bfloat16).to(tl.float32)
+            slopes = _feature_product(readers.payload, coarse, slopes, DTYPE)
+            sums -= coarse
+        slopes = _feature_product(readers.payload, sums, slopes, DTYPE)
         if b is not None:
             weights = readers.weight[:, None] * sources.weight[None, :]
             matches = tl.where(seen, _product(readers.payload, tl.trans(sources.payload), weights), 0.0)
             slopes = _feature_product(matches, b, slopes, DTYPE)
-        gradient = _input_gradient(given, readers.inputs, a * slopes, at, REVERSED, TILE)
+        slopes *= a
+        if CANCELS:  # A query's slopes sum to 0. What is left is the error in w, from the rounded output.
+            slopes -= tl.sum(slopes, 1)[:, None] * a * totals[None, :]
+        gradient = _input_gradient(given, readers.inputs, slopes, at, REVERSED, TILE)
         store_rows(results.gradient, at.batch, at.head, readers.tokens, live, gradient)
 
 
