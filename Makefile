@@ -4,7 +4,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test test-avx2 lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-old-triton lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -23,6 +23,11 @@ test: setup
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
 		tests/kernels tests/attention tests/devices
+
+# The oldest Triton supported, which comes with torch 2.11, accepts less than later ones.
+test-old-triton: setup
+	test -d build/old-triton || $(BIN)/python -m pip install --quiet --no-deps --target build/old-triton triton==3.6.0
+	PYTHONPATH=$(CURDIR)/build/old-triton $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
 
 # It installs nothing: PYTHON must already have a CUDA build of torch. See docs/gpu.md.
 gpu-check:

@@ -10,7 +10,7 @@ from twinyoke.kernels.gpu.attention import tiles
 
 from . import gradients, native, portable, sdpa
 from .features import feature_count
-from .heads import Head, Linear
+from .heads import Linear
 from .problem import Problem
 
 
@@ -27,10 +27,6 @@ def _is_differentiated(problem: Problem) -> bool:
 
 def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def _is_favor(kind: Head) -> bool:
-    return isinstance(kind, Linear) and kind.feature_map == "favor"
 
 
 def _is_for_cpu_kernels(device: torch.device) -> bool:
@@ -50,6 +46,14 @@ def _why_no_cpu_kernels(problem: Problem) -> str | None:
     return None
 
 
+def _why_no_linear_kernel(kinds: list[Linear], q: Tensor, largest_dim: int) -> str | None:
+    if not target.compiles_favor(q.device) and any(kind.feature_map == "favor" for kind in kinds):
+        return "the kernel for 'favor' features does not compile for this GPU"
+    dim = q.shape[3]
+    features = max([feature_count(kind, dim) for kind in kinds])
+    return tiles.why_no_linear_tile(q.dtype, largest_dim, features, target.shared_bytes(q.device))
+
+
 def _why_no_gpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
     if reason := target.why_no_kernels(q.device):
@@ -59,21 +63,13 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     dim = max(q.shape[3], v.shape[3])
     if dim > tiles.MAX_DIM:
         return f"the kernels take head sizes up to {tiles.MAX_DIM}"
-    features = [feature_count(kind, q.shape[3]) for _, _, kind in problem.routes if isinstance(kind, Linear)]
-    if features and (
-        reason := tiles.why_no_linear_tile(q.dtype, dim, max(features), target.shared_bytes(q.device))
-    ):
+    linear = [route.kind for route in problem.routes if isinstance(route.kind, Linear)]
+    if linear and (reason := _why_no_linear_kernel(linear, q, dim)):
         return reason
-    if (
-        features
-        and not target.compiles_favor(q.device)
-        and any(_is_favor(route.kind) for route in problem.routes)
-    ):
-        return "the kernel for 'favor' features does not compile for this GPU"
     if _is_differentiated(problem):
         if _is_transformed():
             return "the kernels' gradients do not serve torch.func or forward mode"
-        if not problem.is_whole or (features and problem.states is not None):
+        if not problem.is_whole or (linear and problem.states is not None):
             return "gradients must flow through a cache (for training, pass use_cache=False)"
     return None
 
