@@ -77,13 +77,10 @@ def test_a_transfer_runs_while_a_product_does():
         if kind == "compute":
             computing.set()
             assert moved.wait(20)
-        elif kind == "upload" and device.uploads == 10:
-            assert computing.wait(20)
+        elif kind == "upload" and computing.wait(0.3):  # Not for ever: the product may need a later upload.
             moved.set()
 
-    # Uploads are in order of urgency, so the first product's are among the first ten.
-    device = Counting(before)
-    run([device])
+    run([Counting(before)])
     assert moved.is_set()
 
 
