@@ -220,6 +220,14 @@ def test_sdpa_runs_what_it_can(queries, heads, options, taken, sdpa_calls):
     assert len(sdpa_calls) == taken and out.transpose(1, 2).is_contiguous()
 
 
+def test_without_triton_full_heads_take_sdpa_and_say_why(sdpa_calls, monkeypatch, caplog):
+    monkeypatch.setattr(target, "HAS_TRITON", False)
+    sdpa._announce.cache_clear()
+    with caplog.at_level(logging.INFO, "twinyoke"):
+        attend(*qkv(40, dim=64, dtype=torch.bfloat16), Full())
+    assert sdpa_calls and "run on SDPA, because Triton is not installed" in caplog.text
+
+
 def test_sdpa_is_given_no_unaligned_view(sdpa_calls):
     q, k, v = qkv(40, dim=64, dtype=torch.bfloat16)
     k = F.pad(k, (1, 7))[..., 1:65]

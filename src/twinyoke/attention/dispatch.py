@@ -87,12 +87,7 @@ def solve(problem: Problem) -> None:
         return
     on_cpu = _is_for_cpu_kernels(problem.q.device)
     reason = _why_no_cpu_kernels(problem) if on_cpu else _why_no_gpu_kernels(problem)
-    if (
-        not on_cpu
-        and not _is_transformed()
-        and sdpa.can_run(problem)
-        and (reason or sdpa.should_run(problem))
-    ):
+    if not on_cpu and not _is_transformed() and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
         sdpa.run(problem)
     elif reason:
         portable.announce(reason)

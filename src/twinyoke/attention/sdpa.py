@@ -53,7 +53,11 @@ def _is_fused(problem: Problem) -> bool:
     return cuda.can_use_flash_attention(parameters) or cuda.can_use_efficient_attention(parameters)
 
 
-def should_run(problem: Problem) -> bool:
+def should_run(problem: Problem, why_no_kernels: str | None) -> bool:
+    if why_no_kernels:
+        _announce(True, why_no_kernels)
+        return True
+
     from twinyoke.planning.head_split import Heads, sdpa_is_faster
     from twinyoke.planning.profiles import local_machine
 
