@@ -1,0 +1,1 @@
+"""Fuse matrix products with the vector work around them."""
