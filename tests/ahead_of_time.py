@@ -11,12 +11,14 @@ import subprocess
 import sys
 import tempfile
 
+import fusing
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.api import attend_checked
+from twinyoke.fused import fuse
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
 
@@ -90,6 +92,22 @@ def cases():
             yield "large linear", ([Linear(features=features)], dtype, dim), {}
 
 
+def every_op(x, bits, mask):
+    bits = ((~bits << 1 >> 2) ^ bits | 3) & -bits.abs()
+    y = torch.where(mask & (x != 0) | ~(x <= 1), x.exp().log1p().sqrt().log(), x.tanh().erf().expm1().sigmoid())
+    y = y.round() + y.floor().maximum(y.ceil()).minimum(-y) / bits - y.amax(-1, keepdim=True)
+    return y.half(), y.to(torch.int8), y > 0, y.sum(-1)
+
+
+def fused_cases():
+    for function, dtype in itertools.product(fusing.PATTERNS, (torch.bfloat16, torch.float32)):
+        yield function, fusing.arguments(function, (2, 256), 64, 512, dtype)
+    for rows in (1, 77, 4096):
+        yield fusing.leaky, fusing.arguments(fusing.leaky, (rows,), 64, 512, torch.bfloat16)
+    yield fusing.attention, fusing.arguments(fusing.attention, (2, 256), 256, 512)
+    yield every_op, (torch.ones(9, 40), torch.ones(40, dtype=torch.uint8), torch.ones(9, 1, dtype=torch.bool))
+
+
 def main(capability):
     seen = set()
 
@@ -102,6 +120,10 @@ def main(capability):
     for number, (group, arguments, options) in enumerate(cases()):
         case = {"case": number, "group": group, "dtype": str(arguments[1])}
         call(*arguments, **options)
+    target.shared_bytes = lambda device: (227 if capability == 90 else 99) << 10
+    for function, arguments in fused_cases():
+        case = {"case": function.__name__, "group": "fused", "dtype": str(arguments[0].dtype)}
+        fuse(function, strict=True)(*arguments)
 
 
 if __name__ == "__main__":

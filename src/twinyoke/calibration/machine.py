@@ -3,6 +3,7 @@
 import datetime
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import psutil
@@ -17,11 +18,13 @@ from twinyoke.planning.threads import blas_threads
 from .accelerators import measure_accelerator, memory_bandwidth, present
 from .attention import attention_experiments
 from .dense import lapack_experiments, overheads, tile_experiments
+from .fused import fused_experiments
 from .timing import Experiment, Rates, run_in_rounds, typical
 
 SECONDS = 25.0
 """Of measuring. Imports and some compiling come on top, and the whole must stay under a minute."""
 _ATTENTION_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16")
+_FUSED_DTYPES: tuple[DType, ...] = ("float32", "bfloat16")
 
 
 def calibrate(
@@ -45,7 +48,18 @@ def calibrate(
         measure_accelerator(name, host, 0.4 * SECONDS / len(devices), stage(name)) for name in devices
     ]
     source = f"Measured on {llvm.get_host_cpu_name()} with {threads} threads, {datetime.date.today()}."
-    return Machine(format=2, name="local", source=source, host=host, accelerators=tuple(accelerators))
+    return Machine(format=3, name="local", source=source, host=host, accelerators=tuple(accelerators))
+
+
+def _second_level_cache() -> int | None:
+    """In bytes, where Linux tells."""
+    try:
+        return (
+            int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
+            or None
+        )
+    except (OSError, ValueError):
+        return None
 
 
 def _measure_host(threads: int, seconds: float, progress: Callable[[float], None]) -> Host:
@@ -55,15 +69,24 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
     experiments += [own for dtype in DTYPES for own in tile_experiments(rates, dtype, stand_in)]
     if host_target():
         experiments += [own for dtype in _ATTENTION_DTYPES for own in attention_experiments(rates, dtype)]
+        experiments += [own for dtype in _FUSED_DTYPES for own in fused_experiments(rates, dtype)]
     experiments += [own for dtype in DTYPES for own in lapack_experiments(rates, dtype)]
     experiments.append(Experiment(lambda: time.sleep(0.1)))  # LAPACK's threads spin for a while after a call.
     run_in_rounds(experiments, seconds, progress)
 
     kinds = {
         "matrix": rates.table(
-            "matmul", "triangular", "factor", "lapack_factor", "lapack_solve", "linear", "chunked"
+            "matmul",
+            "triangular",
+            "factor",
+            "lapack_factor",
+            "lapack_solve",
+            "linear",
+            "chunked",
+            "fused",
+            "eager",
         ),
-        "vector": rates.table("copy", "softmax", "outer"),
+        "vector": rates.table("copy", "softmax", "outer", "elementwise"),
     }
     startup, dispatch = map(typical, zip(*fixed, strict=True))
     return Host(
@@ -74,7 +97,15 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
         startup=startup,
         dispatch=dispatch,
         engines=tuple(
-            Engine.model_validate({"name": kind, "kind": kind, "units": threads, "rates": table})
+            Engine.model_validate(
+                {
+                    "name": kind,
+                    "kind": kind,
+                    "units": threads,
+                    "buffer_bytes": _second_level_cache(),
+                    "rates": table,
+                }
+            )
             for kind, table in kinds.items()
         ),
     )

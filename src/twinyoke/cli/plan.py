@@ -1,4 +1,4 @@
-"""`twinyoke plan attention` and `twinyoke plan cholesky`"""
+"""`twinyoke plan attention`, `twinyoke plan cholesky` and `twinyoke plan fused`"""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import typer
 
 from .display import duration, open_console, table
 from .inputs import Accelerators, AsJson, LowestPrecision, Model, Refinement, Trace, check_outputs, lowered
+from .timelines import timeline_lines
 
 if TYPE_CHECKING:
     from twinyoke.planning.report import Report
@@ -110,6 +111,61 @@ def cholesky(
     _print(report, summary, ["refinement", *series], rows, as_json)
 
 
+@app.command()
+def fused(
+    operator: Annotated[
+        str, typer.Argument(help="matmul-leaky-relu, mlp or attention.")
+    ] = "matmul-leaky-relu",
+    rows: Annotated[int | None, typer.Option("--rows", "--m", "-m", help="Tokens, or queries.")] = None,
+    depth: Annotated[int | None, typer.Option("--depth", "--k", "-k", help="Of the first product.")] = None,
+    columns: Annotated[
+        int | None, typer.Option("--columns", "--n", "-n", help="Hidden units, or keys.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Default: the best that the machine has, from float32.")
+    ] = None,
+    machine: MachineName = "local",
+    lowest_precision: LowestPrecision = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Plot both timelines to a .png, .svg or .pdf file.")
+    ] = None,
+    trace: Trace = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a fused operator with its ops run one by one, and choose its tiles."""
+    from twinyoke.fused.catalogue import plan_fused
+
+    _check(plot, trace, machine)
+    report = plan_fused(
+        operator.lower(), (rows, depth, columns), lowered(dtype), machine, lowered(lowest_precision)
+    )
+    chosen, schedules = report.chosen, {"separate": report.separate, "fused": report.schedule}
+    if plot:
+        from .plots import plot_timelines
+
+        plot_timelines(plot, f"{report.work}\npredicted for {report.machine.name}", schedules)
+    if trace:
+        from twinyoke.runtime.trace import Timeline, write_trace
+
+        write_trace(
+            trace,
+            [
+                Timeline(f"predicted, {name}", report.work, own.program, own.slots)
+                for name, own in schedules.items()
+            ],
+        )
+    lines = [[*map(str, dataclasses.astuple(own)[:4]), _time(own, chosen)] for own in report.candidates]
+    summary = f"tiles of {chosen.rows} x {chosen.columns}, {chosen.depth} deep"
+    more = {"separate_seconds": report.separate.seconds, "bytes_saved": report.bytes_saved}
+    _print(
+        report, summary, ["rows", "columns", "depth", "tasks to a block", "predicted"], lines, as_json, more
+    )
+    if not as_json:
+        ratio = report.separate.seconds / chosen.seconds
+        gain = f"Predicted: fused is {ratio:.2f}x as fast, and moves {report.bytes_saved:,} fewer bytes."
+        open_console().print("\n".join(["", *timeline_lines(schedules), gain]))
+
+
 def _time(candidate: Any, chosen: Any) -> str:
     return "" if candidate is None else duration(candidate.seconds) + " *" * (candidate is chosen)
 
@@ -146,7 +202,12 @@ def _save(
 
 
 def _print(
-    report: Report[Any], summary: str, columns: list[str], rows: list[list[str]], as_json: bool
+    report: Report[Any],
+    summary: str,
+    columns: list[str],
+    rows: list[list[str]],
+    as_json: bool,
+    more: dict[str, float] | None = None,
 ) -> None:
     machine, chosen = report.machine, report.chosen
     if as_json:
@@ -159,7 +220,7 @@ def _print(
             "candidates": [dataclasses.asdict(own) for own in report.candidates],
             "notes": report.notes,
         }
-        print(json.dumps(content))
+        print(json.dumps(content | (more or {})))
         return
     console, candidates = open_console(), table(columns, rows)
     console.width = max(console.width, 16 * len(columns))

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from twinyoke.files import open_atomically
+from twinyoke.planning.simulator import Schedule
 
 
 @rc_context({"text.parse_math": False})  # Titles quote users' profiles.
@@ -38,5 +39,33 @@ def plot_times(
     axes.set_title(title, fontsize="medium")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
+    _save(figure, path)
+
+
+@rc_context({"text.parse_math": False})
+def plot_timelines(path: Path, title: str, schedules: dict[str, Schedule]) -> None:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    colours: dict[str, str] = {}
+    for axes, (name, schedule) in zip(
+        figure.subplots(len(schedules), sharex=True), schedules.items(), strict=True
+    ):
+        lanes = list(schedule.program.lanes)
+        for slot in schedule.slots:
+            step = schedule.program.steps[slot.step]
+            label = None if step.name in colours else step.name
+            colour = colours.setdefault(step.name, f"C{len(colours)}")
+            span = [(slot.start, slot.end - slot.start)]
+            axes.broken_barh(
+                span, (lanes.index(str(step.lane)) - 0.4, 0.8), color=colour, linewidth=0, label=label
+            )
+        axes.set_yticks(range(len(lanes)), lanes)
+        axes.set_title(name, fontsize="medium", loc="left")
+    axes.set(xlabel="predicted seconds", xlim=0)
+    figure.suptitle(title, fontsize="medium")
+    figure.legend(loc="outside right upper")
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with open_atomically(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())

@@ -1,1 +1,7 @@
 """Fuse matrix products with the vector work around them."""
+
+from .api import FusionError, FusionWarning, fuse
+from .explicit import matmul_tiles, pipeline
+from .queue import Queue, QueueError
+
+__all__ = ["FusionError", "FusionWarning", "Queue", "QueueError", "fuse", "matmul_tiles", "pipeline"]

@@ -126,7 +126,8 @@ class Setup:
         self, decision: Decision, arrays: Mapping[str, Array], settings: Mapping[str, Mapping[str, Any]]
     ) -> None:
         devices = [self.devices[name] for name in decision.used]
-        _observed(decision, lambda progress: execute(decision.program, arrays, devices, settings, progress))
+        run = functools.partial(execute, decision.program, arrays, devices, settings)
+        recording.observe(decision.problem, decision.choice, decision.program, run)
 
     def call(self, decision: Decision, function: Callable[[], Result]) -> Result:
         """Carry out a decision for one LAPACK call."""
@@ -139,22 +140,5 @@ class Setup:
             results.append(function())
             return [Slot(0, 0, start, time.perf_counter())]
 
-        _observed(decision, timed)
+        recording.observe(decision.problem, decision.choice, decision.program, timed)
         return results[0]
-
-
-def _observed(decision: Decision, run: Callable[[Callable[[float], None] | None], list[Slot]]) -> None:
-    recording.log.debug("twinyoke: %s: %s", decision.problem, decision.choice)
-    if (record := recording.current.get()) is None:
-        run(None)
-        return
-    work = str(decision.problem)
-    progress = record._progress and functools.partial(record._progress, work)
-    if progress:
-        progress(0.0)
-    start = time.perf_counter()
-    slots = run(progress)
-    seconds = time.perf_counter() - start
-    record.runs.append(recording.Run(work, str(decision.choice), decision.program, slots, start, seconds))
-    if progress:
-        progress(1.0)

@@ -8,13 +8,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
 from twinyoke.attention.heads import Full, Head, Route, Window, per_head, routes_of
+from twinyoke.fused.tracing import is_tracing
 from twinyoke.kernels.gpu.target import is_capturing
 
+from . import fusing
 from .cache import PlannedLayer, claim_layer
 from .families import family_of, head_counts, layers_of
 from .plan import Plan
@@ -67,12 +70,15 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
         module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
         module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation)
+        fusing.install(layer.block)
         if stand_in:
             module.__class__ = stand_in
 
 
 def remove(model: PreTrainedModel) -> None:
-    """Give `model` its stock attention back."""
+    """Give `model` its stock attention and blocks back."""
+    for layer in layers_of(model):
+        fusing.remove(layer.block)
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
     for module, plan in plans:
         if plan:
@@ -186,6 +192,16 @@ def _attention(
     twinyoke_cache: PlannedLayer | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if not torch.compiler.is_compiling() and is_tracing():  # To a fused block, all of this is one op.
+        options = {
+            "scaling": scaling,
+            "dropout": dropout,
+            "softcap": softcap,
+            "twinyoke_cache": twinyoke_cache,
+        }
+        return handle_torch_function(
+            _attention, (q, k, v), module, q, k, v, attention_mask, **options, **kwargs
+        )  # type: ignore[no-any-return]
     if not hasattr(module, "twinyoke"):
         raise ValueError(
             "this model was built from a converted model's config, but has no plan: call apply on it, "

@@ -18,7 +18,7 @@ MANTISSA_BITS: dict[DType, int] = {"float64": 53, "float32": 24, "float16": 11, 
 
 _REAL: dict[DType, DType] = {"complex64": "float32", "complex128": "float64"}
 _GENERAL: dict[OpClass, OpClass] = {
-    "linear": "matmul", "chunked": "matmul",
+    "linear": "matmul", "chunked": "matmul", "fused": "matmul", "eager": "matmul",
     "softmax": "elementwise", "outer": "elementwise", "copy": "elementwise",
 }  # fmt: skip
 """The rate that stands in for an op class that a profile does not list."""

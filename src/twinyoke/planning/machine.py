@@ -4,13 +4,13 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-FORMAT = 2
-"""Format 1 is the same without the op class "sdpa"."""
+FORMAT = 3
+"""Format 2 lacks `buffer_bytes` and the op classes "fused" and "eager". Format 1 also lacks "sdpa"."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
     "matmul", "triangular", "factor", "lapack_factor", "lapack_solve", "linear", "chunked",
-    "elementwise", "copy", "softmax", "sdpa", "outer",
+    "elementwise", "copy", "softmax", "sdpa", "outer", "fused", "eager",
 ]  # fmt: skip
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
@@ -33,6 +33,7 @@ class Engine(_Record):
     kind: Literal["matrix", "vector"]
     units: Count = 1
     launch: Seconds = 0.0
+    buffer_bytes: Positive | None = None
     rates: dict[OpClass, Annotated[dict[DType, Rate], Field(min_length=1)]] = Field(min_length=1)
 
 
@@ -105,7 +106,7 @@ class Accelerator(Processor):
 
 
 class Machine(_Record):
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     name: str
     source: str = ""
     host: Host | None = None

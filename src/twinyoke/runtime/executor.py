@@ -31,9 +31,16 @@ def execute(
     """
     tiles = _Tiles(arrays, devices, settings or {})
     try:
-        return _Crew(program, tiles.perform, progress).run()
+        return run_steps(program, tiles.perform, progress)
     finally:
         tiles.buffers.clear()  # A traceback would keep the devices' memory alive.
+
+
+def run_steps(
+    program: Program, perform: Callable[[Step], None], progress: Callable[[float], None] | None = None
+) -> list[Slot]:
+    """The same, for steps of any kind. The calling thread serves the first lane."""
+    return _Crew(program, perform, progress).run()
 
 
 class _Tiles:

@@ -1,5 +1,6 @@
 """What ran where, why, and when."""
 
+import functools
 import logging
 import os
 import time
@@ -61,7 +62,7 @@ current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 @contextmanager
 def record(progress: Callable[[str, float], None] | None = None) -> Iterator[Recording]:
-    """Collect what this thread's `twinyoke.linalg` calls do.
+    """Collect what this thread's `twinyoke.linalg` calls, pipelines and converted models do.
 
     `progress` gets the work's name and the share done. Any thread may call it, one at a time.
     """
@@ -78,3 +79,21 @@ def note(message: str, level: int = logging.INFO) -> None:
     log.log(level, "twinyoke: %s", message)
     if (recording := current.get()) and message not in recording.notes:
         recording.notes.append(message)
+
+
+def observe(
+    work: object, plan: object, program: Program, run: Callable[[Callable[[float], None] | None], list[Slot]]
+) -> None:
+    """Call `run` with a function to tell its progress to, and add it to the recording if there is one."""
+    log.debug("twinyoke: %s: %s", work, plan)
+    if (recording := current.get()) is None:
+        run(None)
+        return
+    progress = recording._progress and functools.partial(recording._progress, str(work))
+    if progress:
+        progress(0.0)
+    start = time.perf_counter()
+    slots = run(progress)
+    recording.runs.append(Run(str(work), str(plan), program, slots, start, time.perf_counter() - start))
+    if progress:
+        progress(1.0)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from twinyoke.files import write_atomically
 from twinyoke.planning.program import Program
@@ -10,7 +10,8 @@ from twinyoke.planning.simulator import Slot
 
 
 class Timeline(NamedTuple):
-    kind: Literal["measured", "predicted"]
+    kind: str
+    """It begins with "measured" or "predicted"."""
     title: str
     program: Program
     slots: list[Slot]

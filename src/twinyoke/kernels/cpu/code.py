@@ -90,6 +90,11 @@ class Code:
         self.builder.branch(block)
         self.builder.position_at_end(block)
 
+    def word(self) -> Value:
+        """Read the next argument."""
+        self._words_read += 1
+        return self._words[self._words_read - 1]
+
     def arguments(self, record: type[Record]) -> Record:
         """Read the next record of arguments. Its fields are words, floats or records."""
         fields: list[Any] = []
@@ -97,8 +102,7 @@ class Code:
             if hasattr(kind, "_fields"):
                 fields.append(self.arguments(kind))
                 continue
-            word = self._words[self._words_read]
-            self._words_read += 1
+            word = self.word()
             fields.append(word.bits_as(F64).to(F32) if kind is float else word)
         return record(*fields)
 

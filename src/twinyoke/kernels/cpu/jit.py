@@ -91,7 +91,8 @@ def _machine(target: Target, triple: str) -> llvm.TargetMachine:
 @functools.cache
 def _sources_digest() -> str:
     """Any kernel may depend on any file here, so all of them go into the name of its code."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    here = Path(__file__).parent
+    files = [*sorted(here.rglob("*.py")), *sorted(here.parent.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

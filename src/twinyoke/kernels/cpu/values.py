@@ -109,6 +109,16 @@ class Value:
     def __mod__(self, other: Index) -> Value:
         return self._binary(other, "urem")
 
+    def __neg__(self) -> Value:
+        return self._new(self.builder.fneg(self.raw)) if self.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs") if self.is_float else self.max(-self)
+
+    def apply(self, instruction: str, other: Operand) -> Value:
+        """A binary LLVM instruction that has no operator here."""
+        return self._binary(other, instruction)
+
     def __and__(self, other: Index) -> Value:
         return self._binary(other, "and_")
 
@@ -158,15 +168,15 @@ class Value:
     def min(self, other: Operand) -> Value:
         return (self > other).select(other, self)
 
-    def _intrinsic(self, name: str, *others: Operand) -> Value:
+    def intrinsic(self, name: str, *others: Operand) -> Value:
         full = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{self.element.intrinsic_name}"
         return call(self.builder, full, self.type, [self.raw, *(self.like(other).raw for other in others)])
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
-        return self._intrinsic("fmuladd", factor, addend)
+        return self.intrinsic("fmuladd", factor, addend)
 
     def sqrt(self) -> Value:
-        return self._intrinsic("sqrt")
+        return self.intrinsic("sqrt")
 
     def to(self, element: Type) -> Value:
         """Convert between widths of float, or of (unsigned) integer."""
@@ -174,7 +184,10 @@ class Value:
             return self
         widen = byte_size(element) > byte_size(self.element)
         name = ("fpext" if widen else "fptrunc") if self.is_float else ("zext" if widen else "trunc")
-        return self._new(getattr(self.builder, name)(self.raw, self._shaped(element)))
+        return self.convert(name, element)
+
+    def convert(self, instruction: str, element: Type) -> Value:
+        return self._new(getattr(self.builder, instruction)(self.raw, self._shaped(element)))
 
     def bits_as(self, element: Type) -> Value:
         """The same bits, read as another element type of the same width."""

@@ -71,6 +71,15 @@ def row_dots(code: Code, rows: Matrix, x: Matrix, columns: int) -> Value:
     return lane_sums(sums)
 
 
+def transposed(square: Sequence[Value]) -> list[Value]:
+    block, size = list(square), len(square)
+    while size := size // 2:
+        for i in range(len(block)):
+            if not i & size:
+                block[i], block[i + size] = _swap_blocks(block[i], block[i + size], size)
+    return block
+
+
 def transpose(
     code: Code,
     source: Matrix,
@@ -83,13 +92,7 @@ def transpose(
     for row in code.range(0, rows, lanes):
         for column in code.range(0, columns, lanes):
             corner = source.offset(row, column)
-            block = [corner[i, 0] for i in range(lanes)]
-            size = lanes
-            while size := size // 2:
-                for i in range(lanes):
-                    if not i & size:
-                        block[i], block[i + size] = _swap_blocks(block[i], block[i + size], size)
-            store(column, row, block)
+            store(column, row, transposed([corner[i, 0] for i in range(lanes)]))
 
 
 def store_rows(destination: Matrix) -> Callable[[Index, Index, list[Value]], None]:

@@ -1,0 +1,108 @@
+"""The operators that `twinyoke plan fused` knows by name. Models price their blocks as one of them."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from twinyoke.planning.cost import Work, check_lowest
+from twinyoke.planning.fusion import (
+    Comparison,
+    Fusable,
+    best_tiles,
+    compare,
+    fused_seconds,
+    separate_schedule,
+)
+from twinyoke.planning.machine import DType, Machine, Processor
+from twinyoke.planning.profiles import assumed_machine, host_of, load_machine
+from twinyoke.planning.report import check_count
+
+from . import costs
+from .api import launches_of
+from .lowering import layout_of
+from .nodes import NAMES
+
+_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16", "float64")
+MAX_SIZE = 1 << 24
+
+
+def matmul_leaky_relu(new: Callable[..., Tensor], m: int, k: int, n: int) -> Callable[[], Tensor]:
+    a, b, bias = new(m, k), new(k, n), new(n)
+    return lambda: F.leaky_relu(a @ b + bias, 0.01)
+
+
+def mlp(new: Callable[..., Tensor], m: int, k: int, n: int) -> Callable[[], Tensor]:
+    x, scale, gate, up, down = new(m, k), new(k), new(n, k), new(n, k), new(k, n)
+
+    def block() -> Tensor:
+        normed = F.rms_norm(x, (k,), scale)
+        return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+    return block
+
+
+def attention(new: Callable[..., Tensor], m: int, k: int, n: int) -> Callable[[], Tensor]:
+    q, keys, values, mask = new(m, k), new(n, k), new(n, k), new(n)
+    return lambda: (q @ keys.mT * k**-0.5 + mask).softmax(-1) @ values
+
+
+OPERATORS = {
+    "matmul-leaky-relu": (matmul_leaky_relu, (4096, 256, 4096)),
+    "mlp": (mlp, (2048, 576, 1536)),
+    "attention": (attention, (4096, 64, 4096)),
+}
+"""Each with its usual rows, depth and columns."""
+
+
+def _described(
+    build: Callable[..., Callable[[], Tensor]], sizes: tuple[int, int, int], dtype: torch.dtype
+) -> tuple[Fusable, list[tuple[str, Work]]]:
+    (launch,), _ = launches_of(build(partial(torch.empty, dtype=dtype, device="meta"), *sizes))
+    return costs.describe(launch.operator, layout_of(launch)), costs.separate_ops(launch.roots)
+
+
+def mlp_seconds(
+    sizes: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    threads: int,
+    machine: Machine,
+    calls: int,
+) -> tuple[float, float] | None:
+    """Fused, with so many calls to trace, and separate. None unless the profile tells the two rates apart."""
+    processor: Processor | None = costs.host(machine, threads)
+    if device.type != "cpu":
+        processor = next((own for own in machine.accelerators if own.name == str(device)), None)
+    elif not any("fused" in engine.rates for engine in host_of(machine).engines):  # An older profile.
+        processor = costs.host(assumed_machine(), threads)
+    if not processor or not any(
+        NAMES.get(dtype) in engine.rates.get("fused", {}) for engine in processor.engines
+    ):
+        return None
+    work, ops = _described(mlp, (max(sizes[0], 1), *sizes[1:]), dtype)
+    fused = fused_seconds(processor, work, best_tiles(processor, work), calls)
+    return fused, separate_schedule(processor, ops).seconds
+
+
+def plan_fused(
+    name: str,
+    sizes: tuple[int | None, int | None, int | None],
+    dtype: DType | None,
+    machine: Machine | str | os.PathLike[str] | None,
+    lowest: DType | None,
+) -> Comparison:
+    if name not in OPERATORS:
+        raise ValueError(f"the operator must be one of {', '.join(OPERATORS)}, not {name!r}")
+    if dtype not in (None, *_DTYPES):
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    check_lowest(lowest)
+    build, usual = OPERATORS[name]
+    m, k, n = (default if given is None else given for given, default in zip(sizes, usual, strict=True))
+    for label, size in (("rows", m), ("depth", k), ("columns", n)):
+        check_count(label, size, 2, MAX_SIZE)
+    choices = [_described(build, (m, k, n), getattr(torch, own)) for own in ([dtype] if dtype else _DTYPES)]
+    return compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)

@@ -1,0 +1,147 @@
+"""Describe a launch to the planner."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from twinyoke.kernels.operator import PRODUCTS, TENSORS, Layout, Operator, Sweep
+from twinyoke.planning.cost import CannotRun, Work, price
+from twinyoke.planning.fusion import Fusable, Stage, Tiles, best_tiles
+from twinyoke.planning.machine import DType, Host, Machine
+from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
+
+from .nodes import NAMES, Node
+
+_OPERATIONS = {"cast": 0, "div": 4, "sqrt": 4, "attend": 18} | dict.fromkeys(
+    ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 20
+)
+"""Vector operations that an op takes, if not 1."""
+_MOVE_OPERATIONS = 6
+"""To bring an element in or out."""
+
+
+def _item(dtype: str) -> int:
+    return int(getattr(torch, dtype).itemsize)
+
+
+def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Stage:
+    ops, width = operator.ops, widths[sweep.along]
+    own = [i for i in sweep.ops if ops[i].wide and i not in sweep.loads]
+    products, attends = operator.named(["product"], own), operator.named(["attend"], sweep.folds)
+    moved = [*operator.named(["input"], own), *(operator.outputs[place] for place in sweep.stores)]
+    weights = sum(
+        widths[i] * widths[weight] * _item(ops[weight].dtype)
+        for i in (*products, *attends)
+        for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
+    )
+    return Stage(
+        width,
+        tuple(widths[ops[i].args[0]] for i in products),
+        sum(_OPERATIONS.get(ops[i].name, 1) for i in (*own, *sweep.folds)) + _MOVE_OPERATIONS * len(moved),
+        tuple(widths[i] for i in attends),
+        width * sum(_item(ops[i].dtype) for i in moved),
+        weights,
+        sweep.divides,
+    )
+
+
+def describe(operator: Operator, layout: Layout) -> Fusable:
+    ops, widths = operator.ops, layout.widths
+    dtypes = [ops[ops[i].args[1]].dtype for i in operator.named(PRODUCTS)]
+    dtype = "float64" if operator.is_double else max(dtypes, key=_item, default="float32")
+    kept = {i for sweep in operator.sweeps for i in (*sweep.keeps, *sweep.lefts)}.union(
+        operator.named(["attend"])
+    )
+    heights = {
+        weight: widths[i]
+        for i in operator.named(PRODUCTS)
+        for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
+    }
+    tensors = [(i, layout.steps[int(ops[i].value)]) for i in operator.named(TENSORS)]
+    total = 0
+    for i, steps in (*tensors, *zip(operator.outputs, layout.steps[len(tensors) :], strict=True)):
+        sizes = (*layout.batch, heights.get(i, layout.rows), widths[i])
+        total += _item(ops[i].dtype) * math.prod(
+            size for size, step in zip(sizes, steps, strict=True) if step
+        )
+    return Fusable(
+        cast(DType, dtype),
+        math.prod(layout.batch),
+        layout.rows,
+        tuple(_stage(operator, widths, sweep) for sweep in operator.sweeps),
+        sum(widths[i] for i in kept) * max(4, _item(dtype)),
+        total,
+        operator.divides,
+    )
+
+
+def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
+    """The torch calls that `roots` came from, as they would run in eager torch."""
+    found: dict[Node, tuple[str, Work]] = {}
+
+    def visit(call: Node) -> None:
+        inner, operands, waiting = {call: None}, {}, list(call.args)
+        while waiting:
+            node = waiting.pop()
+            if node.call or node.name == "input":
+                operands[node] = None
+            elif node.args and node not in inner:
+                inner[node] = None
+                waiting += node.args
+        products = [node for node in inner if node.name in PRODUCTS]
+        for node in products:
+            if node.name == "attend":  # Its softmax was left out of the expression.
+                softmax = Node("exp", node.args[1].dtype, node.args[0].shape, [node.args[0]])
+                softmax.call = "softmax"
+                operands = {own: None for own in operands if own.shape != softmax.shape} | {softmax: None}
+        for node in reversed(operands):
+            if node.call and node not in found:
+                visit(node)
+        moved = sum(node.rows * node.width * node.dtype.itemsize for node in (call, *operands))
+        if products:
+            (own,), (left, right) = products, products[0].args
+            dtype = cast(DType, NAMES[right.dtype])
+            work = Work("eager", dtype, 2 * own.rows * own.width * left.width, own.rows, moved)
+        else:
+            operations = sum(node.rows * node.width * _OPERATIONS.get(node.name, 1) for node in inner)
+            work = Work(
+                "elementwise", "float64" if call.dtype == torch.float64 else "float32", operations, 1, moved
+            )
+        found[call] = (call.call or "copy", work)
+
+    for root in roots:
+        if root not in found:
+            visit(root)
+    return list(found.values())
+
+
+def host(machine: Machine, threads: int) -> Host:
+    """The assumed one stands in for a host that has no float32 products."""
+    own = host_of(machine)
+    return (own if _can_multiply(own, "float32") else host_of(assumed_machine())).with_units(threads)
+
+
+def _can_multiply(processor: Host, dtype: DType) -> bool:
+    try:
+        price(processor, Work("fused", dtype, 1, 1))
+    except CannotRun:
+        return False
+    return True
+
+
+def host_for(machine: Machine, work: Fusable, threads: int) -> tuple[Host, Fusable]:
+    """Work in a type that the host has no rate for is priced as float32."""
+    own = host(machine, threads)
+    return own, work if _can_multiply(own, work.dtype) else work._replace(dtype="float32")
+
+
+def host_tiles(operator: Operator, layout: Layout, threads: int) -> Tiles:
+    return _host_tiles(operator, layout, threads, local_machine())
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_tiles(operator: Operator, layout: Layout, threads: int, machine: Machine) -> Tiles:
+    return best_tiles(*host_for(machine, describe(operator, layout), threads))

@@ -1,0 +1,111 @@
+"""How a call of a fused function would run."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+
+from twinyoke.kernels.cpu.target import host_target
+from twinyoke.kernels.operator import ELEMENTWISE, REDUCTIONS, Operator, Sweep
+from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.fusion import Tiles, bytes_saved, fused_seconds, separate_schedule
+from twinyoke.planning.machine import Processor
+from twinyoke.planning.profiles import local_machine
+
+from . import costs
+from .lowering import Launch, layout_of
+from .running import is_for_cpu_kernels
+
+
+@dataclass(frozen=True)
+class Kernel:
+    path: str
+    stages: tuple[str, ...]
+    tiles: Tiles
+    bytes_saved: int
+    """Of main memory's traffic, against the same ops run one by one."""
+    predicted_seconds: float | None
+    """None on a device that `twinyoke calibrate` has not measured."""
+    separate_seconds: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    name: str
+    kernels: tuple[Kernel, ...]
+    in_torch: dict[str, str]
+    """Each op that is not fused, and why."""
+
+    def __repr__(self) -> str:
+        lines = [f"{self.name}: {len(self.kernels)} fused kernel{'s' * (len(self.kernels) != 1)}"]
+        for kernel in self.kernels:
+            rows, columns, depth, parts = kernel.tiles
+            shared = f"; {parts} tasks share a block of rows" * (parts > 1)
+            lines.append(
+                f"{kernel.path} kernel, tiles of {rows} rows x {columns} columns x {depth} deep{shared}"
+            )
+            lines += [f"  stage {number}: {stage}" for number, stage in enumerate(kernel.stages, 1)]
+            lines.append(f"  bytes saved: {kernel.bytes_saved:,}")
+            if kernel.predicted_seconds is None or kernel.separate_seconds is None:
+                lines.append("  predicted time: none, until `twinyoke calibrate` has measured this device")
+            else:
+                fused, separate = (
+                    f"{own * 1e3:,.2f} ms" for own in (kernel.predicted_seconds, kernel.separate_seconds)
+                )
+                lines.append(f"  predicted time: {fused} fused, {separate} as separate ops")
+        return "\n".join(lines + [f"in torch: {op} ({reason})" for op, reason in self.in_torch.items()])
+
+
+def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], sweep: Sweep) -> str:
+    ops = operator.ops
+    own = [i for i in sweep.ops if i not in sweep.loads]
+    steps = [f"matmul {widths[ops[i].args[0]]} -> {widths[i]}" for i in operator.named(["product"], own)]
+    vector = [i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"] + operator.named(
+        REDUCTIONS, sweep.folds
+    )
+    if names := dict.fromkeys(calls[i] for i in vector):
+        steps.append(f"vector {', '.join(names)}")
+    steps += [
+        f"running softmax, matmul {widths[sweep.along]} -> {widths[i]}"
+        for i in operator.named(["attend"], sweep.folds)
+    ]
+    steps += ["kept in cache"] * bool(sweep.keeps or sweep.lefts) + ["written out"] * bool(sweep.stores)
+    return "; ".join(steps)
+
+
+def _calls(launch: Launch) -> dict[int, str]:
+    """The torch function that each op is a part of."""
+    calls: dict[int, str] = {}
+    for i, op in reversed(list(enumerate(launch.operator.ops))):
+        calls[i] = launch.nodes[i].call or calls.get(i, "copy")
+        calls.update(dict.fromkeys(op.args, calls[i]))
+    return calls
+
+
+def explain_launch(launch: Launch) -> Kernel:
+    operator, layout, machine = launch.operator, layout_of(launch), local_machine()
+    work, ops = costs.describe(operator, layout), costs.separate_ops(launch.roots)
+    processor: Processor | None
+    if is_for_cpu_kernels(launch.device) or launch.device.type == "meta":
+        processor, priced = costs.host_for(machine, work, torch.get_num_threads())
+        path, tiles = (
+            getattr(host_target(), "name", "CPU"),
+            costs.host_tiles(operator, layout, processor.units),
+        )
+    else:
+        from twinyoke.kernels.gpu.fused import launching
+
+        processor = next((own for own in machine.accelerators if own.name == str(launch.device)), None)
+        tile, priced = launching.tile_of(operator, layout, launch.device), work
+        path, tiles = "Triton", Tiles(*tile[:3], launching.parts_of(operator, layout, tile, launch.device))
+    fused = separate = None
+    if processor:
+        with contextlib.suppress(CannotRun):
+            same = [(name, own._replace(dtype=priced.dtype)) for name, own in ops]
+            fused, separate = (
+                fused_seconds(processor, priced, tiles, len(ops)),
+                separate_schedule(processor, same).seconds,
+            )
+    calls = _calls(launch)
+    stages = tuple(_stage(operator, launch.widths, calls, sweep) for sweep in operator.sweeps)
+    return Kernel(path, stages, tiles, bytes_saved(work, ops), fused, separate)

@@ -1,0 +1,221 @@
+"""Expressions over tensors, in the ops of `kernels/operator.py`, with torch's shapes and type promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from twinyoke.kernels.operator import DTYPES, PRODUCTS, REDUCTIONS
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Node | float"
+NAMES = {getattr(torch, name): name for name in DTYPES}
+
+
+class Unfusable(Exception):
+    """Its message says why."""
+
+
+class Misfit(Unfusable):
+    """torch should refuse these operands too, and its error is the one to show."""
+
+
+class NeedsMemory(Exception):
+    """A node must be computed by a kernel of its own first."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Node:
+    """Operators take nodes of one type, and Python numbers, which become constants of the kernel."""
+
+    __slots__ = ("args", "call", "depth", "dtype", "has_product", "is_pointwise", "name", "requires_grad",
+                 "scores", "shape", "value")  # fmt: skip
+
+    def __init__(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        shape: Shape,
+        args: Sequence[Node] = (),
+        value: Tensor | float = 0,
+    ) -> None:
+        self.name, self.dtype, self.shape, self.args, self.value = name, dtype, shape, args, value
+        self.call: str | None = None
+        """The torch function whose result this is."""
+        self.scores: Node | None = None
+        """What this is the softmax of."""
+        self.has_product: bool = name in PRODUCTS
+        self.is_pointwise: bool = not self.has_product and name not in REDUCTIONS
+        self.requires_grad: bool = isinstance(value, Tensor) and value.requires_grad
+        self.depth: int = 0
+        for arg in args:
+            self.has_product |= arg.has_product
+            self.is_pointwise &= arg.is_pointwise
+            self.requires_grad |= arg.requires_grad and dtype.is_floating_point
+            self.depth = max(self.depth, arg.depth + 1)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return apply("le", other, self)
+
+
+def leaf(tensor: Tensor) -> Node:
+    return Node("input", tensor.dtype, tuple(tensor.shape), value=tensor)
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    if a == b or not b:
+        return a
+    if len(a) < len(b):
+        return broadcast(b, a)
+    extra = len(a) - len(b)
+    if any(x != y and 1 not in (x, y) for x, y in zip(a[extra:], b, strict=True)):
+        raise Misfit("its shapes do not broadcast")
+    return (*a[:extra], *map(max, a[extra:], b))
+
+
+def apply(name: str, *operands: Operand) -> Node:
+    dtype = next(x for x in operands[name == "where" :] if isinstance(x, Node)).dtype
+    args = [x if isinstance(x, Node) else Node("constant", dtype, (), value=x) for x in operands]
+    shape = functools.reduce(broadcast, [arg.shape for arg in args])
+    return Node(name, torch.bool if name in ("lt", "le", "eq", "ne") else dtype, shape, args)
+
+
+def where(condition: Node, yes: Operand, no: Operand) -> Node:
+    return apply("where", condition, yes, no)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    if x.dtype == dtype:
+        return x
+    if dtype not in NAMES:
+        raise Unfusable(f"there are no kernels for {dtype}")
+    result = Node("cast", dtype, x.shape, [x])
+    result.scores = x.scores if dtype.is_floating_point else None
+    return result
+
+
+def expand(x: Node, shape: Shape) -> Node:
+    return Node("cast", x.dtype, shape, [x])
+
+
+def working(dtype: torch.dtype) -> torch.dtype:
+    """What torch computes in."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def as_type(x: Operand, dtype: torch.dtype) -> Node:
+    """A Python number becomes an argument of the launch, so another value compiles nothing."""
+    if isinstance(x, Node):
+        return cast(x, dtype)
+    if not isinstance(x, (int, float)) or (isinstance(x, int) and not -(2**63) <= x < 2**63):
+        raise Misfit(f"it has an operand of type {type(x).__name__}")
+    if dtype.is_floating_point:
+        return cast(Node("number", working(dtype), (), value=float(x)), dtype)
+    if isinstance(x, float):
+        return cast(Node("number", torch.float32, (), value=x), dtype)
+    return cast(Node("number", torch.int64, (), value=int(x)), dtype)
+
+
+def operand(x: Operand, dtype: torch.dtype) -> Node:
+    """For arithmetic whose result has `dtype`."""
+    return as_type(cast(x, dtype) if isinstance(x, Node) else x, working(dtype))
+
+
+def promoted(a: Operand, b: Operand) -> torch.dtype:
+    if isinstance(a, Node) and a.dtype.is_floating_point and not isinstance(b, Node):
+        return a.dtype
+    kinds = [(x.dtype, min(len(x.shape), 1)) if isinstance(x, Node) else type(x) for x in (a, b)]
+    return _promoted(kinds[0], kinds[1], torch.get_default_dtype())
+
+
+@functools.cache
+def _promoted(a: object, b: object, default: torch.dtype) -> torch.dtype:
+    def sample(kind: object) -> Tensor | float:
+        if isinstance(kind, tuple):
+            return torch.empty((1,) * kind[1], dtype=kind[0], device="cpu")
+        if not isinstance(kind, type) or not issubclass(kind, (int, float)):
+            raise Misfit(f"it has an operand of type {getattr(kind, '__name__', kind)}")
+        return kind(1)
+
+    return torch.result_type(sample(a), sample(b))
+
+
+def reduce(name: str, x: Node) -> Node:
+    return x if x.width == 1 else Node(name, x.dtype, (*x.shape[:-1], 1), [x])
+
+
+def transposed(x: Node) -> Node:
+    """Of its last two dimensions, by transposing the leaves."""
+    if not x.is_pointwise:
+        raise NeedsMemory(x)
+    done: dict[Node, Node] = {}
+
+    def visit(node: Node) -> Node:
+        if node not in done:
+            *batch, rows, columns = (1, 1, *node.shape)[-max(2, len(node.shape)) :]
+            value = torch.atleast_2d(node.value).mT if isinstance(node.value, Tensor) else node.value
+            args = [visit(arg) for arg in node.args]
+            done[node] = Node(node.name, node.dtype, (*batch, columns, rows), args, value)
+            done[node].call = node.call
+        return done[node]
+
+    return visit(x)
+
+
+def product(left: Node, right: Node) -> Node:
+    """left right^T, in the working type. `right` has two dimensions or more, or is a single column."""
+    if not left.shape or not right.shape or left.width != right.width or left.dtype != right.dtype:
+        raise Misfit("its operands do not fit")
+    if not left.dtype.is_floating_point:
+        raise Unfusable("the kernels multiply only floats")
+    if not right.is_pointwise:
+        raise NeedsMemory(right)
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
+    rows = left.shape[-2:-1] or (1,) * bool(batch)
+    shape = (*batch, *rows, right.shape[-2] if len(right.shape) > 1 else 1)
+    name, source = ("attend", left.scores) if left.scores and left.width > 1 else ("product", left)
+    result = Node(name, working(left.dtype), shape, [source, right])
+    # A product counts as wide, so a single column is summed to make it one that broadcasts.
+    return Node("sum", result.dtype, shape, [result]) if result.width == 1 else result

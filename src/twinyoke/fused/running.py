@@ -1,0 +1,103 @@
+"""Run a launch with the kernels of its device."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinyoke.kernels.cpu import jit, threads
+from twinyoke.kernels.cpu.fused.buffers import table_of
+from twinyoke.kernels.cpu.fused.kernel import Fused
+from twinyoke.kernels.cpu.memory import prefer_huge_pages
+from twinyoke.kernels.cpu.target import Target, host_target
+from twinyoke.kernels.gpu import target as gpu
+from twinyoke.kernels.operator import Layout, Operator
+from twinyoke.planning.fusion import Tiles
+
+from . import costs, packing
+from .gradients import Recomputed
+from .lowering import Launch, layout_of, lower
+from .nodes import leaf
+
+
+def is_for_cpu_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and gpu.DEVICE_TYPE != "cpu"
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    if device.type == "meta":
+        return None
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    if is_for_cpu_kernels(device):
+        return None if host_target() else "the kernels need a CPU with AVX2 or NEON"
+    return gpu.why_no_kernels(device)
+
+
+def why_not_in(device: torch.device, dtypes: set[torch.dtype]) -> str | None:
+    if torch.float64 in dtypes and device.type != "meta" and not is_for_cpu_kernels(device):
+        return "the GPU kernels have no float64"
+    return None
+
+
+def run(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
+    forward = functools.partial(_forward, keep_packed=keep_packed)
+    if torch.is_grad_enabled() and any(root.requires_grad for root in launch.roots):
+        return list(Recomputed.apply(launch, forward, *launch.tensors))
+    return forward(launch)
+
+
+def empty_results(launch: Launch) -> list[Tensor]:
+    return [torch.empty(root.shape, dtype=root.dtype, device=launch.device) for root in launch.roots]
+
+
+def _forward(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
+    results = empty_results(launch)
+    if is_for_cpu_kernels(launch.device):
+        weights = {op.value for op in launch.operator.ops if op.name == "weight"}
+        tensors = [along_depth(x, keep_packed) if i in weights else x for i, x in enumerate(launch.tensors)]
+        for result in results:
+            prefer_huge_pages(result.data_ptr(), result.nbytes)
+        run_on_cpu(launch._replace(tensors=tensors), results, torch.get_num_threads())
+    elif launch.device.type != "meta":
+        from twinyoke.kernels.gpu.fused import launching
+
+        launching.run(launch.operator, layout_of(launch), [*launch.tensors, *results], launch.numbers)
+    return results
+
+
+def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
+    """The weight itself if its last dimension is contiguous, or else a packed copy."""
+    target = host_target()
+    if (
+        not target
+        or weight.ndim == 0
+        or weight.shape[-1] == 1
+        or weight.stride(-1) == 1
+        or not weight.numel()
+    ):
+        return weight
+    return packing.packed(weight.detach(), lambda x: _forward(lower([leaf(x)], x.device))[0], keep, target)
+
+
+def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: Tiles | None = None) -> None:
+    """On `count` threads. The launch's weights are contiguous along the depth, and `results` wholly."""
+    operator, layout = launch.operator, layout_of(launch)
+    kernel, tasks, table = _prepared(
+        operator, layout, tiles or costs.host_tiles(operator, layout, count), host_target()
+    )
+    arguments = (table.ctypes.data, *(x.data_ptr() for x in (*launch.tensors, *results)), *launch.numbers)
+    threads.run([threads.Job(kernel, tasks, arguments)], count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    operator: Operator, layout: Layout, tiles: Tiles, target: Target
+) -> tuple[jit.Kernel, int, Any]:
+    kernel = jit.load(Fused(operator), target)
+    table, scratch_bytes = table_of(operator, layout, tiles, target, kernel.scratch_bytes)
+    tasks = math.prod(layout.batch) * -(-layout.rows // tiles.rows) * tiles.parts
+    return dataclasses.replace(kernel, scratch_bytes=scratch_bytes), tasks, table

@@ -1,0 +1,295 @@
+"""Follow a function's torch calls as it runs. Those that have a rule are deferred; all else runs in torch.
+
+The function runs anew on each call, so its closures, globals and branches mean what they do in eager torch.
+A graph traced once would keep their first values.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .deferred import Deferred
+from .lowering import Launch, lower
+from .nodes import NAMES, Misfit, NeedsMemory, Node, Unfusable, leaf, transposed
+from .rules import ALIASING, IN_PLACE, NEEDS_DEVICE, RULES, Extreme, Squeezed
+from .running import why_no_kernels, why_not_in
+
+MAX_DEPTH = 160
+"""A longer chain of ops is cut into several kernels, which keeps compiling quick."""
+
+_ABOUT_SHAPES = {
+    "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout",
+    "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "itemsize",
+    "element_size", "result_type",
+}  # fmt: skip
+_NO_ARITHMETIC = {
+    "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "view", "view_as", "reshape",
+    "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to",
+    "__getitem__", "narrow", "select", "chunk", "split", "unbind", "diagonal", "contiguous", "detach", "data",
+    "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "empty_like", "as_tensor", "stride",
+    "is_contiguous", "requires_grad",
+}  # fmt: skip
+"""These run in torch with no warning."""
+_VIEWS = {
+    "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "view", "unflatten", "squeeze",
+    "unsqueeze",
+}  # fmt: skip
+"""These never copy, so they can wait until their operand is computed."""
+
+
+class OpaqueGradient(BaseException):
+    """A deferred tensor reached a custom autograd function, which cannot see its history."""
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, Trace) for mode in _get_current_function_mode_stack())
+
+
+def name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", str(function))
+    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[no-any-return]
+
+
+def _changes_a_tensor(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.startswith("__"):
+        return name.startswith(("__i", "__set")) and name not in ("__int__", "__index__", "__invert__")
+    return name.split(".")[0].endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+def _swaps_last_two(name: str, rank: int, dims: Sequence[Any]) -> bool:
+    if name in ("transpose", "swapaxes", "swapdims"):
+        return rank > 1 and all(type(dim) is int for dim in dims) and sorted(
+            dim - rank if dim >= 0 else dim for dim in dims
+        ) == [-2, -1]  # fmt: skip
+    return not dims and (rank > 1 if name == "mT" else rank == 2 and name in ("T", "t"))
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, run: Callable[[Launch], list[Tensor]], refuse: Callable[[str, str], None]) -> None:
+        """`refuse` is told each op that is about to run in torch, and why."""
+        super().__init__()
+        self.run, self.refuse = run, refuse
+        self.has_changed_a_tensor = False
+        self._with_gradients = torch.is_grad_enabled()
+        self._deferred: list[weakref.ref[Deferred]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        if name in _ABOUT_SHAPES and all(kind is Deferred for kind in types):
+            with torch._C.DisableTorchFunctionSubclass():
+                if not any(isinstance(x, Deferred) and x.result is not None for x in args):
+                    return function(*args, **kwargs)
+        reason = "no kernel has it"
+        try:
+            if function in RULES:
+                return self._defer(function, name, args, kwargs)
+            if args and isinstance(args[0], Deferred) and args[0].result is None and not kwargs:
+                result = self._defer_view(function, name, args[0], args[1:])
+                if result is not None:
+                    return result
+        except Unfusable as error:
+            reason = str(error)
+            if isinstance(error, Misfit):
+                _let_torch_raise(function, args, kwargs)
+        return self._run_in_torch(function, name, args, kwargs, reason)
+
+    def finish(self) -> None:
+        """Compute all that is still referred to."""
+        self.compute(self._alive())
+
+    def _alive(self) -> list[Deferred]:
+        alive = [
+            own for reference in self._deferred if (own := reference()) is not None and own.result is None
+        ]
+        self._deferred = [weakref.ref(own) for own in alive]
+        return alive
+
+    def compute(self, wanted: Sequence[Deferred]) -> None:
+        """One kernel for each set of rows."""
+        groups: dict[object, dict[int, Deferred]] = {}
+        # What has been viewed is sure to be needed, so it joins a kernel that has its rows.
+        viewed = [own for own in self._alive() if own.is_view and not own.is_transpose]
+        for number, own in enumerate([*wanted, *viewed]):
+            base = own if own.source is None else own.source
+            if base.node and own.result is None:
+                leading = base.node.shape[:-1]
+                while leading[:1] == (1,):
+                    leading = leading[1:]
+                if number < len(wanted) or (base.place, leading) in groups:
+                    groups.setdefault((base.place, leading), {})[id(base)] = base
+        with torch.set_grad_enabled(self._with_gradients):
+            for group in (list(group.values()) for group in groups.values()):
+                results = self.run(lower([own.node for own in group if own.node], group[0].place))
+                for own, result in zip(group, results, strict=True):
+                    own.node, own.result = None, result
+            for own in wanted:
+                if own.source is not None and own.result is None:
+                    own.result, own.source = own.finish(own.source.value()), None
+
+    def _new(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Deferred:
+        made = Deferred.like(shape, dtype, device)
+        made.compute = self.compute
+        self._deferred.append(weakref.ref(made))
+        return made
+
+    def _wrap(self, result: Node | Squeezed, device: torch.device) -> Deferred:
+        if isinstance(result, Node):
+            made = self._new(result.shape, result.dtype, device)
+            made.node = result
+            return made
+        node, dim = result
+        made = self._new([*node.shape[:dim], *node.shape[dim:][1:]], node.dtype, device)
+        made.source, made.finish, made.is_view = self._wrap(node, device), lambda x: x.squeeze(dim), True
+        return made
+
+    def _node(self, x: Tensor) -> Node:
+        if isinstance(x, Deferred):
+            if x.node and x.node.depth < MAX_DEPTH:
+                return x.node
+            if x.is_transpose and x.source is not None and x.source.node and x.source.node.is_pointwise:
+                return transposed(x.source.node)
+            x = x.value()
+        if (
+            type(x) not in (Tensor, torch.nn.Parameter)
+            or x.layout != torch.strided
+            or x.is_nested
+            or x.is_neg()
+        ):
+            raise Unfusable("the kernels take only plain, dense tensors")
+        if x.dtype not in NAMES:
+            raise Unfusable(f"there are no kernels for {x.dtype}")
+        return leaf(x)
+
+    def _defer_view(self, function: Any, name: str, x: Deferred, args: Sequence[Any]) -> Any:
+        """None if it cannot wait."""
+        source = x if x.source is None else x.source
+        if not source.node or not (x.node or x.is_view):
+            return None
+        if name == "requires_grad":
+            return self._with_gradients and source.node.requires_grad
+        if name == "contiguous" and x.node and not args:
+            return x
+        is_view = name in _VIEWS or (x.node and name in ("reshape", "flatten"))
+        if not is_view or any(isinstance(own, (Tensor, torch.dtype)) for own in tree_leaves(args)):
+            return None
+        before = (lambda value: value) if x.node else x.finish
+
+        def view(value: Tensor) -> Tensor:
+            return function(before(value), *args)  # type: ignore[no-any-return]
+
+        shape = view(torch.empty(source.node.shape, device="meta")).shape
+        if x.node and shape == x.node.shape and name in ("view", "reshape", "flatten"):
+            return x
+        made = self._new(shape, source.node.dtype, source.place)
+        made.source, made.finish, made.is_view = source, view, True
+        made.is_transpose = x.node is not None and _swaps_last_two(name, len(shape), args)
+        return made
+
+    def _device(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
+        devices = {x.place if isinstance(x, Deferred) else x.device for x in tensors}
+        if len(devices) > 1:
+            raise Misfit("its operands are on several devices")
+        device = devices.pop() if devices else torch.empty(0, device=kwargs.get("device")).device
+        if reason := why_no_kernels(device):
+            raise Unfusable(reason)
+        return device
+
+    def _defer(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule, options = RULES[function], {key: value for key, value in kwargs.items() if key != "inplace"}
+        tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
+        device = self._device(tensors, kwargs)
+        in_place = function in IN_PLACE or bool(kwargs.get("inplace"))
+        if "out" in options and options.pop("out") is not None:
+            raise Unfusable("it writes to a tensor")
+        nodes = {id(x): self._node(x) for x in tensors}
+        if in_place and not (isinstance(args[0], Deferred) and args[0].node):
+            raise Unfusable("it changes a tensor that is in memory")
+        if any(0 in node.shape for node in nodes.values()):
+            raise Unfusable("")
+        if torch.is_grad_enabled() != self._with_gradients and (
+            self._is_in_autograd_function() or any(node.requires_grad for node in nodes.values())
+        ):
+            raise Unfusable("gradients are switched on or off around it")
+        operands = [device] * (rule in NEEDS_DEVICE) + [nodes.get(id(x), x) for x in args]
+        try:
+            result = rule(*operands, **{key: nodes.get(id(x), x) for key, x in options.items()})
+            whole = result.values if isinstance(result, Extreme) else result
+            node = whole.node if isinstance(whole, Squeezed) else whole
+            for own in nodes.values():
+                if own.has_product and own.rows < node.rows:  # Each row would repeat the product.
+                    raise NeedsMemory(own)
+        except NeedsMemory as need:
+            self.compute([x for x in tensors if nodes[id(x)] is need.node and isinstance(x, Deferred)])
+            return self._defer(function, name, args, kwargs)
+        except (TypeError, AttributeError) as error:  # Arguments that the rule's signature does not foresee.
+            raise Misfit("it is not fused with these arguments") from error
+
+        if reason := why_not_in(device, {node.dtype, *(own.dtype for own in nodes.values())}):
+            raise Unfusable(reason)
+        if rule in ALIASING and tensors and node is nodes[id(tensors[0])]:
+            return tensors[0]
+        node.call = node.call or (name.strip("_") if node.args else None)
+        if in_place:
+            if (node.shape, node.dtype) != (args[0].node.shape, args[0].node.dtype):
+                raise Misfit("its result has another shape or type than the tensor that it changes")
+            args[0].node = node
+            return args[0]
+        if isinstance(result, Extreme):
+            source = self._wrap(nodes[id(tensors[0])], device)
+            return self._with_indices(self._wrap(whole, device), source, name, isinstance(whole, Node))
+        return self._wrap(whole, device)
+
+    def _with_indices(self, values: Deferred, source: Deferred, name: str, keepdim: bool) -> Any:
+        def find(x: Tensor) -> Tensor:
+            self.refuse(name, "no kernel finds its indices")
+            return getattr(x, name)(-1, keepdim).indices  # type: ignore[no-any-return]
+
+        assert source.node
+        indices = self._new(source.node.shape[:-1] + (1,) * keepdim, torch.int64, source.place)
+        indices.source, indices.finish = source, find
+        return getattr(torch.return_types, name)((values, indices))
+
+    def _is_in_autograd_function(self) -> bool:
+        return self._with_gradients and not (
+            torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
+
+    def _run_in_torch(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if tensors and reason and name not in _NO_ARITHMETIC and name not in _ABOUT_SHAPES:
+            self.refuse(name, reason)
+        deferred = [x for x in tensors if isinstance(x, Deferred)]
+        if _changes_a_tensor(name, kwargs) and tensors:
+            self.finish()  # What is deferred may read that tensor.
+            self.has_changed_a_tensor = True
+        if deferred:
+            self.compute(deferred)
+            if self._is_in_autograd_function() and any(x.value().requires_grad for x in deferred):
+                raise OpaqueGradient
+            args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Call it on stand-ins that take no memory, so that no kernel runs before the error."""
+
+    def stand_in(x: Tensor) -> Tensor:
+        if type(x) is not Deferred and (x.layout != torch.strided or x.is_nested):
+            return x
+        with torch._C.DisableTorchFunctionSubclass():
+            shape, dtype, device = x.shape, x.dtype, x.device
+        one = torch.ones((), dtype=dtype, device=device).expand(shape)
+        return one.clone() if x is changed or math.prod(shape) < 2 else one
+
+    changed = args[0] if args and _changes_a_tensor(name_of(function), kwargs) else None
+    args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        raise error from None
