@@ -4,51 +4,20 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from harness import THREADS, check, duration, in_turns, row, speed_row, start
+from peak import against
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from twinyoke.attention import Full, Linear, Window, attend
 from twinyoke.attention.reference import attend_reference
-from twinyoke.kernels.cpu import jit, threads
-from twinyoke.kernels.cpu.matmul import multiply
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.kernels.cpu.values import F32, I32
 
 HEADS, DIM, TOKENS = 16, 64, 4096
 MIX = [Window(128)] * 3 + [Linear(features=64)] * 13
-
-
-@dataclass(frozen=True)
-class Peak:
-    """The microkernel alone, on zeros in the first-level cache."""
-
-    paired: bool
-    size: int = 48
-    repeats: int = 1000
-
-    def emit(self, code):
-        a, b = (code.matrix(self.size, 64, I32 if self.paired else F32) for _ in range(2))
-        c = code.matrix(self.size, 64)
-        for _ in code.tasks():
-            for i in code.range(0, self.size * 64):
-                a.start[i] = b.start[i] = 0
-            for _ in code.range(0, self.repeats):
-                multiply(code, a, b, (self.size, 64, self.size), lambda i, j, x: c.__setitem__((i, j), x))
-
-
-def against(peer, ours, useful_flop, paired=False, rounds=15):
-    """Seconds for the peer(s) and for ours, and our share of the microkernel's rate in the same turns."""
-    peak, tasks = Peak(paired), 16
-    job = threads.Job(jit.load(peak, host_target()), tasks, ())
-    *theirs, seconds, peak_seconds = in_turns([*peer, ours, lambda: threads.run([job], THREADS)], rounds)
-    peak_rate = tasks * peak.repeats * 2 * peak.size**2 * 64 * (1 + paired) / peak_seconds
-    rate = useful_flop / seconds
-    return theirs, seconds, f"{rate / 1e9:.0f} GFLOP/s, {rate / peak_rate:.0%} of peak"
 
 
 def checked(q, k, v, heads, tolerance=1e-5):

@@ -94,7 +94,9 @@ def cases():
 
 def every_op(x, bits, mask):
     bits = ((~bits << 1 >> 2) ^ bits | 3) & -bits.abs()
-    y = torch.where(mask & (x != 0) | ~(x <= 1), x.exp().log1p().sqrt().log(), x.tanh().erf().expm1().sigmoid())
+    y = torch.where(
+        mask & (x != 0) | ~(x <= 1), x.exp().log1p().sqrt().log(), x.tanh().erf().expm1().sigmoid()
+    )
     y = y.round() + y.floor().maximum(y.ceil()).minimum(-y) / bits - y.amax(-1, keepdim=True)
     return y.half(), y.to(torch.int8), y > 0, y.sum(-1)
 

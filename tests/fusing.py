@@ -141,7 +141,8 @@ def random_expression(seed, dtype, largest=70):
             earlier = draw.choice([i for i, own in enumerate(widths) if own in (1, width)])
             steps.append((lambda x, y: x + y * 0.5, "values", earlier))
         else:
-            steps.append((lambda x, _, op=draw.choice(UNARY): op(x), "args", 0))
+            op = draw.choice(UNARY)
+            steps.append((lambda x, _, op=op: op(x), "args", 0))
         widths.append(width)
     also = draw.randrange(1, len(widths))
 

@@ -48,12 +48,33 @@ def test_float64(function, kernels):
 def test_any_tiles_give_the_same(tiles, dtype, monkeypatch, kernels):
     if kernels == "triton":
         pytest.skip("its tiles come from a table")
-    monkeypatch.setattr(costs, "host_tiles", lambda own, *_: tiles if own.divides else tiles._replace(parts=1))
+    monkeypatch.setattr(
+        costs, "host_tiles", lambda own, *_: tiles if own.divides else tiles._replace(parts=1)
+    )
     for function in PATTERNS:
         check(function, *arguments(function, (2, 101), 135, 203, dtype))
 
 
-SPECIAL = [0.0, 1e-30, 1e-6, 0.24, 0.49, 0.5, 1.0, 1.5, 2.5, 3.0, 6.0, 19.0, 21.0, 80.0, 88.7, 89.0, 200.0, 1e30]
+SPECIAL = [
+    0.0,
+    1e-30,
+    1e-6,
+    0.24,
+    0.49,
+    0.5,
+    1.0,
+    1.5,
+    2.5,
+    3.0,
+    6.0,
+    19.0,
+    21.0,
+    80.0,
+    88.7,
+    89.0,
+    200.0,
+    1e30,
+]
 FUNCTIONS = {
     "primitives": [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.erf],
     "roots": [torch.sqrt, torch.rsqrt, torch.reciprocal, torch.floor, torch.ceil, torch.round, torch.neg],
@@ -75,7 +96,10 @@ def test_functions_over_their_whole_range(group, dtype, kernels):
     for function, result in zip(functions, results, strict=True):
         # A power is exp(y log x), which multiplies the logarithm's rounding by up to 100.
         ulps = 200 if group == "powers" else 30
-        tolerances = {"rtol": ulps * torch.finfo(dtype).eps, "atol": 1e-36 if dtype == torch.float32 else 1e-300}
+        tolerances = {
+            "rtol": ulps * torch.finfo(dtype).eps,
+            "atol": 1e-36 if dtype == torch.float32 else 1e-300,
+        }
         torch.testing.assert_close(result, function(x), equal_nan=True, **tolerances)
 
 
@@ -88,7 +112,16 @@ def test_gelu():
 def test_reductions(keepdim):
     def function(a, b):
         x = a @ b
-        own = (torch.sum, torch.mean, torch.amax, torch.amin, torch.var, torch.std, torch.logsumexp, torch.norm)
+        own = (
+            torch.sum,
+            torch.mean,
+            torch.amax,
+            torch.amin,
+            torch.var,
+            torch.std,
+            torch.logsumexp,
+            torch.norm,
+        )
         return [reduce(x, dim=-1, keepdim=keepdim) for reduce in own] + [x.max(-1, keepdim).values]
 
     a = torch.randn(2, 21, 9)
@@ -135,7 +168,9 @@ def test_matmul_takes_every_rank(left, right):
 def test_other_spellings_of_a_product():
     def function(a, b, c):
         batched = torch.baddbmm(c, a, b, alpha=0.5) + torch.bmm(a, b) + torch.einsum("bik,bkj->bij", a, b)
-        return batched + torch.einsum("...ik,...jk->...ij", a, b.mT), torch.addmm(c, a[0], b[0]) + a[1].mm(b[1])
+        return batched + torch.einsum("...ik,...jk->...ij", a, b.mT), torch.addmm(c, a[0], b[0]) + a[1].mm(
+            b[1]
+        )
 
     check(function, torch.randn(2, 9, 6), torch.randn(2, 6, 5), torch.randn(5), kernels=2)
 
@@ -158,7 +193,13 @@ def test_attention_with_rows_that_see_nothing_or_all_equally():
         return (q @ k.mT + mask).softmax(-1) @ v
 
     mask = torch.zeros(6, 450)
-    mask[0], mask[1], mask[2, :400], mask[3, 7], mask[4, 440] = -math.inf, -3.4e38, -math.inf, math.nan, math.inf
+    mask[0], mask[1], mask[2, :400], mask[3, 7], mask[4, 440] = (
+        -math.inf,
+        -3.4e38,
+        -math.inf,
+        math.nan,
+        math.inf,
+    )
     check(function, torch.randn(6, 8), torch.randn(450, 8), torch.randn(450, 150), mask)
 
 

@@ -26,7 +26,7 @@ def fused_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
         """Seconds, and vector operations for each element, in blocks of `rows`."""
         (launch,), _ = launches_of(function)
         run = partial(
-            running.run_on_cpu, launch, running.empty_results(launch), threads, Tiles(rows, 192, 288)
+            running.run_on_cpu, launch, running.empty_results(launch), threads, Tiles(rows, 192, _DEPTH)
         )
         run()  # Compiles the kernel.
         work = costs.describe(launch.operator, layout_of(launch))

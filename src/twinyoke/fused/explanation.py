@@ -60,9 +60,9 @@ def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], s
     ops = operator.ops
     own = [i for i in sweep.ops if i not in sweep.loads]
     steps = [f"matmul {widths[ops[i].args[0]]} -> {widths[i]}" for i in operator.named(["product"], own)]
-    vector = [i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"] + operator.named(
-        REDUCTIONS, sweep.folds
-    )
+    vector = [
+        i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"
+    ] + operator.named(REDUCTIONS, sweep.folds)
     if names := dict.fromkeys(calls[i] for i in vector):
         steps.append(f"vector {', '.join(names)}")
     steps += [

@@ -24,10 +24,10 @@ from .simulator import Schedule, simulate
 
 QUEUE_DEPTH = 2
 UNLISTED_BUFFER_BYTES = 1 << 20
-_ROWS = (32, 64, 96, 128, 192, 256)
+_ROWS = (32, 64, 128, 192, 256)
 _COLUMNS = (48, 96, 192, 384)
 """Multiples of every register tile's height, and of every vector's lanes."""
-_DEPTHS = (64, 128, 256, 512)
+_DEPTHS = (64, 128, 256, 512, 1024)
 _MOST_WAVES, _MOST_TILES = 16, 64
 """In a timeline. With more, one step stands for several."""
 _LAUNCH_CALLS = 6

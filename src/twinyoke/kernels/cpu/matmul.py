@@ -9,6 +9,7 @@ from .values import F32, F64, I32, Index, Value, Variable, call
 
 Finish = Callable[[Index, int, Value], None]
 """Receives (row, column, vector) for each vector of a product, while it is still in a register."""
+_UNROLL = 4
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -33,23 +34,44 @@ def _multiply_add(code: Code, a: Value, b: Value, total: Value) -> Value:
     return call(code.builder, code.target.bf16_dot, total.type, [total.raw, *operands])
 
 
-def microkernel(code: Code, a: Matrix, b: Matrix, rows: int, vectors: int, depth: Index) -> list[list[Value]]:
+def microkernel(
+    code: Code,
+    a: Matrix,
+    b: Matrix,
+    rows: int,
+    vectors: int,
+    depth: Index,
+    meanwhile: Callable[[Value], None] | None = None,
+) -> list[list[Value]]:
     """a[:rows, :depth] @ b[:depth, :vectors * lanes], summed in registers.
 
     Elements of `a` are broadcast one by one, so it may have any strides; rows of `b` are contiguous.
     Both hold float32, float64, or int32 that are pairs of bf16, consecutive along the depth.
+    `meanwhile` is for long products: it gets every fourth index along the depth, and can prefetch.
     """
     zeros = Value(code.builder, (F64 if b.start.element == F64 else F32)(0.0)).splat(b.lanes)
     sums = [[Variable(zeros) for _ in range(vectors)] for _ in range(rows)]
-    unroll = 4 if isinstance(depth, int) and depth % 4 == 0 else 1
-    for first in code.range(0, depth, unroll):
+
+    def add(first: Value, steps: int) -> None:
         left, right = a.offset(0, first), b.offset(first)
-        for step in range(unroll):
+        for step in range(steps):
             line = [right[step, vector * b.lanes] for vector in range(vectors)]
             for row in range(rows):
                 factor = left.scalar(row, step).splat(b.lanes)
                 for total, part in zip(sums[row], line, strict=True):
                     total.set(_multiply_add(code, factor, part, total))
+
+    is_whole = isinstance(depth, int) and depth % _UNROLL == 0
+    unrolled: Index = 0
+    if is_whole or meanwhile:
+        unrolled = depth // _UNROLL * _UNROLL
+        for first in code.range(0, unrolled, _UNROLL):
+            if meanwhile:
+                meanwhile(first)
+            add(first, _UNROLL)
+    if not is_whole:
+        for first in code.range(unrolled, depth):
+            add(first, 1)
     return [[total.get() for total in row] for row in sums]
 
 

@@ -17,6 +17,8 @@ class Target:
     tile_rows: int
     tile_vectors: int
     """The microkernel keeps tile_rows x tile_vectors sums in registers."""
+    long_tile: tuple[int, int]
+    """The same for long products, which can afford a tile that suits fewer sizes. Both are even."""
     bf16_dot: str | None = None
     """The intrinsic for sum[i] += a[2i] b[2i] + a[2i + 1] b[2i + 1], if there is one."""
 
@@ -30,11 +32,11 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # Best first.
 TARGETS = (
-    Target("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 8, 2, "llvm.x86.avx512bf16.dpbf16ps.512"),
-    Target("avx512", _AVX512, 16, 8, 2),
-    Target("avx2", _AVX2, 8, 6, 2),
-    Target("neon-bf16", ("neon", "bf16"), 4, 4, 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
-    Target("neon", ("neon",), 4, 4, 4),
+    Target("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 8, 2, (6, 4), "llvm.x86.avx512bf16.dpbf16ps.512"),
+    Target("avx512", _AVX512, 16, 8, 2, (6, 4)),
+    Target("avx2", _AVX2, 8, 6, 2, (6, 2)),
+    Target("neon-bf16", ("neon", "bf16"), 4, 4, 4, (4, 4), "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+    Target("neon", ("neon",), 4, 4, 4, (4, 4)),
 )
 
 

@@ -51,6 +51,7 @@ class Blocks:
             done.set(rows)
             for i, vector in enumerate(transposed([block[j, 0] for j in range(lanes)])):
                 corner[i, 0] = self.elements.narrow(vector, self.dtype)
+                corner.at(i + lanes).prefetch()
         for row in code.range(done.get(), rows):
             for column in code.range(0, columns):
                 corner[row, column] = self.elements.narrow(block.scalar(column, row), self.dtype)

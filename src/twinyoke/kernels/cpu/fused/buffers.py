@@ -13,7 +13,7 @@ from ..values import Pointer, Value
 
 MAX_DEPTH = 1024
 ROW_MULTIPLE = 32
-"""Every target's panel divides this."""
+"""Half a panel, the least that is multiplied, divides this on every target."""
 _SPARE_COLUMNS = 17
 """Room for a register tile that passes the last column. Odd, so that panels fall in different cache sets."""
 
@@ -86,7 +86,10 @@ def table_of(
         columns = sizes.tile_columns if "tile" in role else layout.widths[op]
         columns = 3 if role == "row" else columns // (2 if "pairs" in role else 1) + _SPARE_COLUMNS
         words += [end, columns]
-        end += round_up(columns * sizes.tile_rows * (8 if operator.is_double else 4), CACHE_LINE)
+        end += round_up(
+            columns * round_up(sizes.tile_rows, 2 * ROW_MULTIPLE) * (8 if operator.is_double else 4),
+            CACHE_LINE,
+        )
     words += [step for steps in layout.steps for step in steps[-2:]]
     for dimension in reversed(range(len(layout.batch))):
         words += [layout.batch[dimension], *(steps[dimension] for steps in layout.steps)]

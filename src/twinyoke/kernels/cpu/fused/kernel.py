@@ -2,8 +2,8 @@
 
 Everything is computed transposed, so that a lane is a row. Reductions then run down a buffer with no sum
 across lanes, and a weight's elements are broadcast from where they lie, in `nn.Linear`'s layout: a model
-needs no second copy of them. Only a strip as high as the register tile is staged, in L1, and that is where a
-weight is converted or dequantised.
+needs no second copy of them. A weight that must be converted or dequantised is staged in L1, in strips as high
+as the register tile.
 
 Arguments: the address of the table in `buffers.py`, of each tensor, and then each number.
 """
@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 from twinyoke.kernels.operator import FLOATS, REDUCTIONS, TENSORS, Op, Operator, Sweep
 
-from ..code import CACHE_LINE, Code, Matrix, round_up
+from ..code import Code, Matrix, round_up
 from ..elementary import exp
 from ..matmul import microkernel
-from ..values import F32, F64, I8, I16, I32, I64, Index, Value, Variable, byte_size
+from ..values import F32, F64, I8, I16, I32, I64, Index, Pointer, Value, Variable
 from ..vector import bf16_pairs, from_bf16, to_bf16
 from .blocks import Blocks
 from .buffers import MAX_DEPTH, Buffer, Panels, Sizes, buffers_of, is_paired, left_of
@@ -45,7 +45,8 @@ class _Emitter:
         self.real = F64 if operator.is_double else F32
         self.elements = Elements(code.builder, self.real)
         self.lanes = code.lanes_of(self.real)
-        self.height = code.target.tile_vectors * self.lanes
+        self.strip_rows, self.vectors = code.target.long_tile
+        self.height = self.vectors * self.lanes
 
         inputs = {int(op.value): op.dtype for op in self.ops if op.name in TENSORS}
         self.first_output = len(inputs)
@@ -61,7 +62,7 @@ class _Emitter:
             element = I32 if "pairs" in buffer.role else self.real
             self.buffers[buffer] = Panels((scratch + start).view(element), columns, self.lanes, self.height)
         self.steps = [self._read(2) for _ in self.dtypes]
-        self.strip = code.matrix(code.target.tile_rows, MAX_DEPTH, self.real, skew=True)
+        self.strip = code.matrix(self.strip_rows, MAX_DEPTH, self.real, skew=True)
 
     def _read(self, count: int) -> list[Value]:
         words = [self.table[i] for i in range(count)]
@@ -119,13 +120,13 @@ class _Emitter:
             share = round_up((width + self.sizes.parts - 1) // self.sizes.parts, 16)
             first, stop = self.part * share, width.min((self.part + 1) * share)
         attends = self.operator.named(["attend"], sweep.folds)
-        for row in code.range(0, round_up(self.rows, self.height), self.lanes):
+        for row in code.range(0, round_up(self.rows, self.height // 2), self.lanes):
             for i in sweep.folds:
                 state = self.buffer("row", i, row)
                 state[0, 0] = self.full(0.0 if self.ops[i].name == "sum" else -math.inf)
                 state[1, 0] = self.full(0.0)
             for i in attends:
-                for column in code.range(0, self.widths[i] + code.target.tile_rows):
+                for column in code.range(0, self.widths[i] + self.strip_rows):
                     self.buffer("whole", i, row)[column, 0] = self.full(0.0)
 
         for left in code.range(first, stop, self.sizes.tile_columns):
@@ -133,7 +134,7 @@ class _Emitter:
             for i in self.operator.named(["product"], set(sweep.ops) - set(sweep.loads)):
                 self.multiply(i, "tile", (left, columns), (code.integer(0), self.widths[self.ops[i].args[0]]))
             # Rows that pad the last panel repeat the last real one, since garbage can be slow to multiply.
-            padded = round_up(self.rows, self.height) if sweep.lefts or attends else self.rows
+            padded = round_up(self.rows, self.height // 2) if sweep.lefts or attends else self.rows
             for row in code.range(0, padded, self.lanes):
                 self.vector_stage(sweep, row, left, columns)
                 for i in attends:
@@ -151,47 +152,82 @@ class _Emitter:
         self, product: int, into: str, columns: tuple[Value, Value], depth: tuple[Value, Value]
     ) -> None:
         """The matrix stage. Each pair is (first, count). A tile is overwritten; whole sums are added to."""
-        code, target, right = self.code, self.code.target, self.ops[product].args[1]
-        packing = 2 if is_paired(self.operator, product, target) else 1
-        left = self.buffers[left_of(self.operator, product, target)]
-        strip = Matrix(self.strip.start.view(left.start.element), self.strip.row_step, self.lanes)
-        weights = [
-            i for i in self.operator.named(["weight"], self.operator.needed([right])) if self.ops[i].wide
-        ]
-        panels = (self.rows + (self.height - 1)) // self.height
+        code, packing = self.code, 2 if is_paired(self.operator, product, self.code.target) else 1
+        left = self.buffers[left_of(self.operator, product, code.target)]
         # Equal parts, because a shallow last one would move the whole tile for little arithmetic.
         parts = (depth[1] + self.sizes.tile_depth - 1) // self.sizes.tile_depth
         part = round_up((depth[1] + parts - 1) // parts, 32)
         for done in code.range(0, depth[1], part):
             count = (depth[1] - done).min(part)
-            for column in code.range(0, columns[1], target.tile_rows):
-                self.stage(product, columns[0] + column, depth[0] + done, count)
-                for panel in code.range(0, panels):
-                    for line in code.range(panel, target.tile_rows, panels):
-                        for i in weights:
-                            weight = self.tensors[int(self.ops[i].value)]
-                            ahead = weight.at(columns[0] + column + target.tile_rows + line, depth[0] + done)
-                            for offset in code.range(0, count, CACHE_LINE // byte_size(ahead.element)):
-                                (ahead + offset).prefetch()
-                    operand = left.at(panel * self.height).offset(done // packing)
-                    steps = (count + (packing - 1)) // packing
-                    sums = microkernel(code, strip, operand, target.tile_rows, target.tile_vectors, steps)
-                    corner = self.buffer(into, product, panel * self.height).offset(column)
-                    places = [(i, j * self.lanes, x) for i, own in enumerate(sums) for j, x in enumerate(own)]
-                    with code.either(done + int(into == "whole") > 0) as (add, overwrite):
-                        with add:
-                            for i, j, total in places:
-                                corner[i, j] = corner[i, j] + total
-                        with overwrite:
-                            for i, j, total in places:
-                                corner[i, j] = total
+            steps, adds = (count + (packing - 1)) // packing, done + int(into == "whole") > 0
+            for column in code.range(0, columns[1], self.strip_rows):
+                place = (columns[0] + column, depth[0] + done)
+                strip = self.strip_of(product, *place, count)
+                for row in code.range(0, self.rows, self.height):
+                    operand = left.at(row).offset(done // packing)
+                    corner = self.buffer(into, product, row).offset(column)
+                    ahead = self.prefetcher(product, *place, row // self.height, packing)
+                    with code.either(self.rows - row > self.height // 2) as branches:
+                        for branch, vectors in zip(branches, (self.vectors, self.vectors // 2), strict=True):
+                            with branch:
+                                sums = microkernel(
+                                    code, strip, operand, self.strip_rows, vectors, steps, ahead
+                                )
+                                self.put(sums, corner, adds)
+
+    def put(self, sums: list[list[Value]], corner: Matrix, adds: Value) -> None:
+        places = [(i, j * self.lanes, x) for i, own in enumerate(sums) for j, x in enumerate(own)]
+        with self.code.either(adds) as (add, overwrite):
+            with add:
+                for i, j, total in places:
+                    corner[i, j] = corner[i, j] + total
+            with overwrite:
+                for i, j, total in places:
+                    corner[i, j] = total
+
+    def prefetcher(
+        self, product: int, column: Value, first: Value, panel: Value, packing: int
+    ) -> Callable[[Value], None]:
+        """Each panel asks for half of the next strip, a little at a time: a burst would stall the core."""
+        half, right = self.strip_rows // 2, self.operator.needed([self.ops[product].args[1]])
+        corners = [
+            self.tensors[int(self.ops[i].value)].offset(column + self.strip_rows + panel % 2 * half, first)
+            for i in self.operator.named(["weight"], right)
+            if self.ops[i].wide
+        ]
+
+        def prefetch(step: Value) -> None:
+            for corner in corners:
+                for line in range(half):
+                    (corner.at(line) + step * packing).prefetch()
+
+        return prefetch
+
+    def strip_of(self, product: int, column: Value, first: Value, count: Value) -> Matrix:
+        """A weight that needs no conversion is read where it lies, unless the strip passes its edge."""
+        code, right = self.code, self.ops[self.ops[product].args[1]]
+        paired = is_paired(self.operator, product, code.target)
+        element = I32 if paired else self.real
+        if right.name != "weight" or not right.wide or not (paired or STORED[right.dtype] == self.real):
+            self.stage(product, column, first, count)
+            return Matrix(self.strip.start.view(element), self.strip.row_step, self.lanes)
+        weight = self.tensors[int(right.value)]
+        step, in_place = code.integer(weight.row_step), column + self.strip_rows <= self.widths[product]
+        if paired:
+            step, in_place = step // 2, in_place & ((step | count) & 1).equals(0)
+        with code.when(~in_place):
+            self.stage(product, column, first, count)
+        start = code.builder.select(in_place.raw, weight.at(column, first).raw, self.strip.start.raw)
+        return Matrix(
+            Pointer(code.builder, start, element), in_place.select(step, self.strip.row_step), self.lanes
+        )
 
     def stage(self, product: int, column: Value, first: Value, count: Value) -> None:
         """Evaluate a strip of a product's right side. Its weights are contiguous along the depth."""
         code, right = self.code, self.ops[product].args[1]
         order, paired = list(self.operator.needed([right])), is_paired(self.operator, product, code.target)
         whole = count // self.lanes * self.lanes
-        for line in code.range(0, code.target.tile_rows):
+        for line in code.range(0, self.strip_rows):
             row = (column + line).min(self.widths[product] - 1)
             into = self.strip.at(line).view(I16 if paired else self.real)
             fixed = {i: self.scalar(self.ops[i], row) for i in order if not self.ops[i].args}
