@@ -142,11 +142,12 @@ def _stages(
         elements = tasks * tiles.rows * stage.width * share
         # Each further part of the depth reads and writes the tile's sums again.
         operations = stage.operations + sum(2 * math.ceil(depth / tiles.depth) for depth in stage.depths)
-        moved = rows * (stage.row_bytes * share + 2 * spilled)
+        count = math.ceil(stage.width * share / tiles.columns)
+        # What overflows is written once, and read again for each tile of a product.
+        moved = rows * (stage.row_bytes * share + spilled * (1 + count * bool(stage.depths)))
         works = [Work("elementwise", work.dtype, elements * operations, tiles.rows, moved)]
         if depth := sum(stage.depths) + sum(stage.feeds):
             works.insert(0, Work("fused", work.dtype, 2 * elements * depth, tiles.rows, stage.weight_bytes))
-        count = math.ceil(stage.width * share / tiles.columns)
         stages.append((count, [_busy(processor, own, tasks, lowest) for own in works]))
     return stages
 
