@@ -51,13 +51,14 @@ def microkernel(
     """
     zeros = Value(code.builder, (F64 if b.start.element == F64 else F32)(0.0)).splat(b.lanes)
     sums = [[Variable(zeros) for _ in range(vectors)] for _ in range(rows)]
+    starts = [a.at(row).opaque() if meanwhile else a.at(row) for row in range(rows)]
 
     def add(first: Value, steps: int) -> None:
-        left, right = a.offset(0, first), b.offset(first)
+        right = b.offset(first)
         for step in range(steps):
             line = [right[step, vector * b.lanes] for vector in range(vectors)]
             for row in range(rows):
-                factor = left.scalar(row, step).splat(b.lanes)
+                factor = starts[row][(first + step) * a.column_step].splat(b.lanes)
                 for total, part in zip(sums[row], line, strict=True):
                     total.set(_multiply_add(code, factor, part, total))
 

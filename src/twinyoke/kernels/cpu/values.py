@@ -244,6 +244,11 @@ class Pointer:
     def view(self, element: Type) -> Pointer:
         return Pointer(self.builder, self.raw, element)
 
+    def opaque(self) -> Pointer:
+        """The same, in a register of its own. LLVM would work it out again in each turn of a loop."""
+        raw = self.builder.asm(ir.FunctionType(ADDRESS, [ADDRESS]), "", "=r,0", [self.raw], side_effect=False)
+        return Pointer(self.builder, raw, self.element)
+
     def __getitem__(self, offset: Index) -> Value:
         return self.load(offset, None)
 
