@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -100,7 +101,7 @@ def compiling():
         done = subprocess.run(
             [sys.executable, "-c", IN_A_NEW_PROCESS],
             env=os.environ | {"TWINYOKE_CACHE": empty, "PATH": empty},
-            cwd=os.path.dirname(__file__),
+            cwd=Path(__file__).parent,
             capture_output=True,
             check=True,
         )

@@ -106,7 +106,7 @@ def fused_cases():
         yield function, fusing.arguments(function, (2, 256), 64, 512, dtype)
     for rows in (1, 77, 4096):
         yield fusing.leaky, fusing.arguments(fusing.leaky, (rows,), 64, 512, torch.bfloat16)
-    yield fusing.attention, fusing.arguments(fusing.attention, (2, 256), 256, 512)
+    yield fusing.attention, fusing.arguments(fusing.attention, (2, 256), 13, 512)
     yield every_op, (torch.ones(9, 40), torch.ones(40, dtype=torch.uint8), torch.ones(9, 1, dtype=torch.bool))
 
 

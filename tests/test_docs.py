@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,21 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/linalg.md", "docs/planning.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/models.md", "docs/linalg.md", "docs/planning.md", "docs/fused.md"]
+)
 def test_the_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = blocks(page, "python")
-    exec(example, {})
+    examples = blocks(page, "python")
+    assert examples
+    exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_the_script_runs(path, tmp_path, monkeypatch):
+    """Each checks its own result."""
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def test_the_plan_shown_is_valid(tmp_path):

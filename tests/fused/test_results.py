@@ -210,6 +210,19 @@ def test_products_of_results_take_several_kernels():
     check(lambda a, b: F.silu((a @ b).chunk(2, -1)[0]), a, b, kernels=2)
 
 
+def test_leading_dimensions_can_be_reshaped_within_a_kernel():
+    def function(x, shift, a, b):
+        x = x @ a + shift
+        hidden = (x.view(-1, 8) @ b).view(2, 3, 5, 8).relu().flatten(0, 1).reshape(30, 8)
+        return x + (hidden @ a).unflatten(0, (6, 5))
+
+    x, a, b = torch.randn(5, 6, 8).transpose(0, 1), *(torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    check(function, x, torch.randn(1, 1, 8), a, b)
+    check(function, x, torch.randn(5, 8), a, b, kernels=2)
+    gradients = [torch.autograd.grad(own(x, 1, a, b).sum(), (a, b)) for own in (fuse(function), function)]
+    assert_agrees(*gradients)
+
+
 def test_viewed_projections_share_a_kernel():
     def function(x, *weights):
         q, k, v = ((F.rms_norm(x, (12,)) @ own).view(2, 9, 3, 4).transpose(1, 2) for own in weights)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -57,12 +58,18 @@ def test_the_whole_table_was_compiled(compiled, capability):
         assert listed <= found(kernels.get(name, "forward"), "dim", "queries", "keys", "warps", "stages")
     listed = {tile for by_dtype in tiles.LINEAR.values() for tile in by_dtype.values()}
     assert listed | {tiles.LARGE_TILE} == found("sweep", "tokens", "warps")
-    helpers = {own["kernel"] for own in compiled[capability] if not own["matrix_units"]}
-    assert helpers == {"find_extents", "merge", "row_dots"}
+    helpers = [own for own in compiled[capability] if not own["matrix_units"] and own["case"] != "every_op"]
+    assert {own["kernel"] for own in helpers} == {"find_extents", "merge", "row_dots"}
 
 
 def test_another_length_compiles_nothing(compiled):
     assert {own["case"] for own in compiled[90] if own["group"] == "usual"} == {0}
+
+
+def test_each_fused_operator_compiles_once_for_any_rows(compiled):
+    fused = Counter((own["case"], own["dtype"]) for own in compiled[90] if own["group"] == "fused")
+    assert fused.pop(("attention", "torch.float32")) == 2  # With a head size of 64, and of 13.
+    assert len(fused) == 10 and set(fused.values()) == {1}
 
 
 def test_the_usual_softmax_kernels_spill_no_registers_on_hopper(compiled):

@@ -1,14 +1,19 @@
 import os
 
+import fusing
 import llvmlite.binding as llvm
 import pytest
+import torch
 from support import run_python
 
+from twinyoke.fused.api import launches_of
 from twinyoke.kernels.cpu import dense, jit
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
+from twinyoke.kernels.cpu.checksum import Checksum
+from twinyoke.kernels.cpu.fused.kernel import Fused
 from twinyoke.kernels.cpu.target import TARGETS, host_target
 
 CALL = """
@@ -43,6 +48,11 @@ def test_an_unknown_target_is_refused(monkeypatch):
         host_target.__wrapped__()
 
 
+def fused_source(function, dtype):
+    (launch,), _ = launches_of(lambda: function(*fusing.arguments(function, (4,), 5, 6, dtype)))
+    return Fused(launch.operator)
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_every_kernel_compiles_for_every_target(target):
     llvm.initialize_all_targets()
@@ -58,6 +68,10 @@ def test_every_kernel_compiles_for_every_target(target):
         dense.Solve("float32"),
         dense.Factor("float64"),
         dense.Copy("float64", "float32"),
+        Checksum(),
+        fused_source(fusing.attention, torch.bfloat16),
+        fused_source(fusing.dequantised, torch.float16),
+        fused_source(fusing.residual_norm, torch.float64),
     ):
         machine_code = jit.compile_object(source, target, triple)
         assert machine_code.startswith(b"\x7fELF")

@@ -23,6 +23,8 @@ class Deferred(Tensor):
     finish: Callable[[Tensor], Tensor]
     is_transpose = False
     is_view = False
+    keeps_order = False
+    """Whether it is a view with its elements in the order of its source's."""
     result: Tensor | None = None
     compute: Callable[[Sequence[Deferred]], None]
     place: torch.device

@@ -58,6 +58,7 @@ def lower(roots: Sequence[Node], device: torch.device) -> Launch:
         return done[node, is_weight]
 
     outputs = tuple([visit(root, False) for root in roots])
+    del visit  # It refers to itself, and that cycle would keep the tensors until the collector ran.
     ops, widths = zip(*places, strict=True)
     given = [x for _, x in tensors.values()]
     return Launch(_shared(ops, outputs), widths, given, numbers, list(nodes.values()), roots, device)

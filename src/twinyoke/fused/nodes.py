@@ -186,22 +186,39 @@ def reduce(name: str, x: Node) -> Node:
     return x if x.width == 1 else Node(name, x.dtype, (*x.shape[:-1], 1), [x])
 
 
-def transposed(x: Node) -> Node:
+def transposed(x: Node, done: dict[Node, Node] | None = None) -> Node:
     """Of its last two dimensions, by transposing the leaves."""
     if not x.is_pointwise:
         raise NeedsMemory(x)
-    done: dict[Node, Node] = {}
+    done = {} if done is None else done
+    if x not in done:
+        *batch, rows, columns = (1, 1, *x.shape)[-max(2, len(x.shape)) :]
+        value = torch.atleast_2d(x.value).mT if isinstance(x.value, Tensor) else x.value
+        args = [transposed(arg, done) for arg in x.args]
+        done[x] = Node(x.name, x.dtype, (*batch, columns, rows), args, value)
+        done[x].call = x.call
+    return done[x]
 
-    def visit(node: Node) -> Node:
-        if node not in done:
-            *batch, rows, columns = (1, 1, *node.shape)[-max(2, len(node.shape)) :]
-            value = torch.atleast_2d(node.value).mT if isinstance(node.value, Tensor) else node.value
-            args = [visit(arg) for arg in node.args]
-            done[node] = Node(node.name, node.dtype, (*batch, columns, rows), args, value)
-            done[node].call = node.call
-        return done[node]
 
-    return visit(x)
+def regrouped(x: Node, before: Shape, after: Shape, done: dict[tuple[Node, Shape], Node]) -> Node:
+    """With its leading dimensions reshaped from `before` to `after`, by reshaping the leaves.
+
+    `done` holds the way back too, so that a product is not repeated when two shapes of it meet.
+    """
+    if len(x.shape) < 2 or before == after:
+        return x
+    if (x, after) not in done:
+        weights = x.args[1:] if x.name in PRODUCTS else ()
+        if x.rows not in (1, math.prod(before)) or any(len(own.shape) > 2 for own in weights):
+            raise NeedsMemory(x)
+        shape = (*(after if x.rows > 1 else (1,) * len(after)), x.width)
+        args = [regrouped(arg, before, after, done) for arg in x.args[: len(x.args) - len(weights)]]
+        value = x.value.reshape(shape) if isinstance(x.value, Tensor) else x.value
+        done[x, after] = new = Node(x.name, x.dtype, shape, [*args, *weights], value)
+        new.call, new.scores = x.call, x.scores and regrouped(x.scores, before, after, done)
+        if x.shape[:-1] == before:
+            done[new, before] = x
+    return done[x, after]
 
 
 def product(left: Node, right: Node) -> Node:

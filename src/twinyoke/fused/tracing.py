@@ -4,6 +4,7 @@ The function runs anew on each call, so its closures, globals and branches mean 
 A graph traced once would keep their first values.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,8 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .deferred import Deferred
 from .lowering import Launch, lower
-from .nodes import NAMES, Misfit, NeedsMemory, Node, Unfusable, leaf, transposed
-from .rules import ALIASING, IN_PLACE, NEEDS_DEVICE, RULES, Extreme, Squeezed
+from .nodes import NAMES, Misfit, NeedsMemory, Node, Shape, Unfusable, leaf, regrouped, transposed
+from .rules import RULES
+from .rules.registry import ALIASING, IN_PLACE, NEEDS_DEVICE, Extreme, Squeezed
 from .running import why_no_kernels, why_not_in
 
 MAX_DEPTH = 160
@@ -36,11 +38,10 @@ _NO_ARITHMETIC = {
     "is_contiguous", "requires_grad",
 }  # fmt: skip
 """These run in torch with no warning."""
-_VIEWS = {
-    "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "view", "unflatten", "squeeze",
-    "unsqueeze",
-}  # fmt: skip
-"""These never copy, so they can wait until their operand is computed."""
+_COPY_IF_STRIDED = {"reshape", "flatten"}
+_RESHAPES = {"view", "unflatten", "squeeze", "unsqueeze", *_COPY_IF_STRIDED}
+_VIEWS = {"T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", *_RESHAPES}
+"""Where these make no copy, they can wait until their operand is computed."""
 
 
 class OpaqueGradient(BaseException):
@@ -78,6 +79,7 @@ class Trace(TorchFunctionMode):
         self.has_changed_a_tensor = False
         self._with_gradients = torch.is_grad_enabled()
         self._deferred: list[weakref.ref[Deferred]] = []
+        self._regrouped: dict[tuple[Node, Shape], Node] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
@@ -112,6 +114,7 @@ class Trace(TorchFunctionMode):
 
     def compute(self, wanted: Sequence[Deferred]) -> None:
         """One kernel for each set of rows."""
+        self._regrouped.clear()
         groups: dict[object, dict[int, Deferred]] = {}
         # What has been viewed is sure to be needed, so it joins a kernel that has its rows.
         viewed = [own for own in self._alive() if own.is_view and not own.is_transpose]
@@ -154,6 +157,12 @@ class Trace(TorchFunctionMode):
                 return x.node
             if x.is_transpose and x.source is not None and x.source.node and x.source.node.is_pointwise:
                 return transposed(x.source.node)
+            if x.keeps_order and x.source is not None and (node := x.source.node) and node.depth < MAX_DEPTH:
+                with torch._C.DisableTorchFunctionSubclass():
+                    shape = tuple(x.shape)
+                if min(len(shape), len(node.shape)) > 1 and shape[-1] == node.width:
+                    with contextlib.suppress(NeedsMemory), torch.set_grad_enabled(self._with_gradients):
+                        return regrouped(node, node.shape[:-1], shape[:-1], self._regrouped)
             x = x.value()
         if (
             type(x) not in (Tensor, torch.nn.Parameter)
@@ -175,7 +184,7 @@ class Trace(TorchFunctionMode):
             return self._with_gradients and source.node.requires_grad
         if name == "contiguous" and x.node and not args:
             return x
-        is_view = name in _VIEWS or (x.node and name in ("reshape", "flatten"))
+        is_view = name in _VIEWS and (x.node or x.keeps_order or name not in _COPY_IF_STRIDED)
         if not is_view or any(isinstance(own, (Tensor, torch.dtype)) for own in tree_leaves(args)):
             return None
         before = (lambda value: value) if x.node else x.finish
@@ -188,6 +197,7 @@ class Trace(TorchFunctionMode):
             return x
         made = self._new(shape, source.node.dtype, source.place)
         made.source, made.finish, made.is_view = source, view, True
+        made.keeps_order = name in _RESHAPES and (x.node is not None or x.keeps_order)
         made.is_transpose = x.node is not None and _swaps_last_two(name, len(shape), args)
         return made
 

@@ -2,8 +2,8 @@
 
 Everything is computed transposed, so that a lane is a row. Reductions then run down a buffer with no sum
 across lanes, and a weight's elements are broadcast from where they lie, in `nn.Linear`'s layout: a model
-needs no second copy of them. A weight that must be converted or dequantised is staged in L1, in strips as high
-as the register tile.
+needs no second copy of them. A weight that must be converted or dequantised is staged in L1, in strips as
+high as the register tile.
 
 Arguments: the address of the table in `buffers.py`, of each tensor, and then each number.
 """

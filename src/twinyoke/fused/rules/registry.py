@@ -1,0 +1,58 @@
+"""How a rule is listed, and what rules share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..nodes import (
+    Misfit,
+    Node,
+    cast,
+    working,
+)
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+RULES: dict[Any, Callable[..., Any]] = {}
+IN_PLACE: set[Any] = set()
+ALIASING: set[Callable[..., Any]] = set()
+"""Rules whose torch function returns its very operand when there is nothing to do."""
+NEEDS_DEVICE: set[Callable[..., Any]] = set()
+"""Rules that are first given the device of their operands, or None."""
+
+
+class Squeezed(NamedTuple):
+    node: Node
+    dim: int
+
+
+class Extreme(NamedTuple):
+    """The result of max or min along the row, whose indices no kernel finds."""
+
+    values: Node | Squeezed
+
+
+def rule(*names: str, spaces: Sequence[Any] = (torch, Tensor, F, torch.special)) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in names or [function.__name__.lstrip("_")]:
+            changing = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+            for space in spaces:
+                RULES.update(
+                    {getattr(space, own): function for own in (name, changing) if hasattr(space, own)}
+                )
+                IN_PLACE.update([getattr(space, changing)] if hasattr(space, changing) else [])
+        return function
+
+    return register
+
+
+def real(x: Node) -> Node:
+    if not x.dtype.is_floating_point:
+        raise Misfit(f"it is fused only for floats, not {x.dtype}")
+    return cast(x, working(x.dtype))
+
+
+def quotient_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()

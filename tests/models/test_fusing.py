@@ -1,0 +1,116 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from support import assert_near
+from tiny import CONFIGS, random_tokens, tiny_model
+from transformers import AutoModelForCausalLM
+
+from twinyoke.attention import Full, Window
+from twinyoke.fused import packing, running
+from twinyoke.models import apply, fusing, load, save
+from twinyoke.models.integration import remove
+from twinyoke.runtime import record
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Blocks are fused at any size. It lists how many products each kernel that has some had."""
+    counts, run = [], running.run
+
+    def counting(launch, **options):
+        counts.extend(filter(None, [len(launch.operator.named(["product"]))]))
+        return run(launch, **options)
+
+    monkeypatch.setattr(running, "run", counting)
+    monkeypatch.setattr(fusing, "_plan", lambda *_: (True, "the test says so"))
+    with torch.no_grad():
+        yield counts
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_blocks_products_share_kernels_and_give_the_original_results(family, products):
+    """Qwen3 norms each head of a projection before it asks for the next."""
+    model, tokens = tiny_model(family), random_tokens(2, 37)
+    mask = torch.ones_like(tokens)
+    mask[0, :5] = 0
+    options = {"attention_mask": mask, "output_hidden_states": True}
+    expected, kept = model(tokens, **options), len(packing._kept)
+    result = apply(model, Full())(tokens, **options)
+    assert_near(result.logits[mask == 1], expected.logits[mask == 1])
+    for own, theirs in zip(result.hidden_states, expected.hidden_states, strict=True):
+        assert type(own) is torch.Tensor
+        assert_near(own[mask == 1], theirs[mask == 1])
+    assert products == {"gpt2": [1, 3], "gpt_neo": [3, 3], "qwen3": [1, 1, 1, 4]}.get(family, [3, 4]) * 2
+    assert len(packing._kept) <= kept
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_on_triton(triton, products, dtype):
+    model, tokens = tiny_model(num_hidden_layers=1).to(dtype), random_tokens(1, 21)
+    expected = model(tokens).logits
+    assert_near(apply(model, Full())(tokens).logits, expected, 1e-5 if dtype == torch.float32 else 3e-2)
+    assert products == [3, 4]
+
+
+def test_generation_is_the_same(products):
+    model, tokens = tiny_model(), random_tokens(2, 20)
+    expected = model.generate(tokens, max_new_tokens=6, do_sample=False)
+    assert torch.equal(apply(model, Full()).generate(tokens, max_new_tokens=6, do_sample=False), expected)
+    assert products
+
+
+def test_hooks_and_changed_weights_take_effect(products):
+    model, tokens, seen = tiny_model(), random_tokens(1, 20), []
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.register_forward_hook(lambda module, args, result: seen.append(result) or result * 2)
+    stock = copy.deepcopy(model)
+    apply(model, Full())(tokens)
+    for own in (stock, model):
+        own.model.layers[0].mlp.gate_proj.weight.data.neg_()
+    assert_near(model(tokens).logits, stock(tokens).logits)
+    assert_near(seen[1], seen[2])
+
+
+def test_copies_fuse_and_saved_folders_are_stock(products, tmp_path):
+    model, tokens = tiny_model(), random_tokens(1, 20)
+    block, expected = type(model.model.layers[0]), model(tokens).logits
+    save(copy.deepcopy(apply(model, Full())), tmp_path / "out")
+    assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, expected)
+    assert not products
+    for own in (load(tmp_path / "out"), copy.deepcopy(model)):
+        assert_near(own(tokens).logits, expected)
+    assert products == [3, 4] * 4
+    remove(model)
+    assert type(model.model.layers[0]) is block
+
+
+def test_no_intermediate_waits_for_the_garbage_collector(products, monkeypatch):
+    model, results, make = apply(tiny_model(), Full()), [], running.empty_results
+
+    def watching(launch):
+        made = make(launch)
+        results.extend(weakref.ref(own.untyped_storage()) for own in made)
+        return made
+
+    monkeypatch.setattr(running, "empty_results", watching)
+    gc.disable()
+    try:
+        model(random_tokens(1, 20), use_cache=False)
+        assert results and not [own for own in results if own() is not None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gradients", "note"),
+    [(512, False, "are fused"), (1, False, "not fused, because for 1 token"), (8, True, "gradients")],
+)
+def test_the_plan_decides_and_says_why(tokens, gradients, note):
+    model = apply(tiny_model(hidden_size=576, intermediate_size=1536, num_hidden_layers=1), Window(8))
+    with record() as recording, torch.set_grad_enabled(gradients):
+        model(random_tokens(4 if tokens > 8 else 1, tokens))
+    assert any(note in own for own in recording.notes)
