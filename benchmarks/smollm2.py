@@ -4,13 +4,16 @@ About 25 minutes. Given a folder, the converted model is kept there, and reused 
 """
 
 import copy
+import multiprocessing
 import random
 import sys
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from harness import data_file, duration, in_turns, row, speed_row, start
+from harness import THREADS, data_file, duration, in_turns, row, speed_row, start
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from twinyoke.attention import Full
@@ -25,13 +28,12 @@ NAME, CONTEXT, STRETCHES, STEPS = "HuggingFaceTB/SmolLM2-135M", 8192, 6, 32
 
 
 def converted(stock, tokenizer, folder):
-    if folder and folder.exists():
+    if folder.exists():
         return load(folder, dtype="float32")
     begin, text = time.perf_counter(), data_file("wikitext/wiki.valid.raw").read_text("utf-8")
     model = convert(copy.deepcopy(stock), tokenizer, text, context=CONTEXT, max_loss=5)
     row("Converting", "", "", duration(time.perf_counter() - begin), "", "", "")
-    if folder:
-        save(model, folder, tokenizer=tokenizer)
+    save(model, folder, tokenizer=tokenizer)
     return model
 
 
@@ -53,6 +55,27 @@ def speed(models, tokens):
     return prefills, in_turns([lambda model=model: step(model) for model in models], STEPS), sizes
 
 
+def stock_model():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype="float32", attn_implementation="sdpa")
+
+
+@torch.no_grad()
+def resident_bytes(folder, tokens):
+    """The most that this process holds, from its start to the end of two prefills. Linux only."""
+    torch.set_num_threads(THREADS)
+    model = load(folder, dtype="float32") if folder else stock_model()
+    for _ in range(2):
+        model(torch.tensor([tokens]), logits_to_keep=1)
+    # getrusage would count the parent's peak too.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
 def with_one_key(tokenizer, stretch, depth):
     """The usual pass-key prompt, which conversion never sees: one key, asked for once."""
     key = random.Random(depth).randrange(10_000, 100_000)
@@ -70,19 +93,28 @@ def with_one_key(tokenizer, stretch, depth):
     return Stretch(tokens, stretch.is_text, (slice(CONTEXT - len(answer), CONTEXT),))
 
 
-def main():
+def main(folder):
     start()
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    stock = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32", attn_implementation="sdpa")
-    ours = converted(stock, tokenizer, Path(sys.argv[1]) if sys.argv[1:] else None)
+    stock = stock_model()
+    ours = converted(stock, tokenizer, folder)
     (test,) = cut(tokenizer, data_file("wikitext/wiki.test.raw").read_text("utf-8"), CONTEXT, [STRETCHES])
 
     peer = "stock transformers, SDPA"
     prefills, steps, sizes = speed([stock, ours], test[0].tokens[None])
     share = f"{work_share(ours, plan_of(ours), CONTEXT):.0%} of the attention scores"
-    speed_row("Prefill of 8192 tokens", peer, *prefills, 1.5, share)
+    speed_row("Prefill of 8192 tokens", peer, *prefills, 2.2, share)
     speed_row("Decode step after 8192 tokens", peer, *steps, 1)
     row("Cache", peer, *(f"{size / 1e6:.0f} MB" for size in sizes), f"{sizes[1] / sizes[0] - 1:+.0%}", "", "")
+    before, after = (in_new_process(resident_bytes, own, test[0].tokens.tolist()) for own in (None, folder))
+    cells = (f"{before / 1e6:.0f} MB", f"{after / 1e6:.0f} MB", f"{after / before - 1:+.0%}")
+    row(
+        "Peak resident memory",
+        peer,
+        *cells,
+        "at most +15%" + (", missed" if after > 1.15 * before else ""),
+        "",
+    )
     prefills, steps, _ = speed([stock, ours], test[0].tokens[None, :128])
     speed_row("Decode step after 128 tokens", peer, *steps, None)
 
@@ -118,4 +150,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1]) if sys.argv[1:] else Path(scratch, "converted"))

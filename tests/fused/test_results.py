@@ -79,7 +79,7 @@ FUNCTIONS = {
     "primitives": [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.erf],
     "roots": [torch.sqrt, torch.rsqrt, torch.reciprocal, torch.floor, torch.ceil, torch.round, torch.neg],
     "powers": [lambda x, own=own: x**own for own in (1, 2, 3, 5, -1, -2, 0.5, -0.5, 1.7, -0.3)],
-    "kinks": [F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, lambda x: x.clamp(-1, 3)],
+    "bent": [F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, lambda x: x.clamp(-1, 3)],
     "smooth": [F.silu, F.elu, F.selu, F.celu, F.softplus, F.mish, F.logsigmoid, F.softsign],
 }  # fmt: skip
 

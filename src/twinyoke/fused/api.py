@@ -56,7 +56,7 @@ def fuse(function: Any = None, *, strict: bool = False) -> Any:
 
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_tracing():  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling() or torch._C._get_tracing_state() or is_tracing():
             return function(*args, **kwargs)
         refused: dict[str, str] = {}
 

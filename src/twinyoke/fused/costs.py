@@ -83,7 +83,8 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
     found: dict[Node, tuple[str, Work]] = {}
 
     def visit(call: Node) -> None:
-        inner, operands, waiting = {call: None}, {}, list(call.args)
+        inner, waiting = {call: None}, list(call.args)
+        operands: dict[Node, None] = {}
         while waiting:
             node = waiting.pop()
             if node.call or node.name == "input":

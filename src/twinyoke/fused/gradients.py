@@ -29,7 +29,8 @@ class Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         launch, higher_order = ctx.launch, torch.is_grad_enabled()
-        *batch, rows = (1, *max(ctx.shapes, key=len)[:-1])
+        shape: tuple[int, ...] = max(ctx.shapes, key=len)
+        *batch, rows = (1, *shape[:-1])
         step = max(_LEAST_ROWS, BLOCK_ELEMENTS // (math.prod(batch) * max(launch.widths)))
         inputs = {int(launch.operator.ops[i].value) for i in launch.operator.named(["input"])}
         saved, wanted = ctx.saved_tensors, [i for i, need in enumerate(ctx.needs_input_grad[2:]) if need]

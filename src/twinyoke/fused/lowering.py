@@ -33,35 +33,38 @@ _shared = functools.lru_cache(maxsize=256)(Operator)
 """Equal operators are one object, so that its sweeps are found once."""
 
 
-def lower(roots: Sequence[Node], device: torch.device) -> Launch:
-    places: dict[tuple[Op, int], int] = {}
-    done: dict[tuple[Node, bool], int] = {}
-    tensors: dict[tuple[int, str], tuple[int, Tensor]] = {}
-    numbers: list[float] = []
-    nodes: dict[int, Node] = {}
+class _Numbering:
+    """Not a recursive closure, which is a cycle, and would keep the tensors until the collector ran."""
 
-    def visit(node: Node, is_weight: bool) -> int:
-        if (node, is_weight) not in done:
+    def __init__(self) -> None:
+        self.places: dict[tuple[Op, int], int] = {}
+        self.tensors: dict[tuple[int, str], tuple[int, Tensor]] = {}
+        self.numbers: list[float] = []
+        self.nodes: dict[int, Node] = {}
+        self._done: dict[tuple[Node, bool], int] = {}
+
+    def visit(self, node: Node, is_weight: bool) -> int:
+        if (node, is_weight) not in self._done:
             name, value, is_product = node.name, node.value, node.name in PRODUCTS
-            args = tuple(
-                [visit(arg, is_weight or (is_product and i == 1)) for i, arg in enumerate(node.args)]
-            )
+            args = [self.visit(arg, is_weight or (is_product and i == 1)) for i, arg in enumerate(node.args)]
             if isinstance(value, Tensor):
                 name = "weight" if is_weight else "input" if len(node.shape) > 1 else "shared"
-                value, _ = tensors.setdefault((id(value), name), (len(tensors), value))
+                value, _ = self.tensors.setdefault((id(value), name), (len(self.tensors), value))
             elif name == "number":
-                numbers.append(value)
-                value = len(numbers) - 1
-            op = Op(name, NAMES[node.dtype], args, is_product or node.width > 1, value)
-            done[node, is_weight] = places.setdefault((op, node.width), len(places))
-            nodes.setdefault(done[node, is_weight], node)
-        return done[node, is_weight]
+                self.numbers.append(value)
+                value = len(self.numbers) - 1
+            op = Op(name, NAMES[node.dtype], tuple(args), is_product or node.width > 1, value)
+            self._done[node, is_weight] = place = self.places.setdefault((op, node.width), len(self.places))
+            self.nodes.setdefault(place, node)
+        return self._done[node, is_weight]
 
-    outputs = tuple([visit(root, False) for root in roots])
-    del visit  # It refers to itself, and that cycle would keep the tensors until the collector ran.
-    ops, widths = zip(*places, strict=True)
-    given = [x for _, x in tensors.values()]
-    return Launch(_shared(ops, outputs), widths, given, numbers, list(nodes.values()), roots, device)
+
+def lower(roots: Sequence[Node], device: torch.device) -> Launch:
+    found = _Numbering()
+    outputs = tuple([found.visit(root, False) for root in roots])
+    ops, widths = zip(*found.places, strict=True)
+    tensors, nodes = [x for _, x in found.tensors.values()], list(found.nodes.values())
+    return Launch(_shared(ops, outputs), widths, tensors, found.numbers, nodes, roots, device)
 
 
 def layout_of(launch: Launch) -> Layout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -166,7 +166,7 @@ def operand(x: Operand, dtype: torch.dtype) -> Node:
 def promoted(a: Operand, b: Operand) -> torch.dtype:
     if isinstance(a, Node) and a.dtype.is_floating_point and not isinstance(b, Node):
         return a.dtype
-    kinds = [(x.dtype, min(len(x.shape), 1)) if isinstance(x, Node) else type(x) for x in (a, b)]
+    kinds: list[Any] = [(x.dtype, min(len(x.shape), 1)) if isinstance(x, Node) else type(x) for x in (a, b)]
     return _promoted(kinds[0], kinds[1], torch.get_default_dtype())
 
 

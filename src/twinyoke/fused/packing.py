@@ -17,7 +17,7 @@ from twinyoke.kernels.cpu.target import Target
 
 _MOST_SPREAD = 4
 """A view whose elements span more than this many times their own bytes is quicker packed than checked."""
-_kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_kept = WeakIdKeyDictionary()
 """For each storage, while it lives: a view's geometry, to its checksum and copy."""
 _lock = threading.Lock()
 
@@ -31,7 +31,7 @@ def packed(weight: Tensor, copy: Callable[[Tensor], Tensor], keep: bool, target:
     storage, key = once.untyped_storage(), (once.storage_offset(), once.shape, once.stride(), once.dtype)
     sums = _checksums(once.data_ptr(), span * once.itemsize, target)
     with _lock:
-        views = _kept.setdefault(storage, {})  # type: ignore[no-untyped-call]
+        views = _kept.setdefault(storage, {})
         known, result = views.pop(key, (None, None))
     if known != sums:
         result = None  # Frees the old copy first.

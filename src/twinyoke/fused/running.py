@@ -46,7 +46,7 @@ def why_not_in(device: torch.device, dtypes: set[torch.dtype]) -> str | None:
 def run(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
     forward = functools.partial(_forward, keep_packed=keep_packed)
     if torch.is_grad_enabled() and any(root.requires_grad for root in launch.roots):
-        return list(Recomputed.apply(launch, forward, *launch.tensors))
+        return list(Recomputed.apply(launch, forward, *launch.tensors))  # type: ignore[no-untyped-call]
     return forward(launch)
 
 

@@ -54,7 +54,7 @@ def is_tracing() -> bool:
 
 def name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", str(function))
-    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[no-any-return]
+    return function.__self__.__name__ if name == "__get__" else name
 
 
 def _changes_a_tensor(name: str, kwargs: dict[str, Any]) -> bool:

@@ -36,22 +36,23 @@ class _Fusing(nn.Module):
         return api.call(Trace(run, _note_op), lambda: stock(*args, **kwargs), run)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.stock_class,), self.__getstate__()
+        return _blank, (self.stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
-def _fusing(stock: type[nn.Module]) -> type[nn.Module]:
+def _fusing(stock: Any) -> type[nn.Module]:
     """With the stock name, by which transformers finds blocks."""
     return type(stock.__name__, (_Fusing, stock), {"stock_class": stock, "__module__": stock.__module__})
 
 
-def _blank(stock: type[nn.Module]) -> nn.Module:
+def _blank(stock: Any) -> nn.Module:
     return object.__new__(_fusing(stock))
 
 
 def install(block: nn.Module) -> None:
     remove(block)
-    block.__class__ = _fusing(type(block))
+    stock: Any = type(block)
+    block.__class__ = _fusing(stock)
 
 
 def remove(block: nn.Module) -> None:
@@ -86,6 +87,5 @@ def _plan(
     if times is None:
         return False, f"the profile has no rates for fused {dtype} products on {device}"
     fused, separate = (f"{seconds * 1e3:.3g} ms" for seconds in times)
-    return times[0] < times[
-        1
-    ], f"for {shape[0]} tokens each is predicted to take {fused} fused and {separate} not"
+    tokens = f"{shape[0]} token{'s' * (shape[0] != 1)}"
+    return times[0] < times[1], f"for {tokens} each is predicted to take {fused} fused and {separate} not"

@@ -193,15 +193,8 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if not torch.compiler.is_compiling() and is_tracing():  # To a fused block, all of this is one op.
-        options = {
-            "scaling": scaling,
-            "dropout": dropout,
-            "softcap": softcap,
-            "twinyoke_cache": twinyoke_cache,
-        }
-        return handle_torch_function(
-            _attention, (q, k, v), module, q, k, v, attention_mask, **options, **kwargs
-        )  # type: ignore[no-any-return]
+        kwargs.update(scaling=scaling, dropout=dropout, softcap=softcap, twinyoke_cache=twinyoke_cache)
+        return handle_torch_function(_attention, (q, k, v), module, q, k, v, attention_mask, **kwargs)
     if not hasattr(module, "twinyoke"):
         raise ValueError(
             "this model was built from a converted model's config, but has no plan: call apply on it, "

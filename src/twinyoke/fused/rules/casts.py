@@ -31,7 +31,7 @@ def _to(own_device: torch.device, input: Node, *args: Any, dtype: Any = None, de
 def _type(input: Node, other: Any) -> Node:
     if not isinstance(other, (Node, torch.dtype)):
         raise Unfusable("it is fused only for a dtype")
-    return cast(input, getattr(other, "dtype", other))
+    return cast(input, other.dtype if isinstance(other, Node) else other)
 
 
 def _casting(dtype: torch.dtype) -> Callable[[Node], Node]:
