@@ -14,7 +14,7 @@ from pathlib import Path
 
 SECONDS = 460
 TEST_SECONDS = 220
-BENCHMARKS = ["gpu_attention.py", "gpu_models.py", "gpu_cholesky.py", "gpu_tiles.py"]
+BENCHMARKS = ["gpu_attention.py", "gpu_models.py", "gpu_cholesky.py", "gpu_fused.py", "gpu_tiles.py"]
 NEEDED = ["torch", "triton", "transformers", "pydantic", "platformdirs", "pytest", "xdist", "hypothesis"]
 FOLDER = Path(__file__).parent
 
