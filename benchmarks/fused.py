@@ -1,4 +1,7 @@
-"""`fuse` against eager torch and torch.compile (which needs a C++ compiler). About 5 minutes."""
+"""`fuse` against eager torch and torch.compile (which needs a C++ compiler). About 5 minutes.
+
+For NumPy's best, set OPENBLAS_CORETYPE as cholesky.py describes.
+"""
 
 import math
 import os
@@ -10,10 +13,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import threadpoolctl
 import torch
 import torch.nn.functional as F
 from harness import THREADS, check, duration, in_turns, row, speed_row, start
 from peak import against
+from torch._inductor.utils import fresh_cache
 
 from twinyoke.fused import fuse
 
@@ -49,7 +54,7 @@ def causal_attention(q, k, v):
 
 def against_torch(work, module, x, flop, targets):
     """A module, because freezing treats only parameters as constants."""
-    with torch._inductor.config.patch(freezing=True):
+    with torch._inductor.config.patch(freezing=True), fresh_cache():
         compiled, begin = (
             torch.compile(module.eval(), mode="max-autotune", dynamic=False),
             time.perf_counter(),
@@ -112,6 +117,8 @@ def compiling():
 
 @torch.no_grad()
 def main():
+    kernels = {own["architecture"] for own in threadpoolctl.threadpool_info() if "architecture" in own}
+    print(f"NumPy {np.__version__}, BLAS kernels {kernels}.")
     start()
     leaky, flop = MatmulLeaky(256, 4096), 2 * 4096 * 256 * 4096
     against_torch("matmul + bias + LeakyReLU", leaky, torch.randn(4096, 256), flop, (1.5, 1.2))
