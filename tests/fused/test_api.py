@@ -144,7 +144,7 @@ def test_a_result_that_is_kept_elsewhere_has_its_value():
     fuse(lambda a: kept.append(a @ a))(a)
     expected = a @ a
     a.zero_()
-    assert_agrees(kept[0] + 0, expected)
+    assert_agrees(kept[0], expected)
 
 
 def test_a_custom_autograd_function_keeps_its_gradient():

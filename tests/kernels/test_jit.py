@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import run_python
 
-from twinyoke.fused.api import launches_of
+from twinyoke.fused.api import launch_of
 from twinyoke.kernels.cpu import dense, jit
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
@@ -49,7 +49,7 @@ def test_an_unknown_target_is_refused(monkeypatch):
 
 
 def fused_source(function, dtype):
-    (launch,), _ = launches_of(lambda: function(*fusing.arguments(function, (4,), 5, 6, dtype)))
+    launch = launch_of(lambda: function(*fusing.arguments(function, (4,), 5, 6, dtype)))
     return Fused(launch.operator)
 
 

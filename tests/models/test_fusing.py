@@ -6,12 +6,16 @@ import pytest
 import torch
 from support import assert_near
 from tiny import CONFIGS, random_tokens, tiny_model
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import Full, Window
 from twinyoke.fused import packing, running
+from twinyoke.fused.catalogue import mlp_seconds
 from twinyoke.models import apply, fusing, load, save
 from twinyoke.models.integration import remove
+from twinyoke.planning.machine import Accelerator
+from twinyoke.planning.profiles import assumed_machine
 from twinyoke.runtime import record
 
 
@@ -73,6 +77,45 @@ def test_hooks_and_changed_weights_take_effect(products):
         own.model.layers[0].mlp.gate_proj.weight.data.neg_()
     assert_near(model(tokens).logits, stock(tokens).logits)
     assert_near(seen[1], seen[2])
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda part: part.register_forward_hook(lambda *_: None),
+        lambda part: part.register_forward_pre_hook(lambda *_: None),
+        lambda part: setattr(part, "forward", part.forward),
+        lambda part: part.compile(backend="eager", fullgraph=True),
+    ],
+)
+def test_a_block_with_a_watched_part_runs_as_stock_and_says_so(watch, products):
+    model, tokens = tiny_model(), random_tokens(1, 20)
+    expected = model(tokens).logits
+    watch(model.model.layers[0].mlp)
+    with record() as recording:
+        assert_near(apply(model, Full())(tokens).logits, expected)
+    assert products == [3, 4] and any("not fused, because mlp has hooks" in own for own in recording.notes)
+
+
+def test_a_flop_counter_sees_the_products(products):
+    with FlopCounterMode(display=False) as counter:
+        apply(tiny_model(), Full())(random_tokens(1, 20))
+    assert counter.get_total_flops() and not products
+
+
+def test_a_device_is_charged_for_the_hosts_tracing():
+    rates = {"fused": {"float32": 1e14}, "eager": {"float32": 1e14}, "elementwise": {"float32": 1e13}}
+    engine = {"name": "cores", "kind": "matrix", "rates": rates}
+    card = Accelerator(
+        name="cuda:0",
+        memory_bytes=8e10,
+        memory_bandwidth=3e12,
+        engines=[engine],
+        link={"bandwidth": 1e10, "latency": 1e-5},
+    )
+    machine = assumed_machine().model_copy(update={"accelerators": (card,)})
+    fused, separate = mlp_seconds((2048, 576, 1536), torch.float32, torch.device("cuda:0"), 2, machine, 60)
+    assert fused > 60 * machine.host.dispatch > separate
 
 
 def test_copies_fuse_and_saved_folders_are_stock(products, tmp_path):

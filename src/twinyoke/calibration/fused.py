@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from twinyoke.fused import costs, running
-from twinyoke.fused.api import launches_of
+from twinyoke.fused.api import launch_of
 from twinyoke.fused.lowering import layout_of
 from twinyoke.planning.cost import Work
 from twinyoke.planning.fusion import Tiles
@@ -24,7 +24,7 @@ def fused_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
 
     def ours(function: partial[torch.Tensor], rows: int) -> tuple[float, float]:
         """Seconds, and vector operations for each element, in blocks of `rows`."""
-        (launch,), _ = launches_of(function)
+        launch = launch_of(function)
         run = partial(
             running.run_on_cpu, launch, running.empty_results(launch), threads, Tiles(rows, 192, _DEPTH)
         )

@@ -1,9 +1,14 @@
 """`fuse`"""
 
+import contextlib
 import functools
+import inspect
+import operator
+import sys
+import types
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -14,10 +19,11 @@ from . import running
 from .deferred import Deferred
 from .explanation import Explanation, explain_launch
 from .lowering import Launch
-from .tracing import OpaqueGradient, Trace, is_tracing
+from .tracing import OpaqueGradient, Trace, current_trace
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
+Described = TypeVar("Described")
 
 
 class FusionWarning(UserWarning):
@@ -52,64 +58,111 @@ def fuse(function: Any = None, *, strict: bool = False) -> Any:
         return functools.partial(fuse, strict=strict)
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {type(function).__name__}")
-    title = getattr(function, "__name__", type(function).__name__)
+    return _Fused(function, strict)
 
-    @functools.wraps(function, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._get_tracing_state() or is_tracing():
+
+class _Fused:
+    """Not a closure, so that it binds as a method with its `explain`, and is copied with its module."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Any, strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._strict, self._title = strict, getattr(function, "__name__", type(function).__name__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.__wrapped__
+        if torch.compiler.is_compiling() or torch._C._get_tracing_state():
             return function(*args, **kwargs)
-        refused: dict[str, str] = {}
-
-        def refuse(op: str, reason: str) -> None:
-            if strict:
-                raise FusionError(f"{title} cannot fuse {op}: {reason}")
-            refused.setdefault(op, reason)
-
-        result = call(Trace(running.run, refuse), lambda: function(*args, **kwargs), running.run)
+        if outer := current_trace():
+            refuse, outer.refuse = outer.refuse, self._refuse if self._strict else outer.refuse
+            try:
+                return function(*args, **kwargs)
+            finally:
+                outer.refuse = refuse
+        refused: dict[str, Any] = {}
+        trace = Trace(running.run, self._refuse if self._strict else refused.setdefault)
+        result = call(trace, lambda: function(*args, **kwargs))
         for reason in dict.fromkeys(refused.values()):
             ops = ", ".join(op for op in refused if refused[op] == reason)
-            warnings.warn(f"{title} runs {ops} in torch: {reason}", FusionWarning, stacklevel=2)
+            warnings.warn(f"{self._title} runs {ops} in torch: {reason}", FusionWarning, stacklevel=2)
         return result
 
-    def explain(*args: Any, **kwargs: Any) -> Explanation:
-        launches, refused = launches_of(lambda: function(*args, **kwargs))
-        return Explanation(title, tuple(map(explain_launch, launches)), refused)
+    def _refuse(self, op: str, reason: str) -> None:
+        raise FusionError(f"{self._title} cannot fuse {op}: {reason}")
 
-    cast(Any, fused).explain = explain
-    return fused
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        kernels, refused = kernels_of(lambda: self.__wrapped__(*args, **kwargs), explain_launch)
+        return Explanation(self._title, tuple(kernels), refused)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "_Fused":
+        if instance is None or not inspect.isfunction(self.__wrapped__):
+            return self
+        return _Fused(types.MethodType(self.__wrapped__, instance), self._strict)
+
+    def __reduce__(self) -> Any:
+        """A decorated function has lost its name to this object, which is then pickled by that name."""
+        if inspect.isfunction(function := self.__wrapped__):
+            with contextlib.suppress(KeyError, AttributeError):
+                if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]) is self:
+                    return function.__qualname__
+        return _Fused, (function, self._strict)
 
 
-def launches_of(function: Callable[[], object]) -> tuple[list[Launch], dict[str, str]]:
-    """Its kernels, and why each other op runs in torch. Only what such an op needs is computed."""
-    launches: list[Launch] = []
+def kernels_of(
+    function: Callable[[], object], describe: Callable[[Launch], Described]
+) -> tuple[list[Described], dict[str, str]]:
+    """Its kernels, and why each other op runs in torch. What it only returns is not computed."""
+    kernels: list[Described] = []
     refused: dict[str, str] = {}
 
     def noting(run: Callable[[Launch], list[Tensor]]) -> Callable[[Launch], list[Tensor]]:
         def note(launch: Launch) -> list[Tensor]:
-            launches.append(launch)
+            kernels.append(describe(launch))
             return run(launch)
 
         return note
 
-    call(Trace(noting(running.run), refused.__setitem__), function, noting(running.empty_results))
-    return launches, refused
+    trace = Trace(noting(running.run), refused.__setitem__)
+    result = _traced(trace, function)
+    trace.rehearse(noting(running.empty_results))
+    del result
+    trace.run = running.run
+    trace.release()
+    return kernels, refused
 
 
-def call(trace: Trace, function: Callable[[], Any], run_last: Callable[[Launch], list[Tensor]]) -> Any:
+def launch_of(function: Callable[[], object]) -> Launch:
+    """For a function that is one kernel."""
+    (launch,), _ = kernels_of(function, lambda own: own)
+    return launch
+
+
+def call(trace: Trace, function: Callable[[], Any]) -> Any:
+    result = _traced(trace, function)
+    trace.finish()
+    result = result.value() if type(result) is Deferred else tree_map_only(Deferred, Deferred.value, result)
+    trace.release()
+    return result
+
+
+def _traced(trace: Trace, function: Callable[[], Any]) -> Any:
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         trace.refuse("every op", "the kernels' gradients do not serve torch.func or forward mode")
         return function()
     try:
         with trace:
-            result = function()
+            return function()
     except OpaqueGradient:
-        reason = "a custom autograd function takes a fused result"
-        if trace.has_changed_a_tensor:
-            raise FusionError(f"{reason}, after a tensor was changed in place: move it outside") from None
-        trace.refuse("every op", reason)
-        return function()
-    trace.run = run_last
-    trace.finish()
-    if isinstance(result, Deferred):
-        return result.value()
-    return tree_map_only(Deferred, Deferred.value, result)
+        pass
+    except Exception:
+        # It may have stored a result, as a hook that stops a model early does. After torch's own error
+        # no kernel runs.
+        if not trace.has_failed:
+            trace.release()
+        raise
+    reason = "a custom autograd function takes a fused result"
+    if trace.has_changed_a_tensor:
+        raise FusionError(f"{reason}, after a tensor was changed in place: move it outside")
+    trace.refuse("every op", reason)
+    return function()

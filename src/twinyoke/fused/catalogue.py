@@ -14,15 +14,16 @@ from twinyoke.planning.fusion import (
     Fusable,
     best_tiles,
     compare,
-    fused_seconds,
+    kernel_seconds,
     separate_schedule,
+    tracing_seconds,
 )
 from twinyoke.planning.machine import DType, Machine, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, load_machine
 from twinyoke.planning.report import check_count
 
 from . import costs
-from .api import launches_of
+from .api import launch_of
 from .lowering import layout_of
 from .nodes import NAMES
 
@@ -61,7 +62,7 @@ OPERATORS = {
 def _described(
     build: Callable[..., Callable[[], Tensor]], sizes: tuple[int, int, int], dtype: torch.dtype
 ) -> tuple[Fusable, list[tuple[str, Work]]]:
-    (launch,), _ = launches_of(build(partial(torch.empty, dtype=dtype, device="meta"), *sizes))
+    launch = launch_of(build(partial(torch.empty, dtype=dtype, device="meta"), *sizes))
     return costs.describe(launch.operator, layout_of(launch)), costs.separate_ops(launch.roots)
 
 
@@ -84,7 +85,8 @@ def mlp_seconds(
     ):
         return None
     work, ops = _described(mlp, (max(sizes[0], 1), *sizes[1:]), dtype)
-    fused = fused_seconds(processor, work, best_tiles(processor, work), calls)
+    tracing = tracing_seconds(costs.host(machine, threads), calls)  # The host traces for a device too.
+    fused = kernel_seconds(processor, work, best_tiles(processor, work)) + tracing
     return fused, separate_schedule(processor, ops).seconds
 
 
@@ -102,7 +104,7 @@ def plan_fused(
     check_lowest(lowest)
     build, usual = OPERATORS[name]
     m, k, n = (default if given is None else given for given, default in zip(sizes, usual, strict=True))
-    for label, size in (("rows", m), ("depth", k), ("columns", n)):
-        check_count(label, size, 2, MAX_SIZE)
+    for label, size, least in (("rows", m, 1), ("depth", k, 2), ("columns", n, 2)):
+        check_count(label, size, least, MAX_SIZE)
     choices = [_described(build, (m, k, n), getattr(torch, own)) for own in ([dtype] if dtype else _DTYPES)]
     return compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)

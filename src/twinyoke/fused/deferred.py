@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,24 @@ from torch.utils._pytree import tree_map_only
 from .nodes import Node
 
 
+class _DeadEnd(torch.autograd.Function):
+    """torch's ops get a deferred tensor's value. Only a custom autograd function sends a gradient here."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, made: list[Tensor]) -> Tensor:
+        return made[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            "a custom autograd function took a fused result unnoticed: call it outside the fused function"
+        )
+
+
 class Deferred(Tensor):
     """It has a shape, a type and a device. Its value is `node`, or `finish` of its `source`'s value.
 
-    One that outlives its call, in an attribute for instance, has been computed, and passes for its `result`.
+    Once computed, it passes for its `result`.
     """
 
     node: Node | None = None
@@ -25,14 +40,19 @@ class Deferred(Tensor):
     is_view = False
     keeps_order = False
     """Whether it is a view with its elements in the order of its source's."""
+    hides_gradient = False
+    """Whether it needs a gradient, which a custom autograd function could not pass on."""
     result: Tensor | None = None
     compute: Callable[[Sequence[Deferred]], None]
     place: torch.device
 
     @staticmethod
-    def like(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Deferred:
+    def like(shape: Sequence[int], dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Deferred:
         made = Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=device)
-        made.place = device
+        if requires_grad:
+            anchor = torch.empty(0, device="cpu", requires_grad=True)
+            made = _DeadEnd.apply(anchor, [made])  # type: ignore[no-untyped-call]
+        made.place, made.hides_gradient = device, requires_grad
         return made
 
     def value(self) -> Tensor:
@@ -40,6 +60,11 @@ class Deferred(Tensor):
             self.compute([self])
         assert self.result is not None
         return self.result
+
+    def become_plain(self) -> None:
+        """For one that outlives its call, in an attribute for instance. torch refuses while C++ holds it."""
+        with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
+            torch.utils.swap_tensors(self, torch.ops.aten.alias(self.value()))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

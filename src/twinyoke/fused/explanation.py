@@ -50,7 +50,7 @@ class Explanation:
                 lines.append("  predicted time: none, until `twinyoke calibrate` has measured this device")
             else:
                 fused, separate = (
-                    f"{own * 1e3:,.2f} ms" for own in (kernel.predicted_seconds, kernel.separate_seconds)
+                    f"{own * 1e3:,.3f} ms" for own in (kernel.predicted_seconds, kernel.separate_seconds)
                 )
                 lines.append(f"  predicted time: {fused} fused, {separate} as separate ops")
         return "\n".join(lines + [f"in torch: {op} ({reason})" for op, reason in self.in_torch.items()])
@@ -69,6 +69,7 @@ def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], s
         f"running softmax, matmul {widths[sweep.along]} -> {widths[i]}"
         for i in operator.named(["attend"], sweep.folds)
     ]
+    steps = steps or ["read"]
     steps += ["kept in cache"] * bool(sweep.keeps or sweep.lefts) + ["written out"] * bool(sweep.stores)
     return "; ".join(steps)
 

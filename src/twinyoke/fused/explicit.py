@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -80,6 +80,8 @@ def matmul_tiles(a: Tensor, b: Tensor, *, shape: tuple[int, int] | None = None) 
         raise TypeError(f"a and b must be float32, bfloat16, float16 or float64, not {a.dtype}")
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         raise ValueError("tiles have no gradients: use torch.no_grad(), or fuse")
+    if shape is not None and (not isinstance(shape, Sequence) or len(shape) != 2):
+        raise ValueError(f"shape must be a tile's rows and columns, not {shape!r}")
     (m, _), n = a.shape, b.shape[1]
     height, width = shape or queue_shape(costs.host(local_machine(), 1), n, a.itemsize)
     check_count("a tile's rows", height, 1, 2**62)

@@ -1,74 +1,71 @@
 """Gradients of a launch, by computing it again in torch, a block of rows at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import reference
-from .lowering import Launch
+from .lowering import Launch, lower
+from .nodes import working
 
 BLOCK_ELEMENTS = 1 << 22
 """Of an intermediate. So attention's gradients take memory linear in the length too."""
 _LEAST_ROWS = 16
 
 
-class Recomputed(torch.autograd.Function):
+def with_gradients(launch: Launch, results: list[Tensor]) -> list[Tensor]:
+    """Each result gets an autograd node of its own, after those of the results that it is made from."""
+    for number, root in sorted(enumerate(launch.roots), key=lambda pair: pair[1].depth):
+        if root.requires_grad:
+            own = launch if len(results) == 1 else lower([root], launch.device)
+            results[number] = _Recomputed.apply(own, [results[number]], *own.tensors)  # type: ignore[no-untyped-call]
+            if root.args:
+                root.read_from(results[number])
+    return results
+
+
+class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launch: Launch, run: Callable[[Launch], list[Tensor]], *tensors: Tensor) -> Any:
-        results = run(launch)
-        ctx.launch, ctx.shapes = launch._replace(tensors=[], nodes=[], roots=[]), launch.shapes
+    def forward(ctx: Any, launch: Launch, result: list[Tensor], *tensors: Tensor) -> Tensor:
+        """In a list, the result does not count as an input."""
+        ctx.launch = launch._replace(tensors=[], nodes=[], roots=[])
         ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        pairs = zip(results, launch.roots, strict=True)
-        ctx.mark_non_differentiable(*(result for result, root in pairs if not root.requires_grad))
-        return tuple(results)
+        return result[0]
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        launch, higher_order = ctx.launch, torch.is_grad_enabled()
-        shape: tuple[int, ...] = max(ctx.shapes, key=len)
-        *batch, rows = (1, *shape[:-1])
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        launch, higher_order, given = ctx.launch, torch.is_grad_enabled(), torch.atleast_2d(gradients[0])
+        *batch, rows, _ = given.shape
         step = max(_LEAST_ROWS, BLOCK_ELEMENTS // (math.prod(batch) * max(launch.widths)))
         inputs = {int(launch.operator.ops[i].value) for i in launch.operator.named(["input"])}
         saved, wanted = ctx.saved_tensors, [i for i, need in enumerate(ctx.needs_input_grad[2:]) if need]
         by_row = {i for i in inputs if saved[i].shape[-2] > 1}
-        parts: dict[int, list[Tensor]] = {i: [] for i in wanted}
+        # Made first: anything that outlived a block would split the heap, and memory would grow with each.
+        sums = {
+            i: torch.zeros_like(torch.atleast_2d(saved[i]), dtype=working(saved[i].dtype)) for i in wanted
+        }
         for top in range(0, rows, step):
             block = slice(top, top + step)
             with torch.enable_grad(), torch.autocast(launch.device.type, enabled=False):
                 tensors = [torch.atleast_2d(x.view_as(x)) for x in saved]
                 tensors = [x[..., block, :] if i in by_row else x for i, x in enumerate(tensors)]
-                found = _block(launch, tensors, wanted, given, block, higher_order)
+                found = _block(launch, tensors, wanted, given[..., block, :], higher_order)
             for i, gradient in zip(wanted, found, strict=True):
-                if i in by_row or not parts[i]:
-                    parts[i].append(gradient)
-                else:  # In float32 at least, so that many blocks lose nothing.
-                    parts[i][0] = (
-                        parts[i][0].to(torch.promote_types(gradient.dtype, torch.float32)) + gradient
-                    )
-        whole = {i: torch.cat(own, -2).to(saved[i].dtype).reshape(saved[i].shape) for i, own in parts.items()}
+                (sums[i][..., block, :] if i in by_row else sums[i]).add_(gradient)
+            del found, gradient
+        whole = {i: own.to(saved[i].dtype).reshape(saved[i].shape) for i, own in sums.items()}
         return None, None, *(whole.get(i) for i in range(len(saved)))
 
 
 def _block(
-    launch: Launch,
-    tensors: list[Tensor],
-    wanted: list[int],
-    given: Sequence[Tensor | None],
-    block: slice,
-    higher_order: bool,
+    launch: Launch, tensors: list[Tensor], wanted: list[int], given: Tensor, higher_order: bool
 ) -> Sequence[Tensor]:
-    values = reference.evaluate(launch.operator, launch.widths, tensors, launch.numbers, launch.device)
-    results, gradients = [], []
-    for value, gradient in zip(values, given, strict=True):
-        if gradient is not None and value.requires_grad:
-            result, gradient = torch.broadcast_tensors(value, torch.atleast_2d(gradient)[..., block, :])
-            results.append(result)
-            gradients.append(gradient)
+    (value,) = reference.evaluate(launch.operator, launch.widths, tensors, launch.numbers, launch.device)
     sources = [tensors[i] for i in wanted]
-    if not results:
+    if not value.requires_grad:
         return [torch.zeros_like(x) for x in sources]
-    return torch.autograd.grad(results, sources, gradients, create_graph=higher_order, materialize_grads=True)
+    value, given = torch.broadcast_tensors(value, given)
+    return torch.autograd.grad(value, sources, given, create_graph=higher_order, materialize_grads=True)

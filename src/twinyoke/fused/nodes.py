@@ -61,6 +61,10 @@ class Node:
             self.requires_grad |= arg.requires_grad and dtype.is_floating_point
             self.depth = max(self.depth, arg.depth + 1)
 
+    def read_from(self, result: Tensor) -> None:
+        """Become a leaf, so that what was built on this node has `result` in its autograd graph."""
+        self.name, self.args, self.value, self.scores, self.call = "input", (), result, None, None
+
     @property
     def width(self) -> int:
         return self.shape[-1] if self.shape else 1

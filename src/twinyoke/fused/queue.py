@@ -42,6 +42,8 @@ class Queue:
 
     def allocate(self, tile: Tile) -> Tensor:
         """A buffer of the tile's shape and type, with nothing in it yet."""
+        if not hasattr(tile, "multiply"):
+            raise TypeError(f"allocate takes a tile from matmul_tiles, not a {type(tile).__name__}")
         with self._lock:
             if not self._free:
                 raise QueueError(f"cannot allocate: all {self.depth} buffers are in use; free one first")

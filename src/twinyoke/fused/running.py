@@ -18,7 +18,7 @@ from twinyoke.kernels.operator import Layout, Operator
 from twinyoke.planning.fusion import Tiles
 
 from . import costs, packing
-from .gradients import Recomputed
+from .gradients import with_gradients
 from .lowering import Launch, layout_of, lower
 from .nodes import leaf
 
@@ -30,6 +30,8 @@ def is_for_cpu_kernels(device: torch.device) -> bool:
 def why_no_kernels(device: torch.device) -> str | None:
     if device.type == "meta":
         return None
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode, such as make_fx or FlopCounterMode, must see each op"
     if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if is_for_cpu_kernels(device):
@@ -44,10 +46,13 @@ def why_not_in(device: torch.device, dtypes: set[torch.dtype]) -> str | None:
 
 
 def run(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
-    forward = functools.partial(_forward, keep_packed=keep_packed)
-    if torch.is_grad_enabled() and any(root.requires_grad for root in launch.roots):
-        return list(Recomputed.apply(launch, forward, *launch.tensors))  # type: ignore[no-untyped-call]
-    return forward(launch)
+    if any(x.numel() and not x.untyped_storage().nbytes() for x in launch.tensors):
+        raise RuntimeError("the memory of a fused op's operand has been freed")
+    if not torch.is_grad_enabled() or not any(root.requires_grad for root in launch.roots):
+        return _forward(launch, keep_packed)
+    with torch.no_grad():
+        results = _forward(launch, keep_packed)
+    return with_gradients(launch, results)
 
 
 def empty_results(launch: Launch) -> list[Tensor]:

@@ -7,14 +7,16 @@ A graph traced once would keep their first values.
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .changes import EXPOSING, changes_a_tensor, copy_operands, is_plain
 from .deferred import Deferred
 from .lowering import Launch, lower
 from .nodes import NAMES, Misfit, NeedsMemory, Node, Shape, Unfusable, leaf, regrouped, transposed
@@ -34,7 +36,7 @@ _NO_ARITHMETIC = {
     "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "view", "view_as", "reshape",
     "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to",
     "__getitem__", "narrow", "select", "chunk", "split", "unbind", "diagonal", "contiguous", "detach", "data",
-    "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "empty_like", "as_tensor", "stride",
+    "new_empty", "new_tensor", "empty_like", "as_tensor", "stride",
     "is_contiguous", "requires_grad",
 }  # fmt: skip
 """These run in torch with no warning."""
@@ -48,8 +50,12 @@ class OpaqueGradient(BaseException):
     """A deferred tensor reached a custom autograd function, which cannot see its history."""
 
 
-def is_tracing() -> bool:
-    return any(isinstance(mode, Trace) for mode in _get_current_function_mode_stack())
+def current_trace() -> "Trace | None":
+    return next((mode for mode in _get_current_function_mode_stack() if isinstance(mode, Trace)), None)
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def name_of(function: Any) -> str:
@@ -57,10 +63,8 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-def _changes_a_tensor(name: str, kwargs: dict[str, Any]) -> bool:
-    if name.startswith("__"):
-        return name.startswith(("__i", "__set")) and name not in ("__int__", "__index__", "__invert__")
-    return name.split(".")[0].endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+def _as_python(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic) else x
 
 
 def _swaps_last_two(name: str, rank: int, dims: Sequence[Any]) -> bool:
@@ -72,17 +76,29 @@ def _swaps_last_two(name: str, rank: int, dims: Sequence[Any]) -> bool:
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self, run: Callable[[Launch], list[Tensor]], refuse: Callable[[str, str], None]) -> None:
+    def __init__(self, run: Callable[[Launch], list[Tensor]], refuse: Callable[[str, str], object]) -> None:
         """`refuse` is told each op that is about to run in torch, and why."""
         super().__init__()
         self.run, self.refuse = run, refuse
-        self.has_changed_a_tensor = False
-        self._with_gradients = torch.is_grad_enabled()
+        self.has_changed_a_tensor = self.has_failed = False
+        self._with_gradients, self._hooks = torch.is_grad_enabled(), _saving_hooks()
+        self._made: list[weakref.ref[Deferred]] = []
         self._deferred: list[weakref.ref[Deferred]] = []
         self._regrouped: dict[tuple[Node, Shape], Node] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(function), kwargs or {}
+        if torch.compiler.is_compiling():  # A compiled function was called. Dynamo must not follow us.
+            return torch.compiler.disable(self._handle)(function, types, args, kwargs or {})
+        try:
+            return self._handle(function, types, args, kwargs or {})
+        except Exception:
+            self.has_failed = True
+            raise
+
+    def _handle(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(function)
+        if self._is_in_autograd_function():
+            self._check_gradients(tree_leaves((args, kwargs)))
         if name in _ABOUT_SHAPES and all(kind is Deferred for kind in types):
             with torch._C.DisableTorchFunctionSubclass():
                 if not any(isinstance(x, Deferred) and x.result is not None for x in args):
@@ -105,6 +121,24 @@ class Trace(TorchFunctionMode):
         """Compute all that is still referred to."""
         self.compute(self._alive())
 
+    def rehearse(self, run: Callable[[Launch], list[Tensor]]) -> None:
+        """Finish with `run`, and then forget its results."""
+        alive, real = self._alive(), self.run
+        states, self.run = [dict(vars(own)) for own in alive], run
+        self.compute(alive)
+        for own, state in zip(alive, states, strict=True):
+            own.__dict__ = state
+        self.run, self._deferred = real, [weakref.ref(own) for own in alive]
+
+    def release(self) -> None:
+        """Turn all that is still referred to into plain tensors."""
+        self.finish()
+        survivors = [own for reference in self._made if (own := reference()) is not None]
+        self._made, self._deferred = [], []
+        with torch.set_grad_enabled(self._with_gradients):
+            for own in survivors:
+                own.become_plain()
+
     def _alive(self) -> list[Deferred]:
         alive = [
             own for reference in self._deferred if (own := reference()) is not None and own.result is None
@@ -114,6 +148,8 @@ class Trace(TorchFunctionMode):
 
     def compute(self, wanted: Sequence[Deferred]) -> None:
         """One kernel for each set of rows."""
+        if self._is_in_autograd_function():
+            self._check_gradients(wanted)
         self._regrouped.clear()
         groups: dict[object, dict[int, Deferred]] = {}
         # What has been viewed is sure to be needed, so it joins a kernel that has its rows.
@@ -126,8 +162,8 @@ class Trace(TorchFunctionMode):
                     leading = leading[1:]
                 if number < len(wanted) or (base.place, leading) in groups:
                     groups.setdefault((base.place, leading), {})[id(base)] = base
-        with torch.set_grad_enabled(self._with_gradients):
-            for group in (list(group.values()) for group in groups.values()):
+        with self._as_on_entry():
+            for group in sorted((list(own.values()) for own in groups.values()), key=_least_depth):
                 results = self.run(lower([own.node for own in group if own.node], group[0].place))
                 for own, result in zip(group, results, strict=True):
                     own.node, own.result = None, result
@@ -135,19 +171,31 @@ class Trace(TorchFunctionMode):
                 if own.source is not None and own.result is None:
                     own.result, own.source = own.finish(own.source.value()), None
 
-    def _new(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Deferred:
-        made = Deferred.like(shape, dtype, device)
+    @contextlib.contextmanager
+    def _as_on_entry(self) -> Iterator[None]:
+        """`checkpoint` must not see what an op from before it saves: it would expect the same again."""
+        saving: Any = contextlib.nullcontext()
+        if _saving_hooks() != self._hooks:
+            saving = torch.autograd.graph.saved_tensors_hooks(*self._hooks or (Tensor.detach, lambda x: x))
+        with torch._C.DisableTorchFunction(), torch.set_grad_enabled(self._with_gradients), saving:
+            yield
+
+    def _new(self, shape: Sequence[int], like: Node | None, device: torch.device) -> Deferred:
+        """With no node, it holds indices."""
+        dtype, needs_gradient = (like.dtype, like.requires_grad) if like else (torch.int64, False)
+        made = Deferred.like(shape, dtype, device, needs_gradient and self._with_gradients)
         made.compute = self.compute
-        self._deferred.append(weakref.ref(made))
+        self._made.append(weakref.ref(made))
+        self._deferred.append(self._made[-1])
         return made
 
     def _wrap(self, result: Node | Squeezed, device: torch.device) -> Deferred:
         if isinstance(result, Node):
-            made = self._new(result.shape, result.dtype, device)
+            made = self._new(result.shape, result, device)
             made.node = result
             return made
         node, dim = result
-        made = self._new([*node.shape[:dim], *node.shape[dim:][1:]], node.dtype, device)
+        made = self._new([*node.shape[:dim], *node.shape[dim:][1:]], node, device)
         made.source, made.finish, made.is_view = self._wrap(node, device), lambda x: x.squeeze(dim), True
         return made
 
@@ -161,15 +209,10 @@ class Trace(TorchFunctionMode):
                 with torch._C.DisableTorchFunctionSubclass():
                     shape = tuple(x.shape)
                 if min(len(shape), len(node.shape)) > 1 and shape[-1] == node.width:
-                    with contextlib.suppress(NeedsMemory), torch.set_grad_enabled(self._with_gradients):
+                    with contextlib.suppress(NeedsMemory), self._as_on_entry():
                         return regrouped(node, node.shape[:-1], shape[:-1], self._regrouped)
             x = x.value()
-        if (
-            type(x) not in (Tensor, torch.nn.Parameter)
-            or x.layout != torch.strided
-            or x.is_nested
-            or x.is_neg()
-        ):
+        if not is_plain(x) or x.is_neg():
             raise Unfusable("the kernels take only plain, dense tensors")
         if x.dtype not in NAMES:
             raise Unfusable(f"there are no kernels for {x.dtype}")
@@ -182,7 +225,7 @@ class Trace(TorchFunctionMode):
             return None
         if name == "requires_grad":
             return self._with_gradients and source.node.requires_grad
-        if name == "contiguous" and x.node and not args:
+        if name == "contiguous" and (x.node or x.keeps_order) and not args:
             return x
         is_view = name in _VIEWS and (x.node or x.keeps_order or name not in _COPY_IF_STRIDED)
         if not is_view or any(isinstance(own, (Tensor, torch.dtype)) for own in tree_leaves(args)):
@@ -193,9 +236,9 @@ class Trace(TorchFunctionMode):
             return function(before(value), *args)  # type: ignore[no-any-return]
 
         shape = view(torch.empty(source.node.shape, device="meta")).shape
-        if x.node and shape == x.node.shape and name in ("view", "reshape", "flatten"):
+        if x.node and shape == x.node.shape and name == "flatten":
             return x
-        made = self._new(shape, source.node.dtype, source.place)
+        made = self._new(shape, source.node, source.place)
         made.source, made.finish, made.is_view = source, view, True
         made.keeps_order = name in _RESHAPES and (x.node is not None or x.keeps_order)
         made.is_transpose = x.node is not None and _swaps_last_two(name, len(shape), args)
@@ -214,6 +257,8 @@ class Trace(TorchFunctionMode):
         rule, options = RULES[function], {key: value for key, value in kwargs.items() if key != "inplace"}
         tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
         device = self._device(tensors, kwargs)
+        if self._with_gradients and _saving_hooks() != self._hooks:
+            raise Unfusable("it is under checkpoint, or other hooks on saved tensors")
         in_place = function in IN_PLACE or bool(kwargs.get("inplace"))
         if "out" in options and options.pop("out") is not None:
             raise Unfusable("it writes to a tensor")
@@ -226,13 +271,15 @@ class Trace(TorchFunctionMode):
             self._is_in_autograd_function() or any(node.requires_grad for node in nodes.values())
         ):
             raise Unfusable("gradients are switched on or off around it")
-        operands = [device] * (rule in NEEDS_DEVICE) + [nodes.get(id(x), x) for x in args]
+        operands = [device] * (rule in NEEDS_DEVICE) + [nodes.get(id(x), _as_python(x)) for x in args]
         try:
             result = rule(*operands, **{key: nodes.get(id(x), x) for key, x in options.items()})
             whole = result.values if isinstance(result, Extreme) else result
             node = whole.node if isinstance(whole, Squeezed) else whole
             for own in nodes.values():
-                if own.has_product and own.rows < node.rows:  # Each row would repeat the product.
+                if (
+                    own.has_product and node.has_product and own.rows < node.rows
+                ):  # Each row would repeat the product.
                     raise NeedsMemory(own)
         except NeedsMemory as need:
             self.compute([x for x in tensors if nodes[id(x)] is need.node and isinstance(x, Deferred)])
@@ -242,6 +289,8 @@ class Trace(TorchFunctionMode):
 
         if reason := why_not_in(device, {node.dtype, *(own.dtype for own in nodes.values())}):
             raise Unfusable(reason)
+        if isinstance(result, Extreme) and node.requires_grad and self._with_gradients:
+            raise Unfusable("its gradient needs the indices, which no kernel finds; amax and amin fuse")
         if rule in ALIASING and tensors and node is nodes[id(tensors[0])]:
             return tensors[0]
         node.call = node.call or (name.strip("_") if node.args else None)
@@ -249,6 +298,7 @@ class Trace(TorchFunctionMode):
             if (node.shape, node.dtype) != (args[0].node.shape, args[0].node.dtype):
                 raise Misfit("its result has another shape or type than the tensor that it changes")
             args[0].node = node
+            args[0].hides_gradient = node.requires_grad and self._with_gradients
             return args[0]
         if isinstance(result, Extreme):
             source = self._wrap(nodes[id(tensors[0])], device)
@@ -261,7 +311,7 @@ class Trace(TorchFunctionMode):
             return getattr(x, name)(-1, keepdim).indices  # type: ignore[no-any-return]
 
         assert source.node
-        indices = self._new(source.node.shape[:-1] + (1,) * keepdim, torch.int64, source.place)
+        indices = self._new(source.node.shape[:-1] + (1,) * keepdim, None, source.place)
         indices.source, indices.finish = source, find
         return getattr(torch.return_types, name)((values, indices))
 
@@ -270,20 +320,37 @@ class Trace(TorchFunctionMode):
             torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
         )
 
+    def _check_gradients(self, operands: Sequence[Any]) -> None:
+        if any(isinstance(x, Deferred) and x.hides_gradient for x in operands):
+            raise OpaqueGradient
+
     def _run_in_torch(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if tensors and reason and name not in _NO_ARITHMETIC and name not in _ABOUT_SHAPES:
             self.refuse(name, reason)
         deferred = [x for x in tensors if isinstance(x, Deferred)]
-        if _changes_a_tensor(name, kwargs) and tensors:
-            self.finish()  # What is deferred may read that tensor.
-            self.has_changed_a_tensor = True
         if deferred:
             self.compute(deferred)
-            if self._is_in_autograd_function() and any(x.value().requires_grad for x in deferred):
-                raise OpaqueGradient
-            args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
+            args, kwargs, tensors = tree_map_only(Deferred, Deferred.value, (args, kwargs, tensors))
+        changes = bool(tensors) and changes_a_tensor(function, name, kwargs)
+        self.has_changed_a_tensor |= changes
+        if changes or name in EXPOSING:
+            # Views are taken now, since an op such as t_ changes the shape that they start from.
+            self.compute([own for own in self._alive() if _is_view_of_result(own)])
+            if all(map(is_plain, tensors)):
+                with self._as_on_entry():
+                    copy_operands([own.node for own in self._alive() if own.node], tensors)
+            else:
+                self.finish()
         return function(*args, **kwargs)
+
+
+def _is_view_of_result(x: Deferred) -> bool:
+    return x.is_view and x.source is not None and x.source.result is not None
+
+
+def _least_depth(group: list[Deferred]) -> int:
+    return min(own.node.depth for own in group if own.node)
 
 
 def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -297,7 +364,7 @@ def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         one = torch.ones((), dtype=dtype, device=device).expand(shape)
         return one.clone() if x is changed or math.prod(shape) < 2 else one
 
-    changed = args[0] if args and _changes_a_tensor(name_of(function), kwargs) else None
+    changed = args[0] if args and changes_a_tensor(function, name_of(function), kwargs) else None
     args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
     try:
         function(*args, **kwargs)

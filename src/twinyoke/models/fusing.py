@@ -1,9 +1,10 @@
 """Fuse each block's norms, projections, MLP and residuals, on inputs long enough for that to pay.
 
-The block's own `forward` is traced, so this knows no architecture, and adapters and hooks keep working.
+The block's own `forward` is traced, so this knows no architecture, and adapters keep working.
 """
 
 import functools
+import itertools
 import logging
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from twinyoke.fused import api, catalogue, running
-from twinyoke.fused.tracing import Trace
+from twinyoke.fused.tracing import Trace, current_trace
 from twinyoke.planning.machine import Machine
 from twinyoke.planning.profiles import local_machine
 from twinyoke.runtime import recording
@@ -25,16 +26,6 @@ class _Fusing(nn.Module):
 
     stock_class: type[nn.Module]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super().forward
-        if torch.compiler.is_compiling() or not _should_fuse(
-            self, args[0] if args else kwargs["hidden_states"]
-        ):
-            return stock(*args, **kwargs)
-        # A packed copy that was kept would double the memory of weights such as GPT-2's.
-        run = functools.partial(running.run, keep_packed=False)
-        return api.call(Trace(run, _note_op), lambda: stock(*args, **kwargs), run)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self.stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
@@ -42,7 +33,18 @@ class _Fusing(nn.Module):
 @functools.cache
 def _fusing(stock: Any) -> type[nn.Module]:
     """With the stock name, by which transformers finds blocks."""
-    return type(stock.__name__, (_Fusing, stock), {"stock_class": stock, "__module__": stock.__module__})
+
+    @functools.wraps(stock.forward)
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs["hidden_states"]
+        if torch.compiler.is_compiling() or not _should_fuse(block, x):
+            return stock.forward(block, *args, **kwargs)
+        # A packed copy that was kept would double the memory of weights such as GPT-2's.
+        trace = Trace(functools.partial(running.run, keep_packed=False), _note_op)
+        return api.call(trace, lambda: stock.forward(block, *args, **kwargs))
+
+    members = {"forward": forward, "stock_class": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (_Fusing, stock), members)
 
 
 def _blank(stock: Any) -> nn.Module:
@@ -67,6 +69,8 @@ def _note_op(op: str, reason: str) -> None:
 def _should_fuse(block: nn.Module, x: Tensor) -> bool:
     if torch.is_grad_enabled():
         fuses, why = False, "gradients may be needed"
+    elif current_trace() or torch._C._get_tracing_state():
+        fuses, why = False, "the model is being traced already"
     elif reason := running.why_no_kernels(x.device):
         fuses, why = False, reason
     else:
@@ -74,8 +78,22 @@ def _should_fuse(block: nn.Module, x: Tensor) -> bool:
             vars(block)["twinyoke_size"] = sum(weight.numel() for weight in block.parameters())
         shape = (x.shape[:-1].numel(), x.shape[-1], max(2, vars(block)["twinyoke_size"] // (3 * x.shape[-1])))
         fuses, why = _plan(shape, x.dtype, x.device, torch.get_num_threads(), local_machine())
+        if fuses and (name := _watched_part(block)):
+            fuses, why = False, f"{name} has hooks, is wrapped or is compiled"
     recording.note(f"blocks are {'fused' if fuses else 'not fused'}, because {why}", logging.DEBUG)
     return fuses
+
+
+def _watched_part(block: nn.Module) -> str | None:
+    """Such code may free or refill a weight once its module has returned, before a fused kernel reads it."""
+    if nn.modules.module._has_any_global_hook():
+        return "every module"
+    for name, part in itertools.islice(block.named_modules(), 1, None):
+        hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+        packages = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
+        if packages - {"twinyoke", "transformers"} or "forward" in vars(part) or part._compiled_call_impl:
+            return str(name)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,7 +103,8 @@ def _plan(
     """A block is priced as a gated MLP with as many weights."""
     times = catalogue.mlp_seconds(shape, dtype, device, threads, machine, _CALLS)
     if times is None:
-        return False, f"the profile has no rates for fused {dtype} products on {device}"
+        hint = "; `twinyoke calibrate` measures them" * (device.type == "cpu" and dtype == torch.bfloat16)
+        return False, f"the profile has no rates for fused {dtype} products on {device}{hint}"
     fused, separate = (f"{seconds * 1e3:.3g} ms" for seconds in times)
     tokens = f"{shape[0]} token{'s' * (shape[0] != 1)}"
     return times[0] < times[1], f"for {tokens} each is predicted to take {fused} fused and {separate} not"

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
 from twinyoke.attention.heads import Full, Head, Route, Window, per_head, routes_of
-from twinyoke.fused.tracing import is_tracing
+from twinyoke.fused.tracing import current_trace
 from twinyoke.kernels.gpu.target import is_capturing
 
 from . import fusing
@@ -192,7 +192,7 @@ def _attention(
     twinyoke_cache: PlannedLayer | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if not torch.compiler.is_compiling() and is_tracing():  # To a fused block, all of this is one op.
+    if not torch.compiler.is_compiling() and current_trace():  # To a fused block, all of this is one op.
         kwargs.update(scaling=scaling, dropout=dropout, softcap=softcap, twinyoke_cache=twinyoke_cache)
         return handle_torch_function(_attention, (q, k, v), module, q, k, v, attention_mask, **kwargs)
     if not hasattr(module, "twinyoke"):

@@ -165,10 +165,10 @@ def fused_seconds(
     processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
 ) -> float:
     """With the time that Python takes to trace so many `calls`."""
-    return kernel_seconds(processor, work, tiles, lowest) + _tracing(processor, calls)
+    return kernel_seconds(processor, work, tiles, lowest) + tracing_seconds(processor, calls)
 
 
-def _tracing(processor: Processor, calls: int) -> float:
+def tracing_seconds(processor: Processor, calls: int) -> float:
     return processor.dispatch * (calls + _LAUNCH_CALLS) if isinstance(processor, Host) else 0.0
 
 
@@ -219,7 +219,7 @@ def fused_schedule(
     processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
 ) -> Schedule:
     lanes, (waves, _) = _lanes(processor), _waves(processor, work, tiles)
-    start = _Busy(_launch(processor) + _tracing(processor, calls), next(iter(lanes)))
+    start = _Busy(_launch(processor) + tracing_seconds(processor, calls), next(iter(lanes)))
     steps, shown = [_step("launch", (), start, work.dtype)], min(waves, _MOST_WAVES)
     for count, parts in _stages(processor, work, tiles, lowest) * shown:
         count = min(count, _MOST_TILES)
@@ -281,7 +281,8 @@ def compare(
             separate,
             bytes_saved(work, ops),
         )
-    raise CannotRun(f"{machine.name} cannot run this operator: {'; '.join(refusals.values())}")
+    hint = ". `twinyoke calibrate` measures float32 and bfloat16" * (machine.name == "assumed")
+    raise CannotRun(f"{machine.name} cannot run this operator: {'; '.join(refusals.values())}{hint}")
 
 
 def bytes_saved(work: Fusable, ops: Sequence[tuple[str, Work]]) -> int:

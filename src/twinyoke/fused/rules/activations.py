@@ -81,7 +81,8 @@ def _celu(input: Node, alpha: float = 1.0) -> Node:
 def _softplus(input: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     x = real(input)
     scale = operand(beta, x.dtype)
-    return cast(_softened(x * scale, operand(threshold, x.dtype)) / scale, input.dtype)
+    limit = operand(threshold, x.dtype)
+    return cast(where(x * scale > limit, x, _softened(x * scale, limit) / scale), input.dtype)
 
 
 def _activation(name: str, formula: Callable[[Node], Node]) -> None:

@@ -18,13 +18,25 @@ from .registry import ALIASING, NEEDS_DEVICE, rule
 
 
 @rule("to", spaces=[Tensor])
-def _to(own_device: torch.device, input: Node, *args: Any, dtype: Any = None, device: Any = None) -> Node:
+def _to(
+    own_device: torch.device,
+    input: Node,
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+) -> Node:
     for item in (*args, device):
         if isinstance(item, (Node, torch.dtype)):
             dtype = getattr(item, "dtype", item)
         elif item is not None and item != own_device and item != str(own_device):
             raise Unfusable("it moves or copies the tensor")
     return cast(input, dtype or input.dtype)
+
+
+@rule("cpu", spaces=[Tensor])
+def _cpu(own_device: torch.device, input: Node) -> Node:
+    return _to(own_device, input, "cpu")
 
 
 @rule("type", "type_as", spaces=[Tensor])
@@ -45,27 +57,46 @@ rule("clone")(lambda input: input)
 
 @rule("full", spaces=[torch])
 def _full(size: Sequence[int], fill_value: float, *, dtype: Any = None, device: Any = None) -> Node:
-    if not size or not all(isinstance(own, int) and own > 0 for own in size):
-        raise Unfusable("it has no elements")
+    if not all(isinstance(own, int) and own > 0 for own in size):
+        raise Unfusable("")
     return expand(filling(fill_value, dtype or promoted(fill_value, fill_value)), tuple(size))
 
 
-def _constant(name: str, number: float) -> None:
-    def filled(*size: Any, dtype: Any = None, device: Any = None) -> Node:
-        return _full(size[0] if size and not isinstance(size[0], int) else size, number, dtype=dtype)
-
-    rule(name, spaces=[torch])(filled)
-    rule(f"{name}_like")(lambda input, *, dtype=None: _full_like(input, number, dtype=dtype))
+@rule()
+def _new_full(
+    own_device: torch.device,
+    input: Node,
+    size: Any,
+    fill_value: float,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+) -> Node:
+    return _full(size, fill_value, dtype=_to(own_device, input, dtype=dtype, device=device).dtype)
 
 
 @rule()
-def _full_like(input: Node, fill_value: float, *, dtype: Any = None) -> Node:
-    return expand(filling(fill_value, dtype or input.dtype), input.shape)
+def _full_like(own_device: torch.device, input: Node, fill_value: float, **options: Any) -> Node:
+    return _new_full(own_device, input, input.shape, fill_value, **options)
+
+
+def _constant(name: str, number: float) -> None:
+    def shape(size: Sequence[Any]) -> Any:
+        return size[0] if size and not isinstance(size[0], int) else size
+
+    def new(own_device: torch.device, input: Node, *size: Any, **options: Any) -> Node:
+        return _new_full(own_device, input, shape(size), number, **options)
+
+    def like(own_device: torch.device, input: Node, **options: Any) -> Node:
+        return _full_like(own_device, input, number, **options)
+
+    rule(name, spaces=[torch])(lambda *size, **options: _full(shape(size), number, **options))
+    NEEDS_DEVICE.update([rule(f"new_{name}")(new), rule(f"{name}_like")(like)])
 
 
 _constant("zeros", 0.0)
 _constant("ones", 1.0)
 
 
-ALIASING.update([_to, _type])
-NEEDS_DEVICE.add(_to)
+ALIASING.update([_to, _cpu, _type])
+NEEDS_DEVICE.update([_to, _cpu, _new_full, _full_like])

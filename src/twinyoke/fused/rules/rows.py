@@ -100,6 +100,15 @@ def _norm(
     return _reduced(_root(reduce("sum", x * x)), dtype or input.dtype, keepdim)
 
 
+@rule("norm", "vector_norm", spaces=[torch.linalg])
+def _linalg_norm(
+    input: Node, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Node | Squeezed:
+    if ord == "fro":
+        raise Unfusable("only the Euclidean norm of a row is fused")
+    return _norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+
+
 @rule()
 def _normalize(input: Node, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Node:
     norm = _norm(input, p, dim, True, out)

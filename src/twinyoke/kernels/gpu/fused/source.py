@@ -1,7 +1,7 @@
 """Write a fused operator as the text of one Triton kernel. No text of a user's goes into it.
 
 A program takes a block of rows through every sweep. Values of one column stay in registers. What depends on
-a product and is needed by a later sweep goes to the program's own scratch, which is small enough for L2;
+a product and is needed by a later sweep goes to the program's own scratch in device memory;
 anything else is computed again. Op i is `v{i}`, and its width `w{i}`.
 """
 
@@ -15,7 +15,7 @@ _FORMULAS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    "div": "{0} / {1}",
+    "div": "tl.div_rn({0}, {1})",
     "abs": "tl.abs({0})",
     "maximum": "maximum({0}, {1})",
     "minimum": "minimum({0}, {1})",
