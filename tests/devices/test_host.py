@@ -61,7 +61,7 @@ def test_copy(rows, columns, dtype, layout, diagonal, narrow):
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_factor_with_kernels_and_on_a_cpu_that_has_none(dtype, kernels, monkeypatch):
-    monkeypatch.setattr(host, "_has_kernels", lambda: kernels)
+    monkeypatch.setattr(host, "has_kernels", lambda: kernels)
     a = positive_definite(601, dtype)
     tile, intact = guarded(only(a, True, 5))
     host.factor(tile)

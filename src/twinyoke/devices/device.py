@@ -5,6 +5,8 @@ A task names one of these operations. Each changes its first tile in place, and 
     update(c, a, b, triangle)     c -= a b^H; if `triangle`, only the lower triangle of c counts
     solve(x, t, lower, unit)      x = x t^-H, for a triangle t
     factor(a, offset)             the lower triangle of a becomes L, where a = L L^H
+
+The SVD adds those of `products.py`, and `householder.unchase`.
 """
 
 from typing import Any, Protocol

@@ -21,13 +21,13 @@ from .device import NotPositiveDefinite
 
 log = logging.getLogger("twinyoke")
 
-_PRECISIONS: dict[str, dense.Precision] = {"f": "float32", "d": "float64"}
+PRECISIONS: dict[str, dense.Precision] = {"f": "float32", "d": "float64"}
 _LAPACK_LEAF = 63
 """Of a complex factor. OpenBLAS starts no threads below 64, so tasks need not change its global count."""
 
 
 @functools.cache
-def _has_kernels() -> bool:
+def has_kernels() -> bool:
     if host_target() is None:
         log.warning("twinyoke: tiles go to NumPy and SciPy, because the kernels need AVX2 or NEON")
     return host_target() is not None
@@ -37,7 +37,7 @@ def _has_kernels() -> bool:
 def _kernel(source: Any, *kinds: str) -> jit.Kernel:
     target = host_target()
     assert target is not None
-    return jit.load(source(*map(_PRECISIONS.get, kinds)), target)
+    return jit.load(source(*map(PRECISIONS.get, kinds)), target)
 
 
 def _view(a: Array) -> tuple[int, int, int]:
@@ -57,7 +57,7 @@ def copy(into: Array, source: Array, *, diagonal: int | None = None, scale: floa
         copy(into[:, :diagonal], source[:, :diagonal], scale=scale)
         into, source = into[:, diagonal:], source[:, diagonal:]
     rows, columns = into.shape
-    if source.dtype.char in _PRECISIONS and into.dtype.char in _PRECISIONS and _has_kernels():
+    if source.dtype.char in PRECISIONS and into.dtype.char in PRECISIONS and has_kernels():
         (bits,) = struct.unpack("q", struct.pack("d", scale))
         slope = columns if diagonal is None else 1
         kernel = _kernel(dense.Copy, source.dtype.char, into.dtype.char)
@@ -78,7 +78,7 @@ def _as_real_pairs(b: Array) -> Array:
 
 
 def update(c: Array, a: Array, b: Array, *, triangle: bool = False) -> None:
-    if not _has_kernels():
+    if not has_kernels():
         with np.errstate(all="ignore"):
             np.subtract(
                 c, a @ b.conj().T, out=c, where=np.tri(len(c), len(b), dtype=np.bool_) if triangle else True
@@ -93,9 +93,24 @@ def update(c: Array, a: Array, b: Array, *, triangle: bool = False) -> None:
     run_here(_kernel(dense.Update, c.dtype.char), (*_view(c), *_view(a), *_view(b), *sizes))
 
 
+def subtract(c: Array, a: Array, b: Array) -> None:
+    """c -= a b, for any strides of a and b."""
+    if not (c.size and b.size):
+        return
+    if c.dtype.kind != "c":
+        update(c, a, b.T)
+        return
+    a = a if a.strides[1] == a.itemsize else a.copy()
+    if b.strides[1] != b.itemsize:
+        update(c, a, b.T.conj())
+    else:
+        pairs = _as_real_pairs(b)
+        update(c.view(pairs.dtype), a.view(pairs.dtype), pairs.T)
+
+
 def solve(x: Array, t: Array, *, lower: bool = True, unit: bool = False) -> None:
     rows, size = x.shape
-    if not _has_kernels():
+    if not has_kernels():
         x[...] = scipy.linalg.solve_triangular(t.conj(), x.T, 0, lower, unit, check_finite=False).T
     elif size > dense.MAX_TRIANGLE // (2 if x.dtype.kind == "c" else 1):
         first, second = slice(_half(size)), slice(_half(size), size)
@@ -127,7 +142,7 @@ def solve(x: Array, t: Array, *, lower: bool = True, unit: bool = False) -> None
 
 def factor(a: Array, *, offset: int = 0) -> None:
     """`offset` is the tile's first row in the whole matrix."""
-    size, own = len(a), a.dtype.kind == "f" and _has_kernels()
+    size, own = len(a), a.dtype.kind == "f" and has_kernels()
     if size > (dense.MAX_TRIANGLE if own else _LAPACK_LEAF):
         half = _half(size)
         first, below, second = a[:half, :half], a[half:, :half], a[half:, half:]

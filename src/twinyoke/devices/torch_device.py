@@ -14,6 +14,7 @@ from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Rate
 from twinyoke.planning.profiles import local_machine
 from twinyoke.planning.report import check_count
 
+from . import products
 from .blas import Array
 from .device import NotPositiveDefinite
 
@@ -117,6 +118,10 @@ class TorchDevice:
         with self._queue():
             if op == "update":
                 _update(*tiles, precision=precision, **options)
+            elif op == "unchase":
+                _unchase(_algebra(precision), *tiles, **options)
+            elif op in products.OPERATIONS:
+                products.OPERATIONS[op](_algebra(precision), *tiles, **options)
             else:
                 (_solve if op == "solve" else _factor)(*tiles, **options)
 
@@ -156,6 +161,32 @@ def _unit_rows(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     largest = a.abs().amax(1, keepdim=True).clamp_min(torch.finfo(a.dtype).tiny)
     lengths = (a / largest).norm(dim=1, keepdim=True).clamp_min(1.0) * largest
     return a / lengths, lengths
+
+
+def _algebra(precision: str | None) -> products.Algebra:
+    def subtract(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+        if c.numel() and b.numel():
+            _update(c, a.resolve_conj(), b.mH, triangle=False, precision=precision)
+
+    return products.Algebra(lambda like, *shape: like.new_zeros(shape), subtract)
+
+
+def _unchase(
+    algebra: products.Algebra, x: torch.Tensor, chunk: torch.Tensor, *, first: int, size: int, band: int
+) -> None:
+    """As on the host, but with diamonds as high as the band is wide, and their empty corners multiplied."""
+    import torch
+
+    for top in reversed(range(0, len(chunk), band)):
+        steps = chunk[top : top + band].unflatten(1, (-1, band)).transpose(0, 1)
+        height = steps.shape[1]
+        # Padding each row, and reading them back one shorter, moves each one place right of the last.
+        v = torch.nn.functional.pad(steps, (0, height)).flatten(1)[:, :-height].unflatten(1, (height, -1))
+        weighted = torch.linalg.solve_triangular(v @ v.mH, v, upper=False, unitriangular=True)
+        for step, left in enumerate(range(first + top + 1, size, band)):
+            own = x[:, left : min(size, left + v.shape[2])]
+            used = slice(own.shape[1])
+            algebra.subtract(own, -algebra.negated(own, v[step, :, used].mH), weighted[step, :, used])
 
 
 def _solve(x: torch.Tensor, t: torch.Tensor, *, lower: bool, unit: bool = False) -> None:

@@ -167,11 +167,20 @@ class Code:
 
     def tasks(self) -> Iterator[Value]:
         """Take task numbers from the launch's queue until none is left."""
-        queue = self._words + Header._fields.index("next_task")
+        return self.claims(self._words + Header._fields.index("next_task"), self._header.tasks)
+
+    def claims(self, queue: Pointer, count: Value) -> Iterator[Value]:
+        """Take numbers below `count` from a counter that threads share."""
         task = Variable(queue.take_next())
-        for _ in self.repeat_while(lambda: task < self._header.tasks):
+        for _ in self.repeat_while(lambda: task < count):
             yield task.get()
             task.set(queue.take_next())
+
+    def call_if_given(self, address: Value) -> None:
+        """A C function of no arguments, unless its address is zero."""
+        with self.when(address > 0):
+            kind = ir.FunctionType(ir.VoidType(), []).as_pointer()
+            self.builder.call(self.builder.inttoptr(address.raw, kind), [])
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

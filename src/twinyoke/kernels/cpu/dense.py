@@ -10,7 +10,7 @@ from .values import F32, F64, I64, Index, Value, Variable, byte_size
 from .vector import store_rows, transpose
 
 Precision = Literal["float32", "float64"]
-_ELEMENTS = {"float32": F32, "float64": F64}
+ELEMENTS = {"float32": F32, "float64": F64}
 
 MAX_TRIANGLE = 256
 _BLOCK_COLUMNS = 512
@@ -27,7 +27,7 @@ class View(NamedTuple):
 
 
 def _open(code: Code, view: View, precision: Precision) -> Matrix:
-    element = _ELEMENTS[precision]
+    element = ELEMENTS[precision]
     return Matrix(
         code.pointer(view.address, element), view.row_step, code.lanes_of(element), view.column_step
     )

@@ -265,6 +265,13 @@ class Pointer:
         """Atomically add one to the counter here, and return what it held."""
         return Value(self.builder, self.builder.atomic_rmw("add", self.raw, self.element(1), "acq_rel"))
 
+    def acquire(self) -> Value:
+        """Load a counter, and see whatever its writer did before `release`."""
+        return Value(self.builder, self.builder.load_atomic(self.raw, "acquire", 8, typ=self.element))
+
+    def release(self, value: Value) -> None:
+        self.builder.atomic_rmw("xchg", self.raw, value.raw, "release")
+
     def prefetch(self) -> None:
         """Ask for this cache line in L2. Any address is allowed."""
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.raw, I32(0), I32(2), I32(1)])
