@@ -25,7 +25,7 @@ def _target() -> Target:
     return target
 
 
-def _parts(a: Array) -> tuple[Array, ...]:
+def planes_of(a: Array) -> tuple[Array, ...]:
     return (a.real, a.imag) if a.dtype.kind == "c" else (a,)
 
 
@@ -63,7 +63,7 @@ def factor_rows(panel: Array, *, left: int = 0) -> None:
     """Turn the rows in V's place, from column `left` on, into a panel."""
     v, t, lower = parts_of(panel)
     v = v[:, left:]
-    (height, length), parts = v.shape, _parts(v)
+    (height, length), parts = v.shape, planes_of(v)
     lanes, rows = _lanes(parts[0]), round_up(height, ROW_MULTIPLE)
     padded, side = round_up(max(length, rows), lanes), round_up(rows, lanes)
     step = _odd_lines(padded + 3 * side, parts[0].itemsize)
@@ -73,7 +73,7 @@ def factor_rows(panel: Array, *, left: int = 0) -> None:
         plane[:height, :length] = part
     run_here(_kernel(Panel, panel.dtype), (planes.ctypes.data, rows * step, step, rows, padded, side))
     for into, first in ((v, 0), (t, padded), (lower, padded + side)):
-        for plane, part in zip(planes, _parts(into), strict=True):
+        for plane, part in zip(planes, planes_of(into), strict=True):
             part[:] = plane[:height, first : first + into.shape[1]]
 
 
@@ -121,7 +121,7 @@ class Band:
 
     def __init__(self, size: int, band: int, dtype: np.dtype[Any]) -> None:
         self.size, self.band, self.dtype = size, band, dtype
-        parts = _parts(np.empty(0, dtype))
+        parts = planes_of(np.empty(0, dtype))
         real, self._vectors = parts[0].dtype, -(-band // _lanes(parts[0]))
         self._step = _odd_lines(2 * band + self._vectors * _lanes(parts[0]), real.itemsize)
         # Each row starts one place further right than the last, so the storage looks like a dense matrix.
@@ -132,7 +132,7 @@ class Band:
         self._counters: dict[int, Array] = {}
 
     def put(self, top: int, left: int, block: Array) -> None:
-        for plane, part in zip(self._planes, _parts(block), strict=True):
+        for plane, part in zip(self._planes, planes_of(block), strict=True):
             plane[top : top + len(block), left : left + block.shape[1]] = part
 
     def diagonal(self, offset: int) -> Array:
@@ -160,7 +160,7 @@ def _give_way() -> int:
 
 def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
     """Apply to the rows of x the reflectors that `Band.chase` kept, of consecutive sweeps from `first`."""
-    length, parts = size - first - 1, _parts(x)
+    length, parts = size - first - 1, planes_of(x)
     x = x[:, first + 1 : size].view(parts[0].dtype)
     width = _target().tile_vectors * _lanes(x) // len(parts)
     rows = (length + band + diamonds.OVERHANG) * len(parts)

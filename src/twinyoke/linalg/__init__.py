@@ -1,7 +1,10 @@
-"""Cholesky and triangular solves with SciPy's signatures, run by the planner."""
+"""Cholesky, triangular solves and the SVD with SciPy's signatures, run by the planner."""
 
 from twinyoke.planning.refinement import Plan
 
 from .api import cho_factor, cho_solve, cholesky, solve, solve_triangular
+from .singular.api import pca, svd, svdvals
 
-__all__ = ["Plan", "cho_factor", "cho_solve", "cholesky", "solve", "solve_triangular"]
+__all__ = [
+    "Plan", "cho_factor", "cho_solve", "cholesky", "pca", "solve", "solve_triangular", "svd", "svdvals",
+]  # fmt: skip

@@ -18,7 +18,7 @@ from twinyoke.planning.refinement import Plan
 from . import operands
 from .factoring import factor
 from .operands import all_finite, as_array, converted, like, require_finite, require_finite_triangle, square
-from .running import Setup, announce
+from .running import announce, setup_for
 from .substitution import substitute, substitute_twice
 from .systems import solve_positive
 
@@ -38,7 +38,7 @@ def cholesky(
 
     Raises LinAlgError, naming the leading minor, if `a` is not positive definite.
     """
-    setup, matrix = _setup(devices, plan, a), square(as_array(a, "a"), "a")
+    setup, matrix = setup_for(devices, plan, a), square(as_array(a, "a"), "a")
     dtype = operands.common_type(matrix)
     in_place = (
         overwrite_a and matrix.ndim == 2 and matrix.flags["C" if lower else "F"] and matrix.flags.behaved
@@ -82,7 +82,7 @@ def cho_solve(
         if np.any(lower) != np.all(lower) and np.size(lower):
             raise ValueError("the factors of a batch must be all lower or all upper")
         lower = np.any(lower)
-    setup = _setup(devices, plan, c)
+    setup = setup_for(devices, plan, c)
 
     def one(t: Array, x: Array) -> None:
         _check_diagonal(t, "c")
@@ -108,7 +108,7 @@ def solve_triangular(
     """x with a x = b. `trans` is 0 or "N"; 1 or "T" for a^T x = b; 2 or "C" for a^H x = b."""
     if trans not in _TRANSPOSITIONS:
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
-    setup, unit = _setup(devices, plan, a), bool(unit_diagonal)
+    setup, unit = setup_for(devices, plan, a), bool(unit_diagonal)
 
     def one(t: Array, x: Array) -> None:
         if not unit:
@@ -143,7 +143,7 @@ def solve(
         x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
         _check_solution(x)
         return like(x, a, b)
-    setup = _setup(devices, plan, a)
+    setup = setup_for(devices, plan, a)
 
     def one(matrix: Array, x: Array) -> None:
         if transposed and x.dtype.kind == "c":
@@ -151,13 +151,6 @@ def solve(
         solve_positive(matrix, x, bool(lower), overwrite_a, setup)
 
     return _solved(one, a, "a", b, overwrite_b, factors=1)
-
-
-def _setup(devices: Any, plan: Plan | str | None, matrix: Any) -> Setup:
-    if operands.is_tensor(matrix) and not (matrix.is_cpu or matrix.is_meta):
-        announce(f"a tensor on {matrix.device} is copied to the host, and the result back")
-        devices = [matrix.device] if devices is None else devices
-    return Setup(devices, plan)
 
 
 def _check_diagonal(t: Array, name: str) -> None:

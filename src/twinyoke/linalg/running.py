@@ -15,10 +15,13 @@ from twinyoke.planning.profiles import host_of, local_machine
 from twinyoke.planning.program import Program
 from twinyoke.planning.refinement import Choice, Plan, Planner, fastest
 from twinyoke.planning.simulator import Slot
+from twinyoke.planning.svd import search
 from twinyoke.planning.threads import blas_threads
 from twinyoke.planning.tilings import Problem
 from twinyoke.runtime import recording
 from twinyoke.runtime.executor import execute
+
+from .operands import is_tensor
 
 Result = TypeVar("Result")
 
@@ -33,8 +36,8 @@ class Resources(NamedTuple):
 
 
 class Decision(NamedTuple):
-    problem: Problem
-    choice: Choice
+    problem: object
+    choice: Choice | search.Choice
     program: Program
     used: tuple[str, ...]
     """The accelerators that the program's places stand for."""
@@ -42,13 +45,13 @@ class Decision(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _host(machine: Machine, threads: int) -> Host:
+def host_for(machine: Machine, threads: int) -> Host:
     return host_of(machine).with_units(threads)
 
 
 def _planner(problem: Problem, resources: Resources) -> Planner:
     return Planner(
-        problem, _host(resources.machine, resources.threads), resources.accelerators, resources.plan
+        problem, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
     )
 
 
@@ -123,10 +126,14 @@ class Setup:
         return decision
 
     def run(
-        self, decision: Decision, arrays: Mapping[str, Array], settings: Mapping[str, Mapping[str, Any]]
+        self,
+        decision: Decision,
+        arrays: Mapping[str, Array],
+        settings: Mapping[str, Mapping[str, Any]],
+        operations: Mapping[str, Callable[..., None]] | None = None,
     ) -> None:
         devices = [self.devices[name] for name in decision.used]
-        run = functools.partial(execute, decision.program, arrays, devices, settings)
+        run = functools.partial(execute, decision.program, arrays, devices, settings, operations=operations)
         recording.observe(decision.problem, decision.choice, decision.program, run)
 
     def call(self, decision: Decision, function: Callable[[], Result]) -> Result:
@@ -142,3 +149,11 @@ class Setup:
 
         recording.observe(decision.problem, decision.choice, decision.program, timed)
         return results[0]
+
+
+def setup_for(devices: Any, plan: Plan | str | None, matrix: Any) -> Setup:
+    """A tensor's own device may take work, unless others are named."""
+    if is_tensor(matrix) and not (matrix.is_cpu or matrix.is_meta):
+        announce(f"a tensor on {matrix.device} is copied to the host, and the result back")
+        devices = [matrix.device] if devices is None else devices
+    return Setup(devices, plan)

@@ -3,5 +3,6 @@
 from .head_split import plan_attention
 from .profiles import load_machine
 from .refinement import Plan, plan_cholesky
+from .svd.search import plan_svd
 
-__all__ = ["Plan", "load_machine", "plan_attention", "plan_cholesky"]
+__all__ = ["Plan", "load_machine", "plan_attention", "plan_cholesky", "plan_svd"]

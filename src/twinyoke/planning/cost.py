@@ -1,6 +1,6 @@
 """The cost model: can an engine do a piece of work, and how long does it take?
 
-    seconds = launch + max(operations / rate, bytes / memory bandwidth)
+    seconds = launch + further calls + max(operations / rate, bytes / memory bandwidth)
 
 A task runs on one of an engine's units, and gets that unit's share of both.
 """
@@ -8,7 +8,7 @@ A task runs on one of an engine's units, and gets that unit's share of both.
 import bisect
 from typing import NamedTuple
 
-from .machine import DType, Engine, Link, OpClass, Processor, Rate
+from .machine import DType, Engine, Host, Link, OpClass, Processor, Rate
 
 ITEM_BYTES: dict[DType, int] = {
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16,
@@ -16,9 +16,13 @@ ITEM_BYTES: dict[DType, int] = {
 MANTISSA_BITS: dict[DType, int] = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 """Of the real types, most precise first."""
 
+PRODUCTS = frozenset({"matmul", "reflect", "diamond", "merge"})
+"""The op classes that any accelerator takes."""
+
 _REAL: dict[DType, DType] = {"complex64": "float32", "complex128": "float64"}
 _GENERAL: dict[OpClass, OpClass] = {
     "linear": "matmul", "chunked": "matmul", "fused": "matmul", "eager": "matmul",
+    "reflect": "matmul", "merge": "matmul",
     "softmax": "elementwise", "outer": "elementwise", "copy": "elementwise",
 }  # fmt: skip
 """The rate that stands in for an op class that a profile does not list."""
@@ -32,6 +36,10 @@ class Work(NamedTuple):
     size: float
     """The dimension that the rate depends on."""
     bytes: float = 0.0
+    calls: int = 0
+    """From Python, beyond the first. Each costs a launch, or on the host a dispatch."""
+    otherwise: "Work | None" = None
+    """What a processor does in its place, if it lacks the op class."""
 
 
 class Price(NamedTuple):
@@ -43,6 +51,10 @@ class Price(NamedTuple):
 
 class CannotRun(ValueError):
     """Its message is the reason."""
+
+
+def real_type(dtype: DType) -> DType:
+    return _REAL.get(dtype, dtype)
 
 
 def rate_at(rate: Rate, size: float) -> float:
@@ -66,7 +78,7 @@ def _rates(engine: Engine, op: OpClass) -> dict[DType, Rate]:
 
 def _precisions(dtype: DType, lowest: DType | None) -> list[DType]:
     """The types that work may be done in, best first."""
-    real = _REAL.get(dtype, dtype)
+    real = real_type(dtype)
     lower = [
         other
         for other, bits in MANTISSA_BITS.items()
@@ -77,6 +89,9 @@ def _precisions(dtype: DType, lowest: DType | None) -> list[DType]:
 
 def price(processor: Processor, work: Work, lowest: DType | None = None) -> Price:
     """On the fastest engine that has the best precision on offer. A LAPACK call takes all the units."""
+    if work.otherwise and not any(work.op in engine.rates for engine in processor.engines):
+        work = work.otherwise
+    dispatch = processor.dispatch if isinstance(processor, Host) else 0.0
     for precision in _precisions(work.dtype, lowest):
         offers = []
         for engine in processor.engines:
@@ -86,7 +101,8 @@ def price(processor: Processor, work: Work, lowest: DType | None = None) -> Pric
                     work.operations / rate_at(rate, work.size), work.bytes / processor.memory_bandwidth
                 )
                 used = work.dtype if precision == _REAL.get(work.dtype) else precision
-                offers.append(Price(engine.launch + share * busy, processor.lane(engine), used))
+                fixed = engine.launch + work.calls * max(engine.launch, dispatch)
+                offers.append(Price(fixed + share * busy, processor.lane(engine), used))
         if offers:
             return min(offers)
     others = sorted({dtype for engine in processor.engines for dtype in _rates(engine, work.op)})

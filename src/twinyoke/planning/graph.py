@@ -31,6 +31,8 @@ class Task(NamedTuple):
     changes: Region
     reads: tuple[Region, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
+    home: Region | None = None
+    """The region that it should run beside, if that is not the one that it changes."""
 
 
 @dataclass(frozen=True)

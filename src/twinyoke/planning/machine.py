@@ -5,12 +5,14 @@ from typing import Annotated, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 FORMAT = 3
-"""Format 2 lacks `buffer_bytes` and the op classes "fused" and "eager". Format 1 also lacks "sdpa"."""
+"""Format 2 lacks `buffer_bytes` and the op classes from "fused" on. Format 1 also lacks "sdpa"."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
     "matmul", "triangular", "factor", "lapack_factor", "lapack_solve", "linear", "chunked",
     "elementwise", "copy", "softmax", "sdpa", "outer", "fused", "eager",
+    "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
+    "lapack_svd", "lapack_svdvals", "lapack_qr",
 ]  # fmt: skip
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from .cost import CannotRun, Price, Work, price
+from .cost import PRODUCTS, CannotRun, Price, Work, price
 from .graph import Graph, Region, Task
 from .machine import Accelerator, DType, Host, Processor
 from .program import HOST
@@ -21,7 +21,7 @@ class Places:
 
     def price(self, place: int, work: Work) -> Price:
         if (known := self._prices.get((place, work))) is None:
-            lowest = self._lowest if place != HOST and work.op == "matmul" else None
+            lowest = self._lowest if place != HOST and work.op in PRODUCTS else None
             known = self._prices[place, work] = price(self[place], work, lowest)
         return known
 
@@ -50,21 +50,21 @@ def in_rounds(graph: Graph, places: Places) -> list[int]:
     return placement
 
 
-def by_owner(graph: Graph, places: Places, offload_panels: bool) -> list[int]:
+def by_owner(graph: Graph, places: Places, offload_panels: bool, host_shares: bool = True) -> list[int]:
     """Each region gets one owner for its products, and maybe its panel work too, so that it moves once.
 
-    Regions go, heaviest first, to the place that would finish soonest. The host takes its share.
+    Regions go, heaviest first, to the place that would finish soonest. The host may take its share.
     """
     devices = range(len(places.accelerators))
     tasks = graph.tasks
     if not devices:
         return [HOST] * len(tasks)
-    offloaded = {"matmul", "triangular", "factor"} if offload_panels else {"matmul"}
+    offloaded = PRODUCTS | {"triangular", "factor"} if offload_panels else PRODUCTS
     loads = dict.fromkeys((*devices, HOST), 0.0)
     movable: dict[Region, list[Task]] = {}
     for task in tasks:
         if task.work.op in offloaded:
-            movable.setdefault(task.changes, []).append(task)
+            movable.setdefault(task.home or task.changes, []).append(task)
         else:
             loads[HOST] += places.price(HOST, task.work).seconds
 
@@ -73,9 +73,9 @@ def by_owner(graph: Graph, places: Places, offload_panels: bool) -> list[int]:
     for rank, region in enumerate(heaviest):
         costs = {
             place: sum(places.price(place, task.work).seconds for task in movable[region])
-            for place in ([rank] if rank in devices else loads)
+            for place in ([rank] if rank in devices else loads if host_shares else devices)
         }
         _, owner = min((max((loads[p] + cost) / places[p].units, cost), p) for p, cost in costs.items())
         owners[region] = owner
         loads[owner] += costs[owner]
-    return [owners[task.changes] if task.work.op in offloaded else HOST for task in tasks]
+    return [owners[task.home or task.changes] if task.work.op in offloaded else HOST for task in tasks]

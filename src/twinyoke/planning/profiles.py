@@ -4,13 +4,15 @@ import functools
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from twinyoke.files import cache_folder, write_atomically
 
-from .machine import FORMAT, Host, Machine
+from .cost import Work, price
+from .machine import FORMAT, Host, Machine, OpClass
 from .threads import blas_threads
 
 log = logging.getLogger("twinyoke")
@@ -66,6 +68,27 @@ def host_of(machine: Machine) -> Host:
 def as_used(host: Host) -> Host:
     """This machine's host with the threads that are in use. Any other stays as its profile has it."""
     return host.with_units(blas_threads()) if host in (local_machine().host, assumed_machine().host) else host
+
+
+def with_assumed(host: Host, ops: Sequence[OpClass]) -> tuple[Host, list[OpClass]]:
+    """With the assumed rates of those op classes that it lacks, in proportion to its matmul rate."""
+    if not (missing := [op for op in ops if not any(op in engine.rates for engine in host.engines)]):
+        return host, missing
+    assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", "float64", 1e12, 1024)
+    ratio = price(assumed, product).seconds / price(host, product).seconds
+    rates = {
+        op: {
+            dtype: {size: own * ratio for size, own in rate.items()} if isinstance(rate, dict) else rate * ratio
+            for dtype, rate in table.items()
+        }
+        for engine in assumed.engines
+        for op, table in engine.rates.items()
+        if op in missing
+    }
+    matrix = next(engine for engine in host.engines if "matmul" in engine.rates)
+    completed = matrix.model_copy(update={"rates": matrix.rates | rates})
+    engines = tuple(completed if engine is matrix else engine for engine in host.engines)
+    return host.model_copy(update={"engines": engines}), missing
 
 
 def read_profile(path: Path) -> Machine:

@@ -1,6 +1,7 @@
 """Steps, and the order among them: what the simulator times and the runtime runs."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -59,3 +60,15 @@ class Program:
                 if remaining[earlier] < own:
                     remaining[earlier] = own
         return remaining
+
+
+def in_turn(programs: Sequence[Program]) -> Program:
+    """Each begins when the one before it has ended, which the last step of a lowered graph marks."""
+    steps: list[Step] = []
+    for program in programs:
+        first = len(steps)
+        start = (first - 1,) if first else ()
+        steps += [own._replace(after=tuple(first + i for i in own.after) or start) for own in program.steps]
+    lanes = {lane: units for program in programs for lane, units in program.lanes.items()}
+    moved = sum(program.bytes_moved for program in programs)
+    return Program(steps, lanes, programs[0].startup, programs[0].dispatch, moved)

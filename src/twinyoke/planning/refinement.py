@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,8 @@ from .tilings import MODELS, Crew, Factorization, Model, Problem
 
 MAX_REFINEMENT = 64
 MAX_ACCELERATORS = 64
+MAX_BAND = 256
+MAX_DEPTH = 16
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FINEST = (48, MAX_REFINEMENT)
 """Each takes seconds to simulate, so only the winner goes on to them, while it gains."""
@@ -34,12 +36,16 @@ class Plan:
 
     `lowest_precision` lets an accelerator that lacks the matrix's precision multiply in a lower one, down
     to this. The result is then only as accurate as that precision.
+
+    `band` and `depth`, of divide and conquer, are for the SVD alone.
     """
 
     model: Literal["lapack"] | Model | None = None
     refinement: int | None = None
     accelerators: int | None = None
     lowest_precision: DType | None = None
+    band: int | None = None
+    depth: int | None = None
 
     def __post_init__(self) -> None:
         if self.model not in (None, "lapack", *MODELS):
@@ -50,7 +56,66 @@ class Plan:
             check_count("accelerators", self.accelerators, 0, MAX_ACCELERATORS)
         if self.model == "lapack" and (self.accelerators or (self.refinement or 1) > 1):
             raise ValueError("the lapack model is one call on the host: no refinement, and no accelerators")
+        if self.band is not None:
+            check_count("band", self.band, 1, MAX_BAND)
+        if self.depth is not None:
+            check_count("depth", self.depth, 0, MAX_DEPTH)
+        if self.model == "lapack" and self.has_stages:
+            raise ValueError("the lapack model is one call on the host: no band, and no depth")
         check_lowest(self.lowest_precision)
+
+    @property
+    def has_stages(self) -> bool:
+        return self.band is not None or self.depth is not None
+
+    @property
+    def rules_out_lapack(self) -> bool:
+        return self.model != "lapack" and bool(
+            self.model or self.refinement or self.accelerators or self.has_stages
+        )
+
+
+def usable_accelerators(
+    accelerators: Sequence[Accelerator], dtype: DType, plan: Plan
+) -> tuple[list[Accelerator], list[str]]:
+    """Those that can multiply in this type, or as low as the plan allows; and notes on them."""
+    usable, notes = [], []
+    for accelerator in accelerators:
+        try:
+            used = price(accelerator, Work("matmul", dtype, 1, 1), plan.lowest_precision).precision
+        except CannotRun as reason:
+            hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
+            notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
+            continue
+        usable.append(accelerator)
+        if used != dtype:
+            notes.append(f"{accelerator.name} multiplies in {used}, not {dtype}, as allowed")
+    if (plan.accelerators or 0) > len(usable):
+        cause = "".join(f"; {note}" for note in notes)
+        raise CannotRun(f"the plan has accelerators={plan.accelerators}, with {len(usable)} usable{cause}")
+    return usable, notes
+
+
+def accelerator_counts(plan: Plan, most: int) -> list[int]:
+    if plan.accelerators is not None:
+        return [plan.accelerators]
+    counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
+    # A model named beside accelerators says how to use them.
+    return counts[1:] if plan.model and most and plan.refinement != 1 else counts
+
+
+def repeated(machine: Machine, plan: Plan) -> tuple[Accelerator, ...]:
+    """The machine's accelerators, with the last one as often as the plan needs."""
+    accelerators = machine.accelerators
+    for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
+        last = machine.accelerators[-1]
+        accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
+    return accelerators
+
+
+def check_dtype(dtype: DType) -> None:
+    if dtype not in ("float32", "float64", "complex64", "complex128"):
+        raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
 
 
 class Choice(NamedTuple):
@@ -85,25 +150,9 @@ class Planner:
         self, problem: Problem, host: Host, accelerators: tuple[Accelerator, ...], plan: Plan
     ) -> None:
         self.problem, self.host, self.plan = problem, host, plan
-        self.usable: list[Accelerator] = []
-        self.notes: list[str] = []
-        for accelerator in accelerators:
-            try:
-                used = price(
-                    accelerator, Work("matmul", problem.dtype, 1, 1), plan.lowest_precision
-                ).precision
-            except CannotRun as reason:
-                hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
-                self.notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
-                continue
-            self.usable.append(accelerator)
-            if used != problem.dtype:
-                self.notes.append(f"{accelerator.name} multiplies in {used}, not {problem.dtype}, as allowed")
-        if (plan.accelerators or 0) > len(self.usable):
-            cause = "".join(f"; {note}" for note in self.notes)
-            raise CannotRun(
-                f"the plan has accelerators={plan.accelerators}, with {len(self.usable)} usable{cause}"
-            )
+        if plan.has_stages:
+            raise ValueError("a plan's band and depth are for the SVD alone")
+        self.usable, self.notes = usable_accelerators(accelerators, problem.dtype, plan)
 
     def program(self, choice: Choice) -> Program:
         problem = self.problem
@@ -121,13 +170,8 @@ class Planner:
 
     def _series(self) -> Iterator[Choice]:
         """Every choice that the plan leaves open, apart from the refinement."""
-        plan, most = self.plan, len(self.usable)
-        counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
-        if plan.accelerators is not None:
-            counts = [plan.accelerators]
-        elif plan.model and most and plan.refinement != 1:
-            counts.remove(0)  # A model named beside accelerators says how to use them.
-        for count in counts:
+        plan = self.plan
+        for count in accelerator_counts(plan, len(self.usable)):
             for model in MODELS:
                 if plan.model in (None, model):
                     yield Choice(model, 1, count)
@@ -145,7 +189,7 @@ class Planner:
         """The choices tried. Unless `sweep` is set, it skips those that cannot repay their planning."""
         plan, size = self.plan, self.problem.size
         tried: dict[Choice, Schedule] = {}
-        if plan.model == "lapack" or not (plan.model or plan.refinement or plan.accelerators):
+        if not plan.rules_out_lapack:
             tried[Choice("lapack")] = simulate(self.program(Choice("lapack")))
             if self.is_small(tried) and not sweep:
                 return tried
@@ -201,13 +245,9 @@ def plan_cholesky(
     If `plan` asks for more accelerators than `machine` has, its last one is repeated.
     """
     check_count("n", n, 1, 10**8)
-    if dtype not in ("float32", "float64", "complex64", "complex128"):
-        raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
+    check_dtype(dtype)
     machine, plan = load_machine(machine), plan or Plan()
-    accelerators, host = machine.accelerators, as_used(host_of(machine))
-    for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
-        last = machine.accelerators[-1]
-        accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
+    accelerators, host = repeated(machine, plan), as_used(host_of(machine))
     problem = Factorization(int(n), dtype)
     planner = Planner(problem, host, accelerators, plan)
     tried = planner.search(sweep=True)

@@ -37,6 +37,10 @@ class Crew(NamedTuple):
     room: float = math.inf
     """Elements that fit on the smallest accelerator."""
 
+    @property
+    def has_devices(self) -> bool:
+        return self.room < math.inf
+
 
 def cut(span: Span, parts: int) -> list[Span]:
     low, high = span
@@ -53,12 +57,12 @@ def _hull(spans: list[Span]) -> Span:
     return min(spans)[0], max(spans)[1]
 
 
-def _mean(*sides: int) -> float:
+def harmonic_mean(*sides: int) -> float:
     """Harmonic, because the data moved for each operation is the sum of the sides' reciprocals."""
     return len(sides) / sum(1 / side for side in sides)
 
 
-def _round_size(size: int) -> int:
+def round_size(size: int) -> int:
     """Up to one of 8 sizes in each doubling."""
     step = 1 << max(0, size.bit_length() - 4)
     return -(-size // step) * step
@@ -93,7 +97,7 @@ def _pieces(crew: Crew, sides: tuple[int, int], depth: int) -> int:
         rows, columns = (_length(max(cut((0, side), count), key=_length)) for side in sides)
         return rows * columns + (rows + columns) * depth
 
-    while count < _MOST_PIECES and crew.room < math.inf and elements(count) > crew.room:
+    while count < _MOST_PIECES and crew.has_devices and elements(count) > crew.room:
         count += 1
     return count
 
@@ -109,18 +113,18 @@ class _Dense:
 
     def rounded(self) -> Self:
         """A nearby problem that stands for this one, so that one search serves many sizes."""
-        return replace(self, size=_round_size(self.size))
+        return replace(self, size=round_size(self.size))
 
     def _update(self, c: Region, a: Region, b: Region) -> Task:
         rows, columns, depth = _length(c.rows), _length(c.columns), _length(a.columns)
         operations = rows * columns * depth * (1 if a == b else 2) * self._weight
         # A triangle packs and moves as much for each operation as a square of half its side.
-        work = Work("matmul", self.dtype, operations, _mean(rows, columns, depth) / (2 if a == b else 1))
+        work = Work("matmul", self.dtype, operations, harmonic_mean(rows, columns, depth) / (2 if a == b else 1))
         return Task("update", work, c, (a, b), (("triangle", a == b),))
 
     def _solve(self, x: Region, t: Region, lower: bool = True) -> Task:
         rows, size = _length(x.rows), _length(x.columns)
-        work = Work("triangular", self.dtype, rows * size * size * self._weight, _mean(rows, size))
+        work = Work("triangular", self.dtype, rows * size * size * self._weight, harmonic_mean(rows, size))
         return Task("solve", work, x, (t,), (("lower", lower),))
 
 
@@ -194,7 +198,7 @@ class Substitution(_Dense):
         return Work("lapack_solve", self.dtype, operations * self._weight, math.cbrt(operations), read)
 
     def rounded(self) -> Self:
-        return replace(super().rounded(), sides=_round_size(self.sides))
+        return replace(super().rounded(), sides=round_size(self.sides))
 
     def graph(self, model: Model, refinement: int, crew: Crew) -> Graph:
         tiles, tiled = cut((0, self.size), refinement), model in ("blocked", "overlap")

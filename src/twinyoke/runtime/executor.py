@@ -24,12 +24,15 @@ def execute(
     devices: Sequence[Device] = (),
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     progress: Callable[[float], None] | None = None,
+    *,
+    operations: Mapping[str, Callable[..., None]] | None = None,
 ) -> list[Slot]:
-    """Returns when each step ran, by `time.perf_counter`. `settings` gives further options to an op.
+    """Returns when each step ran, by `time.perf_counter`. `settings` gives further options to an op, and
+    `operations` further ops to the host.
 
     After a failing step or Ctrl-C no step starts, those in flight end, and the exception is raised.
     """
-    tiles = _Tiles(arrays, devices, settings or {})
+    tiles = _Tiles(arrays, devices, settings or {}, operations or {})
     try:
         return run_steps(program, tiles.perform, progress)
     finally:
@@ -49,8 +52,9 @@ class _Tiles:
         arrays: Mapping[str, Array],
         devices: Sequence[Device],
         settings: Mapping[str, Mapping[str, Any]],
+        operations: Mapping[str, Callable[..., None]],
     ) -> None:
-        self.arrays, self.devices, self.settings = arrays, devices, settings
+        self.arrays, self.devices, self.settings, self.operations = arrays, devices, settings, operations
         self.buffers: dict[tuple[int, Region], Any] = {}
 
     def _view(self, region: Region) -> Array:
@@ -63,7 +67,8 @@ class _Tiles:
         if task := step.task:
             options, regions = {**dict(task.options), **self.settings.get(task.op, {})}, (region, *task.reads)
             if place == HOST:
-                getattr(host, task.op)(*map(self._view, regions), **options)
+                operation = self.operations.get(task.op) or getattr(host, task.op)
+                operation(*map(self._view, regions), **options)
             else:
                 tiles = [self.buffers[place, own] for own in regions]
                 self.devices[place].compute(task.op, tiles, options, step.precision)

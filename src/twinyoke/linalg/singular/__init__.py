@@ -1,0 +1,1 @@
+"""The SVD: by LAPACK, or in two stages."""

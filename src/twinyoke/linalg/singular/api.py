@@ -1,0 +1,175 @@
+"""`svd`, `svdvals` and `pca`. `devices` and `plan` are as for Cholesky.
+
+NaN and inf raise ValueError whatever `check_finite` says. The input is never overwritten, so that a call of
+LAPACK that fails can be tried again.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from twinyoke.devices.blas import Array
+from twinyoke.planning.refinement import Plan
+from twinyoke.planning.report import check_count
+from twinyoke.planning.svd.shapes import Shape
+
+from ..operands import NAMES, as_array, check_size, common_type, converted, like, require_finite
+from ..running import Setup, announce, setup_for
+from .routes import route_for
+from .stages import decompose
+
+_SCAN_ELEMENTS = 1 << 22
+
+
+class Components(NamedTuple):
+    components: Any
+    """One in each row, with its largest entry positive."""
+    explained_variance: Any
+    scores: Any
+    """The centred samples in the components' coordinates."""
+
+
+def svd(
+    a: Any,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    lapack_driver: str = "gesdd",
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """(U, s, Vh) with a = U diag(s) Vh and s falling; or s alone, unless `compute_uv`."""
+    if lapack_driver not in ("gesdd", "gesvd"):
+        raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
+    setup, matrix = setup_for(devices, plan, a), as_array(a, "a")
+    if matrix.ndim < 2:
+        raise ValueError(f"expected a matrix, but a has shape {matrix.shape}")
+    if lapack_driver == "gesvd":
+        if setup.resources.plan.rules_out_lapack:
+            raise ValueError("lapack_driver='gesvd' asks for LAPACK, and the plan for two stages")
+        setup.resources = setup.resources._replace(plan=dataclasses.replace(setup.resources.plan, model="lapack"))
+    small, large = sorted(matrix.shape[-2:])
+    vectors = (small, large if full_matrices else small) if compute_uv else None
+    if matrix.ndim == 2 and small:
+        results = _one(matrix, common_type(matrix), vectors, setup, lapack_driver)
+    else:
+        results = _batch(matrix, vectors, setup, lapack_driver)
+    return tuple(like(own, a) for own in results) if compute_uv else like(results[0], a)
+
+
+def svdvals(
+    a: Any,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    devices: Any = None,
+    plan: Plan | str | None = None,
+) -> Any:
+    """The singular values, falling."""
+    return svd(a, compute_uv=False, devices=devices, plan=plan)
+
+
+def pca(x: Any, components: int | None = None, *, devices: Any = None, plan: Plan | str | None = None) -> Components:
+    """The leading principal components of the samples in x's rows; by default, all of them.
+
+    Signs and variances are scikit-learn's. Only the components asked for are back-transformed.
+    """
+    setup, samples = setup_for(devices, plan, x), as_array(x, "x")
+    if samples.ndim != 2 or len(samples) < 2 or not samples.size:
+        raise ValueError(f"x must hold two or more samples, one in each row, but has shape {samples.shape}")
+    count = min(samples.shape) if components is None else components
+    check_count("components", count, 1, min(samples.shape))
+    dtype = np.dtype(np.float64) if samples.dtype.kind in "biu" else common_type(samples)
+    needed = _shape(samples, dtype, (count, count)).peak_bytes(True) + samples.size * dtype.itemsize
+    check_size(samples.shape, needed)
+    _scan(samples, "x")
+    try:
+        with np.errstate(over="raise"):
+            mean = samples.mean(0, np.promote_types(dtype, np.float64))
+            centred = np.subtract(samples, mean, out=np.empty_like(samples, dtype), casting="same_kind")
+            u, s, vh = _one(centred, dtype, (count, count), setup, "gesdd")
+            variance = np.square(s[:count] / math.sqrt(len(samples) - 1))
+    except FloatingPointError:
+        raise np.linalg.LinAlgError(f"the mean or the variance of x overflows {dtype}") from None
+    vh = vh[:count]
+    largest = vh[np.arange(count), np.abs(vh).argmax(1)]
+    signs = largest / np.abs(largest)
+    results = vh / signs[:, None], variance, u[:, :count] * (s[:count] * signs)
+    return Components(*(like(own, x) for own in results))
+
+
+def _scan(a: Array, name: str) -> None:
+    if a.size <= _SCAN_ELEMENTS:
+        require_finite(a, name)
+        return
+    for part in np.array_split(a, a.size // _SCAN_ELEMENTS, int(np.argmax(np.abs(a.strides) * (np.array(a.shape) > 1)))):
+        require_finite(part, name)
+
+
+def _shape(a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None) -> Shape:
+    small, large = sorted(a.shape[-2:])
+    left, right = vectors or (0, 0)
+    return Shape(small, large, NAMES[dtype.char], left, right)
+
+
+def _one(
+    a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None, setup: Setup, driver: str
+) -> tuple[Array, ...]:
+    """At least `vectors`, for the shorter and the longer side."""
+    shape, copy = _shape(a, dtype, vectors), a.size * dtype.itemsize * (a.dtype != dtype)
+    largest = (shape.right, shape.columns) if shape.right > shape.rows else a.shape
+    check_size(largest, copy + min(shape.peak_bytes(True), shape.peak_bytes(False)))
+    route = route_for(shape, setup.resources)
+    check_size(largest, copy + shape.peak_bytes(not route.lapack))
+    for message in route.notes:
+        announce(message)
+    a = converted(a, dtype)
+    if route.lapack:
+        _scan(a, "a")
+        results = setup.call(route.lapack, lambda: _by_lapack(a, shape, driver))
+    else:
+        is_tall = len(a) > a.shape[1]
+        left, values, right = decompose(a.T if is_tall else a, route, setup)
+        with np.errstate(over="ignore"):
+            results = (values.astype(a.real.dtype),)
+        if left is not None and right is not None:
+            left = np.conjugate(left, out=left) if dtype.kind == "c" else left
+            results = (right.T, *results, left) if is_tall else (left.T, *results, right)
+    if not math.isfinite(results[len(results) // 2][0]):
+        raise np.linalg.LinAlgError(f"the largest singular value overflows {a.real.dtype}")
+    return results
+
+
+def _by_lapack(a: Array, shape: Shape, driver: str) -> tuple[Array, ...]:
+    try:
+        results = scipy.linalg.svd(a, shape.right > shape.rows, bool(shape.left), False, False, driver)
+    except np.linalg.LinAlgError:
+        if driver == "gesvd":
+            raise
+        announce("LAPACK's divide and conquer did not converge, so its QR iteration computed the SVD")
+        return _by_lapack(a, shape, "gesvd")
+    return tuple(results) if shape.left else (results,)
+
+
+def _batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str) -> tuple[Array, ...]:
+    """Or an empty matrix, whose full bases are identities."""
+    dtype, (*batch, rows, columns) = common_type(a), a.shape
+    shapes = [(min(rows, columns),)]
+    if vectors:
+        left, right = reversed(vectors) if rows > columns else vectors
+        shapes = [(rows, left), *shapes, (right, columns)]  # type: ignore[list-item]
+    check_size(max(shapes, key=math.prod), math.prod(batch) * sum(map(math.prod, shapes)) * dtype.itemsize)
+    _scan(a, "a")
+    results = [np.zeros((*batch, *own), dtype if len(own) > 1 else dtype.char.lower()) for own in shapes]
+    for index in np.ndindex(*batch) if a.size else ():
+        for into, own in zip(results, _one(a[index], dtype, vectors, setup, driver), strict=True):
+            into[index] = own
+    for basis in results[::2] if vectors and not a.size else ():
+        diagonal = np.arange(min(basis.shape[-2:]))
+        basis[..., diagonal, diagonal] = 1
+    return tuple(results)

@@ -1,0 +1,74 @@
+"""From a shape and a call's resources to LAPACK, or to a program for each stage."""
+
+import functools
+from typing import NamedTuple
+
+from twinyoke.devices.host import has_kernels
+from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.program import Program
+from twinyoke.planning.refinement import Plan
+from twinyoke.planning.svd.search import LAPACK, Choice, Planner, Stages, fastest
+from twinyoke.planning.svd.shapes import Shape, Stage
+
+from ..running import Decision, Resources, host_for
+
+Extents = dict[str, tuple[int, int]]
+
+
+class Route(NamedTuple):
+    lapack: Decision | None
+    stages: Stages | None
+    programs: dict[Stage, tuple[Decision, Extents]]
+    notes: tuple[str, ...]
+
+
+def _planner(shape: Shape, resources: Resources) -> Planner:
+    return Planner(shape, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def _search(shape: Shape, resources: Resources) -> tuple[Choice, tuple[str, ...]]:
+    planner, plan = _planner(shape, resources), resources.plan
+    choice, notes = fastest(planner.search()), planner.notes
+    if choice != LAPACK and not has_kernels():
+        if plan.rules_out_lapack:
+            raise CannotRun("the two-stage SVD needs a processor with AVX2 or NEON")
+        return _search(shape, resources._replace(plan=Plan(model="lapack")))[0], (
+            "LAPACK computes the SVD, because two stages need a processor with AVX2 or NEON",
+        )
+    why = f"it does not fit there ({planner.failure})" if planner.failure else "that is predicted to be faster"
+    if idle := planner.usable[choice.accelerators :]:
+        told = plan.accelerators is not None or plan.model == "lapack"
+        notes.append(f"no work goes to {', '.join(own.name for own in idle)}, because {'the plan says so' if told else why}")
+    if choice.on_host:
+        notes.append(f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because that is predicted to be faster")
+    return choice, tuple(notes)
+
+
+def _extents(program: Program) -> Extents:
+    extents: Extents = {}
+    for region in {own for step in program.steps if step.task for own in (step.task.changes, *step.task.reads)}:
+        rows, columns = extents.get(region.array, (0, 0))
+        extents[region.array] = max(rows, region.rows[1]), max(columns, region.columns[1])
+    return extents
+
+
+def _laid_out(shape: Shape, resources: Resources, choice: Choice, notes: tuple[str, ...]) -> Route:
+    planner = _planner(shape, resources)
+    if choice == LAPACK:
+        return Route(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
+    stages, programs = planner.stages(choice), {}
+    for stage in stages.in_order():
+        own = choice.of(stage)
+        program = planner.program(stage, own.accelerators)
+        used = tuple(accelerator.name for accelerator in planner.usable[: own.accelerators])
+        programs[stage] = Decision(f"{shape}: {stage.name}", own, program, used, ()), _extents(program)
+    return Route(None, stages, programs, notes)
+
+
+@functools.lru_cache(maxsize=32)
+def route_for(shape: Shape, resources: Resources) -> Route:
+    try:
+        return _laid_out(shape, resources, *_search(shape.rounded(), resources))
+    except CannotRun:  # What fits depends on the exact size.
+        return _laid_out(shape, resources, *_search(shape, resources))

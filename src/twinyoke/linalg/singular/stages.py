@@ -1,0 +1,156 @@
+"""Run the stages of `planning/svd` on a wide matrix. Each array lives only as long as it is needed."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinyoke.devices import householder
+from twinyoke.devices.blas import Array
+from twinyoke.devices.products import parts_of
+from twinyoke.planning.svd.banding import Banding
+from twinyoke.planning.svd.dividing import Dividing
+from twinyoke.planning.svd.search import Stages
+from twinyoke.planning.svd.shapes import SIDES, Stage
+
+from ..running import Setup, announce
+from . import bidiagonal
+from .merging import Conquest, NoRoot
+from .routes import Route
+
+
+class Factors(NamedTuple):
+    """a = left^H diag(values) right"""
+
+    left: Array | None
+    values: Array
+    right: Array | None
+
+
+class _Runner:
+    def __init__(self, route: Route, setup: Setup) -> None:
+        self.route, self.setup = route, setup
+
+    def __call__(
+        self, stage: Stage, given: Mapping[str, Array], scale: float = 1.0, **operations: Callable[..., None]
+    ) -> dict[str, Array]:
+        """Returns the arrays that were not given, which start as zeros."""
+        decision, extents = self.route.programs[stage]
+        dtype = np.dtype(stage.dtype)
+        made = {name: householder.workspace(*own, dtype) for name, own in extents.items() if name not in given}
+        if decision.program.steps:
+            settings = {"load": {"scale": scale}}
+            self.setup.run(decision, {**given, **made}, settings, householder.OPERATIONS | operations)
+        return made
+
+
+def decompose(a: Array, route: Route, setup: Setup) -> Factors:
+    """The values are float64, and fall."""
+    stages, run, exponent = route.stages, _Runner(route, setup), _exponent(a)
+    assert stages
+    scale, blocks = math.ldexp(1.0, -exponent), []
+    for level in stages.compressing:
+        made = run(level, {"source": a}, scale)
+        a, scale = made.pop("triangles"), 1.0
+        blocks.append(made if stages.expanding else {})
+        del made
+    left, values, right = _two_stages(a, scale, stages, run)
+    for undoing in stages.expanding:
+        assert right is not None
+        long = _completed(undoing.vectors, undoing.rows, undoing.columns, a.dtype)
+        run(undoing, {"short": right, "long": long, **blocks.pop()})
+        right = long
+    with np.errstate(over="ignore"):
+        return Factors(left, np.ldexp(values, exponent), right)
+
+
+def _exponent(a: Array) -> int:
+    """Of the largest entry. Dividing by a power of two is exact, and then no square overflows."""
+    extremes = [own for part in householder.planes_of(a) for own in (float(part.max()), -float(part.min()))]
+    if not all(map(math.isfinite, extremes)):
+        raise ValueError("a must not contain infs or NaNs")
+    limit = np.finfo(a.dtype).maxexp - 2
+    return max(-limit, min(math.frexp(max(extremes))[1], limit))
+
+
+def _completed(vectors: int, known: int, length: int, dtype: np.dtype[Any]) -> Array:
+    """Zeros for the known vectors, and rows of the identity for those that complete the basis."""
+    rows = np.zeros((vectors, length), dtype)
+    np.fill_diagonal(rows[known:, known:], 1)
+    return rows
+
+
+def _two_stages(a: Array, scale: float, stages: Stages, run: _Runner) -> Factors:
+    banding = stages.banding
+    panels = {
+        group.array: householder.workspace(group.rows[1], group.columns[1], a.dtype)
+        for side in SIDES
+        for group in banding.groups(side)
+    }
+    run(banding, {"source": a, **panels}, scale)
+    band = _band(banding, panels)
+    sweeps = run(stages.chasing, {}, chase=band.chase)
+    d, e = band.diagonal(0), band.diagonal(-1)
+    if not isinstance(stages.bidiagonal, Dividing):
+        return Factors(None, _values(np.abs(d), np.abs(e), stages.bidiagonal, run), None)
+    assert stages.restoring
+    unchasing, unbanding = stages.restoring
+    values, spread = _vectors(d, e, stages.bidiagonal, run)
+    shapes = zip(SIDES, unbanding.vectors, a.shape, strict=True)
+    vectors = {side: _completed(count, len(a), length, a.dtype) for side, count, length in shapes}
+    run(unchasing, vectors | sweeps, spread=spread)
+    del spread, sweeps
+    run(unbanding, vectors | panels)
+    return Factors(vectors["left"], values, vectors["right"])
+
+
+def _band(banding: Banding, panels: Mapping[str, Array]) -> householder.Band:
+    band = householder.Band(banding.rows, banding.band, np.dtype(banding.dtype))
+
+    def triangle(side: str, number: int) -> Array:
+        array, rows, columns = banding.panel(side, number)
+        lower: Array = parts_of(panels[array][slice(*rows), slice(*columns)])[2]
+        return lower
+
+    for number in range(banding.rounds + 1):
+        corner = number * banding.band
+        band.put(corner, corner, triangle("right", number))
+        if number:
+            band.put(corner, corner - banding.band, triangle("left", number - 1).conj().T)
+    return band
+
+
+def _values(d: Array, e: Array, stage: Stage, run: _Runner) -> Array:
+    values, notes = np.empty((1, len(d))), list[str]()
+    run(stage, {"values": values}, dqds=lambda into: np.copyto(into, bidiagonal.singular_values(d, e, notes.append)))
+    for message in notes:
+        announce(message)
+    return values.ravel()
+
+
+def _phases(d: Array, e: Array) -> tuple[Array, Array]:
+    """The lower bidiagonal is diag(p) R diag(q), where R is real and not negative."""
+    turns = [np.exp(1j * np.angle(own)) if own.dtype.kind == "c" else np.copysign(1.0, own) for own in (d, e)]
+    p = np.cumprod(np.concatenate([[1.0], turns[1] / turns[0][:-1]]))
+    p /= np.abs(p)
+    return p, turns[0] / p
+
+
+def _vectors(d: Array, e: Array, stage: Dividing, run: _Runner) -> tuple[Array, Callable[..., None]]:
+    """The sorted values, and the op that writes their vectors."""
+    conquest = Conquest(np.abs(d), np.abs(e), np.dtype(stage.dtype))
+    operations = {own.__name__: own for own in (conquest.leaf, conquest.secular, conquest.arrange)}
+    try:
+        run(stage, dict(zip(SIDES, conquest.sides, strict=True)), 1.0, **operations)
+    except NoRoot:
+        conquest.by_qr_iteration()
+    for message in conquest.notes:
+        announce(message)
+    order, (p, q) = np.argsort(-conquest.values, kind="stable"), _phases(d, e)
+
+    def spread(into: Array, *, rows: tuple[int, int], side: int) -> None:
+        # What was solved is the transpose, so the sides change places.
+        np.multiply(conquest.sides[1 - side][order[slice(*rows)]], q if side else p.conj(), out=into)
+
+    return conquest.values[order] * conquest.unit * (d.any() or e.any()), spread

@@ -1,0 +1,153 @@
+"""Stage 1: from a full matrix to a lower band, by an LQ and a QR panel in each round.
+
+A round passes over what remains three times, a strip of rows at a time:
+
+    project          W V^H for the right panel's V; that gives the columns of the left panel
+    factor_columns   the left panel U, on the host
+    gather, add_up   U W
+    look_ahead       the rows of the next right panel, which `factor_rows` then factors on the host
+    transform        one product of twice the band's depth applies both panels
+
+    iterative   each step ends before the next begins, and strips go to a device and back for each
+    blocked     the same steps, but strips stay on their device
+    overlap     the parallel blocked model: a task waits only for its inputs, so the next right panel
+                is factored while the strips are transformed
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..graph import Graph, Region, Span, Task
+from ..tilings import Crew, Model
+from .shapes import Stage, length, steps_of
+
+MODELS: tuple[Model, ...] = ("overlap", "blocked", "iterative")
+
+
+@dataclass(frozen=True)
+class Panels(Stage):
+    """Where the panels lie. Those of a group share an array, so that they can later act as one."""
+
+    rows: int
+    columns: int
+    band: int
+
+    @property
+    def rounds(self) -> int:
+        """There is one right panel more."""
+        return (self.rows - 1) // self.band
+
+    @property
+    def _group_rows(self) -> int:
+        return self.band * max(1, round(min(max(self.rows // 32, 64), 512) / self.band))
+
+    def _reach(self, side: str) -> tuple[int, int]:
+        """(how many reflectors there are, the length of the first)"""
+        return (self.rows, self.columns) if side == "right" else (self.rounds * self.band, self.rows - self.band)
+
+    def groups(self, side: str) -> list[Region]:
+        count, longest = self._reach(side)
+        return [
+            Region(f"{side} panels {top}", (0, stop - top), (0, longest - top + 2 * (stop - top)))
+            for top, stop in steps_of(count, self._group_rows)
+        ]
+
+    def panel(self, side: str, number: int) -> Region:
+        (count, longest), first = self._reach(side), number * self.band
+        height, offset = min(self.band, count - first), first % self._group_rows
+        top = first - offset
+        return Region(f"{side} panels {top}", (offset, offset + height), (offset, longest - top + 2 * height))
+
+
+@dataclass(frozen=True)
+class Banding(Panels):
+    """From "source" to the panels, whose triangles are the band."""
+
+    name = "full to band"
+    host_shares = False  # Every round would wait for its strip.
+    model: Model
+    strips: int
+
+    def _stays(self, crew: Crew) -> bool:
+        """Whether the strips keep their edges. If not, each round cuts what remains evenly."""
+        return self.model == "blocked" or (self.model == "overlap" and crew.has_devices)
+
+    def _cut(self, number: int, crew: Crew) -> list[Span]:
+        band, first = self.band, 1 if self._stays(crew) else number + 1
+        blocks, count = self.rounds + 1 - first, self.strips
+        if crew.has_devices:
+            fitting = int(crew.room // ((self.columns + 2 * band) * band)) - 4
+            count = max(count, -(-blocks // fitting)) if fitting > 0 else count
+        edges = [min(self.rows, (first + blocks * part // count) * band) for part in range(count + 1)]
+        return [own for own in itertools.pairwise(edges) if own[1] > max(own[0], (number + 1) * band)]
+
+    def _strip(self, rows: Span) -> Region:
+        return Region("work", rows, (0, self.columns))
+
+    def _factor_right(self, number: int) -> Task:
+        panel = self.panel("right", number)
+        return Task("factor_rows", self.factoring(length(panel.rows), self.columns - number * self.band), panel)
+
+    def _start(self, crew: Crew) -> list[list[Task]]:
+        first, whole = self.panel("right", 0), (0, self.columns)
+        loads = [self.load(self._strip(rows), Region("source", rows, whole)) for rows in self._cut(0, crew)]
+        return [[self.load(first, Region("source", first.rows, whole)), self._factor_right(0), *loads]]
+
+    def _round(self, number: int, crew: Crew) -> list[list[Task]]:
+        band, left = self.band, number * self.band
+        top, width = left + band, self.columns - left
+        right, panel, ahead = self.panel("right", number), self.panel("left", number), self.panel("right", number + 1)
+        pair, done = Region("pair", (0, 2 * band), (0, self.columns)), top + length(ahead.rows)
+        projects, gathers, transforms = [], [], []
+        # Counted from the end, a strip that stays keeps its partial sum's place too.
+        for place, rows in enumerate(reversed(self._cut(number, crew))):
+            strip, sides = self._strip(rows), Region("sides", rows, (0, 2 * band))
+            partial = Region("partials", (place * band, (place + 1) * band), (0, self.columns))
+            begin, later = max(rows[0], top), max(rows[0], done)
+            corner = ("top", begin - rows[0]), ("left", left)
+            work = self.product(rows[1] - begin, width, band, 1, 3)
+            projects.append(Task("project", work, sides, (strip, right), corner, strip))
+            gathers.append(Task("gather", work, partial, (strip, sides, panel), (*corner, ("first", begin - top)), strip))
+            if later < rows[1]:
+                options = ("top", later - rows[0]), ("left", left), ("first", later - top)
+                work = self.product(rows[1] - later, width, band, 2, 3)
+                transforms.append(Task("transform", work, strip, (sides, panel, pair), options))
+        all_sides, partials = (tuple(own.changes for own in reversed(tasks)) for tasks in (projects, gathers))
+        work = self.product(length(ahead.rows), width, band, 2, 4)
+        look_ahead = Task("look_ahead", work, ahead, (strip, sides, panel, pair), corner, strip)
+        adding = self.moving((len(partials) + 1) * band * width, 2)
+        return [
+            projects,
+            [Task("factor_columns", self.factoring(band, self.rows - top), panel, all_sides, corner[:1])],
+            gathers,
+            [Task("add_up", adding, pair, (right, *partials), corner[1:])],
+            [look_ahead, *transforms],
+            [self._factor_right(number + 1)],
+        ]
+
+    def _graph(self, parts: list[list[list[Task]]], crew: Crew) -> Graph:
+        phases = [phase for part in parts for phase in part]
+        if self.model == "overlap":
+            together = [phases] if self._stays(crew) else parts
+            phases = [list(itertools.chain(*own)) for own in together]
+        return Graph(phases, self._stays(crew))
+
+    def graph(self, crew: Crew) -> Graph:
+        return self._graph([self._start(crew), *(self._round(k, crew) for k in range(self.rounds))], crew)
+
+    def predict(self, crew: Crew, seconds: Callable[[Graph], float]) -> float:
+        """A round's time is about quadratic in its number, so Gauss's two points give their sum."""
+        if self.rounds < 6:
+            return seconds(self.graph(crew))
+
+        def added(earlier: list[list[list[Task]]], number: int) -> float:
+            """By one more round: strips are already where they stay, and threads have started."""
+            more = [*earlier, self._round(number, crew)]
+            return seconds(self._graph(more, crew)) - seconds(self._graph(earlier, crew))
+
+        start = [self._start(crew), self._round(0, crew)]
+        points = (round(self.rounds / 2 + sign * (self.rounds - 1) / math.sqrt(12)) for sign in (-1, 1))
+        rounds = sum(added([self._round(number - 1, crew)], number) for number in points)
+        return seconds(self._graph(start, crew)) + rounds * (self.rounds - 1) / 2

@@ -1,0 +1,58 @@
+"""Stage 4: take the bidiagonal's vectors back through stage 2, and then through stage 1.
+
+Both change the rows of "left" and "right".
+"""
+
+from dataclasses import dataclass
+
+from ..graph import Graph, Region, Span, Task
+from ..tilings import Crew, harmonic_mean
+from .banding import Panels
+from .chasing import Sweeps
+from .shapes import SIDES, length, strips_of
+
+_CHUNKS_ON_HOST = 4
+"""In one task, which transposes its strip there and back."""
+
+
+@dataclass(frozen=True)
+class Unchasing(Sweeps):
+    name = "back to the band"
+    vectors: int
+
+    def _unchase(self, strip: Region, chunks: list[Span]) -> Task:
+        rows, reach = length(strip.rows), sum(map(self.reach, chunks))
+        # Without the host's kernel, each diamond is two products, half of them zeros.
+        diamonds = sum(self.steps(chunk) * -(-length(chunk) // self.band) for chunk in chunks)
+        plain = self.work("matmul", 8 * rows * reach, harmonic_mean(rows, self.band, 2 * self.band), 2 * diamonds)
+        work = self.work("diamond", 4 * rows * reach, self.band, 2 + rows // 16)._replace(otherwise=plain)
+        options = ("first", chunks[0][0]), ("size", self.size), ("band", self.band)
+        return Task("unchase", work, strip, tuple(self.kept(strip.array, own) for own in chunks), options)
+
+    def graph(self, crew: Crew) -> Graph:
+        tasks, chunks, step = [], self.chunks, 1 if crew.has_devices else _CHUNKS_ON_HOST
+        beside = self.kept("left", chunks[0]).elements if chunks else 0
+        for side, name in enumerate(SIDES):
+            for rows in strips_of((0, self.vectors), crew, self.size, beside, 2):
+                strip = Region(name, rows, (0, self.size))
+                tasks.append(Task("spread", self.moving(strip.elements), strip, (), (("rows", rows), ("side", side))))
+                tasks += [self._unchase(strip, chunks[i : i + step]) for i in reversed(range(0, len(chunks), step))]
+        return Graph([tasks], True)
+
+
+@dataclass(frozen=True)
+class Unbanding(Panels):
+    name = "back to full"
+    vectors: tuple[int, int]
+
+    def graph(self, crew: Crew) -> Graph:
+        tasks = []
+        for name, vectors, width in zip(SIDES, self.vectors, (self.rows, self.columns), strict=True):
+            groups = {own: length(own.columns) - 2 * length(own.rows) for own in reversed(self.groups(name))}
+            for group, reach in groups.items():
+                height = length(group.rows)
+                tasks.append(Task("regroup", self.work("triangular", height * height * (reach + height), height, 3), group))
+            for rows in strips_of((0, vectors), crew, width, max((own.elements for own in groups), default=0), 2):
+                strip = Region(name, rows, (0, width))
+                tasks += [self.reflect(strip, own, (width - reach, width), True) for own, reach in groups.items()]
+        return Graph([tasks], True)

@@ -1,0 +1,282 @@
+"""Choose between LAPACK and two stages; and the band, the depth, the model and what to offload."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..cost import ITEM_BYTES, CannotRun, price, real_type
+from ..graph import Graph, Region, Task
+from ..lowering import lower
+from ..machine import Accelerator, DType, Host, Machine
+from ..placement import Places, by_owner
+from ..profiles import as_used, host_of, load_machine, with_assumed
+from ..program import Program, Step, in_turn
+from ..refinement import Plan, accelerator_counts, check_dtype, repeated, usable_accelerators
+from ..report import Report, check_count
+from ..simulator import Schedule, simulate
+from ..tilings import Crew, Model
+from .banding import MODELS, Banding
+from .chasing import Chasing
+from .compressing import Compressing, Expanding, levels
+from .dividing import Dividing, Values
+from .restoring import Unbanding, Unchasing
+from .shapes import Shape, Stage
+
+MAX_SIDE = 100_000
+"""For `plan_svd`, which lays out every task."""
+BANDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_WIDEST_ON_HOST = 96
+_LEAVES = (24, 400)
+"""The sizes between which depths are compared."""
+_MARGIN = 1.2
+"""LAPACK is kept unless this much is gained: near the break-even size, predictions err by as much."""
+_LEAST_STARTS = 8
+"""Two stages take longer than starting this many threads, however small the matrix."""
+_OP_CLASSES = (
+    "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
+    "lapack_svd", "lapack_svdvals", "lapack_qr",
+)  # fmt: skip
+
+
+class Choice(NamedTuple):
+    model: Literal["lapack"] | Model
+    band: int = 0
+    depth: int | None = None
+    refinement: int = 1
+    qr_first: bool = False
+    accelerators: int = 0
+    on_host: tuple[str, ...] = ()
+    """The stages with products that are faster without the accelerators."""
+
+    def __str__(self) -> str:
+        if self.model == "lapack":
+            return "one LAPACK call"
+        depth = "" if self.depth is None else f", depth {self.depth}"
+        where = f"{self.accelerators} accelerator{'s' * (self.accelerators > 1)}"
+        return (
+            f"{'QR first, ' * self.qr_first}{self.model}, band {self.band}{depth}, "
+            f"refinement {self.refinement}, {where if self.accelerators else 'host only'}"
+        )
+
+    def of(self, stage: Stage) -> "Choice":
+        return self if stage.has_products and stage.name not in self.on_host else self._replace(accelerators=0)
+
+
+LAPACK = Choice("lapack")
+
+
+class Stages(NamedTuple):
+    compressing: list[Compressing]
+    banding: Banding
+    chasing: Chasing
+    bidiagonal: Values | Dividing
+    restoring: tuple[Unchasing, Unbanding] | None
+    expanding: list[Expanding]
+
+    def in_order(self) -> list[Stage]:
+        middle = self.banding, self.chasing, self.bidiagonal, *(self.restoring or ())
+        return [*self.compressing, *middle, *self.expanding]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: Literal["lapack"] | Model
+    band: int
+    depth: int | None
+    refinement: int
+    qr_first: bool
+    accelerators: int
+    on_host: tuple[str, ...]
+    seconds: float
+    stages: dict[str, float]
+    bound: str = ""
+    """Known for the chosen one."""
+
+
+class Planner:
+    def __init__(self, shape: Shape, host: Host, accelerators: Sequence[Accelerator], plan: Plan) -> None:
+        if plan.model == "recursive":
+            raise ValueError(f"the SVD's models are lapack, {', '.join(MODELS)}; recursive is for Cholesky")
+        self.shape, self.plan = shape, plan
+        self.usable, self.notes = usable_accelerators(accelerators, shape.dtype, plan)
+        self.host, missing = with_assumed(host, _OP_CLASSES)
+        if missing:
+            self.notes.append(
+                f"the profile of {host.name} has no rates for the SVD's {', '.join(missing)}, so they are "
+                "assumed from its matmul rate; `twinyoke calibrate` measures this machine's"
+            )
+        self.failure: CannotRun | None = None
+        self._predicted: dict[tuple[Stage, int], float] = {}
+
+    def stages(self, choice: Choice) -> Stages:
+        assert choice.model != "lapack"
+        shape, dtype, size = self.shape, self.shape.dtype, self.shape.rows
+        compressing, band = levels(shape) if choice.qr_first else [], max(1, min(choice.band, size - 1))
+        columns = size if compressing else shape.columns
+        cache = min(engine.buffer_bytes or 1 << 20 for engine in self.host.engines)
+        banding = Banding(dtype, size, columns, band, choice.model, choice.refinement)
+        chasing = Chasing(dtype, size, band, bool(shape.left), cache)
+        if choice.depth is None:
+            return Stages(compressing, banding, chasing, Values(real_type(dtype), size), None, [])
+        vectors = shape.left, min(shape.right, columns)
+        restoring = Unchasing(dtype, size, band, shape.left), Unbanding(dtype, size, columns, band, vectors)
+        expanding = [level.undone(shape.right) for level in reversed(compressing)]
+        dividing = Dividing(real_type(dtype), size, choice.depth)
+        return Stages(compressing, banding, chasing, dividing, restoring, expanding)
+
+    def _crew(self, stage: Stage, count: int) -> tuple[Crew, Callable[[Graph], Program]]:
+        places = Places(self.host, self.usable[:count], self.plan.lowest_precision)
+        room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
+        crew = Crew(self.host.units, count or self.host.units, room / ITEM_BYTES[stage.dtype])
+
+        def lowered(graph: Graph) -> Program:
+            if not graph.tasks:
+                return Program([], {})
+            return lower(graph, by_owner(graph, places, False, stage.host_shares), places)
+
+        return crew, lowered
+
+    def program(self, stage: Stage, accelerators: int) -> Program:
+        crew, lowered = self._crew(stage, accelerators)
+        return lowered(stage.graph(crew))
+
+    @functools.cached_property
+    def lapack(self) -> Program:
+        works = self.shape.lapack_calls
+        prices = [price(self.host, work) for work in works]
+        task = Task("lapack", works[-1], Region("matrix", (0, self.shape.rows), (0, self.shape.columns)))
+        seconds, lane = sum(own.seconds for own in prices), prices[0].lane
+        return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
+
+    def _seconds(self, stage: Stage, count: int) -> float:
+        if isinstance(stage, Unbanding) and not count:
+            stage = dataclasses.replace(stage, band=min(32, stage.band))  # Its groups are much the same.
+        if (stage, count) not in self._predicted:
+            crew, lowered = self._crew(stage, count)
+            try:
+                seconds = stage.predict(crew, lambda graph: simulate(lowered(graph)).seconds)
+            except CannotRun as reason:
+                self.failure, seconds = reason, math.inf
+            self._predicted[stage, count] = seconds
+        return self._predicted[stage, count]
+
+    def _priced(self, choice: Choice, must_offload: bool) -> tuple[Choice, dict[str, float]]:
+        """Each stage with the accelerators or without them, whichever is faster."""
+        stages, with_them, without = self.stages(choice).in_order(), {}, {}
+        for stage in stages:
+            count = choice.of(stage).accelerators
+            with_them[stage.name] = with_them.get(stage.name, 0.0) + self._seconds(stage, count)
+            alone = self._seconds(stage, 0) if count and not must_offload else math.inf
+            without[stage.name] = without.get(stage.name, 0.0) + alone
+        on_host = tuple(name for name, seconds in without.items() if seconds < with_them[name])
+        if all(stage.name in on_host for stage in stages if stage.has_products):
+            return choice._replace(accelerators=0), with_them | {name: without[name] for name in on_host}
+        return choice._replace(on_host=on_host), with_them | {name: without[name] for name in on_host}
+
+    def depths(self) -> Sequence[int | None]:
+        if not self.shape.left:
+            return [None]
+        if self.plan.depth is not None:
+            return [self.plan.depth]
+        deepest, shallowest = (max(0, math.floor(math.log2(self.shape.rows / leaf))) for leaf in _LEAVES)
+        return range(shallowest, deepest + 1)
+
+    def _variations(self, choice: Choice, sweep: bool) -> Iterator[Callable[[Choice], list[Choice]]]:
+        """The settings that are varied in turn, each from the best so far. The band comes last."""
+        plan, shape, count = self.plan, self.shape, choice.accelerators
+        units = count or self.host.units
+        strips = [plan.refinement] if plan.refinement else [min(64, units * own) for own in (1, 2, 4)[: 2 + bool(count)]]
+        models = [plan.model] if plan.model else MODELS if sweep else MODELS[:1]
+        widest = max(BANDS[0], min(shape.rows // 4, BANDS[-1] if count or sweep else _WIDEST_ON_HOST))
+        bands = [plan.band] if plan.band else [own for own in BANDS if own <= widest]
+        yield lambda best: [best._replace(depth=own) for own in self.depths()]
+        yield lambda best: [best._replace(qr_first=own) for own in self._first_steps()]
+        yield lambda best: [best._replace(refinement=own) for own in strips]
+        yield lambda best: [best._replace(model=model, band=own) for model in models for own in bands]
+
+    def _first_steps(self) -> list[bool]:
+        """Whether to factor first. By operations alone, that pays from 5/3 times as wide as high."""
+        ratio = self.shape.columns / self.shape.rows
+        return [own for own in (True, False) if (ratio > 1.25 if own else ratio < 4)]
+
+    def search(self, *, sweep: bool = False) -> dict[Choice, dict[str, float]]:
+        """The choices tried, with the time of each stage. `sweep` adds those that are only of interest."""
+        plan, shape = self.plan, self.shape
+        tried: dict[Choice, dict[str, float]] = {}
+        if not plan.rules_out_lapack:
+            if shape.lapack_workspace < 2**31:
+                tried[LAPACK] = {"LAPACK": self.lapack.steps[0].seconds}
+                if plan.model or (tried[LAPACK]["LAPACK"] < _LEAST_STARTS * self.host.startup and not sweep):
+                    return tried
+            elif plan.model:
+                raise CannotRun(f"{shape} is too large for LAPACK, whose workspace is counted in 32 bits")
+        counts = accelerator_counts(plan, len(self.usable))
+        for count in counts:
+            first = (
+                plan.model or MODELS[0], plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)), self.depths()[-1],
+                plan.refinement or min(64, count or self.host.units), self._first_steps()[0], count,
+            )  # fmt: skip
+            best = Choice(*first)
+            for vary in self._variations(best, sweep):
+                priced = {own: self._priced(own, 0 not in counts) for own in vary(best)}
+                # A stage that does not fit, until the band is varied, must not hide the others' times.
+                best = min(priced, key=lambda own: sum(min(time, 1e9) for time in priced[own][1].values()))
+                tried |= {own: times for own, times in priced.values() if sum(times.values()) < math.inf}
+        if not tried:
+            raise CannotRun(f"no plan that was tried fits: {self.failure}")
+        return tried
+
+
+def fastest(tried: dict[Choice, dict[str, float]]) -> Choice:
+    return min(tried, key=lambda own: sum(tried[own].values()) / (_MARGIN if own == LAPACK else 1))
+
+
+def plan_svd(
+    rows: int,
+    columns: int | None = None,
+    *,
+    dtype: DType = "float64",
+    compute_uv: bool = True,
+    full_matrices: bool = False,
+    machine: Machine | str | os.PathLike[str] | None = None,
+    plan: Plan | None = None,
+) -> Report[Candidate]:
+    """Predict an SVD, stage by stage, for each band width and depth that `plan` leaves open.
+
+    If `plan` asks for more accelerators than `machine` has, its last one is repeated.
+    """
+    columns = rows if columns is None else columns
+    check_count("rows", rows, 1, 10**9)
+    check_count("columns", columns, 1, 10**9)
+    small, large = sorted((int(rows), int(columns)))
+    check_count("the shorter side", small, 1, MAX_SIDE)
+    if compute_uv and full_matrices:
+        check_count("the longer side of a full SVD", large, 1, MAX_SIDE)
+    check_dtype(dtype)
+    machine, plan = load_machine(machine), plan or Plan()
+    vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
+    shape, host = Shape(small, large, dtype, *vectors), as_used(host_of(machine))
+    planner = Planner(shape, host, repeated(machine, plan), plan)
+    tried = planner.search(sweep=True)
+    choice = fastest(planner.search())
+    schedule, notes = _schedule(planner, choice), planner.notes
+    candidates = {own: Candidate(*own, sum(times.values()), times) for own, times in tried.items()}
+    candidates[choice] = dataclasses.replace(candidates[choice], bound=schedule.bound())
+    if not machine.host:
+        notes.append(f"{machine.name} describes no host, so this machine's stands in")
+    if (needed := shape.peak_bytes(choice != LAPACK)) > host.memory_bytes:
+        notes.append(f"it takes {needed / 1e9:,.1f} GB, more than the host's memory")
+    if choice == LAPACK and min(own.seconds for own in candidates.values()) < candidates[choice].seconds:
+        notes.append("LAPACK is chosen because the predicted gain is too small to be sure of")
+    return Report(str(shape), machine, list(candidates.values()), candidates[choice], notes, schedule)
+
+
+def _schedule(planner: Planner, choice: Choice) -> Schedule:
+    if choice == LAPACK:
+        return simulate(planner.lapack)
+    stages = planner.stages(choice).in_order()
+    return simulate(in_turn([planner.program(own, choice.of(own).accelerators) for own in stages]))

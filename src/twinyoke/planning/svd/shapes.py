@@ -1,0 +1,122 @@
+"""What is asked of an SVD, and what its stages have in common.
+
+The matrix is wide: a tall one is transposed first. Singular vectors are rows, on both sides, so every
+reflector acts from the right, and strips of rows are independent of one another.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from ..cost import ITEM_BYTES, Work, real_type
+from ..graph import Graph, Region, Span, Task
+from ..machine import DType, OpClass
+from ..tilings import Crew, cut, harmonic_mean, round_size
+
+SIDES = ("left", "right")
+_STRIP_ROWS = 256
+"""Enough to repay packing the reflectors for each strip."""
+_LAPACK_TALL = 11 / 6
+"""From this ratio of the sides, gesdd begins with a QR factorization."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    columns: int
+    dtype: DType
+    left: int
+    right: int
+    """How many vectors are wanted on each side."""
+
+    def __str__(self) -> str:
+        return f"{'svd' if self.left else 'svdvals'}, sides {self.columns} and {self.rows}, {self.dtype}"
+
+    def rounded(self) -> Self:
+        rows, columns, left, right = map(round_size, (self.rows, self.columns, self.left, self.right))
+        return replace(self, rows=rows, columns=columns, left=left, right=right)
+
+    @property
+    def lapack_calls(self) -> list[Work]:
+        """The parts of one call of gesdd. Its time is counted by the operations of the reduction."""
+        m, n, works = self.rows, self.columns, []
+        # Much of it waits for memory or is real, so complex numbers cost less than 4 times as much.
+        weight = 2 if self.dtype.startswith("complex") else 1
+        if n >= _LAPACK_TALL * m:
+            operations = 2 * n * m * (m + 2 * max(m, self.right) * bool(self.left))
+            works, n = [Work("lapack_qr", self.dtype, weight * operations, m)], m
+        op: OpClass = "lapack_svd" if self.left else "lapack_svdvals"
+        return [*works, Work(op, self.dtype, weight * 4 * m * m * (n - m / 3), m)]
+
+    @property
+    def lapack_workspace(self) -> int:
+        """In elements, as gesdd asks for it."""
+        squares = (5 if self.dtype.startswith("complex") else 4) if self.left else 1
+        return squares * self.rows**2 + 7 * self.rows + self.columns
+
+    def peak_bytes(self, two_stage: bool) -> int:
+        m, n = self.rows, self.columns
+        if not two_stage:
+            elements = m * n + self.lapack_workspace + (m * m + max(m, self.right) * n if self.left else 0)
+        else:
+            elements = m * n * 9 // 8 + (5 * m * m + self.right * n * 9 // 8 if self.left else m * n)
+        return elements * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: ClassVar[str]
+    has_products: ClassVar[bool] = True
+    host_shares: ClassVar[bool] = True
+    """Whether the host takes a share of the products beside accelerators."""
+    dtype: DType
+
+    def graph(self, crew: Crew) -> Graph:
+        raise NotImplementedError
+
+    def predict(self, crew: Crew, seconds: Callable[[Graph], float]) -> float:
+        """A stage of many like tasks times only a few of them."""
+        return seconds(self.graph(crew))
+
+    def work(self, op: OpClass, operations: float, size: float, calls: int, elements: float = 0) -> Work:
+        """`operations` as for real numbers. `elements` pass through memory."""
+        weight = 1 if op == "copy" or self.dtype == real_type(self.dtype) else 4
+        return Work(op, self.dtype, weight * operations, size, elements * ITEM_BYTES[self.dtype], calls)
+
+    def product(self, rows: int, columns: int, depth: int, passes: int, calls: int) -> Work:
+        """Reflectors, `depth` at a time, meet a strip. Each pass reads it or writes it."""
+        size = harmonic_mean(rows, columns, depth)
+        return self.work("reflect", 2 * passes * rows * columns * depth, size, calls, passes * rows * columns)
+
+    def moving(self, elements: int, calls: int = 1) -> Work:
+        return self.work("copy", elements, 1024, calls)
+
+    def factoring(self, height: int, length: int) -> Work:
+        return self.work("panel", 3 * height * height * length, height, 3)
+
+    def load(self, into: Region, source: Region) -> Task:
+        return Task("load", self.moving(source.elements), into, (source,))
+
+    def reflect(self, x: Region, panel: Region, columns: Span, backward: bool) -> Task:
+        height = length(panel.rows)
+        work = self.product(length(x.rows), length(columns) + height // 2, height, 2, 3)
+        return Task("reflect", work, x, (panel,), (("columns", columns), ("backward", backward)))
+
+
+def length(span: Span) -> int:
+    return span[1] - span[0]
+
+
+def steps_of(size: int, step: int) -> list[Span]:
+    return [(first, min(size, first + step)) for first in range(0, size, step)]
+
+
+def strips_of(span: Span, crew: Crew, width: int, beside: float, others: int = 1) -> list[Span]:
+    """Rows for tasks that read `beside` elements more. There are `others` such spans to share out."""
+    rows, workers = length(span), -(-crew.multipliers // others)
+    if crew.has_devices:
+        most = max(1, int((crew.room - beside) // width)) if crew.room > beside + width else rows
+        count = max(2 * workers, -(-rows * 5 // (4 * most)))
+    else:
+        count = workers * max(1, rows // (_STRIP_ROWS * workers))
+    return cut(span, max(1, min(count, rows)))
