@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from twinyoke.kernels.cpu import dense, jit
+from twinyoke.kernels.cpu import dense, jit, skinny
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.cpu.threads import run_here
 
@@ -77,7 +77,17 @@ def _as_real_pairs(b: Array) -> Array:
     return pairs.reshape(2 * len(b), -1).view(b.real.dtype)
 
 
-def update(c: Array, a: Array, b: Array, *, triangle: bool = False) -> None:
+def _product_for(c: Array, a: Array, b: Array) -> Any:
+    rows, columns = c.shape
+    if rows <= skinny.MOST and columns >= max(rows, skinny.LEAST) and b.strides[0] == b.itemsize:
+        return skinny.Short
+    if columns <= skinny.MOST and rows >= skinny.LEAST and a.strides[1] == a.itemsize:
+        return skinny.Narrow
+    return dense.Update
+
+
+def update(c: Array, a: Array, b: Array, *, triangle: bool = False, any_shape: bool = False) -> None:
+    """`any_shape` chooses among three kernels, which repays compiling them only if many products are thin."""
     if not has_kernels():
         with np.errstate(all="ignore"):
             np.subtract(
@@ -90,7 +100,8 @@ def update(c: Array, a: Array, b: Array, *, triangle: bool = False) -> None:
         c, a = c.view(b.dtype), a.view(b.dtype)
     rows, columns = c.shape
     sizes = rows, columns, a.shape[1], slope if triangle else columns
-    run_here(_kernel(dense.Update, c.dtype.char), (*_view(c), *_view(a), *_view(b), *sizes))
+    source = _product_for(c, a, b) if any_shape else dense.Update
+    run_here(_kernel(source, c.dtype.char), (*_view(c), *_view(a), *_view(b), *sizes))
 
 
 def subtract(c: Array, a: Array, b: Array) -> None:
@@ -98,14 +109,23 @@ def subtract(c: Array, a: Array, b: Array) -> None:
     if not (c.size and b.size):
         return
     if c.dtype.kind != "c":
-        update(c, a, b.T)
+        update(c, a, b.T, any_shape=True)
+        return
+    if len(a) < len(b) and b.strides[1] == b.itemsize:
+        # The parts of a, one above the other, so that the larger b is not copied.
+        parts = np.zeros((2, *c.shape), c.dtype)
+        real = c.real.dtype
+        subtract(parts.reshape(2 * len(c), -1).view(real), np.concatenate([a.real, a.imag]), b.view(real))
+        parts[1] *= 1j
+        c += parts[0]
+        c += parts[1]
         return
     a = a if a.strides[1] == a.itemsize else a.copy()
     if b.strides[1] != b.itemsize:
-        update(c, a, b.T.conj())
+        update(c, a, b.T.conj(), any_shape=True)
     else:
         pairs = _as_real_pairs(b)
-        update(c.view(pairs.dtype), a.view(pairs.dtype), pairs.T)
+        update(c.view(pairs.dtype), a.view(pairs.dtype), pairs.T, any_shape=True)
 
 
 def solve(x: Array, t: Array, *, lower: bool = True, unit: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Dense linear algebra on the microkernel, in float32 and float64. Each launch is for one thread."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -26,19 +27,19 @@ class View(NamedTuple):
     column_step: Word
 
 
-def _open(code: Code, view: View, precision: Precision) -> Matrix:
+def open_view(code: Code, view: View, precision: Precision) -> Matrix:
     element = ELEMENTS[precision]
     return Matrix(
         code.pointer(view.address, element), view.row_step, code.lanes_of(element), view.column_step
     )
 
 
-def _by_rows(matrix: Matrix) -> Matrix:
+def by_rows(matrix: Matrix) -> Matrix:
     """The same, for a matrix whose rows are known to be contiguous."""
     return Matrix(matrix.start, matrix.row_step, matrix.lanes)
 
 
-def _copy(code: Code, source: Matrix, into: Matrix, rows: Value, columns: Value) -> None:
+def copy(code: Code, source: Matrix, into: Matrix, rows: Value, columns: Value) -> None:
     """Rows of `into` are contiguous. It is by vectors if rows or columns of `source` are too."""
     lanes = into.lanes
     done_rows, done_columns = Variable(code.integer(0)), Variable(columns // lanes * lanes)
@@ -47,27 +48,51 @@ def _copy(code: Code, source: Matrix, into: Matrix, rows: Value, columns: Value)
             done_rows.set(rows)
             for row in code.range(0, rows):
                 for column in code.range(0, done_columns, lanes):
-                    into[row, column] = _by_rows(source)[row, column]
+                    into[row, column] = by_rows(source)[row, column]
         with otherwise, code.when(code.integer(source.row_step).equals(1)):
             done_rows.set(rows // lanes * lanes)
-            transpose(code, _by_rows(source.T), done_columns, done_rows, store_rows(into))
+            transpose(code, by_rows(source.T), done_columns, done_rows, store_rows(into))
     for row in code.range((done_columns < columns).select(0, done_rows), rows):
         for column in code.range((row < done_rows).select(done_columns, 0), columns):
             into[row, column] = source.scalar(row, column)
 
 
-def _clear(code: Code, matrix: Matrix, rows: tuple[Index, Index], columns: Index) -> None:
+def clear(code: Code, matrix: Matrix, rows: tuple[Index, Index], columns: Index) -> None:
     zeros = Value(code.builder, matrix.start.element(0.0)).splat(matrix.lanes)
     for row in code.range(*rows):
         for column in code.range(0, columns, matrix.lanes):
             matrix[row, column] = zeros
 
 
-def _pack(code: Code, source: Matrix, panel: Matrix, rows: Value, depth: Value) -> None:
+def pack(code: Code, source: Matrix, panel: Matrix, rows: Value, depth: Value) -> None:
     """Make rows of `source` the columns of a panel as wide as the register tile, padded with zeros."""
     with code.when(rows < panel.row_step):
-        _clear(code, panel, (0, depth), panel.row_step)
-    _copy(code, source.T, panel, depth, rows)
+        clear(code, panel, (0, depth), panel.row_step)
+    copy(code, source.T, panel, depth, rows)
+
+
+def subtract_tile(
+    code: Code,
+    corner: Matrix,
+    sums: list[list[Value]],
+    edge: Matrix,
+    rows: tuple[Index, Index],
+    columns: tuple[Index, Callable[[Index], Value]],
+) -> None:
+    """In these rows and columns only. Where the columns end may depend on the row."""
+    places = [(i, j * corner.lanes, total) for i, own in enumerate(sums) for j, total in enumerate(own)]
+    has_rows = (code.integer(rows[1]) - rows[0]).equals(len(sums))
+    has_columns = (columns[1](0) - columns[0]).equals(len(sums[0]) * corner.lanes)
+    with code.either(has_rows & has_columns) as (whole, partial):
+        with whole:
+            for i, j, total in places:
+                corner[i, j] = corner[i, j] - total
+        with partial:
+            for i, j, total in places:
+                edge[i, j] = total
+            for row in code.range(*rows):
+                for column in code.range(columns[0], columns[1](row)):
+                    corner[row, column] = corner.scalar(row, column) - edge.scalar(row, column)
 
 
 class UpdateArguments(NamedTuple):
@@ -92,7 +117,7 @@ class Update:
 
     def emit(self, code: Code) -> None:
         given = code.arguments(UpdateArguments)
-        c, a, b = (_open(code, view, self.precision) for view in given[:3])
+        c, a, b = (open_view(code, view, self.precision) for view in given[:3])
         element = c.start.element
         height, width = code.target.tile_rows, code.target.tile_vectors * c.lanes
         most_depth = _BLOCK_DEPTH_BYTES // byte_size(element)
@@ -102,27 +127,17 @@ class Update:
         line = CACHE_LINE // byte_size(element)
 
         def tile(top: Value, rows: Value, left: Value, panel: Matrix, depth: Value) -> None:
-            corner = _by_rows(c).offset(top, left)
+            corner = by_rows(c).offset(top, left)
             for i in range(height):
                 for j in (*range(0, width, line), width - 1):
                     corner.at(i, j).prefetch()
             sums = microkernel(code, strip, panel, height, code.target.tile_vectors, depth)
-            places = [(i, j * c.lanes, total) for i, own in enumerate(sums) for j, total in enumerate(own)]
 
             def columns_of(row: Index) -> Value:
                 count: Value = ((top + row + 1) * given.slope).min(given.columns) - left
                 return count.min(width)
 
-            with code.either(rows.equals(height) & columns_of(0).equals(width)) as (whole, partial):
-                with whole:
-                    for i, j, total in places:
-                        corner[i, j] = corner[i, j] - total
-                with partial:
-                    for i, j, total in places:
-                        edge[i, j] = total
-                    for row in code.range(0, rows):
-                        for column in code.range(0, columns_of(row)):
-                            corner[row, column] = corner.scalar(row, column) - edge.scalar(row, column)
+            subtract_tile(code, corner, sums, edge, (0, rows), (0, columns_of))
 
         # Equal parts, because a shallow last part would move all of c for little arithmetic.
         parts = (given.depth + (most_depth - 1)) // most_depth
@@ -136,15 +151,15 @@ class Update:
                     return panels.offset((left - block) // width * depth)
 
                 for left in code.range(block, stop, width):
-                    _pack(code, b.offset(left, first), panel_at(left), (stop - left).min(width), depth)
+                    pack(code, b.offset(left, first), panel_at(left), (stop - left).min(width), depth)
                 for top in code.range(block // given.slope, given.rows, height):
                     rows = (given.rows - top).min(height)
-                    _copy(code, a.offset(top, first), strip, rows, depth)
-                    _clear(code, strip, (rows, height), depth)
+                    copy(code, a.offset(top, first), strip, rows, depth)
+                    clear(code, strip, (rows, height), depth)
                     # Each tile fetches its share of the next strip.
                     ahead, share = Variable(code.integer(0)), most_depth * width // _BLOCK_COLUMNS
                     for left in code.range(block, stop.min((top + height) * given.slope), width):
-                        following = _by_rows(a).offset(top + height, first + ahead)
+                        following = by_rows(a).offset(top + height, first + ahead)
                         for i in range(height):
                             for j in range(0, share, line):
                                 following.at(i, j).prefetch()
@@ -207,22 +222,22 @@ class Solve:
 
     def emit(self, code: Code) -> None:
         given = code.arguments(SolveArguments)
-        x, source = (_open(code, view, self.precision) for view in given[:2])
-        x, size = _by_rows(x), given.size
+        x, source = (open_view(code, view, self.precision) for view in given[:2])
+        x, size = by_rows(x), given.size
         work = _Triangle(code, x)
         padded = round_up(size, work.height)
         for top in code.range(0, size, x.lanes):
             rows = (size - top).min(x.lanes)
-            _copy(code, source.offset(top), work.lower.offset(top), rows, top + rows)
-        _clear(code, work.lower, (size, padded), padded)
+            copy(code, source.offset(top), work.lower.offset(top), rows, top + rows)
+        clear(code, work.lower, (size, padded), padded)
         for row in code.range((given.unit > 0).select(0, size), padded):
             work.lower.at(row, row)[0] = 1.0
         for top in code.range(0, given.rows, work.width):
             rows = (given.rows - top).min(work.width)
-            _pack(code, x.offset(top), work.panel, rows, size)
-            _clear(code, work.panel, (size, padded), work.width)
+            pack(code, x.offset(top), work.panel, rows, size)
+            clear(code, work.panel, (size, padded), work.width)
             work.substitute(top, padded, work.height)
-            _copy(code, work.panel.T, x.offset(top), rows, size)
+            copy(code, work.panel.T, x.offset(top), rows, size)
 
 
 class FactorArguments(NamedTuple):
@@ -246,16 +261,16 @@ class Factor:
 
     def emit(self, code: Code) -> None:
         given = code.arguments(FactorArguments)
-        a, failure = _by_rows(_open(code, given.a, self.precision)), code.pointer(given.failure, I64)
+        a, failure = by_rows(open_view(code, given.a, self.precision)), code.pointer(given.failure, I64)
         work = _Triangle(code, a)
         panel, width, height = work.panel, work.width, math.gcd(work.height, work.width)
         columns = range(0, width, a.lanes)
         for top in code.range(0, given.size, width):
             rows = (given.size - top).min(width)
-            _pack(code, a.offset(top), panel, rows, top + rows)
-            _clear(code, panel, (top + rows, top + width), width)
+            pack(code, a.offset(top), panel, rows, top + rows)
+            clear(code, panel, (top + rows, top + width), width)
             work.substitute(top, top, height)
-            _copy(code, panel.T, work.lower.offset(top), code.integer(width), top)
+            copy(code, panel.T, work.lower.offset(top), code.integer(width), top)
             for first in code.range(top, top + rows, height):
                 for i, sums in enumerate(work.products(first, top, height)):
                     for column, total in zip(columns, sums, strict=True):
@@ -279,7 +294,7 @@ class Factor:
             for row in code.range(0, rows):
                 for j in code.range(0, row + 1):
                     work.lower[top + row, top + j] = block.scalar(j, row)
-                _copy(code, work.lower.offset(top + row), a.offset(top + row), code.integer(1), top + row + 1)
+                copy(code, work.lower.offset(top + row), a.offset(top + row), code.integer(1), top + row + 1)
 
 
 class CopyArguments(NamedTuple):
@@ -306,7 +321,7 @@ class Copy:
 
     def emit(self, code: Code) -> None:
         given = code.arguments(CopyArguments)
-        into, source = _by_rows(_open(code, given.into, self.into)), _open(code, given.source, self.source)
+        into, source = by_rows(open_view(code, given.into, self.into)), open_view(code, given.source, self.source)
         side, lanes, element = 64, source.lanes, into.start.element
         block = code.matrix(side, side, source.start.element, skew=True)
         scale = given.scale.bits_as(F64).to(source.start.element)
@@ -314,7 +329,7 @@ class Copy:
         for top in code.range(0, given.rows, side):
             rows = (given.rows - top).min(side)
             for left in code.range(0, ((top + rows) * given.slope).min(given.columns), side):
-                _copy(code, source.offset(top, left), block, rows, (given.columns - left).min(side))
+                copy(code, source.offset(top, left), block, rows, (given.columns - left).min(side))
                 for row in code.range(0, rows):
                     count = (((top + row + 1) * given.slope).min(given.columns) - left).min(side).max(0)
                     whole, out = count // lanes * lanes, into.at(top + row, left)

@@ -30,8 +30,8 @@ MAX_SIDE = 100_000
 """For `plan_svd`, which lays out every task."""
 BANDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _WIDEST_ON_HOST = 96
-_LEAVES = (24, 400)
-"""The sizes between which depths are compared."""
+_LEAVES = (12, 100)
+"""The sizes between which depths are compared. In larger leaves BLAS starts threads, which then spin."""
 _MARGIN = 1.2
 """LAPACK is kept unless this much is gained: near the break-even size, predictions err by as much."""
 _LEAST_STARTS = 8
@@ -182,8 +182,8 @@ class Planner:
             return [None]
         if self.plan.depth is not None:
             return [self.plan.depth]
-        deepest, shallowest = (max(0, math.floor(math.log2(self.shape.rows / leaf))) for leaf in _LEAVES)
-        return range(shallowest, deepest + 1)
+        deepest, shallowest = (max(0, math.ceil(math.log2(self.shape.rows / leaf))) for leaf in _LEAVES)
+        return range(shallowest, max(deepest, shallowest + 1))
 
     def _variations(self, choice: Choice, sweep: bool) -> Iterator[Callable[[Choice], list[Choice]]]:
         """The settings that are varied in turn, each from the best so far. The band comes last."""
@@ -217,7 +217,7 @@ class Planner:
         counts = accelerator_counts(plan, len(self.usable))
         for count in counts:
             first = (
-                plan.model or MODELS[0], plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)), self.depths()[-1],
+                plan.model or MODELS[0], plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)), self.depths()[0],
                 plan.refinement or min(64, count or self.host.units), self._first_steps()[0], count,
             )  # fmt: skip
             best = Choice(*first)
