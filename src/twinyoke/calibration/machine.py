@@ -11,7 +11,7 @@ import torch
 
 from twinyoke.devices.torch_device import DTYPES, TorchDevice
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.planning.machine import DType, Engine, Host, Machine
+from twinyoke.planning.machine import SVD_CLASSES, DType, Engine, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.threads import blas_threads
 
@@ -19,12 +19,14 @@ from .accelerators import measure_accelerator, memory_bandwidth, present
 from .attention import attention_experiments
 from .dense import lapack_experiments, overheads, tile_experiments
 from .fused import fused_experiments
+from .svd import lapack_svd_experiments, stage_experiments
 from .timing import Experiment, Rates, run_in_rounds, typical
 
-SECONDS = 25.0
+SECONDS = 32.0
 """Of measuring. Imports and some compiling come on top, and the whole must stay under a minute."""
 _ATTENTION_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16")
 _FUSED_DTYPES: tuple[DType, ...] = ("float32", "bfloat16")
+_SVD_DTYPES: tuple[DType, ...] = ("float64", "float32")
 
 
 def calibrate(
@@ -70,7 +72,10 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
     if host_target():
         experiments += [own for dtype in _ATTENTION_DTYPES for own in attention_experiments(rates, dtype)]
         experiments += [own for dtype in _FUSED_DTYPES for own in fused_experiments(rates, dtype)]
+        for dtype in _SVD_DTYPES:
+            experiments += stage_experiments(rates, dtype, threads, lambda: typical([own for _, own in fixed]))
     experiments += [own for dtype in DTYPES for own in lapack_experiments(rates, dtype)]
+    experiments += [own for dtype in _SVD_DTYPES for own in lapack_svd_experiments(rates, dtype)]
     experiments.append(Experiment(lambda: time.sleep(0.1)))  # LAPACK's threads spin for a while after a call.
     run_in_rounds(experiments, seconds, progress)
 
@@ -85,6 +90,7 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
             "chunked",
             "fused",
             "eager",
+            *SVD_CLASSES,
         ),
         "vector": rates.table("copy", "softmax", "outer", "elementwise"),
     }

@@ -1,6 +1,6 @@
 """A machine as data. docs/machines.md describes each field."""
 
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -14,6 +14,7 @@ OpClass: TypeAlias = Literal[
     "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
     "lapack_svd", "lapack_svdvals", "lapack_qr",
 ]  # fmt: skip
+SVD_CLASSES: tuple[OpClass, ...] = get_args(OpClass)[get_args(OpClass).index("reflect") :]
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
 Seconds: TypeAlias = Annotated[float, Field(ge=0, strict=True)]

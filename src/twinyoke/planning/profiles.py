@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from twinyoke.files import cache_folder, write_atomically
 
-from .cost import Work, price
-from .machine import FORMAT, Host, Machine, OpClass
+from .cost import Work, price, real_type
+from .machine import FORMAT, DType, Host, Machine, OpClass
 from .threads import blas_threads
 
 log = logging.getLogger("twinyoke")
@@ -70,20 +70,18 @@ def as_used(host: Host) -> Host:
     return host.with_units(blas_threads()) if host in (local_machine().host, assumed_machine().host) else host
 
 
-def with_assumed(host: Host, ops: Sequence[OpClass]) -> tuple[Host, list[OpClass]]:
-    """With the assumed rates of those op classes that it lacks, in proportion to its matmul rate."""
-    if not (missing := [op for op in ops if not any(op in engine.rates for engine in host.engines)]):
+def with_assumed(host: Host, ops: Sequence[OpClass], dtype: DType) -> tuple[Host, list[OpClass]]:
+    """With assumed rates for those op classes that it lacks in `dtype`, in proportion to its matmul rate."""
+    dtype = real_type(dtype)
+    if not (missing := [op for op in ops if not any(dtype in own.rates.get(op, ()) for own in host.engines)]):
         return host, missing
-    assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", "float64", 1e12, 1024)
+    assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", dtype, 1e12, 1024)
     ratio = price(assumed, product).seconds / price(host, product).seconds
     rates = {
-        op: {
-            dtype: {size: own * ratio for size, own in rate.items()} if isinstance(rate, dict) else rate * ratio
-            for dtype, rate in table.items()
-        }
+        op: {dtype: {size: own * ratio for size, own in rate.items()} if isinstance(rate, dict) else rate * ratio}
         for engine in assumed.engines
-        for op, table in engine.rates.items()
-        if op in missing
+        for op in missing
+        if (rate := engine.rates.get(op, {}).get(dtype))
     }
     matrix = next(engine for engine in host.engines if "matmul" in engine.rates)
     completed = matrix.model_copy(update={"rates": matrix.rates | rates})

@@ -25,7 +25,7 @@ class Values(Stage):
     size: int
 
     def graph(self, crew: Crew) -> Graph:
-        work = self.work("dqds", self.size**2, self.size, 1)
+        work = self.work("dqds", self.size**2, 1, 1)
         return Graph([[Task("dqds", work, Region("values", (0, 1), (0, self.size)))]], False)
 
 

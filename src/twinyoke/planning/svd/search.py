@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ..cost import ITEM_BYTES, CannotRun, price, real_type
 from ..graph import Graph, Region, Task
 from ..lowering import lower
-from ..machine import Accelerator, DType, Host, Machine
+from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
 from ..placement import Places, by_owner
 from ..profiles import as_used, host_of, load_machine, with_assumed
 from ..program import Program, Step, in_turn
@@ -36,10 +36,6 @@ _MARGIN = 1.2
 """LAPACK is kept unless this much is gained: near the break-even size, predictions err by as much."""
 _LEAST_STARTS = 8
 """Two stages take longer than starting this many threads, however small the matrix."""
-_OP_CLASSES = (
-    "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
-    "lapack_svd", "lapack_svdvals", "lapack_qr",
-)  # fmt: skip
 
 
 class Choice(NamedTuple):
@@ -103,7 +99,7 @@ class Planner:
             raise ValueError(f"the SVD's models are lapack, {', '.join(MODELS)}; recursive is for Cholesky")
         self.shape, self.plan = shape, plan
         self.usable, self.notes = usable_accelerators(accelerators, shape.dtype, plan)
-        self.host, missing = with_assumed(host, _OP_CLASSES)
+        self.host, missing = with_assumed(host, SVD_CLASSES, shape.dtype)
         if missing:
             self.notes.append(
                 f"the profile of {host.name} has no rates for the SVD's {', '.join(missing)}, so they are "
