@@ -73,7 +73,9 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
         experiments += [own for dtype in _ATTENTION_DTYPES for own in attention_experiments(rates, dtype)]
         experiments += [own for dtype in _FUSED_DTYPES for own in fused_experiments(rates, dtype)]
         for dtype in _SVD_DTYPES:
-            experiments += stage_experiments(rates, dtype, threads, lambda: typical([own for _, own in fixed]))
+            experiments += stage_experiments(
+                rates, dtype, threads, lambda: typical([own for _, own in fixed])
+            )
     experiments += [own for dtype in DTYPES for own in lapack_experiments(rates, dtype)]
     experiments += [own for dtype in _SVD_DTYPES for own in lapack_svd_experiments(rates, dtype)]
     experiments.append(Experiment(lambda: time.sleep(0.1)))  # LAPACK's threads spin for a while after a call.

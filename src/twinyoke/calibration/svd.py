@@ -30,25 +30,35 @@ def _add(rates: Rates, timed: list[tuple[Work, float]], units: int) -> None:
     """Tasks come in all sizes, so those within each doubling make one sample, at their mean size."""
     pools: dict[tuple[object, ...], list[tuple[Work, float]]] = {}
     for work, seconds in timed:
-        pools.setdefault((work.op, work.dtype, math.floor(math.log2(work.size) + 0.1)), []).append((work, seconds))
+        pools.setdefault((work.op, work.dtype, math.floor(math.log2(work.size) + 0.1)), []).append(
+            (work, seconds)
+        )
     for pool in pools.values():
         operations = sum(work.operations for work, _ in pool)
         size = sum(work.size * work.operations for work, _ in pool) / operations
         rates.add(pool[0][0]._replace(operations=operations, size=size), sum(own for _, own in pool), units)
 
 
-def stage_experiments(rates: Rates, dtype: DType, units: int, dispatch: Callable[[], float]) -> list[Experiment]:
+def stage_experiments(
+    rates: Rates, dtype: DType, units: int, dispatch: Callable[[], float]
+) -> list[Experiment]:
     """`dispatch` gives the cost of a call from Python, which is no part of a rate."""
 
     def decompose(size: int) -> None:
         for band, depth in _PLANS:
-            linalg.svd(_random(size, size, dtype), plan=linalg.Plan(band=band, depth=depth, refinement=min(units, 64)))
+            linalg.svd(
+                _random(size, size, dtype),
+                plan=linalg.Plan(band=band, depth=depth, refinement=min(units, 64)),
+            )
 
     def measure() -> None:
         with record() as recording:
             decompose(_SIZE)
             for band, _ in _PLANS[1:]:
-                linalg.svdvals(_random(2 * _SIZE, 2 * _SIZE, dtype), plan=linalg.Plan(band=band, refinement=min(units, 64)))
+                linalg.svdvals(
+                    _random(2 * _SIZE, 2 * _SIZE, dtype),
+                    plan=linalg.Plan(band=band, refinement=min(units, 64)),
+                )
         timed = [
             (task.work, max(seconds - task.work.calls * dispatch(), seconds / 4))
             for run in recording.runs
@@ -69,5 +79,11 @@ def lapack_svd_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
             seconds = median_seconds(partial(linalg.svd, a, False, bool(vectors), plan="lapack"))
             rates.add(Shape(rows, columns, dtype, vectors, vectors).lapack_calls[0], seconds)
 
-    squares = [Experiment(partial(measure, size, size), GROWTH * (size > 300)) for size in (20, 90, 300, 600, 1200)]
-    return [Experiment(partial(measure, 20, 10000)), Experiment(partial(measure, 200, 12000), GROWTH), *squares]
+    squares = [
+        Experiment(partial(measure, size, size), GROWTH * (size > 300)) for size in (20, 90, 300, 600, 1200)
+    ]
+    return [
+        Experiment(partial(measure, 20, 10000)),
+        Experiment(partial(measure, 200, 12000), GROWTH),
+        *squares,
+    ]

@@ -10,7 +10,9 @@ from .cholesky import cholesky
 from .convert import convert
 from .evaluate import evaluate
 from .generate import generate
+from .pca import pca
 from .solve import solve
+from .svd import svd
 
 __all__: list[str] = []
 
@@ -20,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (convert, generate, evaluate, cholesky, solve, calibrate):
+for command in (convert, generate, evaluate, cholesky, solve, svd, pca, calibrate):
     app.command()(command)
 app.add_typer(plan.app, name="plan")
 

@@ -28,13 +28,13 @@ def cholesky(
 
     from twinyoke import linalg
 
-    from . import matrix_files, systems
+    from . import matrix_files, systems, watching
 
     matrix_files.check_suffix(out)
     inputs.check_outputs([out, trace], [file])
-    options = systems.options(device, device_memory, model, refinement, lowest_precision)
+    options = watching.options(device, device_memory, model, refinement, lowest_precision)
     a = systems.read_hermitian(file, triangle)
-    factor, report = systems.watch(lambda: linalg.cholesky(a, lower=True, **options), trace)
+    factor, report = watching.watch(lambda: linalg.cholesky(a, lower=True, **options), trace)
     # Random vectors give the Frobenius norms to a few percent, at a tiny share of the cost of L L^H.
     vectors = np.random.default_rng(0).standard_normal((len(a), 32)) / np.sqrt(systems.largest_entry(a))
     vectors = vectors.astype(a.real.dtype)

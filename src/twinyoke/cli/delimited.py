@@ -23,14 +23,22 @@ _OTHER_SPELLINGS = re.compile(r"(?<=[\d.])(?:[dD](?=[+-]?\d)|(?P<imaginary>i)$)"
 class _Row(NamedTuple):
     line: int
     cells: list[str]
+    written: int = 0
+    """How many cells it has with the empty ones at its end."""
 
 
 def parse_delimited(
-    text: str, name: str = "the table", height: int | Literal["square"] | None = None, *, gaps: bool = False
+    text: str,
+    name: str = "the table",
+    height: int | Literal["square"] | None = None,
+    *,
+    gaps: bool = False,
+    header: bool | None = None,
 ) -> Array:
     """Rows above the numbers are titles or a header. A first column of labels is dropped.
 
-    The `height` expected tells a header of column numbers from data. With `gaps`, a missing value is NaN.
+    `header` says whether a first row of numbers is one, and the `height` expected can tell too. With `gaps`,
+    a missing value is NaN.
     """
     lines = [
         (number, line)
@@ -49,42 +57,81 @@ def parse_delimited(
             )
         except csv.Error as error:
             raise ValueError(f"line {number}: {error}") from None
-        cells = [cell.strip() for cell in cells]
+        cells, written = [cell.strip() for cell in cells], len(cells)
         while cells and not cells[-1]:
             cells.pop()
-        return _Row(number, cells)
+        return _Row(number, cells, written)
 
     last = split(*lines[-1]).cells if lines else []
-    start = next((i for i, line in enumerate(lines) if _is_data(split(*line).cells, last)), None)
-    if start is None:
+    start, names = 0, list[str]()
+    while start < len(lines) and not _is_data(cells := split(*lines[start]).cells, names, last, header):
+        start, names = start + 1, cells
+    if header and start < len(lines) and not _is_named(names, last):
+        start, names = start + 1, cells
+    if start == len(lines):
         raise ValueError("it holds no rows of numbers")
-    first = split(*lines[start]).cells
-    labelled = _has_labels(split(*lines[start - 1]).cells if start else [], first, lines[start][1])
+    top = split(*lines[start])
+    first, has_names = top.cells, _is_named(names, last)
+    labelled = _has_labels(names, first, lines[start][1])
+    names = [""] * (labelled and len(names) < len(first)) + names if has_names else []
 
     rows, commas = [], _Commas()
     for line in lines[start:]:
         row = split(*line)
         if len(row.cells) != len(first) and not gaps:
+            if (shorter := min(row, top, key=lambda own: len(own.cells))).written > len(shorter.cells):
+                raise ValueError(f"{_place(shorter, len(shorter.cells), names)} is empty")
             raise ValueError(
                 f"line {row.line} has {len(row.cells)} values, and line {lines[start][0]} has {len(first)}"
             )
         if labelled and _is_number(row.cells[0]) != _is_number(first[0]):
+            if blank := [own for own in (top, row) if not own.cells[0]]:
+                raise ValueError(f"{_place(blank[0], 0, names)} is empty")
             raise ValueError(
-                f"the first column mixes numbers and text, as in lines {lines[start][0]} and {row.line}"
+                f"the first column{_called(0, names)} mixes numbers and text, as in lines {lines[start][0]} and {row.line}"
             )
-        rows.append(_numbers(_Row(row.line, row.cells[labelled:]), commas, gaps))
+        rows.append(_numbers(row, labelled, names, commas, gaps))
     commas.check()
     width = max(map(len, rows))
     expected = width if height == "square" else height
     if expected and len(rows) == expected + 1 and np.array_equal(rows[0], np.arange(width)):
         start, rows = start + 1, rows[1:]
-    skipped = [f"everything above line {lines[start][0]}"] * (start > 0) + ["the first column"] * labelled
+    elif not (expected or has_names or header is not None) and _counts_up(first[labelled:]) and rows[1:]:
+        # pandas numbers the columns from 0, and writes any float with a point.
+        if rows[0][0] == 0 and commas.points:
+            start, rows = start + 1, rows[1:]
+        else:
+            log.warning(
+                "twinyoke: %s: line %d counts up and is read as data; pass --header if it names the columns",
+                name, top.line,
+            )  # fmt: skip
+    skipped = [f"everything above line {lines[start][0]}"] * (start > 0) + [
+        f"the first column{_called(0, names)}"
+    ] * labelled
     if skipped:
         log.warning("twinyoke: %s: skipped %s, as labels", name, " and ".join(skipped))
     table = np.full((len(rows), width), math.nan, np.result_type(*{own.dtype for own in rows}))
     for into, own in zip(table, rows, strict=True):
         into[: len(own)] = own
     return table
+
+
+def _is_named(above: list[str], last: list[str]) -> bool:
+    """Whether the row above the data is a header, and not a title. R leaves out the labels' name."""
+    return len(above) >= len(last) or 1 < len(above) == len(last) - 1
+
+
+def _counts_up(cells: list[str]) -> bool:
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10]
+    return len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(cells)))
+
+
+def _called(column: int, names: list[str]) -> str:
+    return f" ({names[column][:40]!r})" if column < len(names) and names[column] else ""
+
+
+def _place(row: _Row, column: int, names: list[str]) -> str:
+    return f"line {row.line}, value {column + 1}{_called(column, names)}"
 
 
 def _has_labels(header: list[str], first: list[str], line: str) -> bool:
@@ -113,13 +160,14 @@ def _is_number(cell: str) -> bool:
     return True
 
 
-def _is_data(cells: list[str], last: list[str]) -> bool:
+def _is_data(cells: list[str], above: list[str], last: list[str], header: bool | None) -> bool:
     """A damaged row counts too, so that it is reported and not skipped as a title."""
     numbers = sum(map(_is_number, cells))
     if not numbers:
         return False
-    if not cells[0]:  # A header of numbers over labels, unless every row starts with an empty column.
-        return bool(last) and not last[0]
+    if not cells[0]:  # A header of whole numbers over labels, unless every row starts with an empty column.
+        is_header = all(cell.isdecimal() for cell in cells if _is_number(cell)) and len(above) != len(cells)
+        return header is False or not is_header or not last[0]
     return numbers == len(cells) or len(cells) == len(last)
 
 
@@ -138,8 +186,8 @@ class _Commas:
             )
 
 
-def _numbers(row: _Row, commas: _Commas, gaps: bool) -> Array:
-    cells, joined = row.cells, "".join(row.cells)
+def _numbers(row: _Row, labels: int, names: list[str], commas: _Commas, gaps: bool) -> Array:
+    joined = "".join(cells := row.cells[labels:])
     commas.points |= "." in joined
     if "," in joined:
         marked = [cell for cell in cells if "," in cell]
@@ -150,11 +198,10 @@ def _numbers(row: _Row, commas: _Commas, gaps: bool) -> Array:
         return np.array(list(map(float, cells)))
     except ValueError:
         values = []
-        for column, cell in enumerate(cells):
+        for column, cell in enumerate(cells, labels):
             try:
                 values.append(math.nan if gaps and _MISSING.fullmatch(cell) else _number(cell))
             except ValueError:
-                raise ValueError(
-                    f"line {row.line}, value {column + 1}: {row.cells[column][:40]!r} is not a number"
-                ) from None
+                fault = f": {row.cells[column][:40]!r} is not a number" if cell else " is empty"
+                raise ValueError(_place(row, column, names) + fault) from None
         return np.array(values)

@@ -25,6 +25,16 @@ Devices = Annotated[list[str] | None, typer.Option(help="A torch device that may
 DeviceMemory = Annotated[float | None, typer.Option(help="GB that tiles may take on each device.")]
 Model = Annotated[str | None, typer.Option(help="lapack, recursive, iterative, blocked or overlap.")]
 Refinement = Annotated[int | None, typer.Option(help="Parts to cut the matrix's side into.")]
+SvdModel = Annotated[
+    str | None, typer.Option(help="lapack, or stage 1's model: iterative, blocked or overlap.")
+]
+Strips = Annotated[int | None, typer.Option(help="Strips to cut the matrix into in stage 1.")]
+Band = Annotated[int | None, typer.Option(help="The band's width.")]
+Depth = Annotated[int | None, typer.Option(help="Levels of divide and conquer.")]
+Header = Annotated[
+    bool | None,
+    typer.Option("--header/--no-header", help="Whether a table's first row of numbers is a header."),
+]
 Accelerators = Annotated[int | None, typer.Option(help="How many to use; the machine's last is repeated.")]
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")
@@ -49,6 +59,11 @@ def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise PermissionError(f"cannot write {path}: {folder} is not a writable folder")
         taken.append(path.resolve())
+
+
+def check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"the plot {path} must end in .png, .svg or .pdf")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:

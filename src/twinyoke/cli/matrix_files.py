@@ -20,13 +20,15 @@ MAX_DELIMITED_BYTES = 1 << 30
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
 
-def check_suffix(path: Path) -> str:
+def check_suffix(path: Path, also: str = "") -> str:
     if (suffix := path.suffix.lower()) not in (".npy", ".mtx", *_DELIMITED):
-        raise ValueError(f"{path} must end in .npy, .mtx, .csv, .tsv or .txt")
+        raise ValueError(f"{path} must end in {also and also + ', '}.npy, .mtx, .csv, .tsv or .txt")
     return suffix
 
 
-def read_matrix(path: Path, rows: int | Literal["square"] | None = None, *, gaps: bool = False) -> Array:
+def read_matrix(
+    path: Path, rows: int | Literal["square"] | None = None, *, gaps: bool = False, header: bool | None = None
+) -> Array:
     """One or two dimensions, in the type that it will be computed in. The options are for tables."""
     suffix = check_suffix(path)
     if not path.is_file():
@@ -34,7 +36,7 @@ def read_matrix(path: Path, rows: int | Literal["square"] | None = None, *, gaps
     text = read_text(path, MAX_DELIMITED_BYTES) if suffix in _DELIMITED else ""
     try:
         if text:
-            matrix = parse_delimited(text, str(path), rows, gaps=gaps)
+            matrix = parse_delimited(text, str(path), rows, gaps=gaps, header=header)
         else:
             matrix = _read_npy(path) if suffix == ".npy" else read_matrix_market(path)
     except MemoryError as error:

@@ -1,27 +1,20 @@
-"""`twinyoke plan attention`, `twinyoke plan cholesky` and `twinyoke plan fused`"""
+"""`twinyoke plan`, with its commands for attention, Cholesky and fused operators"""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from .display import duration, open_console, table
-from .inputs import Accelerators, AsJson, LowestPrecision, Model, Refinement, Trace, check_outputs, lowered
+from .display import open_console
+from .inputs import Accelerators, AsJson, LowestPrecision, Model, Refinement, Trace, lowered
+from .plan_svd import svd
+from .predictions import MachineName, Plot, check_files, marked_time, print_plan, save_files
 from .timelines import timeline_lines
 
-if TYPE_CHECKING:
-    from twinyoke.planning.report import Report
-
 app = typer.Typer(help="Predict what work costs on a machine, and explain the choice.", no_args_is_help=True)
-
-MachineName = Annotated[
-    str, typer.Option(help="local, gaudi1, gaudi2, kunpeng920-ascend910, wormhole-n300, or a profile file.")
-]
-Plot = Annotated[Path | None, typer.Option(help="Plot the candidates' times to a .png, .svg or .pdf file.")]
 
 
 @app.command()
@@ -44,7 +37,7 @@ def attention(
     """Balance window heads on the vector engine against linear heads on the matrix engine."""
     from twinyoke.planning import plan_attention
 
-    _check(plot, trace, machine)
+    check_files(plot, trace, machine)
     report = plan_attention(
         heads=heads, dim=dim, tokens=tokens, window=window, causal=causal, batch=batch,
         dtype=lowered(dtype), machine=machine, lowest_precision=lowered(lowest_precision),
@@ -55,7 +48,7 @@ def attention(
             str(own.window_heads),
             str(own.linear_heads),
             f"{own.outer_product_share:.0%}",
-            _time(own, chosen),
+            marked_time(own, chosen),
             own.bound,
         ]
         for own in splits
@@ -67,8 +60,8 @@ def attention(
     lines = {
         "best share of outer products" if causal else "": [(own.window_heads, own.seconds) for own in splits]
     }
-    _save(report, summary, plot, trace, lines, "window heads", chosen.window_heads)
-    _print(report, summary, columns, rows, as_json)
+    save_files(report, summary, plot, trace, lines, "window heads", chosen.window_heads)
+    print_plan(report, summary, columns, rows, as_json)
 
 
 @app.command()
@@ -91,7 +84,7 @@ def cholesky(
 
     if (size is None) == (n is None):
         raise ValueError("give the matrix's order once, as in: twinyoke plan cholesky --n 8000")
-    _check(plot, trace, machine)
+    check_files(plot, trace, machine)
     plan = Plan(
         model=lowered(model),
         refinement=refinement,
@@ -104,11 +97,13 @@ def cholesky(
         where = f", {own.accelerators} acc." if own.accelerators else ""
         series.setdefault(own.model + where + " + panels" * own.offload_panels, {})[own.refinement] = own
     chosen, levels = report.chosen, sorted({own.refinement for own in report.candidates})
-    rows = [[str(level), *(_time(own.get(level), chosen) for own in series.values())] for level in levels]
+    rows = [
+        [str(level), *(marked_time(own.get(level), chosen) for own in series.values())] for level in levels
+    ]
     summary = str(Choice(chosen.model, chosen.refinement, chosen.accelerators, chosen.offload_panels))
     lines = {name: [(level, one.seconds) for level, one in own.items()] for name, own in series.items()}
-    _save(report, summary, plot, trace, lines, "refinement", chosen.refinement)
-    _print(report, summary, ["refinement", *series], rows, as_json)
+    save_files(report, summary, plot, trace, lines, "refinement", chosen.refinement)
+    print_plan(report, summary, ["refinement", *series], rows, as_json)
 
 
 @app.command()
@@ -135,7 +130,7 @@ def fused(
     """Compare a fused operator with its ops run one by one, and choose its tiles."""
     from twinyoke.fused.catalogue import plan_fused
 
-    _check(plot, trace, machine)
+    check_files(plot, trace, machine)
     report = plan_fused(
         operator.lower(), (rows, depth, columns), lowered(dtype), machine, lowered(lowest_precision)
     )
@@ -154,10 +149,10 @@ def fused(
                 for name, own in schedules.items()
             ],
         )
-    lines = [[*map(str, dataclasses.astuple(own)[:4]), _time(own, chosen)] for own in report.candidates]
+    lines = [[*map(str, dataclasses.astuple(own)[:4]), marked_time(own, chosen)] for own in report.candidates]
     summary = f"tiles of {chosen.rows} x {chosen.columns}, {chosen.depth} deep"
     more = {"separate_seconds": report.separate.seconds, "bytes_saved": report.bytes_saved}
-    _print(
+    print_plan(
         report, summary, ["rows", "columns", "depth", "tasks to a block", "predicted"], lines, as_json, more
     )
     if not as_json:
@@ -166,66 +161,4 @@ def fused(
         open_console().print("\n".join(["", *timeline_lines(schedules), gain]))
 
 
-def _time(candidate: Any, chosen: Any) -> str:
-    return "" if candidate is None else duration(candidate.seconds) + " *" * (candidate is chosen)
-
-
-def _check(plot: Path | None, trace: Path | None, machine: str) -> None:
-    check_outputs([plot, trace], [Path(machine)])
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"the plot {plot} must end in .png, .svg or .pdf")
-
-
-def _save(
-    report: Report[Any],
-    summary: str,
-    plot: Path | None,
-    trace: Path | None,
-    lines: dict[str, list[tuple[int, float]]],
-    axis: str,
-    chosen: int,
-) -> None:
-    if plot:
-        from .plots import plot_times
-
-        title = f"{report.work}\npredicted for {report.machine.name}"
-        plot_times(
-            plot, title, axis, lines, (chosen, report.chosen.seconds), logarithmic=axis == "refinement"
-        )
-    if trace:
-        from twinyoke.runtime.trace import Timeline, write_trace
-
-        schedule = report.schedule
-        write_trace(
-            trace, [Timeline("predicted", f"{report.work}: {summary}", schedule.program, schedule.slots)]
-        )
-
-
-def _print(
-    report: Report[Any],
-    summary: str,
-    columns: list[str],
-    rows: list[list[str]],
-    as_json: bool,
-    more: dict[str, float] | None = None,
-) -> None:
-    machine, chosen = report.machine, report.chosen
-    if as_json:
-        content = {
-            "work": report.work,
-            "machine": machine.name,
-            "source": machine.source,
-            "figures": "predicted",
-            "chosen": dataclasses.asdict(chosen),
-            "candidates": [dataclasses.asdict(own) for own in report.candidates],
-            "notes": report.notes,
-        }
-        print(json.dumps(content | (more or {})))
-        return
-    console, candidates = open_console(), table(columns, rows)
-    console.width = max(console.width, 16 * len(columns))
-    console.print(f"Predicted for {machine.name}: {report.work}\nProfile: {machine.source}")
-    console.print(candidates, soft_wrap=False)
-    console.print(f"Chosen (*): {summary}; {duration(chosen.seconds)}, predicted.\nBound by {chosen.bound}.")
-    for message in report.notes:
-        console.print(f"Note: {message}.")
+app.command()(svd)

@@ -43,6 +43,23 @@ def plot_times(
 
 
 @rc_context({"text.parse_math": False})
+def plot_spectrum(path: Path, title: str, axis: str, values: list[float]) -> None:
+    """On a logarithmic scale if they span more than two decades. Zeros are then left out."""
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, positive = figure.subplots(), [own for own in values if own > 0]
+    axes.plot(range(1, len(values) + 1), values, marker="." if len(values) <= 200 else "")
+    if positive and positive[0] > 100 * positive[-1]:
+        axes.set_yscale("log", nonpositive="mask")
+    else:
+        axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="number", ylabel=axis)
+    axes.set_title(title, fontsize="medium")
+    axes.grid(alpha=0.3)
+    _save(figure, path)
+
+
+@rc_context({"text.parse_math": False})
 def plot_timelines(path: Path, title: str, schedules: dict[str, Schedule]) -> None:
     figure = Figure(figsize=(9, 5), layout="constrained")
     colours: dict[str, str] = {}

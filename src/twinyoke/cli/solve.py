@@ -27,11 +27,11 @@ def solve(
     from twinyoke import linalg
     from twinyoke.linalg.operands import require_finite
 
-    from . import matrix_files, systems
+    from . import matrix_files, systems, watching
 
     matrix_files.check_suffix(out)
     inputs.check_outputs([out, trace], [matrix, sides])
-    options = systems.options(device, device_memory, model, refinement, lowest_precision)
+    options = watching.options(device, device_memory, model, refinement, lowest_precision)
     a = systems.read_hermitian(matrix, triangle)
     b = matrix_files.read_matrix(sides, len(a))
     require_finite(b, str(sides))
@@ -39,7 +39,7 @@ def solve(
         b = b.T  # One right-hand side, saved as a row.
     if len(b) != len(a):
         raise ValueError(f"{matrix} has {len(a)} rows, but {sides} has {len(b)}")
-    x, report = systems.watch(lambda: linalg.solve(a, b, lower=True, assume_a="pos", **options), trace)
+    x, report = watching.watch(lambda: linalg.solve(a, b, lower=True, assume_a="pos", **options), trace)
     largest = systems.largest_entry(a)
     norm = max((np.abs(row / largest).sum() for row in a), default=1.0)
     sizes = np.abs(x).max(0, initial=np.finfo(x.dtype).tiny)

@@ -1,22 +1,17 @@
-"""What `cholesky` and `solve` share: a Hermitian matrix from a file, a watched run, and its report."""
+"""What `cholesky` and `solve` share: a Hermitian matrix from a file, and the report."""
 
 import json
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from twinyoke.devices import TorchDevice
 from twinyoke.devices.blas import Array
-from twinyoke.linalg import Plan
 from twinyoke.linalg.operands import require_finite
-from twinyoke.runtime import record
 
-from .display import duration, open_console, progress_bars
 from .inputs import lowered
 from .matrix_files import read_matrix
+from .watching import print_runs
 
 _BLOCK = 256
 
@@ -54,51 +49,6 @@ def read_hermitian(path: Path, triangle: str | None) -> Array:
     return a
 
 
-def options(
-    devices: list[str] | None,
-    memory: float | None,
-    model: str | None,
-    refinement: int | None,
-    lowest: str | None,
-) -> dict[str, Any]:
-    if memory is not None and not (devices and 1e-9 <= memory < 1e9):
-        raise ValueError("--device-memory needs --device, and a positive number of GB")
-    limit = None if memory is None else int(memory * 1e9)
-    return {
-        "plan": Plan(model=lowered(model), refinement=refinement, lowest_precision=lowered(lowest)),
-        "devices": [TorchDevice(name, memory_bytes=limit) for name in devices or ()],
-    }
-
-
-def watch(function: Callable[[], Array], trace: Path | None) -> tuple[Array, dict[str, Any]]:
-    seen: list[str] = []
-    with progress_bars() as update:
-
-        def progress(work: str, share: float) -> None:
-            if work not in seen:
-                seen.append(work)
-                update(work, 0, 100)
-            update(work, max(1, round(100 * share)), 100)
-
-        with record(progress) as recording:
-            start = time.perf_counter()
-            result = function()
-            seconds = time.perf_counter() - start
-    if trace:
-        recording.save_trace(trace)
-    runs = [
-        {
-            "work": run.work,
-            "plan": run.plan,
-            "seconds": run.seconds,
-            "predicted_seconds": run.predicted_seconds,
-            "steps": run.steps,
-        }
-        for run in recording.runs
-    ]
-    return result, {"seconds": seconds, "runs": runs, "notes": recording.notes}
-
-
 def largest_entry(a: Array) -> float:
     """Of a positive definite matrix. Dividing by it keeps norms from overflowing."""
     return float(np.abs(a.diagonal()).max(initial=np.finfo(a.dtype).tiny))
@@ -108,17 +58,6 @@ def print_result(report: dict[str, Any], residual: str, written: str, as_json: b
     if as_json:
         print(json.dumps(report))
         return
-    console = open_console()
-    alike: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for run in report["runs"]:
-        alike.setdefault((run["work"], run["plan"]), []).append(run)
-    for (work, plan), runs in alike.items():
-        measured, predicted = (
-            duration(sum(run[key] for run in runs)) for key in ("seconds", "predicted_seconds")
-        )
-        times = f", {len(runs)} times" if len(runs) > 1 else ""
-        console.print(f"{work}{times}\n  {plan}: {measured} measured, {predicted} predicted")
-    for message in report["notes"]:
-        console.print(f"Note: {message}.")
+    console = print_runs(report)
     console.print(f"Relative residual {residual}: {report['residual']:.2g}")
     console.print(f"Wrote {written} to {report['out']}")

@@ -155,7 +155,9 @@ class Band:
 
 @functools.cache
 def _give_way() -> int:
-    return (ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0) if os.name == "posix" else 0
+    return (
+        (ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0) if os.name == "posix" else 0
+    )
 
 
 def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
@@ -166,7 +168,10 @@ def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
     rows = (length + band + diamonds.OVERHANG) * len(parts)
     panels = _aligned((-(-len(x) // width), rows, width), x.dtype)
     panels[:, x.shape[1] :] = panels[-1] = 0
-    pairs = [(own := x[i * width : (i + 1) * width], panel[: x.shape[1], : len(own)]) for i, panel in enumerate(panels)]
+    pairs = [
+        (own := x[i * width : (i + 1) * width], panel[: x.shape[1], : len(own)])
+        for i, panel in enumerate(panels)
+    ]
     for own, panel in pairs:
         host.copy(panel, own.T)
     skipped = sum(map(len, chunks))
@@ -184,5 +189,8 @@ def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
 _ALGEBRA = products.Algebra(lambda like, *shape: np.zeros(shape, like.dtype), host.subtract)
 OPERATIONS: dict[str, Callable[..., None]] = {
     **{name: functools.partial(own, _ALGEBRA) for name, own in products.OPERATIONS.items()},
-    **{own.__name__: own for own in (load, factor_rows, factor_columns, add_up, regroup, stack_triangle, unchase)},
+    **{
+        own.__name__: own
+        for own in (load, factor_rows, factor_columns, add_up, regroup, stack_triangle, unchase)
+    },
 }

@@ -78,7 +78,11 @@ def with_assumed(host: Host, ops: Sequence[OpClass], dtype: DType) -> tuple[Host
     assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", dtype, 1e12, 1024)
     ratio = price(assumed, product).seconds / price(host, product).seconds
     rates = {
-        op: {dtype: {size: own * ratio for size, own in rate.items()} if isinstance(rate, dict) else rate * ratio}
+        op: {
+            dtype: {size: own * ratio for size, own in rate.items()}
+            if isinstance(rate, dict)
+            else rate * ratio
+        }
         for engine in assumed.engines
         for op in missing
         if (rate := engine.rates.get(op, {}).get(dtype))

@@ -29,6 +29,11 @@ class Step(NamedTuple):
     def name(self) -> str:
         return self.task.op if self.task else self.kind
 
+    @property
+    def dispatches(self) -> int:
+        """How often it needs the interpreter, which is then not free to start another."""
+        return 1 + self.task.work.calls if self.task and self.place == HOST else 1
+
 
 @dataclass(frozen=True, eq=False)
 class Program:

@@ -37,9 +37,10 @@ class Schedule:
         bounds = [(share, f"{lane}, busy") for lane, share in self.busy().items()]
         path = f"the critical path (mostly {self._critical_kind()}), which takes"
         workers = len({(program.steps[slot.step].lane, slot.unit) for slot in self.slots})
+        dispatches = sum(program.steps[slot.step].dispatches for slot in self.slots)
         bounds += [
             (max(program.remaining, default=0.0) / whole * 0.999, path),
-            (len(self.slots) * program.dispatch / whole, "handing out tasks, which takes"),
+            (dispatches * program.dispatch / whole, "handing out tasks, which takes"),
             ((workers - 1) * program.startup / whole, "starting threads, which takes"),
         ]
         share, what = max(bounds)
@@ -72,7 +73,8 @@ def simulate(program: Program) -> Schedule:
                 if started and (lane, unit) not in started:
                     start += program.startup
                 started.add((lane, unit))
-                end, next_start = start + program.steps[number].seconds, start + program.dispatch
+                step = program.steps[number]
+                end, next_start = start + step.seconds, start + step.dispatches * program.dispatch
                 slots.append(Slot(number, unit, start, end))
                 heapq.heappush(running, (end, number, lane, unit))
         if not running:

@@ -119,7 +119,9 @@ class _Dense:
         rows, columns, depth = _length(c.rows), _length(c.columns), _length(a.columns)
         operations = rows * columns * depth * (1 if a == b else 2) * self._weight
         # A triangle packs and moves as much for each operation as a square of half its side.
-        work = Work("matmul", self.dtype, operations, harmonic_mean(rows, columns, depth) / (2 if a == b else 1))
+        work = Work(
+            "matmul", self.dtype, operations, harmonic_mean(rows, columns, depth) / (2 if a == b else 1)
+        )
         return Task("update", work, c, (a, b), (("triangle", a == b),))
 
     def _solve(self, x: Region, t: Region, lower: bool = True) -> Task:

@@ -84,7 +84,9 @@ class _Steps:
         self.columns = range(0, self.width, field.lanes)
         self.matrix = field.planes(given.address, given.plane_step)
         self.left, self.rights = field.scratch(self.width), field.scratch(MOST_TOGETHER * self.width)
-        self.lane = Value(code.builder, ir.Constant(ir.VectorType(I64, field.lanes), list(range(field.lanes))))
+        self.lane = Value(
+            code.builder, ir.Constant(ir.VectorType(I64, field.lanes), list(range(field.lanes)))
+        )
 
     def at(self, row: Index, column: Index) -> Planes:
         return self.matrix + (row * self.given.row_step + column)
@@ -121,7 +123,9 @@ class _Steps:
             self.on_diagonal(top, right)
             with code.when(given.left > 0):
                 place = (number * given.kept_step + step * given.band) * self.field.parts
-                kept_left, kept_right = (self.field.planes(own, 1) + place for own in (given.left, given.right))
+                kept_left, kept_right = (
+                    self.field.planes(own, 1) + place for own in (given.left, given.right)
+                )
                 for i in code.range(0, given.band):
                     kept_left[i * self.field.parts], kept_right[i * self.field.parts] = self.left[i], right[i]
 

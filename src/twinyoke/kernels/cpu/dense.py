@@ -321,7 +321,10 @@ class Copy:
 
     def emit(self, code: Code) -> None:
         given = code.arguments(CopyArguments)
-        into, source = by_rows(open_view(code, given.into, self.into)), open_view(code, given.source, self.source)
+        into, source = (
+            by_rows(open_view(code, given.into, self.into)),
+            open_view(code, given.source, self.source),
+        )
         side, lanes, element = 64, source.lanes, into.start.element
         block = code.matrix(side, side, source.start.element, skew=True)
         scale = given.scale.bits_as(F64).to(source.start.element)

@@ -95,7 +95,8 @@ class Diamonds:
                 for earlier in range(j):
                     factor = -gram[j * height + earlier]
                     weights[earlier] = [
-                        own.plus(factor, other) for own, other in zip(weights[earlier], weights[j], strict=True)
+                        own.plus(factor, other)
+                        for own, other in zip(weights[earlier], weights[j], strict=True)
                     ]
 
             def subtract(i: Index, reflectors: range) -> None:

@@ -99,6 +99,10 @@ class Short:
                         for i in range(height):
                             for j in (*range(0, width, line), width - 1):
                                 corner.at(i, j).prefetch()
-                        sums = microkernel(code, factors.offset(top), panel, height, code.target.tile_vectors, depth, fetch)
+                        sums = microkernel(
+                            code, factors.offset(top), panel, height, code.target.tile_vectors, depth, fetch
+                        )
                         rows = 0, (given.rows - top).min(height)
-                        subtract_tile(code, corner, sums, edge, rows, (wanted - left, lambda _: code.integer(width)))
+                        subtract_tile(
+                            code, corner, sums, edge, rows, (wanted - left, lambda _: code.integer(width))
+                        )

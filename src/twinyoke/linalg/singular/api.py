@@ -52,7 +52,9 @@ def svd(
     if lapack_driver == "gesvd":
         if setup.resources.plan.rules_out_lapack:
             raise ValueError("lapack_driver='gesvd' asks for LAPACK, and the plan for two stages")
-        setup.resources = setup.resources._replace(plan=dataclasses.replace(setup.resources.plan, model="lapack"))
+        setup.resources = setup.resources._replace(
+            plan=dataclasses.replace(setup.resources.plan, model="lapack")
+        )
     small, large = sorted(matrix.shape[-2:])
     vectors = (small, large if full_matrices else small) if compute_uv else None
     if matrix.ndim == 2 and small:
@@ -74,7 +76,9 @@ def svdvals(
     return svd(a, compute_uv=False, devices=devices, plan=plan)
 
 
-def pca(x: Any, components: int | None = None, *, devices: Any = None, plan: Plan | str | None = None) -> Components:
+def pca(
+    x: Any, components: int | None = None, *, devices: Any = None, plan: Plan | str | None = None
+) -> Components:
     """The leading principal components of the samples in x's rows; by default, all of them.
 
     Signs and variances are scikit-learn's. Only the components asked for are back-transformed.
@@ -107,7 +111,9 @@ def _scan(a: Array, name: str) -> None:
     if a.size <= _SCAN_ELEMENTS:
         require_finite(a, name)
         return
-    for part in np.array_split(a, a.size // _SCAN_ELEMENTS, int(np.argmax(np.abs(a.strides) * (np.array(a.shape) > 1)))):
+    for part in np.array_split(
+        a, a.size // _SCAN_ELEMENTS, int(np.argmax(np.abs(a.strides) * (np.array(a.shape) > 1)))
+    ):
         require_finite(part, name)
 
 

@@ -36,7 +36,9 @@ def _by_qr(d: Array, e: Array, left: Array, right: Array) -> Solved:
     """`left` and `right` are in Fortran's order."""
     size, values, work = len(d), d.copy(), np.empty(4 * len(d) + 4)
     shape = len(e) + 1 - size, size, right.shape[1], len(left), 0
-    if not converges("lasdq", "U", *shape, values, _padded(e), right, len(right), left, len(left), left, 1, work):
+    if not converges(
+        "lasdq", "U", *shape, values, _padded(e), right, len(right), left, len(left), left, 1, work
+    ):
         raise np.linalg.LinAlgError("SVD did not converge")
     return Solved(left.T, values, right)
 
@@ -59,7 +61,19 @@ def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> Solved:
     rows, columns = len(d), len(e) + 1
     left, values, right = np.eye(rows, order="F"), d.copy(), np.eye(columns, order="F")
     integers, work = np.empty(8 * rows, np.int64), np.empty(3 * columns**2 + 4 * columns)
-    arguments = rows, columns - rows, values, _padded(e), left, rows, right, columns, _LAPACK_LEAF, integers, work
+    arguments = (
+        rows,
+        columns - rows,
+        values,
+        _padded(e),
+        left,
+        rows,
+        right,
+        columns,
+        _LAPACK_LEAF,
+        integers,
+        work,
+    )
     solved = Solved(left.T, values, right)
     if converges("lasd0", *arguments) and _holds(d, e, solved):
         return solved

@@ -71,7 +71,12 @@ def _roots(poles: Array, z: Array) -> tuple[Array, Array, Array, Array]:
     count = len(poles)
     if count == 1:
         return poles, np.abs(z), np.abs(z), 1 / np.abs(z)
-    roots, from_below, unused, work = np.empty(count), np.empty(count), np.zeros((2, count)), np.empty(3 * count)
+    roots, from_below, unused, work = (
+        np.empty(count),
+        np.empty(count),
+        np.zeros((2, count)),
+        np.empty(3 * count),
+    )
     from_above, rho = pair = np.zeros((2, count))
     solved = bidiagonal.converges("lasd8", 1, count, roots, z, *unused, from_below, pair, count, poles, work)
     if not (solved and np.isfinite(rho).all()):
@@ -101,7 +106,9 @@ class Conquest:
         self._block(0, node)[:], self.values[slice(*node)], self._block(1, node)[:] = solved
 
     def leaf(self, _: Array, *, node: Span) -> None:
-        self._store(node, bidiagonal.solve_leaf(self.d[slice(*node)], self.e[slice(*node)], self.notes.append))
+        self._store(
+            node, bidiagonal.solve_leaf(self.d[slice(*node)], self.e[slice(*node)], self.notes.append)
+        )
 
     def by_qr_iteration(self) -> None:
         self.notes.append("the secular equation did not converge, so QR iteration solved the bidiagonal")

@@ -23,7 +23,9 @@ class Route(NamedTuple):
 
 
 def _planner(shape: Shape, resources: Resources) -> Planner:
-    return Planner(shape, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan)
+    return Planner(
+        shape, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,18 +38,26 @@ def _search(shape: Shape, resources: Resources) -> tuple[Choice, tuple[str, ...]
         return _search(shape, resources._replace(plan=Plan(model="lapack")))[0], (
             "LAPACK computes the SVD, because two stages need a processor with AVX2 or NEON",
         )
-    why = f"it does not fit there ({planner.failure})" if planner.failure else "that is predicted to be faster"
+    why = (
+        f"it does not fit there ({planner.failure})" if planner.failure else "that is predicted to be faster"
+    )
     if idle := planner.usable[choice.accelerators :]:
         told = plan.accelerators is not None or plan.model == "lapack"
-        notes.append(f"no work goes to {', '.join(own.name for own in idle)}, because {'the plan says so' if told else why}")
+        notes.append(
+            f"no work goes to {', '.join(own.name for own in idle)}, because {'the plan says so' if told else why}"
+        )
     if choice.on_host:
-        notes.append(f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because that is predicted to be faster")
+        notes.append(
+            f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because that is predicted to be faster"
+        )
     return choice, tuple(notes)
 
 
 def _extents(program: Program) -> Extents:
     extents: Extents = {}
-    for region in {own for step in program.steps if step.task for own in (step.task.changes, *step.task.reads)}:
+    for region in {
+        own for step in program.steps if step.task for own in (step.task.changes, *step.task.reads)
+    }:
         rows, columns = extents.get(region.array, (0, 0))
         extents[region.array] = max(rows, region.rows[1]), max(columns, region.columns[1])
     return extents

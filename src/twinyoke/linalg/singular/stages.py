@@ -38,7 +38,9 @@ class _Runner:
         """Returns the arrays that were not given, which start as zeros."""
         decision, extents = self.route.programs[stage]
         dtype = np.dtype(stage.dtype)
-        made = {name: householder.workspace(*own, dtype) for name, own in extents.items() if name not in given}
+        made = {
+            name: householder.workspace(*own, dtype) for name, own in extents.items() if name not in given
+        }
         if decision.program.steps:
             settings = {"load": {"scale": scale}}
             self.setup.run(decision, {**given, **made}, settings, householder.OPERATIONS | operations)
@@ -123,7 +125,11 @@ def _band(banding: Banding, panels: Mapping[str, Array]) -> householder.Band:
 
 def _values(d: Array, e: Array, stage: Stage, run: _Runner) -> Array:
     values, notes = np.empty((1, len(d))), list[str]()
-    run(stage, {"values": values}, dqds=lambda into: np.copyto(into, bidiagonal.singular_values(d, e, notes.append)))
+    run(
+        stage,
+        {"values": values},
+        dqds=lambda into: np.copyto(into, bidiagonal.singular_values(d, e, notes.append)),
+    )
     for message in notes:
         announce(message)
     return values.ravel()

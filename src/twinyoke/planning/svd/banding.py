@@ -45,7 +45,9 @@ class Panels(Stage):
 
     def _reach(self, side: str) -> tuple[int, int]:
         """(how many reflectors there are, the length of the first)"""
-        return (self.rows, self.columns) if side == "right" else (self.rounds * self.band, self.rows - self.band)
+        return (
+            (self.rows, self.columns) if side == "right" else (self.rounds * self.band, self.rows - self.band)
+        )
 
     def groups(self, side: str) -> list[Region]:
         count, longest = self._reach(side)
@@ -88,7 +90,9 @@ class Banding(Panels):
 
     def _factor_right(self, number: int) -> Task:
         panel = self.panel("right", number)
-        return Task("factor_rows", self.factoring(length(panel.rows), self.columns - number * self.band), panel)
+        return Task(
+            "factor_rows", self.factoring(length(panel.rows), self.columns - number * self.band), panel
+        )
 
     def _start(self, crew: Crew) -> list[list[Task]]:
         first, whole = self.panel("right", 0), (0, self.columns)
@@ -98,7 +102,11 @@ class Banding(Panels):
     def _round(self, number: int, crew: Crew) -> list[list[Task]]:
         band, left = self.band, number * self.band
         top, width = left + band, self.columns - left
-        right, panel, ahead = self.panel("right", number), self.panel("left", number), self.panel("right", number + 1)
+        right, panel, ahead = (
+            self.panel("right", number),
+            self.panel("left", number),
+            self.panel("right", number + 1),
+        )
         pair, done = Region("pair", (0, 2 * band), (0, self.columns)), top + length(ahead.rows)
         projects, gathers, transforms = [], [], []
         # Counted from the end, a strip that stays keeps its partial sum's place too.
@@ -109,7 +117,9 @@ class Banding(Panels):
             corner = ("top", begin - rows[0]), ("left", left)
             work = self.product(rows[1] - begin, width, band, 1, 3)
             projects.append(Task("project", work, sides, (strip, right), corner, strip))
-            gathers.append(Task("gather", work, partial, (strip, sides, panel), (*corner, ("first", begin - top)), strip))
+            gathers.append(
+                Task("gather", work, partial, (strip, sides, panel), (*corner, ("first", begin - top)), strip)
+            )
             if later < rows[1]:
                 options = ("top", later - rows[0]), ("left", left), ("first", later - top)
                 work = self.product(rows[1] - later, width, band, 2, 3)

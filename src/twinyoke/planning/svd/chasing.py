@@ -40,14 +40,20 @@ class Chasing(Sweeps):
 
     def _phase(self, chunk: Span, threads: int) -> list[Task]:
         """A thread moves as many sweeps together as half its cache holds, and trails the one before it."""
-        steps, fitting = self.steps(chunk), int(self.cache_bytes / (6 * self.band**2 * ITEM_BYTES[self.dtype]))
+        steps, fitting = (
+            self.steps(chunk),
+            int(self.cache_bytes / (6 * self.band**2 * ITEM_BYTES[self.dtype])),
+        )
         together = max(1, min(fitting, 16, steps // (4 * threads)))
         count = max(1, min(threads, steps // (together + 2)))
         work = self.work("chase", 16 * self.band * self.reach(chunk) / count, self.band, 2)
         # The tasks share out the sweeps themselves, and each writes its own rows of the reflectors.
         kept = tuple(self.kept(side, chunk) for side in SIDES if self.keeps)
         options = ("sweeps", chunk), ("together", together)
-        return [Task("chase", work, Region("turns", (own, own + 1), (0, 0)), kept, options) for own in range(count)]
+        return [
+            Task("chase", work, Region("turns", (own, own + 1), (0, 0)), kept, options)
+            for own in range(count)
+        ]
 
     def graph(self, crew: Crew) -> Graph:
         return Graph([self._phase(chunk, crew.threads) for chunk in self.chunks], False)

@@ -61,7 +61,9 @@ class Dividing(Stage):
                 for columns in cut(whole, min(pieces, length(whole))):
                     kept, width = Region(f"kept {name}", node, columns), length(columns)
                     # A device also holds the weights, which it computes from the table.
-                    for rows in strips_of(node, crew, width + size, kept.elements + table.elements, 4 * nodes):
+                    for rows in strips_of(
+                        node, crew, width + size, kept.elements + table.elements, 4 * nodes
+                    ):
                         mean = harmonic_mean(length(rows), width, size // 2)
                         work = self.work("merge", length(rows) * width * size, mean, 3)
                         options = ("top", rows[0] - node[0]), ("side", side), ("half", half)
@@ -76,7 +78,13 @@ class Dividing(Stage):
             phases.append([task for node in nodes for task in self._prepare(node)])
             nodes = [own for node in nodes for own in ((node[0], middle(node)), (middle(node) + 1, node[1]))]
         solve = [
-            Task("leaf", self.work("leaf", length(node) ** 3, length(node), 4), self._block("left", 0, node), (), (("node", node),))
+            Task(
+                "leaf",
+                self.work("leaf", length(node) ** 3, length(node), 4),
+                self._block("left", 0, node),
+                (),
+                (("node", node),),
+            )
             for node in leaves + nodes
         ]
         return Graph([solve, *reversed(phases)], False)

@@ -24,7 +24,9 @@ class Unchasing(Sweeps):
         rows, reach = length(strip.rows), sum(map(self.reach, chunks))
         # Without the host's kernel, each diamond is two products, half of them zeros.
         diamonds = sum(self.steps(chunk) * -(-length(chunk) // self.band) for chunk in chunks)
-        plain = self.work("matmul", 8 * rows * reach, harmonic_mean(rows, self.band, 2 * self.band), 2 * diamonds)
+        plain = self.work(
+            "matmul", 8 * rows * reach, harmonic_mean(rows, self.band, 2 * self.band), 2 * diamonds
+        )
         work = self.work("diamond", 4 * rows * reach, self.band, 2 + rows // 16)._replace(otherwise=plain)
         options = ("first", chunks[0][0]), ("size", self.size), ("band", self.band)
         return Task("unchase", work, strip, tuple(self.kept(strip.array, own) for own in chunks), options)
@@ -35,8 +37,12 @@ class Unchasing(Sweeps):
         for side, name in enumerate(SIDES):
             for rows in strips_of((0, self.vectors), crew, self.size, beside, 2):
                 strip = Region(name, rows, (0, self.size))
-                tasks.append(Task("spread", self.moving(strip.elements), strip, (), (("rows", rows), ("side", side))))
-                tasks += [self._unchase(strip, chunks[i : i + step]) for i in reversed(range(0, len(chunks), step))]
+                tasks.append(
+                    Task("spread", self.moving(strip.elements), strip, (), (("rows", rows), ("side", side)))
+                )
+                tasks += [
+                    self._unchase(strip, chunks[i : i + step]) for i in reversed(range(0, len(chunks), step))
+                ]
         return Graph([tasks], True)
 
 
@@ -51,8 +57,18 @@ class Unbanding(Panels):
             groups = {own: length(own.columns) - 2 * length(own.rows) for own in reversed(self.groups(name))}
             for group, reach in groups.items():
                 height = length(group.rows)
-                tasks.append(Task("regroup", self.work("triangular", height * height * (reach + height), height, 3), group))
-            for rows in strips_of((0, vectors), crew, width, max((own.elements for own in groups), default=0), 2):
+                tasks.append(
+                    Task(
+                        "regroup",
+                        self.work("triangular", height * height * (reach + height), height, 3),
+                        group,
+                    )
+                )
+            for rows in strips_of(
+                (0, vectors), crew, width, max((own.elements for own in groups), default=0), 2
+            ):
                 strip = Region(name, rows, (0, width))
-                tasks += [self.reflect(strip, own, (width - reach, width), True) for own, reach in groups.items()]
+                tasks += [
+                    self.reflect(strip, own, (width - reach, width), True) for own, reach in groups.items()
+                ]
         return Graph([tasks], True)

@@ -15,7 +15,7 @@ from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
 from ..placement import Places, by_owner
 from ..profiles import as_used, host_of, load_machine, with_assumed
 from ..program import Program, Step, in_turn
-from ..refinement import Plan, accelerator_counts, check_dtype, repeated, usable_accelerators
+from ..refinement import MAX_REFINEMENT, Plan, accelerator_counts, check_dtype, repeated, usable_accelerators
 from ..report import Report, check_count
 from ..simulator import Schedule, simulate
 from ..tilings import Crew, Model
@@ -59,7 +59,9 @@ class Choice(NamedTuple):
         )
 
     def of(self, stage: Stage) -> "Choice":
-        return self if stage.has_products and stage.name not in self.on_host else self._replace(accelerators=0)
+        return (
+            self if stage.has_products and stage.name not in self.on_host else self._replace(accelerators=0)
+        )
 
 
 LAPACK = Choice("lapack")
@@ -185,7 +187,12 @@ class Planner:
         """The settings that are varied in turn, each from the best so far. The band comes last."""
         plan, shape, count = self.plan, self.shape, choice.accelerators
         units = count or self.host.units
-        strips = [plan.refinement] if plan.refinement else [min(64, units * own) for own in (1, 2, 4)[: 2 + bool(count)]]
+        shares = (
+            (units, 2 * units, 4 * units) if count else (-(-units // 4), -(-units // 2), units, 2 * units)
+        )
+        strips = (
+            [plan.refinement] if plan.refinement else sorted({min(own, MAX_REFINEMENT) for own in shares})
+        )
         models = [plan.model] if plan.model else MODELS if sweep else MODELS[:1]
         widest = max(BANDS[0], min(shape.rows // 4, BANDS[-1] if count or sweep else _WIDEST_ON_HOST))
         bands = [plan.band] if plan.band else [own for own in BANDS if own <= widest]
@@ -214,7 +221,7 @@ class Planner:
         for count in counts:
             first = (
                 plan.model or MODELS[0], plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)), self.depths()[0],
-                plan.refinement or min(64, count or self.host.units), self._first_steps()[0], count,
+                plan.refinement or min(MAX_REFINEMENT, count or self.host.units), self._first_steps()[0], count,
             )  # fmt: skip
             best = Choice(*first)
             for vary in self._variations(best, sweep):
