@@ -22,7 +22,8 @@ test: setup
 
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
-		tests/kernels tests/attention tests/devices tests/fused/test_results.py
+		tests/kernels tests/attention tests/devices tests/fused/test_results.py \
+		tests/linalg/test_svd_results.py
 
 # The oldest Triton supported, which comes with torch 2.11, accepts less than later ones.
 test-old-triton: setup

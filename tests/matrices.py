@@ -44,3 +44,25 @@ def only(a, lower, filler=np.nan):
     """One triangle, with rubbish in the other."""
     keep = np.tri(len(a), dtype=bool)
     return np.where(keep if lower else keep.T, a, filler).astype(a.dtype)
+
+
+def with_values(values, shape, dtype="float64", seed=0):
+    """A matrix with these singular values and random vectors."""
+    wide = np.promote_types(dtype, "float64")
+    u, v = (np.linalg.qr(normal((side, len(values)), wide, seed + i))[0] for i, side in enumerate(shape))
+    return ((u * values) @ v.conj().T).astype(dtype)
+
+
+def svd_ratios(a, u, s, vh):
+    """Of the residual and of each side's orthogonality. A right result keeps them under 50."""
+    ulp, count = 2 * eps(a.dtype), len(s)
+    size = max(float(np.abs(a.real).max()), float(np.abs(a.imag).max())) or 1.0
+    scaled, u, vh = _wide(a) / size, _wide(u), _wide(vh)
+    error = np.linalg.norm(scaled - (u[:, :count] * (_wide(s) / size)) @ vh[:count], 1)
+    return np.array(
+        [
+            error / ((np.linalg.norm(scaled, 1) or ulp**2) * max(a.shape) * ulp),
+            np.linalg.norm(u.conj().T @ u - np.eye(u.shape[1]), 1) / (len(u) * ulp),
+            np.linalg.norm(vh @ vh.conj().T - np.eye(len(vh)), 1) / (vh.shape[1] * ulp),
+        ]
+    )

@@ -67,3 +67,13 @@ def test_factor_with_kernels_and_on_a_cpu_that_has_none(dtype, kernels, monkeypa
     host.factor(tile)
     assert factor_ratio(a, np.tril(tile)) < 30 and intact()
     assert (tile[np.triu_indices(601, 1)] == 5).all()
+
+
+@settings(max_examples=120)
+@given(SIZES, SIZES, st.sampled_from([1, 7, 64, 97, 3100]), dtypes, layouts, layouts)
+def test_subtract_in_thin_shapes_too(rows, columns, depth, dtype, left, right):
+    a, b = LAYOUTS[left](normal((rows, depth), dtype, 1)), LAYOUTS[right](normal((depth, columns), dtype, 2))
+    c, intact = guarded(normal((rows, columns), dtype))
+    expected = c - a @ b
+    host.subtract(c, a, b)
+    assert np.abs(c - expected).max() < 30 * (depth + 1) * eps(dtype) and intact()

@@ -88,7 +88,8 @@ def parse_delimited(
             if blank := [own for own in (top, row) if not own.cells[0]]:
                 raise ValueError(f"{_place(blank[0], 0, names)} is empty")
             raise ValueError(
-                f"the first column{_called(0, names)} mixes numbers and text, as in lines {lines[start][0]} and {row.line}"
+                f"the first column{_called(0, names)} mixes numbers and text, "
+                f"as in lines {top.line} and {row.line}"
             )
         rows.append(_numbers(row, labelled, names, commas, gaps))
     commas.check()

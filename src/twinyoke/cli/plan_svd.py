@@ -73,7 +73,7 @@ def svd(
         report.notes.append(f"the host alone is faster at {' and '.join(map(repr, chosen.on_host))}")
     lines = {name: [(own.band, own.stages[name]) for own in bands if own.stages.get(name)] for name in names}
     lines["total"], edges = [(own.band, own.seconds) for own in bands], [own.band for own in bands] or [1]
-    lines |= {"LAPACK": [(edge, own.seconds) for edge in edges] for own in lapack}
+    lines["LAPACK"] = [(edge, own.seconds) for own in lapack for edge in edges]
     summary = str(Choice(*(getattr(chosen, name) for name in Choice._fields)))
     lines = {name: points for name, points in lines.items() if points}
     save_files(report, summary, plot, trace, lines, "band width", chosen.band or edges[0])

@@ -21,7 +21,8 @@ def read_finite(path: Path, header: bool | None) -> Array:
     if not (finite := np.isfinite(a)).all():
         row, column = np.unravel_index(finite.argmin(), a.shape)
         raise ValueError(
-            f"{path} must not contain infs or NaNs, and row {row + 1}, column {column + 1} is {a[row, column]}"
+            f"{path} must not contain infs or NaNs, and "
+            f"row {row + 1}, column {column + 1} is {a[row, column]}"
         )
     return a
 

@@ -141,7 +141,7 @@ class Band:
         return entries
 
     def chase(self, _: Array, *kept: Array, sweeps: tuple[int, int], together: int) -> None:
-        """Threads that call this with the same sweeps share them. `kept` get the left and right reflectors."""
+        """Threads that call this with the same sweeps share them. `kept` get each side's reflectors."""
         first, count, together = sweeps[0], sweeps[1] - sweeps[0], min(together, chase.MOST_TOGETHER)
         counters = self._counters.setdefault(first, np.zeros((count + 1, chase.COUNTER_STEP), np.int64))
         planes, (left, right) = self._planes, [own.ctypes.data for own in kept] or (0, 0)

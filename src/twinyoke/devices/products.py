@@ -83,7 +83,7 @@ def _transform(algebra: Algebra, w: Tile, sides: Tile, panel: Tile, pair: Tile, 
 
 
 def merge(algebra: Algebra, out: Tile, kept: Tile, table: Tile, *, top: int, side: int, half: int) -> None:
-    """Rows from `top` of a merged node's vectors, in columns of one half. See `linalg/singular/merging.py`."""
+    """Rows from `top` of a merged node's vectors, within one half. See `linalg/singular/merging.py`."""
     counts, poles, z, origins, offsets, roots, scales = table
     before, mixed, count = (int(own) for own in counts[:3])
     solved = max(0, min(count - top, len(out)))

@@ -55,12 +55,13 @@ class Diamonds:
 
         def pack(number: Index, sweep: Index, place: Index) -> None:
             v = packed + number * (height * step)
-            for j in code.range(0, height):
-                own = source + ((sweep + j).min(given.sweeps - 1) * given.reflector_step + place) * self.parts
+            for row in code.range(0, height):
+                index = (sweep + row).min(given.sweeps - 1)
+                own = source + (index * given.reflector_step + place) * self.parts
                 for i in code.range(0, given.band * self.parts, line):
                     (own.starts[0] + given.band * self.parts + i).prefetch()
                 for i in code.range(0, given.band):
-                    v[j * (step + 1) + i] = own[i * self.parts].where(sweep + j < given.sweeps)
+                    v[row * (step + 1) + i] = own[i * self.parts].where(sweep + row < given.sweeps)
             for j in range(1, height):
                 sums = [Running(field.zeros) for _ in range(j)]
                 for i in code.range(0, span + height, lanes):

@@ -13,7 +13,7 @@ from .values import Value, byte_size
 MOST = 192
 """The short side of c."""
 LEAST = 32
-"""The long side of c: one register tile on any target, since the last tile is moved back to end at the edge."""
+"""The long side of c: a register tile on any target, since the last is moved back to end at the edge."""
 _PACKED_BYTES = 384 << 10
 _DEPTH, _PANELS = 64, 32
 

@@ -168,7 +168,7 @@ def _batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str)
     shapes = [(min(rows, columns),)]
     if vectors:
         left, right = reversed(vectors) if rows > columns else vectors
-        shapes = [(rows, left), *shapes, (right, columns)]  # type: ignore[list-item]
+        shapes = [(rows, left), *shapes, (right, columns)]
     check_size(max(shapes, key=math.prod), math.prod(batch) * sum(map(math.prod, shapes)) * dtype.itemsize)
     _scan(a, "a")
     results = [np.zeros((*batch, *own), dtype if len(own) > 1 else dtype.char.lower()) for own in shapes]

@@ -38,18 +38,15 @@ def _search(shape: Shape, resources: Resources) -> tuple[Choice, tuple[str, ...]
         return _search(shape, resources._replace(plan=Plan(model="lapack")))[0], (
             "LAPACK computes the SVD, because two stages need a processor with AVX2 or NEON",
         )
-    why = (
-        f"it does not fit there ({planner.failure})" if planner.failure else "that is predicted to be faster"
-    )
+    why = "that is predicted to be faster"
+    if plan.accelerators is not None or plan.model == "lapack":
+        why = "the plan says so"
+    elif planner.failure:
+        why += f", or the tasks do not fit ({planner.failure})"
     if idle := planner.usable[choice.accelerators :]:
-        told = plan.accelerators is not None or plan.model == "lapack"
-        notes.append(
-            f"no work goes to {', '.join(own.name for own in idle)}, because {'the plan says so' if told else why}"
-        )
+        notes.append(f"no work goes to {', '.join(own.name for own in idle)}, because {why}")
     if choice.on_host:
-        notes.append(
-            f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because that is predicted to be faster"
-        )
+        notes.append(f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because {why}")
     return choice, tuple(notes)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -146,7 +147,7 @@ class Planner:
     def lapack(self) -> Program:
         works = self.shape.lapack_calls
         prices = [price(self.host, work) for work in works]
-        task = Task("lapack", works[-1], Region("matrix", (0, self.shape.rows), (0, self.shape.columns)))
+        task = Task("lapack", works[0], Region("matrix", (0, self.shape.rows), (0, self.shape.columns)))
         seconds, lane = sum(own.seconds for own in prices), prices[0].lane
         return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
 
@@ -164,16 +165,16 @@ class Planner:
 
     def _priced(self, choice: Choice, must_offload: bool) -> tuple[Choice, dict[str, float]]:
         """Each stage with the accelerators or without them, whichever is faster."""
-        stages, with_them, without = self.stages(choice).in_order(), {}, {}
+        stages = self.stages(choice).in_order()
+        times, alone = defaultdict[str, float](float), defaultdict[str, float](float)
         for stage in stages:
             count = choice.of(stage).accelerators
-            with_them[stage.name] = with_them.get(stage.name, 0.0) + self._seconds(stage, count)
-            alone = self._seconds(stage, 0) if count and not must_offload else math.inf
-            without[stage.name] = without.get(stage.name, 0.0) + alone
-        on_host = tuple(name for name, seconds in without.items() if seconds < with_them[name])
-        if all(stage.name in on_host for stage in stages if stage.has_products):
-            return choice._replace(accelerators=0), with_them | {name: without[name] for name in on_host}
-        return choice._replace(on_host=on_host), with_them | {name: without[name] for name in on_host}
+            times[stage.name] += self._seconds(stage, count)
+            alone[stage.name] += self._seconds(stage, 0) if count and not must_offload else math.inf
+        on_host = tuple(name for name in times if alone[name] < times[name])
+        is_idle = all(stage.name in on_host for stage in stages if stage.has_products)
+        choice = choice._replace(accelerators=0) if is_idle else choice._replace(on_host=on_host)
+        return choice, {name: min(times[name], alone[name]) for name in times}
 
     def depths(self) -> Sequence[int | None]:
         if not self.shape.left:
@@ -219,11 +220,14 @@ class Planner:
                 raise CannotRun(f"{shape} is too large for LAPACK, whose workspace is counted in 32 bits")
         counts = accelerator_counts(plan, len(self.usable))
         for count in counts:
-            first = (
-                plan.model or MODELS[0], plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)), self.depths()[0],
-                plan.refinement or min(MAX_REFINEMENT, count or self.host.units), self._first_steps()[0], count,
-            )  # fmt: skip
-            best = Choice(*first)
+            best = Choice(
+                plan.model or MODELS[0],
+                plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)),
+                self.depths()[0],
+                plan.refinement or min(MAX_REFINEMENT, count or self.host.units),
+                self._first_steps()[0],
+                count,
+            )
             for vary in self._variations(best, sweep):
                 priced = {own: self._priced(own, 0 not in counts) for own in vary(best)}
                 # A stage that does not fit, until the band is varied, must not hide the others' times.

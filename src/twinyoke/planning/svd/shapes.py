@@ -16,6 +16,7 @@ from ..tilings import Crew, cut, harmonic_mean, round_size
 SIDES = ("left", "right")
 _STRIP_ROWS = 256
 """Enough to repay packing the reflectors for each strip."""
+_LAST_CACHE_BYTES = 32 << 20
 _LAPACK_TALL = 11 / 6
 """From this ratio of the sides, gesdd begins with a QR factorization."""
 
@@ -46,7 +47,14 @@ class Shape:
             operations = 2 * n * m * (m + 2 * max(m, self.right) * bool(self.left))
             works, n = [Work("lapack_qr", self.dtype, weight * operations, m)], m
         op: OpClass = "lapack_svd" if self.left else "lapack_svdvals"
-        return [*works, Work(op, self.dtype, weight * 4 * m * m * (n - m / 3), m)]
+        # For each row it passes over all that remains, and waits while that is larger than the cache.
+        item = ITEM_BYTES[self.dtype]
+        streamed = item * m * m * (n - m / 3) / 2 * max(0, 1 - (_LAST_CACHE_BYTES / (item * m * n)) ** 1.5)
+        return [
+            *works,
+            Work(op, self.dtype, weight * 4 * m * m * (n - m / 3), m),
+            Work(op, self.dtype, 0, m, streamed),
+        ]
 
     @property
     def lapack_workspace(self) -> int:

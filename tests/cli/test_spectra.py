@@ -1,0 +1,123 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matrices import normal, svd_ratios
+
+from twinyoke import linalg
+from twinyoke.cli.delimited import parse_delimited
+from twinyoke.cli.matrix_files import read_matrix, write_matrix
+
+
+@pytest.mark.parametrize("suffix", ["npy", "mtx", "csv"])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_svd_through_files(cli, dtype, suffix):
+    write_matrix(Path(f"a.{suffix}"), a := normal((30, 12), dtype))
+    status, out, _ = cli(f"svd a.{suffix} --out r.{suffix}")
+    u, s, vh = (read_matrix(Path(f"r{name}.{suffix}")) for name in (".u", "", ".vh"))
+    assert status == 0 and "numerical rank 12" in out and f"Wrote vh to r.vh.{suffix}" in out
+    assert (svd_ratios(a, u, s.ravel(), vh) < 50).all()
+
+
+def test_stages_progress_a_trace_and_a_plot(cli):
+    np.save("a.npy", a := normal((40, 3)) @ normal((3, 50)) * 1e300)
+    status, out, err = cli(
+        "svd a.npy --out r.NPZ --full --band 4 --depth 2 --trace t.json --plot p.png --json"
+    )
+    report, saved = json.loads(out), np.load("r.NPZ")
+    assert status == 0 and report["rank"] == 3 and 0 < report["residual"] < 1e-14
+    assert saved["vh"].shape == (50, 50) and (svd_ratios(a, saved["u"], saved["s"], saved["vh"]) < 50).all()
+    assert len(report["runs"]) == 5 and all(run["work"] in err for run in report["runs"])
+    assert "unchase" in Path("t.json").read_text() and Path("p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("a", "values"), [([3, 4], [5]), (np.zeros((2, 2)), [0, 0]), (np.empty((0, 3)), [])])
+def test_a_vector_zeros_and_nothing(cli, a, values):
+    np.save("a.npy", a)
+    for more in ("", "--out r.npz --plot p.svg"):
+        assert json.loads(cli(f"svd a.npy --json {more}")[1])["values"] == values
+
+
+def test_pca_of_a_table_with_names(cli, caplog):
+    x = normal((20, 3)) * [1, 5, 2]
+    Path("x.csv").write_text(
+        "\n".join(["name,a,b,c", *(f"n{i},{a},{b},{c}" for i, (a, b, c) in enumerate(x))])
+    )
+    report = json.loads(cli("pca x.csv -k 2 --out r.npz --plot p.svg --json")[1])
+    expected, saved = linalg.pca(x, 2), np.load("r.npz")
+    for name, own in (expected._asdict() | {"mean": x.mean(0)}).items():
+        np.testing.assert_allclose(saved[name], own)
+    shares = expected.explained_variance / x.var(0, ddof=1).sum()
+    np.testing.assert_allclose(report["explained_variance_ratio"], shares)
+    assert "the first column ('name')" in caplog.text
+    assert "100.00%" in cli("pca x.csv --out r.csv")[1] and np.loadtxt(
+        "r.components.csv", delimiter=","
+    ).shape == (3, 3)
+
+
+@pytest.mark.parametrize("command", ["svd", "pca"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,kind\n1,2,x\n3,4,y\n", "line 2, value 3 ('kind'): 'x' is not a number"),
+        ("id,a,kind,b\nr,1,x,2\ns,3,y,4\n", "line 2, value 3 ('kind'): 'x' is not a number"),
+        ("a,b,c\n1,2,3\n4,,6\n", "line 3, value 2 ('b') is empty"),
+        ("a,b,c\n1,2,3\n4,5,\n7,8,9\n", "line 3, value 3 ('c') is empty"),
+        ("a,b,c\n1,2,\n4,5,6\n", "line 2, value 3 ('c') is empty"),
+        ("a,b,c\n1,2,3\n4,5,\n", "line 3, value 3 ('c') is empty"),
+        ("a,b,c\n,2,3\n4,5,6\n7,8,9\n", "line 2, value 1 ('a') is empty"),
+        ("a,b,c\n1,2,3\n,5,6\n7,8,9\n", "line 3, value 1 ('a') is empty"),
+        (",2.5,3\n4,5,6\n7,8,9\n", "line 1, value 1 is empty"),
+        ("1,7\n3,inf\n", "row 2, column 2 is inf"),
+    ],
+)
+def test_a_bad_table_is_named(cli, command, text, message):
+    Path("x.csv").write_text(text)
+    status, _, err = cli(f"{command} x.csv --out r.npz")
+    assert status == 1 and message in err and not Path("r.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "rows", "warning"),
+    [
+        ("0,1\n4.5,2\n", None, 1, "skipped everything above line 2"),
+        ("0,1\n4.5,2\n", False, 2, ""),
+        ("1,2\n4.5,2\n", None, 2, "pass --header"),
+        ("land,2020,2021\nx,4.5,2\n", None, 2, "pass --header"),
+        ("land,2020,2021\nx,4.5,2\n", True, 1, "('land')"),
+        ("Spectra\n400,450\n4.5,2\n", True, 1, "above line 3"),
+        ("a,b\n4.5,2\n", True, 1, "above line 2"),
+        ("a,b\n0,1\n4.5,2\n", None, 2, "above line 2"),
+    ],
+)
+def test_a_header_of_numbers(caplog, text, header, rows, warning):
+    table = parse_delimited(text, header=header)
+    assert table.shape == (rows, 2) and table[-1].tolist() == [4.5, 2] and warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("svd r.u.npy --out r.npy", "also an input"),
+        ("svd r.u.npy --out r.png", "must end in .npz, .npy"),
+        ("svd r.u.npy --plot r.doc", "must end in .png"),
+        ("pca r.u.npy -k 3", "components must be from 1 to 2"),
+        ("plan svd", "size"),
+        ("plan svd 200000", "shorter side"),
+        ("plan svd 90 --model recursive", "for Cholesky"),
+    ],
+)
+def test_a_bad_command_is_named(cli, command, message):
+    np.save("r.u.npy", np.eye(2))
+    status, _, err = cli(command)
+    assert status == 1 and message in err
+
+
+@pytest.mark.parametrize("options", ["--n 2000", "500 --rows 50000 --values-only", "1", "300 --model lapack"])
+def test_plan_svd(cli, options):
+    report = json.loads(cli(f"plan svd {options} --json")[1])
+    assert report["chosen"]["seconds"] == pytest.approx(sum(report["chosen"]["stages"].values()))
+    status, out, _ = cli(f"plan svd {options} --plot p.svg --trace t.json")
+    assert status == 0 and all(name in out for name in report["chosen"]["stages"]) and " *" in out
+    assert Path("p.svg").exists() and "predicted" in Path("t.json").read_text()

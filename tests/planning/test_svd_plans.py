@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from twinyoke.planning import Plan, load_machine, plan_svd
+from twinyoke.planning.svd.search import Choice, Planner
+from twinyoke.planning.svd.shapes import Shape
+from twinyoke.planning.tilings import Crew
+
+ASCEND = {"machine": "kunpeng920-ascend910"}
+
+
+def by_band(report):
+    chosen = report.chosen
+    alike = (chosen.model, chosen.depth, chosen.refinement)
+    found = [own for own in report.candidates if (own.model, own.depth, own.refinement) == alike]
+    return sorted(found, key=lambda own: own.band)
+
+
+@pytest.mark.parametrize("vectors", [False, True])
+def test_a_wider_band_speeds_stage_1_and_slows_stage_2(vectors):
+    report = plan_svd(4000, compute_uv=vectors)
+    narrowest, *_, widest = bands = by_band(report)
+    assert report.chosen == min(bands, key=lambda own: own.seconds) not in (narrowest, widest)
+    assert narrowest.stages["full to band"] > report.chosen.stages["full to band"]
+    assert widest.stages["band to bidiagonal"] > report.chosen.stages["band to bidiagonal"]
+    assert ("back to the band" in report.chosen.stages) == vectors
+
+
+def test_lapack_is_chosen_where_it_wins_and_can():
+    assert [plan_svd(n).chosen.model for n in (1, 100, 400, 3000)] == ["lapack"] * 3 + ["overlap"]
+    assert "lapack" not in {
+        own.model for own in plan_svd(24000, plan=Plan(lowest_precision="float32")).candidates
+    }
+
+
+def test_only_a_long_matrix_is_factored_first():
+    assert [plan_svd(rows, 2000).chosen.qr_first for rows in (2100, 7000)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((3000, 3000), {}),
+        ((100_000, 500), {}),
+        ((2000, 2000), {"plan": Plan(model="blocked")}),
+        ((6000, 6000), {"plan": Plan(accelerators=2, lowest_precision="float16"), **ASCEND}),
+    ],
+)
+def test_sampled_rounds_and_blocks_predict_the_whole_schedule(shape, options):
+    report = plan_svd(*shape, **options)
+    assert report.chosen.seconds == pytest.approx(report.schedule.seconds, rel=0.1)
+
+
+def test_staying_on_the_device_and_looking_ahead_each_gain():
+    plans = [
+        Plan(model=own, band=64, accelerators=1, lowest_precision="float16")
+        for own in ("iterative", "blocked", "overlap")
+    ]
+    iterative, blocked, overlap = (
+        plan_svd(4000, compute_uv=False, plan=own, **ASCEND).schedule for own in plans
+    )
+    assert iterative.seconds > blocked.seconds > overlap.seconds
+    assert iterative.program.bytes_moved > 10 * overlap.program.bytes_moved
+
+
+def test_what_is_assumed_or_unused_is_noted():
+    notes = " ".join(plan_svd(2000, **ASCEND).notes)
+    assert "Ascend 910 gets no work" in notes and "assumed from its matmul rate" in notes
+
+
+def overlap(a, b):
+    return a.array == b.array and all(
+        max(x[0], y[0]) < min(x[1], y[1]) for x, y in zip(a[1:], b[1:], strict=True)
+    )
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 70), st.integers(0, 200), st.sampled_from(["iterative", "blocked", "overlap"]),
+    st.integers(1, 20), st.integers(0, 4), st.integers(1, 5), st.booleans(), st.sampled_from([9000, float("inf")]),
+)  # fmt: skip
+def test_regions_that_change_are_equal_or_disjoint(rows, more, model, band, depth, strips, qr_first, room):
+    """Dependencies are inferred from that."""
+    planner = Planner(Shape(rows, rows + more, "float64", rows, rows + more), load_machine().host, (), Plan())
+    for stage in planner.stages(Choice(model, band, depth, strips, qr_first)).in_order():
+        graph = stage.graph(Crew(3, 3, room))
+        for tasks in [graph.tasks] if graph.tiled else graph.phases:
+            changed = {task.changes for task in tasks}
+            regions = changed | {own for task in tasks for own in task.reads}
+            assert not [(a, b) for a in changed for b in regions if a != b and overlap(a, b)]
