@@ -10,12 +10,10 @@ from functools import partial
 
 import numpy as np
 import scipy.linalg
-import threadpoolctl
 import torch
-from harness import THREADS, duration, in_turns, row, speed_row, start, warm_times
+from harness import THREADS, describe_blas, in_turns, row, small_rows, speed_row, start, warm_times
 
 from twinyoke import linalg
-from twinyoke.planning import load_machine
 from twinyoke.runtime import record
 
 LARGE = 8000
@@ -105,7 +103,6 @@ def large():
 
 
 def small():
-    """For each function, the size at which it comes nearest to the limit, and its gain at the largest."""
     results = {}
     for n in SIZES:
         a, b = positive_definite(n), np.random.default_rng(n).standard_normal(n)
@@ -121,22 +118,11 @@ def small():
         for name, (values, options) in arguments.items():
             calls = [partial(getattr(own, name), *values, **options) for own in (scipy.linalg, linalg)]
             results.setdefault(name, []).append((n, *in_turns(calls, 201 if n <= 300 else 21)))
-            if "-v" in sys.argv:
-                print(name, n, *map(duration, results[name][-1][1:]), file=sys.stderr)
-    for name, own in results.items():
-        n, theirs, ours = max(own, key=lambda one: one[2] / (1.1 * one[1] + 30e-6))
-        verdict = "at most 10% + 30 us slower" + (", missed" if ours > 1.1 * theirs + 30e-6 else "")
-        result = f"{theirs / ours:.2f}x, {(ours - theirs) * 1e6:+.0f} us"
-        note = f"{own[-1][1] / own[-1][2]:.2f}x at n = {SIZES[-1]}"
-        row(f"`{name}`, at worst: n = {n}", "SciPy", duration(theirs), duration(ours), result, verdict, note)
+    small_rows(results)
 
 
 def main():
-    threadpoolctl.threadpool_limits(THREADS)
-    kernels = {
-        own.get("architecture") for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"
-    }
-    print(f"SciPy {scipy.__version__}, BLAS kernels {kernels}, the {load_machine().name} profile.")
+    describe_blas()
     start()
     if "small" not in sys.argv:
         large()

@@ -7,12 +7,10 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 import torch
-from gpu_harness import DEVICE
+from gpu_harness import DEVICE, use_fresh_profile
 from harness import check, in_turns, speed_row
 
 from twinyoke import linalg
-from twinyoke.calibration.machine import calibrate
-from twinyoke.planning import profiles
 from twinyoke.planning.threads import blas_threads
 from twinyoke.runtime import record
 
@@ -25,8 +23,7 @@ def positive_definite(n):
 
 
 def main(n):
-    profiles.write_profile(calibrate([DEVICE]), profiles.local_profile_path())
-    profiles.local_machine.cache_clear()
+    use_fresh_profile()
     a, x = positive_definite(n), np.random.default_rng(0).standard_normal(n)
     ours = partial(linalg.cholesky, a, devices=[DEVICE])
     with record() as recording:

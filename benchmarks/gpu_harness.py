@@ -8,6 +8,8 @@ import triton
 from harness import in_turns
 
 from twinyoke.attention import Linear, Window
+from twinyoke.calibration.machine import calibrate
+from twinyoke.planning import profiles
 
 DEVICE = "cuda"
 BATCH, HEADS, DIM = 4, 16, 64
@@ -19,6 +21,12 @@ def describe():
         f"{torch.cuda.get_device_name()}, Python {platform.python_version()}, torch {torch.__version__}, "
         f"Triton {triton.__version__}, transformers {transformers.__version__}. All figures are measured."
     )
+
+
+def use_fresh_profile():
+    """It is written to the cache, so point TWINYOKE_CACHE elsewhere first."""
+    profiles.write_profile(calibrate([DEVICE]), profiles.local_profile_path())
+    profiles.local_machine.cache_clear()
 
 
 def qkv(tokens, **options):

@@ -3,14 +3,18 @@
 import os
 import platform
 import statistics
+import sys
 import time
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import scipy
+import threadpoolctl
 import torch
 import transformers
 
 from twinyoke.kernels.cpu.target import host_target
+from twinyoke.planning import load_machine
 
 THREADS = 2
 HEADER = "| Work | Peer | Peer's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|"
@@ -25,6 +29,14 @@ def start():
         f"transformers {transformers.__version__}. All figures are measured.\n"
     )
     print(HEADER)
+
+
+def describe_blas():
+    threadpoolctl.threadpool_limits(THREADS)
+    kernels = {
+        own.get("architecture") for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"
+    }
+    print(f"SciPy {scipy.__version__}, BLAS kernels {kernels}, the {load_machine().name} profile.")
 
 
 def row(*cells):
@@ -56,6 +68,18 @@ def speed_row(work, peer, peer_seconds, seconds, target, note=""):
     ratio = peer_seconds / seconds
     verdict = "" if target is None else f"{target}x{'' if ratio >= target else ', missed'}"
     row(work, peer, duration(peer_seconds), duration(seconds), f"{ratio:.2f}x", verdict, note)
+
+
+def small_rows(results):
+    """From each function's (n, SciPy's seconds, ours): where it comes nearest to the limit, and its last gain."""
+    for name, own in results.items():
+        for n, *times in own if "-v" in sys.argv else ():
+            print(name, n, *map(duration, times), file=sys.stderr)
+        n, theirs, ours = max(own, key=lambda one: one[2] / (1.1 * one[1] + 30e-6))
+        verdict = "at most 10% + 30 us slower" + (", missed" if ours > 1.1 * theirs + 30e-6 else "")
+        result = f"{theirs / ours:.2f}x, {(ours - theirs) * 1e6:+.0f} us"
+        note = f"{own[-1][1] / own[-1][2]:.2f}x at n = {own[-1][0]}"
+        row(f"`{name}`, at worst: n = {n}", "SciPy", duration(theirs), duration(ours), result, verdict, note)
 
 
 def check(result, expected, tolerance):

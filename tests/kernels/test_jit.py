@@ -7,7 +7,7 @@ import torch
 from support import run_python
 
 from twinyoke.fused.api import launch_of
-from twinyoke.kernels.cpu import dense, jit
+from twinyoke.kernels.cpu import chase, dense, diamonds, jit, panel, skinny
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.operands import Sizes
@@ -68,6 +68,11 @@ def test_every_kernel_compiles_for_every_target(target):
         dense.Solve("float32"),
         dense.Factor("float64"),
         dense.Copy("float64", "float32"),
+        skinny.Narrow("float64"),
+        skinny.Short("float32"),
+        panel.Panel("float64", 1),
+        chase.Chase("float32", 2, 2),
+        diamonds.Diamonds("float64", 2),
         Checksum(),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),

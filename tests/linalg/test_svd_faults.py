@@ -71,8 +71,9 @@ def test_so_is_lapacks_divide_and_conquer(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(scipy.linalg, "svd", svd)
+    a = normal((9, 9))
     with record() as recording:
-        assert (svd_ratios(a := normal((9, 9)), *linalg.svd(a, overwrite_a=True)) < 50).all()
+        assert (svd_ratios(a, *linalg.svd(a, overwrite_a=True)) < 50).all()
     assert "QR iteration" in recording.notes[0]
 
 

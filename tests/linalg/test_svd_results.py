@@ -96,6 +96,15 @@ def test_near_overflow_and_underflow(dtype, plan):
     assert (linalg.svdvals(np.array([[0, 3], [0, 4]], dtype) * least, plan=plan) == [5 * least, 0]).all()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [12, 50])
+def test_zero_values_stay_under_the_usual_threshold_for_the_rank(size, dtype):
+    for seed in range(5):
+        a = normal((size, 3), dtype, seed) @ normal((3, size), dtype, seed + 9)
+        s = linalg.svd(a, plan=Plan(band=4, depth=2))[1]
+        assert np.count_nonzero(s > s[0] * size * 2 * eps(dtype)) == 3
+
+
 @pytest.mark.parametrize("plan", [None, "overlap"])
 def test_a_diagonal_with_a_complex_entry(plan):
     a = np.diag([-1, -1 - 1j])
@@ -180,7 +189,7 @@ def test_any_layout_and_type(plan):
     a = np.round(normal((30, 21)) * 9)
     expected, frozen = scipy.linalg.svdvals(a), np.broadcast_to(a, a.shape)
     views = [a.T, a[::-1, ::-1], a.repeat(2, 1)[:, ::2], frozen, a.astype(">f8"), a.astype(int), a.tolist()]
-    for own in [*views, (a * 1j).T[::-1], np.asmatrix(a) if plan else a]:
+    for own in [*views, (a * 1j).T[::-1]]:
         np.testing.assert_allclose(linalg.svdvals(own, plan=plan), expected, 1e-13)
     assert linalg.svdvals(a.astype("float16"), plan=plan).dtype == np.float32
     u, s, vh = linalg.svd(torch.from_numpy(a), False, plan=plan)

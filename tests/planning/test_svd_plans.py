@@ -78,7 +78,8 @@ def overlap(a, b):
 @settings(max_examples=40)
 @given(
     st.integers(1, 70), st.integers(0, 200), st.sampled_from(["iterative", "blocked", "overlap"]),
-    st.integers(1, 20), st.integers(0, 4), st.integers(1, 5), st.booleans(), st.sampled_from([9000, float("inf")]),
+    st.integers(1, 20), st.integers(0, 4), st.integers(1, 5), st.booleans(),
+    st.sampled_from([9000, float("inf")]),
 )  # fmt: skip
 def test_regions_that_change_are_equal_or_disjoint(rows, more, model, band, depth, strips, qr_first, room):
     """Dependencies are inferred from that."""

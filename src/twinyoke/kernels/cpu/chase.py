@@ -89,7 +89,7 @@ class _Steps:
         )
 
     def at(self, row: Index, column: Index) -> Planes:
-        return self.matrix + (self.given.row_step * row + column)
+        return self.matrix + self.code.integer(row * self.given.row_step + column)
 
     def load(self, row: Planes) -> list[Number]:
         return [row.vector(column) for column in self.columns]

@@ -45,7 +45,7 @@ class Panel:
         t, lower, gram = (given.length + given.side * number for number in range(3))
 
         def row(number: Index) -> Planes:
-            return start + given.row_step * number
+            return start + code.integer(number * given.row_step)
 
         def block(top: Value) -> list[Planes]:
             return [row(top + i) for i in range(height)]

@@ -53,7 +53,7 @@ def singular_values(d: Array, e: Array, note: Callable[[str], None]) -> Array:
         return values
     note("dqds did not converge, so QR iteration found the singular values")
     # Without a row of vectors to rotate, LAPACK would go back to dqds.
-    return _by_qr(d, e, np.zeros((1, len(d))), np.zeros((len(d), 0))).values
+    return -np.sort(-_by_qr(d, e, np.zeros((1, len(d))), np.zeros((len(d), 0))).values)
 
 
 def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> Solved:

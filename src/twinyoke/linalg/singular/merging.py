@@ -24,6 +24,8 @@ from . import bidiagonal
 
 _FIRST, _BOTH, _SECOND, _DEFLATED = range(4)
 _EPS = float(np.finfo(np.float64).eps)
+_ALIKE = 32 * _EPS
+"""Of two poles, relative to their size. With LAPACK's 4 its solver can fail to tell their roots apart."""
 
 
 class NoRoot(ArithmeticError):
@@ -58,7 +60,9 @@ def _deflate(poles: Array, z: Array, centre: int, tolerance: float) -> tuple[Arr
     rising = np.flatnonzero(kinds != _DEFLATED)
     rising = rising[np.argsort(poles[rising], kind="stable")]
     rotations = []
-    for place in np.flatnonzero(np.diff(poles[rising]) <= tolerance).tolist():
+    for place in np.flatnonzero(
+        np.diff(poles[rising]) <= np.maximum(tolerance, _ALIKE * poles[rising[1:]])
+    ).tolist():
         out, into = rising[place : place + 2].tolist()
         rotations.append(_rotate(z, into, out))
         kinds[into], kinds[out] = kinds[into] if kinds[into] == kinds[out] else _BOTH, _DEFLATED
@@ -94,8 +98,8 @@ class Conquest:
         self.d, self.e = np.maximum(d / self.unit, _EPS), e / self.unit  # So that no node is all zeros.
         self.sides = np.zeros((len(d),) * 2, dtype), np.zeros((len(d),) * 2, dtype)
         self.values, self.notes = np.zeros(len(d)), list[str]()
-        # LAPACK's 8 eps leaves roots that its solver cannot tell apart.
-        self._tolerance = max(32 * _EPS, 4 * float(np.finfo(dtype).eps))
+        self._floor = float(np.finfo(dtype).eps) / 2
+        """The least pole but the middle's, and the middle's least z: the solver takes no zeros."""
         self._arrangements: dict[Span, tuple[Array, list[_Rotation]]] = {}
 
     def _block(self, side: int, node: Span) -> Array:
@@ -116,23 +120,23 @@ class Conquest:
 
     def secular(self, table: Array, *, node: Span) -> None:
         values, right, row = self.values[slice(*node)], self._block(1, node), middle(node)
-        size, centre, tolerance = len(values), row - node[0], self._tolerance
+        size, centre, floor = len(values), row - node[0], self._floor
         self.sides[0][row, row], values[centre] = 1, 0
         unit = math.ldexp(1.0, math.frexp(max(values.max(), self.d[row], self.e[row]))[1])
         z = np.concatenate([right[: centre + 1, centre], right[centre + 1 :, centre + 1]], dtype=np.float64)
         z[: centre + 1] *= self.d[row] / unit
         z[centre + 1 :] *= self.e[row] / unit
-        if len(z) > size and math.hypot(z[centre], z[size]) > tolerance:
+        if len(z) > size and math.hypot(z[centre], z[size]) > floor:
             _rotate(z, centre, size).apply(right)  # Of the two halves' null vectors, one stays null.
-        if abs(z[centre]) < tolerance:
-            z[centre] = tolerance
+        if abs(z[centre]) < floor:
+            z[centre] = floor
         # In the table's precision, so that the differences taken there are the solver's.
         poles = (values / unit).astype(table.dtype).astype(np.float64)
-        kinds, rotations = _deflate(poles, z[:size], centre, tolerance)
+        kinds, rotations = _deflate(poles, z[:size], centre, 4 * floor)
         order = np.lexsort((np.arange(size) != centre, kinds))
         before, mixed, after, _ = np.bincount(kinds, minlength=4)
         kept = order[: (count := before + mixed + after)]
-        poles = np.maximum(poles, tolerance / 2)
+        poles = np.maximum(poles, floor)
         poles[centre] = 0
         rising = kept[np.argsort(poles[kept])]
         renewed = z[rising]
