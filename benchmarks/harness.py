@@ -71,7 +71,7 @@ def speed_row(work, peer, peer_seconds, seconds, target, note=""):
 
 
 def small_rows(results):
-    """From each function's (n, SciPy's seconds, ours): where it comes nearest to the limit, and its last gain."""
+    """From each function's (n, SciPy's seconds, ours): where it comes nearest to the limit."""
     for name, own in results.items():
         for n, *times in own if "-v" in sys.argv else ():
             print(name, n, *map(duration, times), file=sys.stderr)
