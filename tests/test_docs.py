@@ -15,7 +15,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/linalg.md", "docs/svd.md", "docs/planning.md", "docs/fused.md"]
+    "page",
+    ["README.md", "docs/models.md", "docs/linalg.md", "docs/svd.md", "docs/planning.md", "docs/fused.md"],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
