@@ -79,6 +79,7 @@ def test_an_empty_matrix_and_a_right_hand_side_in_a_row(cli):
         "Stiffness, run 3, 2024\n\nx,y\n4.5,-2\n-2,3.25\n",
         "sep=;\n4.5;-2\n-2;3.25\n",
         ",0,1\n0,4.5,-2\n1,-2,3.25\n",
+        ",0.1,0.2\n0.1,4.5,-2\n0.2,-2,3.25\n",
         "name,x,y\nx,4.5,-2\ny,-2,3.25\n",
         ",4.5,-2\n,-2,3.25\n",
         "i,j\n4.5,-2\n-2,3.25\n",

@@ -69,7 +69,14 @@ def test_pca_of_a_table_with_names(cli, caplog):
         ("a,b,c\n,2,3\n4,5,6\n7,8,9\n", "line 2, value 1 ('a') is empty"),
         ("a,b,c\n1,2,3\n,5,6\n7,8,9\n", "line 3, value 1 ('a') is empty"),
         (",2.5,3\n4,5,6\n7,8,9\n", "line 1, value 1 is empty"),
-        ("1,7\n3,inf\n", "row 2, column 2 is inf"),
+        ("n,a,b\nx,1,2\ny,3,\n", "line 3, value 3 ('b') is empty"),
+        ("n,a,b\nx,1,2\n" + "y,3,\n" * 40, "line 3, value 3 ('b') is empty"),
+        ("n,a,b\nx,1,\ny,2,3\nz,4,7\n", "line 2, value 3 ('b') is empty"),
+        ("a,b,note\n1,2,odd\n3,4,\n5,7,\n", "('note')"),
+        ("a,b\nNA,NA\n1,2\n4,7\n", "line 2, value 1 ('a'): 'NA' is not a number"),
+        ("day,a,b\nMon,,\nTue,1,2\nWed,4,7\n", "line 2, value 2 ('a') is empty"),
+        ("n,a,b\nx,1,2\ny,3,5\nSource: me\n", "line 4 has 1 values"),
+        ("1,7\n3,inf\n", "row 2, column 2 of its numbers is inf"),
     ],
 )
 def test_a_bad_table_is_named(cli, command, text, message):
@@ -81,7 +88,18 @@ def test_a_bad_table_is_named(cli, command, text, message):
 @pytest.mark.parametrize(
     ("text", "header", "rows", "warning"),
     [
-        ("0,1\n4.5,2\n", None, 1, "skipped everything above line 2"),
+        ("n,a,b\nx,1,1\n#2,4.5,2\n", None, 2, "('n')"),
+        ("0,1\n4.5,2.0\n", None, 1, "pass --no-header"),
+        ("0,1\n1,2.5\n4.5,2\n", None, 3, "pass --header"),
+        ('"400","402"\n4.5,2\n', None, 1, "pass --no-header"),
+        (",400.5,401\nx,4.5,2\n", None, 1, "above line 2"),
+        (",A,A\n,1,2\n0,4.5,2\n", None, 1, "above line 3"),
+        ("land,1990,2000\nx,4.5,2\n", None, 2, "pass --header"),
+        ("GDP, by land\nland,2020,2021\nx,4.5,2\n", True, 1, "('land')"),
+        ("Title,,\nx,4.5,2\n", None, 1, "above line 2"),
+        ("#,a\n4.5,2\n", True, 1, "above line 2"),
+        ("Unnamed: 0,a,b\n0,4.5,2\n", None, 1, "('Unnamed: 0')"),
+        ("a,b,c\n4.5,2,\n", None, 1, "the column ('c') is empty"),
         ("0,1\n4.5,2\n", False, 2, ""),
         ("1,2\n4.5,2\n", None, 2, "pass --header"),
         ("land,2020,2021\nx,4.5,2\n", None, 2, "pass --header"),
@@ -96,6 +114,18 @@ def test_a_header_of_numbers(caplog, text, header, rows, warning):
     assert table.shape == (rows, 2) and table[-1].tolist() == [4.5, 2] and warning in caplog.text
 
 
+def test_a_column_that_numbers_the_rows(caplog):
+    text = "id,a\n1,5\n2,3\n3,9\n"
+    assert parse_delimited(text).shape == (3, 2) and "pass --index" in caplog.text
+    assert parse_delimited(text, index=True).tolist() == [[5], [3], [9]]
+    assert parse_delimited('"x"\n"1" 1.5\n"2" 3\n"3" 1\n', header=True).tolist() == [[1.5], [3], [1]]
+
+
+def test_a_logarithmic_spectrum_has_plain_ticks(cli):
+    np.save("a.npy", np.diag([1, 1e-3, 1e-6]))
+    assert cli("svd a.npy --plot p.svg")[0] == 0 and "mathdefault" not in Path("p.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -104,7 +134,9 @@ def test_a_header_of_numbers(caplog, text, header, rows, warning):
         ("svd r.u.npy --plot r.doc", "must end in .png"),
         ("pca r.u.npy -k 3", "components must be from 1 to 2"),
         ("plan svd", "size"),
-        ("plan svd 200000", "shorter side"),
+        ("plan svd 300 --model lapack --plot p.png", "has no band"),
+        ("plan svd 500 --rows 1000000000", "too large"),
+        ("svd r.u.npy --full --values-only", "asks for vectors"),
         ("plan svd 90 --model recursive", "for Cholesky"),
     ],
 )
@@ -114,7 +146,7 @@ def test_a_bad_command_is_named(cli, command, message):
     assert status == 1 and message in err
 
 
-@pytest.mark.parametrize("options", ["--n 2000", "500 --rows 50000 --values-only", "1", "300 --model lapack"])
+@pytest.mark.parametrize("options", ["--n 2000", "500 --rows 50000 --values-only", "1", "300 --band 8"])
 def test_plan_svd(cli, options):
     report = json.loads(cli(f"plan svd {options} --json")[1])
     assert report["chosen"]["seconds"] == pytest.approx(sum(report["chosen"]["stages"].values()))

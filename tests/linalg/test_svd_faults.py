@@ -132,6 +132,35 @@ def test_a_bad_call_is_named(call, message):
         call(np.eye(9))
 
 
+def test_a_finite_matrix_on_which_some_builds_of_gesdd_fail():
+    i, j = np.ogrid[:900, :900]
+    a = np.cos(np.pi * (i + 0.5) * j / 900)
+    for plan in (None, "overlap"):
+        assert (svd_ratios(a, *linalg.svd(a, plan=plan)) < 50).all()
+
+
+def test_a_long_matrix_whose_panels_do_not_fit_the_device():
+    a, device = normal((2000, 100)), TorchDevice("cpu", memory_bytes=10**6)
+    assert (svd_ratios(a, *linalg.svd(a, False, devices=[device])) < 50).all()
+
+
+def test_numpys_integers_as_counts():
+    a = normal((303, 303))
+    plan = Plan(band=np.uint8(6), refinement=np.uint8(6), depth=np.uint8(3))
+    assert linalg.pca(a, np.uint8(3), plan=plan).scores.shape == (303, 3)
+
+
+def test_harmless_underflow_is_not_the_callers():
+    i, j = np.ogrid[:150, :150]
+    a = np.exp(-((i - j) ** 2) / 20).astype("float32")
+    tiny, x = (1e-30 / (i + j + 1)).astype("float32"), np.array([[1e-25, 0], [0, 1], [0, 3]], "float32")
+    with np.errstate(all="raise"):
+        results = [(own, linalg.svd(own, plan=DEEP)) for own in (a, tiny)]
+        variance = linalg.pca(x).explained_variance
+    assert all((svd_ratios(own, *result) < 50).all() for own, result in results)
+    assert variance[0] == pytest.approx(7 / 3)
+
+
 def test_a_cpu_with_no_kernels_gets_lapack(monkeypatch):
     monkeypatch.setattr(routes, "has_kernels", lambda: False)
     with record() as recording:

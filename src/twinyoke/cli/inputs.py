@@ -35,6 +35,7 @@ Header = Annotated[
     bool | None,
     typer.Option("--header/--no-header", help="Whether a table's first row of numbers is a header."),
 ]
+Index = Annotated[bool, typer.Option("--index", help="A table's first column numbers the rows: skip it.")]
 Accelerators = Annotated[int | None, typer.Option(help="How many to use; the machine's last is repeated.")]
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")

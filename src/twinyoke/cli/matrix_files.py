@@ -27,7 +27,12 @@ def check_suffix(path: Path, also: str = "") -> str:
 
 
 def read_matrix(
-    path: Path, rows: int | Literal["square"] | None = None, *, gaps: bool = False, header: bool | None = None
+    path: Path,
+    rows: int | Literal["square"] | None = None,
+    *,
+    gaps: bool = False,
+    header: bool | None = None,
+    index: bool = False,
 ) -> Array:
     """One or two dimensions, in the type that it will be computed in. The options are for tables."""
     suffix = check_suffix(path)
@@ -36,7 +41,7 @@ def read_matrix(
     text = read_text(path, MAX_DELIMITED_BYTES) if suffix in _DELIMITED else ""
     try:
         if text:
-            matrix = parse_delimited(text, str(path), rows, gaps=gaps, header=header)
+            matrix = parse_delimited(text, str(path), rows, gaps=gaps, header=header, index=index)
         else:
             matrix = _read_npy(path) if suffix == ".npy" else read_matrix_market(path)
     except MemoryError as error:

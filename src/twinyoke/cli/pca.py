@@ -21,6 +21,7 @@ def pca(
         ),
     ] = None,
     header: inputs.Header = None,
+    index: inputs.Index = False,
     device: inputs.Devices = None,
     device_memory: inputs.DeviceMemory = None,
     model: inputs.SvdModel = None,
@@ -42,7 +43,7 @@ def pca(
     names = ("scores", "components", "explained_variance", "mean")
     paths = spectra.output_paths(out, names, [plot, trace], file)
     options = watching.options(device, device_memory, model, None, lowest_precision)
-    x = spectra.read_finite(file, header)
+    x = spectra.read_finite(file, header, index)
     result, report = watching.watch(lambda: linalg.pca(x, components, **options), trace)
     wide, variances = np.promote_types(x.dtype, np.float64), result.explained_variance.astype(np.float64)
     mean, unit = x.mean(0, wide), np.sqrt(variances[0]) or 1.0

@@ -35,6 +35,8 @@ def svd(
 
     if (size is None) == (n is None):
         raise ValueError("give the matrix's size once, as in: twinyoke plan svd --n 4000")
+    if plot and lowered(model) == "lapack":
+        raise ValueError("--plot shows the band's width, and --model lapack has no band")
     check_files(plot, trace, machine)
     plan = Plan(
         model=lowered(model), refinement=refinement, accelerators=accelerators,

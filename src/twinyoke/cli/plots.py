@@ -50,6 +50,8 @@ def plot_spectrum(path: Path, title: str, axis: str, values: list[float]) -> Non
     axes.plot(range(1, len(values) + 1), values, marker="." if len(values) <= 200 else "")
     if positive and positive[0] > 100 * positive[-1]:
         axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter("{x:g}")  # The default writes TeX.
+        axes.yaxis.set_minor_formatter("")
     else:
         axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -14,15 +14,15 @@ from .matrix_files import check_suffix, read_matrix, write_matrix
 SHOWN = 10
 
 
-def read_finite(path: Path, header: bool | None) -> Array:
+def read_finite(path: Path, header: bool | None, index: bool) -> Array:
     """A vector is one column."""
-    a = read_matrix(path, header=header)
+    a = read_matrix(path, header=header, index=index)
     a = a[:, None] if a.ndim == 1 else a
     if not (finite := np.isfinite(a)).all():
         row, column = np.unravel_index(finite.argmin(), a.shape)
         raise ValueError(
             f"{path} must not contain infs or NaNs, and "
-            f"row {row + 1}, column {column + 1} is {a[row, column]}"
+            f"row {row + 1}, column {column + 1} of its numbers is {a[row, column]}"
         )
     return a
 

@@ -22,6 +22,7 @@ def svd(
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Square U and Vh.")] = False,
     header: inputs.Header = None,
+    index: inputs.Index = False,
     device: inputs.Devices = None,
     device_memory: inputs.DeviceMemory = None,
     model: inputs.SvdModel = None,
@@ -40,6 +41,8 @@ def svd(
 
     from . import spectra, watching
 
+    if full and vectors is False:
+        raise ValueError("--full asks for vectors, and --values-only for none")
     vectors = bool(out or full) if vectors is None else vectors
     names = ("s", "u", "vh") if vectors else ("s",)
     inputs.check_plot(plot)
@@ -47,7 +50,7 @@ def svd(
     options = watching.options(
         device, device_memory, model, refinement, lowest_precision, band=band, depth=depth
     )
-    a = spectra.read_finite(file, header)
+    a = spectra.read_finite(file, header, index)
     result, report = watching.watch(lambda: linalg.svd(a, full, vectors, **options), trace)
     results = dict(zip(("u", "s", "vh"), result, strict=True)) if vectors else {"s": result}
     s, lines = results["s"], []

@@ -9,10 +9,9 @@ import numpy as np
 import psutil
 
 from twinyoke.devices.blas import Array
+from twinyoke.planning.cost import MAX_ELEMENTS
 from twinyoke.planning.machine import DType
 
-MAX_ELEMENTS = 2**31 - 1
-"""Of one matrix. LAPACK computes offsets in 32 bits."""
 NAMES: dict[str, DType] = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
 
 _COMPUTED_AS = {

@@ -60,6 +60,9 @@ class Plan:
             check_count("band", self.band, 1, MAX_BAND)
         if self.depth is not None:
             check_count("depth", self.depth, 0, MAX_DEPTH)
+        for name in ("refinement", "accelerators", "band", "depth"):
+            if (count := getattr(self, name)) is not None:
+                object.__setattr__(self, name, int(count))  # NumPy's integers overflow.
         if self.model == "lapack" and self.has_stages:
             raise ValueError("the lapack model is one call on the host: no band, and no depth")
         check_lowest(self.lowest_precision)

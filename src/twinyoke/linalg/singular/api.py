@@ -88,12 +88,12 @@ def pca(
         raise ValueError(f"x must hold two or more samples, one in each row, but has shape {samples.shape}")
     count = min(samples.shape) if components is None else components
     check_count("components", count, 1, min(samples.shape))
-    dtype = np.dtype(np.float64) if samples.dtype.kind in "biu" else common_type(samples)
+    count, dtype = int(count), np.dtype(np.float64) if samples.dtype.kind in "biu" else common_type(samples)
     needed = _shape(samples, dtype, (count, count)).peak_bytes(True) + samples.size * dtype.itemsize
     check_size(samples.shape, needed)
     _scan(samples, "x")
     try:
-        with np.errstate(over="raise"):
+        with np.errstate(all="ignore", over="raise"):
             mean = samples.mean(0, np.promote_types(dtype, np.float64))
             centred = np.subtract(samples, mean, out=np.empty_like(samples, dtype), casting="same_kind")
             u, s, vh = _one(centred, dtype, (count, count), setup, "gesdd")
@@ -102,8 +102,9 @@ def pca(
         raise np.linalg.LinAlgError(f"the mean or the variance of x overflows {dtype}") from None
     vh = vh[:count]
     largest = vh[np.arange(count), np.abs(vh).argmax(1)]
-    signs = largest / np.abs(largest)
-    results = vh / signs[:, None], variance, u[:, :count] * (s[:count] * signs)
+    with np.errstate(under="ignore"):
+        signs = largest / np.abs(largest)
+        results = vh / signs[:, None], variance, u[:, :count] * (s[:count] * signs)
     return Components(*(like(own, x) for own in results))
 
 
@@ -140,8 +141,8 @@ def _one(
         results = setup.call(route.lapack, lambda: _by_lapack(a, shape, driver))
     else:
         is_tall = len(a) > a.shape[1]
-        left, values, right = decompose(a.T if is_tall else a, route, setup)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
+            left, values, right = decompose(a.T if is_tall else a, route, setup)
             results = (values.astype(a.real.dtype),)
         if left is not None and right is not None:
             left = np.conjugate(left, out=left) if dtype.kind == "c" else left

@@ -63,8 +63,7 @@ def decompose(a: Array, route: Route, setup: Setup) -> Factors:
         long = _completed(undoing.vectors, undoing.rows, undoing.columns, a.dtype)
         run(undoing, {"short": right, "long": long, **blocks.pop()})
         right = long
-    with np.errstate(over="ignore"):
-        return Factors(left, np.ldexp(values, exponent), right)
+    return Factors(left, np.ldexp(values, exponent), right)
 
 
 def _exponent(a: Array) -> int:

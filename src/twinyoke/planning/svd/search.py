@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..cost import ITEM_BYTES, CannotRun, price, real_type
+from ..cost import ITEM_BYTES, MAX_ELEMENTS, CannotRun, price, real_type
 from ..graph import Graph, Region, Task
 from ..lowering import lower
 from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
@@ -25,10 +25,8 @@ from .chasing import Chasing
 from .compressing import Compressing, Expanding, levels
 from .dividing import Dividing, Values
 from .restoring import Unbanding, Unchasing
-from .shapes import Shape, Stage
+from .shapes import ALWAYS_LONG, Shape, Stage
 
-MAX_SIDE = 100_000
-"""For `plan_svd`, which lays out every task."""
 BANDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _WIDEST_ON_HOST = 96
 _LEAVES = (12, 100)
@@ -111,10 +109,13 @@ class Planner:
         self.failure: CannotRun | None = None
         self._predicted: dict[tuple[Stage, int], float] = {}
 
+    def _fitted(self, band: int) -> int:
+        return max(1, min(band, self.shape.rows - 1))
+
     def stages(self, choice: Choice) -> Stages:
         assert choice.model != "lapack"
         shape, dtype, size = self.shape, self.shape.dtype, self.shape.rows
-        compressing, band = levels(shape) if choice.qr_first else [], max(1, min(choice.band, size - 1))
+        compressing, band = levels(shape) if choice.qr_first else [], self._fitted(choice.band)
         columns = size if compressing else shape.columns
         cache = min(engine.buffer_bytes or 1 << 20 for engine in self.host.engines)
         banding = Banding(dtype, size, columns, band, choice.model, choice.refinement)
@@ -180,7 +181,7 @@ class Planner:
         if not self.shape.left:
             return [None]
         if self.plan.depth is not None:
-            return [self.plan.depth]
+            return [min(self.plan.depth, max(0, self.shape.rows.bit_length() - 1))]
         deepest, shallowest = (max(0, math.ceil(math.log2(self.shape.rows / leaf))) for leaf in _LEAVES)
         return range(shallowest, max(deepest, shallowest + 1))
 
@@ -196,7 +197,9 @@ class Planner:
         )
         models = [plan.model] if plan.model else MODELS if sweep else MODELS[:1]
         widest = max(BANDS[0], min(shape.rows // 4, BANDS[-1] if count or sweep else _WIDEST_ON_HOST))
-        bands = [plan.band] if plan.band else [own for own in BANDS if own <= widest]
+        bands = [
+            self._fitted(own) for own in ([plan.band] if plan.band else BANDS) if plan.band or own <= widest
+        ]
         yield lambda best: [best._replace(depth=own) for own in self.depths()]
         yield lambda best: [best._replace(qr_first=own) for own in self._first_steps()]
         yield lambda best: [best._replace(refinement=own) for own in strips]
@@ -205,14 +208,14 @@ class Planner:
     def _first_steps(self) -> list[bool]:
         """Whether to factor first. By operations alone, that pays from 5/3 times as wide as high."""
         ratio = self.shape.columns / self.shape.rows
-        return [own for own in (True, False) if (ratio > 1.25 if own else ratio < 4)]
+        return [own for own in (True, False) if (ratio > 1.25 if own else ratio < ALWAYS_LONG)]
 
     def search(self, *, sweep: bool = False) -> dict[Choice, dict[str, float]]:
         """The choices tried, with the time of each stage. `sweep` adds those that are only of interest."""
         plan, shape = self.plan, self.shape
         tried: dict[Choice, dict[str, float]] = {}
         if not plan.rules_out_lapack:
-            if shape.lapack_workspace < 2**31:
+            if shape.lapack_workspace <= MAX_ELEMENTS:
                 tried[LAPACK] = {"LAPACK": self.lapack.steps[0].seconds}
                 if plan.model or (tried[LAPACK]["LAPACK"] < _LEAST_STARTS * self.host.startup and not sweep):
                     return tried
@@ -222,7 +225,7 @@ class Planner:
         for count in counts:
             best = Choice(
                 plan.model or MODELS[0],
-                plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8)),
+                self._fitted(plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8))),
                 self.depths()[0],
                 plan.refinement or min(MAX_REFINEMENT, count or self.host.units),
                 self._first_steps()[0],
@@ -257,12 +260,13 @@ def plan_svd(
     If `plan` asks for more accelerators than `machine` has, its last one is repeated.
     """
     columns = rows if columns is None else columns
-    check_count("rows", rows, 1, 10**9)
-    check_count("columns", columns, 1, 10**9)
+    check_count("columns", columns, 1, MAX_ELEMENTS)
+    check_count("rows", rows, 1, MAX_ELEMENTS)
     small, large = sorted((int(rows), int(columns)))
-    check_count("the shorter side", small, 1, MAX_SIDE)
-    if compute_uv and full_matrices:
-        check_count("the longer side of a full SVD", large, 1, MAX_SIDE)
+    if (other := large if compute_uv and full_matrices else small) * large > MAX_ELEMENTS:
+        raise ValueError(
+            f"a matrix of {large} x {other} is too large: the limit is {MAX_ELEMENTS:,} elements"
+        )
     check_dtype(dtype)
     machine, plan = load_machine(machine), plan or Plan()
     vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
@@ -277,6 +281,10 @@ def plan_svd(
         notes.append(f"{machine.name} describes no host, so this machine's stands in")
     if (needed := shape.peak_bytes(choice != LAPACK)) > host.memory_bytes:
         notes.append(f"it takes {needed / 1e9:,.1f} GB, more than the host's memory")
+    if plan.depth is not None and not compute_uv:
+        notes.append("the depth has no effect, because values alone are found by dqds")
+    if shape.lapack_workspace > MAX_ELEMENTS:
+        notes.append("LAPACK cannot run, because its workspace is counted in 32 bits")
     if choice == LAPACK and min(own.seconds for own in candidates.values()) < candidates[choice].seconds:
         notes.append("LAPACK is chosen because the predicted gain is too small to be sure of")
     return Report(str(shape), machine, list(candidates.values()), candidates[choice], notes, schedule)

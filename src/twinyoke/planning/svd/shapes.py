@@ -14,6 +14,8 @@ from ..machine import DType, OpClass
 from ..tilings import Crew, cut, harmonic_mean, round_size
 
 SIDES = ("left", "right")
+ALWAYS_LONG = 4
+"""From this ratio of the sides, QR comes first."""
 _STRIP_ROWS = 256
 """Enough to repay packing the reflectors for each strip."""
 _LAST_CACHE_BYTES = 32 << 20
@@ -67,7 +69,10 @@ class Shape:
         if not two_stage:
             elements = m * n + self.lapack_workspace + (m * m + max(m, self.right) * n if self.left else 0)
         else:
-            elements = m * n * 9 // 8 + (5 * m * m + self.right * n * 9 // 8 if self.left else m * n)
+            # Beside the reflectors: the matrix being reduced, the merges, or the vectors being restored.
+            reducing = m * n * 5 // 4 if n < ALWAYS_LONG * m else m * n // 4 + 3 * m * m
+            restoring = 4 * m * m + self.left * m + self.right * n * 9 // 8
+            elements = m * n * 9 // 8 + max(reducing, *((6 * m * m, restoring) if self.left else (0,)))
         return elements * ITEM_BYTES[self.dtype]
 
 
@@ -122,7 +127,7 @@ def steps_of(size: int, step: int) -> list[Span]:
 def strips_of(span: Span, crew: Crew, width: int, beside: float, others: int = 1) -> list[Span]:
     """Rows for tasks that read `beside` elements more. There are `others` such spans to share out."""
     rows, workers = length(span), -(-crew.multipliers // others)
-    if crew.has_devices:
+    if crew.has_devices and rows:
         most = max(1, int((crew.room - beside) // width)) if crew.room > beside + width else rows
         count = max(2 * workers, -(-rows * 5 // (4 * most)))
     else:
