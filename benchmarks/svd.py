@@ -3,6 +3,7 @@
 As for Cholesky, set OPENBLAS_CORETYPE if SciPy's OpenBLAS does not know this CPU.
 """
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -14,7 +15,6 @@ import torch
 from harness import THREADS, describe_blas, duration, in_turns, row, small_rows, speed_row, start, warm_times
 
 from twinyoke import linalg
-from twinyoke.planning import plan_svd
 from twinyoke.planning.svd.search import BANDS
 from twinyoke.runtime import record
 
@@ -112,7 +112,10 @@ def small():
 def bands():
     """Every band once, and then the three fastest and the chosen one in turns."""
     for n, vectors in (LARGE, False), (LARGE, True), (2000, False), (2000, True):
-        a, chosen = normal(n, n), plan_svd(n, compute_uv=vectors).chosen.band
+        a = normal(n, n)
+        with record() as recording:
+            linalg.svd(a, False, vectors)
+        chosen = int(re.search(r"band (\d+)", recording.runs[0].plan)[1])
         calls = {band: partial(linalg.svd, a, False, vectors, plan=linalg.Plan(band=band)) for band in BANDS}
         for band in BANDS:
             linalg.svdvals(a[:300, :300], plan=linalg.Plan(band=band))  # Loads its kernel.

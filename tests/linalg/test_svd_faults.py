@@ -9,7 +9,7 @@ from matrices import normal, svd_ratios
 from twinyoke import linalg
 from twinyoke.devices import TorchDevice
 from twinyoke.linalg import Plan
-from twinyoke.linalg.singular import bidiagonal, routes
+from twinyoke.linalg.singular import bidiagonal, lapack, routes
 from twinyoke.runtime import record
 
 DEEP = Plan(band=4, depth=2)
@@ -63,18 +63,19 @@ def test_what_does_not_converge_is_retried_by_qr_iteration(monkeypatch, routine,
 
 
 def test_so_is_lapacks_divide_and_conquer(monkeypatch):
-    real = scipy.linalg.svd
+    real, failing = lapack._prepared, ["gesdd"]
 
-    def svd(*arguments):
-        if arguments[-1] == "gesdd":
-            raise np.linalg.LinAlgError("SVD did not converge")
-        return real(*arguments)
+    def prepared(driver, *rest):
+        return (lambda a: (None, None, None, 1)) if driver in failing else real(driver, *rest)
 
-    monkeypatch.setattr(scipy.linalg, "svd", svd)
+    monkeypatch.setattr(lapack, "_prepared", prepared)
     a = normal((9, 9))
     with record() as recording:
         assert (svd_ratios(a, *linalg.svd(a, overwrite_a=True)) < 50).all()
     assert "QR iteration" in recording.notes[0]
+    failing.append("gesvd")
+    with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
+        linalg.svd(a)
 
 
 @pytest.mark.parametrize(

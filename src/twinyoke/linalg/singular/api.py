@@ -9,7 +9,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from twinyoke.devices.blas import Array
 from twinyoke.planning.refinement import Plan
@@ -18,6 +17,7 @@ from twinyoke.planning.svd.shapes import Shape
 
 from ..operands import NAMES, as_array, check_size, common_type, converted, like, require_finite
 from ..running import Setup, announce, setup_for
+from .lapack import by_lapack
 from .routes import route_for
 from .stages import decompose
 
@@ -138,7 +138,7 @@ def _one(
     a = converted(a, dtype)
     if route.lapack:
         _scan(a, "a")
-        results = setup.call(route.lapack, lambda: _by_lapack(a, shape, driver))
+        results = setup.call(route.lapack, lambda: by_lapack(a, shape, driver))
     else:
         is_tall = len(a) > a.shape[1]
         with np.errstate(all="ignore"):
@@ -150,17 +150,6 @@ def _one(
     if not math.isfinite(results[len(results) // 2][0]):
         raise np.linalg.LinAlgError(f"the largest singular value overflows {a.real.dtype}")
     return results
-
-
-def _by_lapack(a: Array, shape: Shape, driver: str) -> tuple[Array, ...]:
-    try:
-        results = scipy.linalg.svd(a, shape.right > shape.rows, bool(shape.left), False, False, driver)
-    except np.linalg.LinAlgError:
-        if driver == "gesvd":
-            raise
-        announce("LAPACK's divide and conquer did not converge, so its QR iteration computed the SVD")
-        return _by_lapack(a, shape, "gesvd")
-    return tuple(results) if shape.left else (results,)
 
 
 def _batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str) -> tuple[Array, ...]:
