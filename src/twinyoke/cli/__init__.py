@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import plan
+from . import ggml, plan
 from .calibrate import calibrate
 from .cholesky import cholesky
 from .convert import convert
@@ -25,6 +25,7 @@ app = typer.Typer(
 for command in (convert, generate, evaluate, cholesky, solve, svd, pca, calibrate):
     app.command()(command)
 app.add_typer(plan.app, name="plan")
+app.add_typer(ggml.app, name="ggml")
 
 
 def main() -> None:

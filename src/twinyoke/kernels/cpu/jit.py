@@ -52,7 +52,7 @@ def load(source: Source, target: Target) -> Kernel:
         llvm.initialize_native_asmprinter()
         triple = llvm.get_process_triple()
         name = repr(
-            (source, target, triple, llvm.get_host_cpu_name(), llvmlite.__version__, _sources_digest())
+            (source, target, triple, llvm.get_host_cpu_name(), llvmlite.__version__, sources_digest())
         )
         path = cache_folder() / "kernels" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.bin"
         machine_code = _read(path)
@@ -89,7 +89,7 @@ def _machine(target: Target, triple: str) -> llvm.TargetMachine:
 
 
 @functools.cache
-def _sources_digest() -> str:
+def sources_digest() -> str:
     """Any kernel may depend on any file here, so all of them go into the name of its code."""
     here = Path(__file__).parent
     files = [*sorted(here.rglob("*.py")), *sorted(here.parent.glob("*.py"))]

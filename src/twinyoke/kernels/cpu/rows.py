@@ -10,7 +10,11 @@ from .values import F16, F32, I16, Index, Pointer, Value, Variable, byte_size
 from .vector import from_bf16, to_bf16
 
 DType = Literal["float32", "bfloat16", "float16"]
-_STORED_AS = {"float32": F32, "bfloat16": I16, "float16": F16}
+STORED_AS = {"float32": F32, "bfloat16": I16, "float16": F16}
+
+
+def widened(stored: Value, dtype: DType) -> Value:
+    return from_bf16(stored) if dtype == "bfloat16" else stored.to(F32)
 
 
 class Strided(NamedTuple):
@@ -36,7 +40,7 @@ class Rows:
 
     @staticmethod
     def of(code: Code, tensor: Strided, dtype: DType, width: int, batch: Index, head: Index) -> Rows:
-        start = code.pointer(tensor.address, _STORED_AS[dtype]) + batch * tensor.batch_step
+        start = code.pointer(tensor.address, STORED_AS[dtype]) + batch * tensor.batch_step
         return Rows(code, tensor, start + head * tensor.head_step, dtype, width)
 
     def _row(self, row: Index) -> Pointer:
@@ -52,9 +56,7 @@ class Rows:
         code, source = self.code, self._row(row)
 
         def convert(x: Value) -> Value:
-            if into.element == x.element:
-                return x
-            return from_bf16(x) if self.dtype == "bfloat16" else x.to(F32)
+            return x if into.element == x.element else widened(x, self.dtype)
 
         with code.either(self._is_dense()) as (dense, general):
             with dense:

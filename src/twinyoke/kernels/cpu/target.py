@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -21,6 +22,8 @@ class Target:
     """The same for long products, which can afford a tile that suits fewer sizes. Both are even."""
     bf16_dot: str | None = None
     """The intrinsic for sum[i] += a[2i] b[2i] + a[2i + 1] b[2i + 1], if there is one."""
+    byte_dot: Literal["vpdpbusd", "vpmaddubsw", "sdot"] | None = None
+    """The instruction that multiplies bytes, in the targets for integer products."""
 
     @property
     def tile_columns(self) -> int:
@@ -39,8 +42,16 @@ TARGETS = (
     Target("neon", ("neon",), 4, 4, 4, (4, 4)),
 )
 
+# Their tiles are smaller, because each sum is held twice: as an integer, and as a float.
+BYTE_TARGETS = (
+    Target("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 6, 2, (6, 2), byte_dot="vpdpbusd"),
+    Target("avx-vnni", (*_AVX2, "avxvnni"), 8, 4, 2, (4, 2), byte_dot="vpdpbusd"),
+    Target("avx2", _AVX2, 8, 4, 2, (4, 2), byte_dot="vpmaddubsw"),
+    Target("neon-dot", ("neon", "dotprod"), 4, 4, 3, (4, 2), byte_dot="sdot"),
+)
 
-def host_targets() -> list[Target]:
+
+def host_targets(targets: tuple[Target, ...] = TARGETS) -> list[Target]:
     """The targets that this CPU can run, best first."""
     try:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
@@ -48,7 +59,7 @@ def host_targets() -> list[Target]:
         features = set()
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
         features.add("neon")
-    return [target for target in TARGETS if features.issuperset(target.features)]
+    return [target for target in targets if features.issuperset(target.features)]
 
 
 @functools.cache
@@ -63,3 +74,11 @@ def host_target() -> Target | None:
             return target
     names = ", ".join(target.name for target in targets) or "none"
     raise ValueError(f"TWINYOKE_CPU is {wanted!r}, but the targets that this CPU can run are: {names}")
+
+
+@functools.cache
+def host_byte_target() -> Target | None:
+    """The best target for integer products. If `TWINYOKE_CPU` names one of them, that one."""
+    targets = host_targets(BYTE_TARGETS)
+    named = [target for target in targets if target.name == os.environ.get("TWINYOKE_CPU", "").lower()]
+    return next(iter(named or targets), None)

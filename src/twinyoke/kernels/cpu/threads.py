@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from .code import CACHE_LINE, Header, round_up
 from .jit import Kernel
 
 log = logging.getLogger("twinyoke")
+
+Team: TypeAlias = Callable[[int, int, int, int], None]
+"""GOMP_parallel(function, argument, threads, flags)."""
 
 _IMPORTING_PROCESS = os.getpid()
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -52,15 +55,21 @@ def run(jobs: Sequence[Job], threads: int) -> None:
     blocks = []
     for number, job in enumerate(reversed(jobs)):
         header = Header(0, 0, job.tasks, aligned + number * threads * per_worker, per_worker, kernel, address)
-        words = _flatten((*header, *job.arguments))
-        layout = "".join(["d" if type(word) is float else "q" for word in words])
-        blocks.append(block := (ctypes.c_int64 * len(words))())
-        struct.pack_into(layout, block, 0, *words)
+        blocks.append(block := ctypes.create_string_buffer(packed((*header, *job.arguments))))
         kernel, address = job.kernel.address, ctypes.addressof(block)
+    launch(kernel, address, threads)
 
+
+def packed(record: tuple[Any, ...]) -> bytes:
+    words = _flatten(record)
+    return struct.pack("".join(["d" if type(word) is float else "q" for word in words]), *words)
+
+
+def launch(kernel: int, address: int, threads: int, team: Team | None = None) -> None:
+    """On arguments that are in place. `team` is for a caller whose busy pool is not torch's."""
     if threads == 1:
         _ENTRY(kernel)(address)
-    elif parallel := _torch_team(os.getpid(), "torch._C" in sys.modules):
+    elif parallel := team or _torch_team(os.getpid(), "torch._C" in sys.modules):
         parallel(kernel, address, threads, 0)
     else:
         _run_on_plain_threads(lambda: _ENTRY(kernel)(address), threads)
@@ -106,18 +115,22 @@ def _run_on_plain_threads(work: Callable[[], None], threads: int) -> None:
 
 
 @functools.cache
-def _torch_team(process: int, torch_loaded: bool) -> Callable[[int, int, int, int], None] | None:
+def _torch_team(process: int, torch_loaded: bool) -> Team | None:
     """GOMP_parallel of the OpenMP runtime that torch is linked to, if it is safe to call."""
     if not torch_loaded:
         return None
     if process != _IMPORTING_PROCESS or _forked_without_exec():
         log.info("twinyoke: using plain threads, because OpenMP hangs in a forked process")
         return None
-    library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-    if not hasattr(library, "GOMP_parallel"):
+    team = team_of(ctypes.CDLL(sys.modules["torch._C"].__file__))
+    if team is None:
         log.info("twinyoke: using plain threads, because this build of torch has no GNU OpenMP interface")
-        return None
-    return _PARALLEL(("GOMP_parallel", library))
+    return team
+
+
+def team_of(library: ctypes.CDLL) -> Team | None:
+    """The OpenMP threads of a library, if it is linked to a runtime with GNU's interface."""
+    return _PARALLEL(("GOMP_parallel", library)) if hasattr(library, "GOMP_parallel") else None
 
 
 def _forked_without_exec() -> bool:

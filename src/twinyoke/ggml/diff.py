@@ -1,0 +1,173 @@
+"""Find where a device parts from ggml's CPU.
+
+Three runs: ggml's CPU alone, the device as it really runs, and the device with every op and transfer checked.
+Checking copies tensors, which can hide a fault at the boundary. So if the real run is wrong, the set of
+offloaded ops is bisected as well, with nothing watched.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from twinyoke.devices.graph.host import Host
+
+from .arrays import Array
+from .choices import Selection
+from .model import BATCH, Model
+from .report import observe
+from .runners import Runner
+from .watching import Finding, WatchedDevice, WatchedHost, error_of
+
+PROMPT = (
+    "The harbour lay still under a grey sky. At six the first boat came in, low in the water, and the crew "
+    "began to carry 42 boxes of fish up the steps. Nobody spoke until the last one was counted."
+)
+LOGIT_LIMIT = 0.15
+"""Quantized models differ from themselves by up to half of this when only the order of sums changes."""
+_DECODED = 2
+
+
+@dataclass(frozen=True)
+class Bisection:
+    ops: list[str]
+    """Offloading these kinds of op is enough to diverge, and leaving out any one of them is not."""
+    op: str
+    tensor: str
+    """With ops offloaded in order, this one is the first to make the logits diverge."""
+    error_before: float
+    error_after: float
+
+
+@dataclass(frozen=True)
+class Diff:
+    device: str
+    emulated: bool
+    tokens: int
+    offloaded: int
+    checks: int
+    logit_error: float
+    logit_limit: float
+    diverges: bool
+    finding: Finding | None
+    """The first fault; or, if there is none, the largest difference."""
+    bisection: Bisection | None
+
+
+def _logits(model: Model, tokens: Sequence[int], flash: bool) -> Array:
+    """Of a prompt and a few decode steps, less each row's mean, which no sampler sees."""
+    with model.context(len(tokens), flash=flash) as context:
+        parts = [
+            context.feed(tokens[:-_DECODED], every=True),
+            *(context.feed([own]) for own in tokens[-_DECODED:]),
+        ]
+    logits = np.concatenate(parts)
+    with np.errstate(all="ignore"):
+        centred: Array = logits - logits.mean(1, keepdims=True)
+    return centred
+
+
+def diff(
+    path: Path,
+    runner: Runner,
+    prompt: str = PROMPT,
+    *,
+    layers: int | None = None,
+    threads: int | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Diff:
+    load, device = functools.partial(Model, path, layers=layers, threads=threads), runner.device
+    with load(runner) as model:
+        tokens = model.encode(prompt)
+        if not _DECODED < len(tokens) <= BATCH:
+            raise ValueError(f"the prompt must have {_DECODED + 1} to {BATCH} tokens, and has {len(tokens)}")
+        progress("Running the device and ggml's CPU")
+        seen = observe(model, tokens[:-_DECODED], every=True)[0]
+        flash = any(own.op.name == "FLASH_ATTN_EXT" for own in seen)
+        nodes = [(own.op.name, own.op.output.name) for own in seen if own.is_offloaded]
+        chosen_ops, runner.selection = runner.selection.ops, Selection(frozenset())
+        with load(None) as plain:
+            expected = _logits(plain, tokens, flash)
+        if not np.isfinite(expected).all():
+            raise ValueError(
+                f"{path} gives logits that are not finite on ggml's CPU too: the file is damaged"
+            )
+
+        @functools.cache
+        def error_with(chosen: frozenset[tuple[str, str]] | None) -> float:
+            runner.selection = Selection(chosen_ops, chosen)
+            return error_of(_logits(model, tokens, flash), expected)
+
+        error, bisection = error_with(None), None
+        if error > LOGIT_LIMIT and nodes:
+            progress(f"Bisecting {len(nodes)} offloaded ops")
+            bisection = _bisect(nodes, error_with)
+        runner.selection = Selection(chosen_ops)
+
+    progress("Checking every op and transfer")
+    arguments = runner.ggml, device, runner.selection
+    watched = (
+        WatchedHost(runner.ggml, device, runner.selection)
+        if isinstance(device, Host)
+        else WatchedDevice(*arguments)
+    )
+    with load(watched) as model:
+        _logits(model, tokens, flash)
+        if isinstance(watched, WatchedDevice):
+            watched.memory.try_every_layout()
+    log = watched.log
+    finding = log.fault or (_unwatched(bisection) if bisection else log.worst)
+    diverges = bool(log.fault) or error > LOGIT_LIMIT
+    return Diff(
+        device.name,
+        device.emulated,
+        len(tokens),
+        len(nodes),
+        log.checked,
+        error,
+        LOGIT_LIMIT,
+        diverges,
+        finding,
+        bisection,
+    )
+
+
+def _bisect(
+    nodes: list[tuple[str, str]], error_with: Callable[[frozenset[tuple[str, str]]], float]
+) -> Bisection:
+    def of_kinds(kinds: list[str]) -> list[tuple[str, str]]:
+        return [node for node in nodes if node[0] in kinds]
+
+    def prefix(count: int) -> float:
+        return error_with(frozenset(nodes[:count]))
+
+    count = 1 + bisect.bisect(range(1, len(nodes)), False, key=lambda own: prefix(own) > LOGIT_LIMIT)
+    # Drop halves, then quarters and so on, for as long as the rest still diverges.
+    kinds = list(dict.fromkeys(name for name, _ in nodes))
+    size = len(kinds)
+    while size > 1:
+        size = math.ceil(size / 2)
+        for part in [kinds[first : first + size] for first in range(0, len(kinds), size)]:
+            rest = [kind for kind in kinds if kind not in part]
+            if rest and error_with(frozenset(of_kinds(rest))) > LOGIT_LIMIT:
+                kinds = rest
+    return Bisection(kinds, *nodes[count - 1], prefix(count - 1), prefix(count))
+
+
+def _unwatched(bisection: Bisection) -> Finding:
+    """Rounding grows a little with each op. A fault comes all at once."""
+    place = bisection.tensor, bisection.op, bisection.error_after, LOGIT_LIMIT
+    if bisection.error_after < 2 * bisection.error_before:
+        return Finding(
+            "rounding", *place, "every op is right to within rounding, which adds up to too much here"
+        )
+    return Finding(
+        "boundary",
+        *place,
+        "every op and transfer is right while watched, so a value changes between its making and its use: "
+        "perhaps an upload keeps the host's array, or two results share memory",
+    )

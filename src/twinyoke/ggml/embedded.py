@@ -1,0 +1,31 @@
+"""Where `loader.c` enters Python, in a program such as llama-bench."""
+
+import os
+import sys
+
+from .backend import Backend
+from .bindings import Ggml
+from .choices import open_device, select
+from .runners import runner_for
+
+
+def start(library: bytes) -> int:
+    """The backend's registry, or 0 to refuse. `library` is the file of the ggml that asks."""
+    device, only, exclude = (
+        os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in ("DEVICE", "ONLY", "EXCEPT")
+    )
+    try:
+        ggml = Ggml(os.fsdecode(library))
+        selection = select(ggml, only, exclude)
+        backend = Backend(runner_for(ggml, open_device(ggml, device or "host"), selection), _stop)
+    except (ValueError, OSError) as error:
+        print(f"twinyoke: the backend is not loaded: {error}", file=sys.stderr, flush=True)
+        return 0
+    message = f"twinyoke: device {backend.description}; `twinyoke ggml report` shows what runs where, and why"
+    print(message, file=sys.stderr, flush=True)
+    return backend.registry
+
+
+def _stop() -> None:
+    """As ggml's own backends do when a copy fails: the program would go on to sample from nothing."""
+    os._exit(1)

@@ -1,0 +1,219 @@
+"""Check each thing that a device does, as it does it.
+
+Each op is also run by ggml's CPU, on the very inputs that the device had, so an error is never inherited.
+Each transfer of a strided array is also made in row-major order, which tells it from a fault of the op.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from twinyoke.devices.graph.device import Device, Op, Tensor
+from twinyoke.devices.graph.host import REPACKED, Host
+
+from . import arrays
+from .arrays import Array
+from .bindings import Ggml
+from .choices import Selection
+from .memory import Memory
+from .nodes import read_op
+from .runners import DeviceRunner, HostRunner
+from .workbench import run_on_cpu
+
+Kind: TypeAlias = Literal["rounding", "op", "upload", "download", "overwrite", "boundary"]
+
+_SUMS = ("MUL_MAT", "SOFT_MAX", "NORM", "RMS_NORM", "L2_NORM", "SUM_ROWS")
+_PRODUCT_ERROR, _OTHER_ERROR = 0.025, 0.002
+"""ggml's CPU rounds too: it quantizes the activations of a product, and looks GELU up in float16."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    tensor: str
+    op: str | None
+    error: float
+    """Relative, in the 2-norm."""
+    limit: float
+    detail: str
+
+
+def error_of(actual: Array, expected: Array) -> float:
+    """Infinities and NaN must be in the same places."""
+    with np.errstate(all="ignore"):
+        a, b = actual.astype(np.float64), expected.astype(np.float64)
+        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return math.inf
+            a, b = a[finite], b[finite]
+        distance = float(np.linalg.norm((a - b).ravel()))
+        return distance and distance / (float(np.linalg.norm(b.ravel())) or math.ulp(0))
+
+
+class Log:
+    def __init__(self, device: Device) -> None:
+        self.slack = 4 * device.rounding
+        self.fault: Finding | None = None
+        """The first. Nothing is checked after it."""
+        self.worst: Finding | None = None
+        """Of the differences that rounding explains."""
+        self.checked = 0
+
+    def judge(self, finding: Finding) -> None:
+        self.checked += 1
+        if not finding.error <= finding.limit:
+            self.fault = self.fault or finding
+        elif finding.error > (self.worst.error if self.worst else 0.0):
+            self.worst = replace(finding, kind="rounding", detail="")
+
+    def judge_op(self, op: Op, actual: Array, expected: Array, exactly: Callable[[], Array | None]) -> None:
+        """A product is right, too, if it is about as near the exact one as ggml's is."""
+        error = error_of(actual, expected)
+        limit = self.slack + (_PRODUCT_ERROR if op.name in Host.ops else _OTHER_ERROR)
+        if op.name == "MUL_MAT" and not error <= limit and (exact := exactly()) is not None:
+            error, limit = error_of(actual, exact), max(limit, 2 * error_of(expected, exact))
+        detail = "ggml's CPU gets another result from the same inputs"
+        if op.name in _SUMS and (width := op.input(0).shape[3]) % 32:
+            detail += f"; it sums rows of {width}, which tiles of 32 would pad"
+        self.judge(Finding("op", op.output.name, op.name, error, limit, detail))
+
+
+def _exact_product(ggml: Ggml, op: Op) -> Array | None:
+    """Of quantized weights, whose bytes at their address are always right."""
+    weights, x = op.input(0), op.input(1)
+    if weights.block == 1 or weights.buffer_type == REPACKED or weights.shape[:2] != (1, 1):
+        return None
+    product: Array = (
+        arrays.decoded(ggml, x, x.address) @ arrays.decoded(ggml, weights, weights.address)[0, 0].T
+    )
+    return product
+
+
+def _layout(array: Array) -> str:
+    steps = [step for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    if steps == sorted(steps, reverse=True):
+        return "strided"
+    return "permuted" if array.shape[3] > 1 and steps[-1] == min(steps) else "transposed"
+
+
+class WatchedMemory(Memory):
+    def __init__(self, ggml: Ggml, device: Device, log: Log) -> None:
+        super().__init__(ggml, device)
+        self.log = log
+        self.lent: dict[int, tuple[Tensor, Array, Array]] = {}
+        """By address: the array that an upload was given, and what it held."""
+
+    def plainly(self, tensor: Tensor, value: Any) -> Array:
+        self.device.download(value, array := arrays.blank(tensor))
+        return array
+
+    def _upload(self, tensor: Tensor, array: Array) -> Any:
+        if self.log.fault:
+            return super()._upload(tensor, array)
+        # The device gets a twin with the same strides, which nothing else changes.
+        span = sum((extent - 1) * step for extent, step in zip(array.shape, array.strides, strict=True))
+        twin = np.ndarray(
+            array.shape, array.dtype, np.zeros(span + array.itemsize, np.uint8), 0, array.strides
+        )
+        twin[...] = array
+        value = super()._upload(tensor, twin)
+        if tensor.block == 1:
+            self.lent[tensor.address] = tensor, twin, array.copy()
+        error, detail = error_of(self.plainly(tensor, value), array), "it comes back changed"
+        if not array.flags.c_contiguous and not error <= self.log.slack:
+            plain = self.plainly(tensor, self.device.upload(array.copy(), tensor))
+            if error_of(plain, array) <= self.log.slack:
+                detail = f"it is {_layout(array)} on the host, and arrives right only from a contiguous copy"
+        self.log.judge(Finding("upload", tensor.name, None, error, max(self.log.slack, 2.0**-11), detail))
+        return value
+
+    def _download(self, tensor: Tensor, value: Any, into: Array) -> None:
+        super()._download(tensor, value, into)
+        if not into.flags.c_contiguous and not self.log.fault:
+            detail = f"it is {_layout(into)} on the host, and arrives right only in a contiguous array"
+            self.log.judge(
+                Finding(
+                    "download", tensor.name, None, error_of(into, self.plainly(tensor, value)), 0.0, detail
+                )
+            )
+
+    def _move(self, op: Op, inputs: list[Any]) -> Any:
+        if self.log.fault or op.input(0).block > 1:
+            return super()._move(op, inputs)
+        expected, (shape, strides, offset) = self.plainly(op.input(0), inputs[0]), op.options["window"]
+        size = expected.itemsize
+        part = np.ndarray(shape, expected.dtype, expected, offset * size, [step * size for step in strides])
+        if op.name == "WRITE":
+            part[...] = self.plainly(op.input(1), inputs[1])
+        value = super()._move(op, inputs)
+        error = error_of(self.plainly(op.output, value), part if op.name == "VIEW" else expected)
+        self.log.judge(
+            Finding("op", op.output.name, op.name, error, self.log.slack, "other elements were moved")
+        )
+        return value
+
+    def try_every_layout(self) -> None:
+        """This model may send nothing across in a layout that the next one, or another cut, would."""
+        values = np.arange(2 * 3 * 5 * 7, dtype=np.float32).reshape(2, 3, 5, 7)
+        for order, gaps in itertools.product(itertools.permutations(range(4)), (slice(None), slice(1, 5))):
+            source, into = (own[..., gaps].transpose(order) for own in (values, np.zeros_like(values)))
+            tensor = Tensor("a test tensor", "f32", source.shape, source.strides, 1, 4, 0, "", None)
+            self._download(tensor, self._upload(tensor, source), into)
+
+
+class WatchedDevice(DeviceRunner):
+    memory: WatchedMemory
+
+    def __init__(self, ggml: Ggml, device: Device, selection: Selection) -> None:
+        super().__init__(ggml, device, selection)
+        self.log = Log(device)
+        self.memory = WatchedMemory(ggml, device, self.log)
+
+    def _run(self, node: int, op: Op, threads: int) -> None:
+        memory, given = self.memory, self._for_device(op)
+        if self.log.fault:
+            return super()._run(node, op, threads)
+        values = self._values(given)
+        kept = [
+            (tensor, value, memory.plainly(tensor, value))
+            for tensor, value in zip(
+                given.inputs[: 2 if op.name == "SET_ROWS" else None], values, strict=False
+            )
+            if tensor and tensor.block == 1
+        ]
+        self._run_on_mirror(node, op, threads)
+        expected = arrays.decoded(self.ggml, given.output, given.output.address).copy()
+        result = self.device.run(given, values)
+        actual = memory.plainly(given.output, result)
+
+        for tensor, value, before in kept:
+            owner, lent, original = memory.lent.get((tensor.root or tensor).address, (tensor, before, before))
+            for after, earlier, whose in (
+                (lent, original, "host"),
+                (memory.plainly(tensor, value), before, "device"),
+            ):
+                if not np.array_equal(after, earlier, equal_nan=True):
+                    detail = f"the op that makes {op.output.name} changed this input, which the {whose} owns"
+                    error = error_of(after, earlier) or math.inf
+                    self.log.judge(Finding("overwrite", owner.name, op.name, error, 0.0, detail))
+        self.log.judge_op(op, actual, expected, lambda: _exact_product(self.ggml, op))
+        memory.write(given.output, result)
+
+
+class WatchedHost(HostRunner):
+    def __init__(self, ggml: Ggml, device: Host, selection: Selection) -> None:
+        super().__init__(ggml, device, selection)
+        self.log = Log(device)
+
+    def compute(self, node: int, threads: int) -> None:
+        op = read_op(self.ggml, node)
+        result = arrays.stored(op.output, op.output.address)
+        run_on_cpu(self.ggml, node, threads)
+        expected = result.copy()
+        result[...] = np.nan
+        super().compute(node, threads)
+        self.log.judge_op(op, result, expected, lambda: _exact_product(self.ggml, op))

@@ -1,0 +1,1 @@
+"""Products of activations with weights that stay as ggml stores them."""

@@ -1,0 +1,201 @@
+"""Products with quantized weights, by integer dot instructions.
+
+Activations are quantized to bytes in blocks of 32, as ggml does. The sum over a block starts from the bits
+of the float 1.5 * 2^23, so it ends as that float plus the sum, and needs no conversion: one fused
+multiply-add scales it and takes the constant off, exactly. Where the instruction wants the weights
+unsigned, the start also takes off zero * (the sum of the activations).
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ..code import Code, Word
+from ..target import Target
+from ..values import F32, I8, I16, I32, Pointer, Type, Value, Variable, call
+from ..vector import reduce
+from .formats import FORMATS, INTERLEAVED, INTERLEAVED_ROWS, Format
+from .panels import Product, Stack, emit_product
+
+BLOCK = 32
+_BIAS, _BIAS_BITS = 1.5 * 2**23, 0x4B400000
+_CHUNK = 768
+
+# The words of one token's block. A tile's tokens lie together, block by block.
+_SCALE, _START, _EXTRA, _WORDS = 8, 9, 10, 11
+"""`_EXTRA` is the start for the block's second group, or, if there are minima, its sum as a float."""
+
+
+def tile_bytes(depth: int, target: Target) -> int:
+    """Of one tile of quantized activations."""
+    return depth // BLOCK * target.tile_rows * _WORDS * 4
+
+
+@dataclass(frozen=True)
+class _Typed:
+    type: str
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.type]
+
+    def is_signed(self, target: Target) -> bool:
+        """vpmaddubsw would saturate on weights of 8 bits, so their signs move to the activations."""
+        return target.byte_dot == "sdot" or (target.byte_dot == "vpmaddubsw" and self.format.bits == 8)
+
+
+class Quantizing(NamedTuple):
+    x: Stack
+    into: Word
+    inner: Word
+    tokens: Word
+    depth: Word
+
+
+@dataclass(frozen=True)
+class Quantize(_Typed):
+    """A task is a tile of tokens. Those past the end repeat the last."""
+
+    def __str__(self) -> str:
+        return f"activations for {self.type} weights"
+
+    def emit(self, code: Code) -> None:
+        arguments, height = code.arguments(Quantizing), code.target.tile_rows
+        tiles, blocks = (arguments.tokens + height - 1) // height, arguments.depth // BLOCK
+        for task in code.tasks():
+            matrix = arguments.x.matrix(
+                code, task // tiles // arguments.inner, task // tiles % arguments.inner
+            )
+            into = code.pointer(arguments.into, I32) + task * blocks * (height * _WORDS)
+            tokens = [(task % tiles * height + row).min(arguments.tokens - 1) for row in range(height)]
+            rows = [(matrix + token * arguments.x.row_step).view(F32) for token in tokens]
+            for block in code.range(0, blocks):
+                for number, row in enumerate(rows):
+                    self._block(code, row + block * BLOCK, into + (block * height + number) * _WORDS)
+
+    def _block(self, code: Code, x: Pointer, into: Pointer) -> None:
+        halves = [x.load(0, 16), x.load(16, 16)]
+        # Compared as integers, a NaN is the largest, and so reaches the result.
+        low, high = (abs(half).bits_as(I32) for half in halves)
+        largest = reduce(low.max(high), Value.max).bits_as(F32)
+        inverse = (largest > 1e-30).select(127.0 / largest, 0.0)
+        rounded = [half.fma(inverse, _BIAS).bits_as(I32) - _BIAS_BITS for half in halves]
+        into.view(I8)[0], into.view(I8)[16] = (half.to(I8) for half in rounded)
+        into.view(F32)[_SCALE] = scale = largest * (1 / 127)
+        zero = 0 if self.is_signed(code.target) else self.format.zero
+        groups = rounded if self.format.group == 16 else [rounded[0] + rounded[1]]
+        sums = [reduce(group, Value.__add__) for group in groups]
+        for place, total in enumerate(sums, _START):
+            into[place] = _BIAS_BITS - total * zero
+        if self.format.has_minimum:
+            into.view(F32)[_EXTRA] = -scale * sums[0].convert("sitofp", F32)
+
+
+@dataclass(frozen=True)
+class IntegerProduct(_Typed):
+    """`x` is what `Quantize` wrote, and its row step is that of a tile."""
+
+    interleaved: bool
+
+    def __str__(self) -> str:
+        return f"matmul with {self.type} weights{', interleaved' * self.interleaved}"
+
+    def emit(self, code: Code) -> None:
+        product = code.arguments(Product)
+        emit_product(code, product, _Multiplier(code, product, self))
+
+
+def _as(vector: Value, element: Type) -> Value:
+    """The same bits, in lanes of another width."""
+    count = (vector.lanes or 1) * vector.element.width // element.width
+    return Value(vector.builder, vector.builder.bitcast(vector.raw, ir.VectorType(element, count)))
+
+
+def _instruction(name: str, element: Type, bits: int, *operands: Value) -> Value:
+    result = ir.VectorType(element, bits // element.width)
+    return call(operands[0].builder, name, result, [operand.raw for operand in operands])
+
+
+class _Multiplier:
+    def __init__(self, code: Code, product: Product, source: IntegerProduct) -> None:
+        self.code, self.product = code, product
+        self.format = INTERLEAVED[source.type] if source.interleaved else source.format
+        self.signed = source.is_signed(code.target)
+        self.together = INTERLEAVED_ROWS if source.interleaved else 1
+        self.tile = code.target.tile_rows, code.target.tile_vectors
+        self.chunk, self.granule = _CHUNK, self.format.block
+        self.steps = self.format.group // 4
+        # A group's rows in the panel: its words, scale, -bias * scale and minimum.
+        self.group_rows = self.steps + 2 + self.format.has_minimum
+        self.panel = code.matrix(_CHUNK // self.format.group * self.group_rows, code.target.tile_columns, I32)
+
+    def pack(self, weights: Pointer, top: Value, first: Value, count: Value) -> None:
+        code, own, product = self.code, self.format, self.product
+        block_step = own.block_bytes * self.together
+        for column in code.range(0, code.target.tile_columns, code.lanes):
+            numbers = [top + column + lane for lane in range(0, code.lanes, self.together)]
+            rows = [
+                weights + number.min(product.rows - self.together) * product.weights.row_step
+                for number in numbers
+            ]
+            for block in code.range(0, count // own.block):
+                offset = (first // own.block + block) * block_step
+                into = self.panel.offset(block * (own.block // own.group * self.group_rows), column)
+                for number, group in enumerate(own.read([row + offset for row in rows])):
+                    words = group.words
+                    if self.signed:
+                        words = [_as(_as(word, I8) + -own.zero, I32) for word in words]
+                    extras = [group.scale, group.scale * -_BIAS, group.minimum]
+                    for row, vector in enumerate([*words, *extras][: self.group_rows]):
+                        assert vector is not None
+                        into[number * self.group_rows + row, 0] = vector
+
+    def multiply(self, x: Pointer, token: Value, first: Value, count: Value) -> list[list[Value]]:
+        code, (height, vectors) = self.code, self.tile
+        groups = BLOCK // self.format.group
+        columns = range(0, vectors * code.lanes, code.lanes)
+        tile = (x + token // height * self.product.x.row_step).view(I32) + first // BLOCK * (height * _WORDS)
+        totals = [[Variable(code.vector(0.0)) for _ in columns] for _ in range(height)]
+        for block in code.range(0, count // BLOCK):
+            tokens = [tile + block * (height * _WORDS) + row * _WORDS for row in range(height)]
+            for group in range(groups):
+                panel = self.panel.offset((block * groups + group) * self.group_rows)
+                sums = [[own[_START + group].splat(code.lanes)] * vectors for own in tokens]
+                run = self._run_length()
+                for start in range(0, self.steps, run):
+                    steps = range(start, start + run)
+                    words = [[panel[step, column] for step in steps] for column in columns]
+                    for own, line in zip(tokens, sums, strict=True):
+                        factors = [own[group * self.steps + step].splat(code.lanes) for step in steps]
+                        line[:] = [self._dot(a, b, factors) for a, b in zip(line, words, strict=True)]
+                for vector, column in enumerate(columns):
+                    scale, offset = (panel[self.steps + i, column].bits_as(F32) for i in range(2))
+                    for own, line, kept in zip(tokens, sums, totals, strict=True):
+                        scaled = line[vector].bits_as(F32).fma(scale, offset)
+                        total = scaled.fma(own.view(F32)[_SCALE], kept[vector])
+                        if self.format.has_minimum:
+                            minimum = panel[self.steps + 2, column].bits_as(F32)
+                            total = minimum.fma(own.view(F32)[_EXTRA], total)
+                        kept[vector].set(total)
+        return [[total.get() for total in line] for line in totals]
+
+    def _run_length(self) -> int:
+        """How many steps can be summed in 16 bits before they are widened."""
+        if self.code.target.byte_dot != "vpmaddubsw" or self.signed:
+            return 1
+        return min(self.steps, 1 << 7 - self.format.bits, 4)
+
+    def _dot(self, total: Value, words: list[Value], factors: list[Value]) -> Value:
+        """In each lane, add the products of the bytes of `words` and `factors`."""
+        kind, bits = self.code.target.byte_dot, 32 * self.code.lanes
+        pairs = [(_as(a, I8), _as(b, I8)) for a, b in zip(words, factors, strict=True)]
+        if kind == "vpdpbusd":
+            # LLVM has changed this one's operands from words to bytes, and upgrades the old form.
+            return _instruction(f"llvm.x86.avx512.vpdpbusd.{bits}", I32, bits, total, words[0], factors[0])
+        if kind == "sdot":
+            return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, bits, total, *pairs[0])
+        if self.signed:
+            pairs = [(abs(a), _instruction("llvm.x86.avx2.psign.b", I8, bits, b, a)) for a, b in pairs]
+        first, *others = (_instruction("llvm.x86.avx2.pmadd.ub.sw", I16, bits, *pair) for pair in pairs)
+        return total + _instruction("llvm.x86.avx2.pmadd.wd", I32, bits, sum(others, first), first.like(1))
