@@ -25,7 +25,7 @@ def test_the_example_runs(page, tmp_path, monkeypatch):
     exec("\n".join(examples), {})
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("matmul_*.py")), ids=lambda path: path.name)
 def test_the_script_runs(path, tmp_path, monkeypatch):
     """Each checks its own result."""
     monkeypatch.chdir(tmp_path)

@@ -14,7 +14,11 @@ from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.checksum import Checksum
 from twinyoke.kernels.cpu.fused.kernel import Fused
-from twinyoke.kernels.cpu.target import TARGETS, host_target
+from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
+from twinyoke.kernels.cpu.weights.floating import FloatProduct
+from twinyoke.kernels.cpu.weights.formats import FORMATS, INTERLEAVED
+from twinyoke.kernels.cpu.weights.integer import IntegerProduct, Quantize
+from twinyoke.kernels.cpu.attention.masked import Masked, Survey
 
 CALL = """
     import sys, torch
@@ -53,11 +57,27 @@ def fused_source(function, dtype):
     return Fused(launch.operator)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-def test_every_kernel_compiles_for_every_target(target):
+def assert_compiles(source, target):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{'aarch64' if 'neon' in target.features else 'x86_64'}-unknown-linux-gnu"
+    machine_code = jit.compile_object(source, target, triple)
+    assert machine_code.startswith(b"\x7fELF")
+    # A conversion that the CPU lacks would become a call to a library that is not there.
+    assert b"__extend" not in machine_code and b"__trunc" not in machine_code
+
+
+@pytest.mark.parametrize("target", BYTE_TARGETS, ids=lambda target: target.name)
+def test_every_integer_kernel_compiles_for_every_target(target):
+    for kind in FORMATS:
+        assert_compiles(Quantize(kind), target)
+        assert_compiles(IntegerProduct(kind, False), target)
+    for kind in () if "neon" in target.features else INTERLEAVED:
+        assert_compiles(IntegerProduct(kind, True), target)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_kernel_compiles_for_every_target(target):
     bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
     for source in (
         Softmax(bf16, True),
@@ -74,11 +94,11 @@ def test_every_kernel_compiles_for_every_target(target):
         chase.Chase("float32", 2, 2),
         diamonds.Diamonds("float64", 2),
         Checksum(),
+        FloatProduct("float16"),
+        Survey(),
+        Masked(half, "bfloat16", True),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),
         fused_source(fusing.residual_norm, torch.float64),
     ):
-        machine_code = jit.compile_object(source, target, triple)
-        assert machine_code.startswith(b"\x7fELF")
-        # A conversion that the CPU lacks would become a call to a library that is not there.
-        assert b"__extend" not in machine_code and b"__trunc" not in machine_code
+        assert_compiles(source, target)

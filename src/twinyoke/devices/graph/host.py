@@ -112,12 +112,13 @@ class Host(Device):
             return [product(kernel, height, vectors * self.target.lanes, _stack(x))]
         target = self.byte_target
         assert target
-        tiles, size = -(-tokens // target.tile_rows), integer.tile_bytes(depth, target)
+        quantize = integer.Quantize(weights.type)
+        tiles, size = -(-tokens // target.tile_rows), quantize.tile_bytes(depth, target)
         quantized = Stack(workspace(outer * inner * tiles * size), inner * tiles * size, tiles * size, size)
         arguments = integer.Quantizing(_stack(x), quantized.address, inner, tokens, depth)
         kernel = jit.load(integer.IntegerProduct(weights.type, weights.buffer_type == REPACKED), target)
         return [
-            Job(jit.load(integer.Quantize(weights.type), target), outer * inner * tiles, arguments),
+            Job(jit.load(quantize, target), outer * inner * tiles, arguments),
             product(kernel, target.tile_rows, target.tile_columns, quantized),
         ]
 

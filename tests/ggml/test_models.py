@@ -1,0 +1,96 @@
+"""Whole models on each device, against ggml's CPU."""
+
+import functools
+
+import numpy as np
+import pytest
+import scipy.special
+from with_llama import EXAMPLE, smollm2
+
+from twinyoke.cli.inputs import bundled_text
+from twinyoke.ggml.model import Model
+from twinyoke.ggml.registration import open_runner
+from twinyoke.ggml.report import report
+from twinyoke.ggml.watching import error_of
+
+pytestmark = pytest.mark.llama
+LAYERS = 31
+"""llama.cpp counts the output as one."""
+
+
+def perplexity(kind, device=None, layers=None, count=256):
+    runner = device and open_runner(device)
+    with Model(smollm2(kind), runner, layers=layers) as model, model.context(count) as context:
+        tokens = model.encode(bundled_text()[5000:9000])[:count]
+        if runner:
+            runner.ran = set()
+        logits = context.feed(tokens[:-1], every=True)
+        assert not runner or runner.ran or layers == 0
+    return np.exp(-scipy.special.log_softmax(logits, 1)[np.arange(count - 1), tokens[1:]].mean())
+
+
+on_the_cpu = functools.cache(perplexity)
+
+
+@pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0", "q4_k_m"])
+def test_perplexity_on_the_host(kind):
+    assert perplexity(kind, "host:always") == pytest.approx(on_the_cpu(kind), rel=0.01)
+
+
+@pytest.mark.parametrize("layers", range(LAYERS + 1))
+@pytest.mark.parametrize(("device", "limit"), [("cpu", 0.01), ("tile", 0.02)])
+def test_perplexity_at_every_cut(device, limit, layers):
+    assert perplexity("q8_0", device, layers) == pytest.approx(on_the_cpu("q8_0"), rel=limit)
+
+
+@pytest.mark.parametrize(("device", "limit"), [(EXAMPLE, 0.01), ("tile:bfloat8_b", 0.02)])
+def test_perplexity_on_other_devices(device, limit):
+    assert perplexity("q8_0", device) == pytest.approx(on_the_cpu("q8_0"), rel=limit)
+
+
+def logits(path, runner, flash=None):
+    """Of a prompt that crosses a batch, and of decode steps."""
+    tokens = np.random.default_rng(0).integers(0, 256, 530).tolist()
+    with Model(path, runner) as model, model.context(len(tokens), flash=flash) as context:
+        return np.concatenate(
+            [context.feed(tokens[:-3], every=True), *(context.feed([own]) for own in tokens[-3:])]
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "qwen2"])
+@pytest.mark.parametrize(("device", "limit"), [("host:always", 0.005), ("cpu", 0.005), ("tile", 0.03)])
+def test_the_three_families_match_in_logits(tiny, family, device, limit):
+    assert error_of(logits(tiny(family), open_runner(device)), logits(tiny(family), None)) < limit
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "qwen2"])
+def test_the_tile_device_rejects_no_op_of_the_three_families(tiny, family):
+    with Model(tiny(family, "q8_0"), open_runner("tile")) as model:
+        result = report(model, 40)
+    assert not result.rejected and result.emulated
+    assert {"MUL_MAT", "ROPE", "SOFT_MAX", "SET_ROWS", "GET_ROWS"} <= {own.op for own in result.taken}
+    assert result.splits == 2  # llama.cpp looks the embeddings up on the CPU.
+
+
+@pytest.mark.parametrize("op", ["MUL_MAT", "ROPE", "SOFT_MAX", "SET_ROWS", "CONT", "ADD", "RMS_NORM", "GLU"])
+@pytest.mark.parametrize("side", ["only", "exclude"])
+def test_any_op_may_be_on_the_other_side_of_the_boundary(tiny, op, side):
+    result = logits(tiny(), open_runner("tile:float32", **{side: op}), flash=False)
+    assert error_of(result, logits(tiny(), None, flash=False)) < 0.005
+
+
+@pytest.mark.parametrize("device", ["cpu", "tile"])
+def test_weights_and_the_cache_stay_on_the_device(tiny, device):
+    with Model(tiny(), open_runner(device)) as model:
+        step = report(model, 1)
+    assert step.bytes_up < 4096
+    assert (step.downloads, step.bytes_down) == (1, 256 * 4)
+
+
+def test_the_host_takes_prefill_and_leaves_decode_with_a_reason():
+    with Model(smollm2("q8_0"), open_runner("host"), threads=2) as model:
+        prefill, decode = report(model, 512), report(model, 1)
+    assert {own.op: own.count for own in prefill.taken}["MUL_MAT"] > 100
+    assert "FLASH_ATTN_EXT" in {own.op for own in [*prefill.taken, *prefill.rejected]}
+    assert "no gain" in next(own.reason for own in decode.rejected if own.op == "MUL_MAT")
+    assert prefill.bytes_up == prefill.bytes_down == 0

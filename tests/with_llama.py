@@ -1,0 +1,60 @@
+"""The llama.cpp that `prepare_llama.py` has built in TWINYOKE_LLAMA."""
+
+import os
+import re
+import subprocess
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from twinyoke.ggml.library import build_library
+
+FOLDER = Path(os.environ.get("TWINYOKE_LLAMA", ""))
+EXAMPLE = str(Path(__file__).parents[1] / "examples/ggml_numpy_device.py")
+
+
+def smollm2(kind):
+    return FOLDER / f"models/smollm2-{kind}.gguf"
+
+
+def stock(program, *arguments, device=None, **variables):
+    """What starts one of llama.cpp's programs, for `subprocess`. With no device, it is left as it is."""
+    environment = {name: own for name, own in os.environ.items() if name != "GGML_BACKEND_PATH"}
+    if device:
+        environment |= {"GGML_BACKEND_PATH": str(build_library()), "TWINYOKE_GGML_DEVICE": str(device)}
+    command = [FOLDER / "native/bin" / program, *map(str, arguments)]
+    return {"args": command, "env": environment | variables, "text": True, "errors": "replace"}
+
+
+def call(program, *arguments, **options):
+    return subprocess.run(**stock(program, *arguments, **options), capture_output=True, check=False)
+
+
+def quantized(path, kind):
+    result = path.with_stem(f"{path.stem}-{kind}")
+    done = call("llama-quantize", path, result, kind)
+    assert done.returncode == 0, done.stderr
+    return result
+
+
+class Cases(NamedTuple):
+    passed: Counter
+    refused: int
+    failed: list[tuple[str, float]]
+    """Each with its normalized mean squared error, or infinity if it failed in another way."""
+
+
+def backend_ops(device, *arguments):
+    """llama.cpp's own test of a backend against its CPU."""
+    done = call("test-backend-ops", "-b", "twinyoke", *arguments, device=device)
+    assert "Traceback" not in done.stderr and "tests passed" in done.stdout, done.stderr[-3000:]
+    lines = re.sub(r"\x1b\[[\d;]*m", "", done.stdout).partition("tests passed")[0].splitlines()
+    passed = Counter(line.split("(")[0].strip() for line in lines if line.endswith("): OK"))
+    failed = []
+    for line in lines:
+        if line.endswith("FAIL"):
+            errors = [float(own) for own in re.findall(r"ERR = (\S+) >", line)]
+            is_rounding = errors and not re.search("mismatch|NaN|compare failed", line)
+            failed.append((line.strip(), max(errors) if is_rounding else float("inf")))
+    assert failed or done.returncode == 0
+    return Cases(passed, sum("not supported" in line for line in lines), failed)
