@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M
 GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LLAMA := $(CURDIR)/build/llama
 
-.PHONY: setup run test test-avx2 test-old-triton lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-old-triton llama test-llama lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -29,6 +30,13 @@ test-avx2: setup
 test-old-triton: setup
 	test -d build/old-triton || $(BIN)/python -m pip install --quiet --no-deps --target build/old-triton triton==3.6.0
 	PYTHONPATH=$(CURDIR)/build/old-triton $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
+
+# It needs cmake and a C++ compiler.
+llama: setup
+	$(BIN)/python tests/prepare_llama.py $(LLAMA)
+
+test-llama: llama
+	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(BIN)/python -m pytest -m llama tests/ggml
 
 # It installs nothing: PYTHON must already have a CUDA build of torch. See docs/gpu.md.
 gpu-check:

@@ -92,7 +92,7 @@ def test_a_truncated_gguf(cli, tiny, command, kept):
         ("--device tiel", "'tiel' is not host"),
         ("--device tile:fp4", "stores bfloat16"),
         ("--device missing.py", "does not exist"),
-        ("--only MATMUL", "such as MUL_MAT"),
+        ("--only MATMUL", "MUL_MAT"),
         ("--only VIEW", "computes nothing"),
         ("--only ADD --except MUL", "not both"),
         ("--layers 1", "host chooses op by op"),

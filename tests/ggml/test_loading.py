@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -108,9 +109,14 @@ def completion(path):
         return json.load(connection.getresponse()).get("content")
 
 
-def test_stock_llama_server_answers_through_the_library(tmp_path):
+@pytest.mark.parametrize(
+    ("device", "flags"), [("host:always", "-ot twinyoke=CPU"), ("cpu", "--device twinyoke")]
+)
+def test_stock_llama_server_answers_through_the_library(tmp_path, device, flags):
     path, deadline = tmp_path / "s.sock", time.monotonic() + 120
-    options = stock("llama-server", "-m", smollm2("q8_0"), "-c", 1024, "--host", path, device="host:always")
+    options = stock(
+        "llama-server", "-m", smollm2("q8_0"), "-c", 1024, "--host", path, *flags.split(), device=device
+    )
     with (tmp_path / "log").open("w") as log, subprocess.Popen(**options, stderr=log) as server:
         try:
             while not (text := completion(path)) and server.poll() is None and time.monotonic() < deadline:
@@ -118,10 +124,16 @@ def test_stock_llama_server_answers_through_the_library(tmp_path):
             assert text == " six, seven, eight,"
         finally:
             server.terminate()
-    assert "twinyoke: device host" in (tmp_path / "log").read_text(errors="replace")
+    assert f"twinyoke: device {device.partition(':')[0]}" in (tmp_path / "log").read_text(errors="replace")
 
 
 def test_a_stock_program_is_told_of_an_unknown_device(tiny):
     done = call("llama-bench", "-m", tiny(), "-p", 8, "-n", 0, "-r", 1, device="tiel")
     assert "twinyoke: the backend is not loaded: the device 'tiel' is not" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_example_in_the_manual_runs(tmp_path):
+    (tmp_path / "model.gguf").symlink_to(smollm2("q8_0"))
+    page = (Path(__file__).parents[2] / "docs/ggml.md").read_text(encoding="utf-8")
+    assert run_python(page.partition("```python\n")[2].partition("```")[0], cwd=tmp_path).stdout.strip()

@@ -18,10 +18,10 @@ LAYERS = 31
 """llama.cpp counts the output as one."""
 
 
-def perplexity(kind, device=None, layers=None, count=256):
+def perplexity(kind, count, device=None, layers=None):
     runner = device and open_runner(device)
     with Model(smollm2(kind), runner, layers=layers) as model, model.context(count) as context:
-        tokens = model.encode(bundled_text()[5000:9000])[:count]
+        tokens = model.encode(bundled_text()[5000:15000])[:count]
         if runner:
             runner.ran = set()
         logits = context.feed(tokens[:-1], every=True)
@@ -32,20 +32,26 @@ def perplexity(kind, device=None, layers=None, count=256):
 on_the_cpu = functools.cache(perplexity)
 
 
+def assert_coherent(kind, limit, device, layers=None):
+    """Rounding alone moves a token's loss by about 0.1 either way, so a tighter limit needs more tokens."""
+    count = round((0.32 / limit) ** 2)
+    assert perplexity(kind, count, device, layers) == pytest.approx(on_the_cpu(kind, count), rel=limit)
+
+
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0", "q4_k_m"])
 def test_perplexity_on_the_host(kind):
-    assert perplexity(kind, "host:always") == pytest.approx(on_the_cpu(kind), rel=0.01)
+    assert_coherent(kind, 0.01, "host:always")
 
 
 @pytest.mark.parametrize("layers", range(LAYERS + 1))
 @pytest.mark.parametrize(("device", "limit"), [("cpu", 0.01), ("tile", 0.02)])
 def test_perplexity_at_every_cut(device, limit, layers):
-    assert perplexity("q8_0", device, layers) == pytest.approx(on_the_cpu("q8_0"), rel=limit)
+    assert_coherent("q8_0", limit, device, layers)
 
 
 @pytest.mark.parametrize(("device", "limit"), [(EXAMPLE, 0.01), ("tile:bfloat8_b", 0.02)])
 def test_perplexity_on_other_devices(device, limit):
-    assert perplexity("q8_0", device) == pytest.approx(on_the_cpu("q8_0"), rel=limit)
+    assert_coherent("q8_0", limit, device)
 
 
 def logits(path, runner, flash=None):
@@ -84,7 +90,7 @@ def test_weights_and_the_cache_stay_on_the_device(tiny, device):
     with Model(tiny(), open_runner(device)) as model:
         step = report(model, 1)
     assert step.bytes_up < 4096
-    assert (step.downloads, step.bytes_down) == (1, 256 * 4)
+    assert (step.downloads, step.bytes_down) == (2, (128 + 256) * 4)  # The last norm and the logits.
 
 
 def test_the_host_takes_prefill_and_leaves_decode_with_a_reason():

@@ -10,6 +10,7 @@ from twinyoke.fused.api import launch_of
 from twinyoke.kernels.cpu import chase, dense, diamonds, jit, panel, skinny
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
+from twinyoke.kernels.cpu.attention.masked import Masked, Survey
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.checksum import Checksum
@@ -18,7 +19,6 @@ from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
 from twinyoke.kernels.cpu.weights.floating import FloatProduct
 from twinyoke.kernels.cpu.weights.formats import FORMATS, INTERLEAVED
 from twinyoke.kernels.cpu.weights.integer import IntegerProduct, Quantize
-from twinyoke.kernels.cpu.attention.masked import Masked, Survey
 
 CALL = """
     import sys, torch

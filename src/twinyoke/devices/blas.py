@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cython_lapack
 
 Array: TypeAlias = NDArray[Any]
 
@@ -15,6 +14,8 @@ _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 
 @functools.cache
 def _routine(name: str, kind: str) -> Any:
+    from scipy.linalg import cython_lapack  # Here, because a llama.cpp program would carry it for nothing.
+
     full = _PREFIXES[kind] + ("lanhe" if name == "lansy" and kind.isupper() else name)
     capsule = cython_lapack.__pyx_capi__[full]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))

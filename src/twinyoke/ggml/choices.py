@@ -84,7 +84,7 @@ def _named(ggml: Ggml, names: Iterable[str] | str) -> frozenset[str]:
                 f"{name} computes nothing, so it cannot be chosen: it follows the op that reads it"
             )
         if name not in known and name not in groups:
-            near = difflib.get_close_matches(name, known, 1) or ["MUL_MAT"]
-            raise ValueError(f"ggml has no op {word!r}; names are such as {near[0]}")
+            near = ", ".join(difflib.get_close_matches(name, known, cutoff=0.4) or ["MUL_MAT"])
+            raise ValueError(f"ggml has no op {word!r}; names are such as {near}")
         chosen.update(groups.get(name, [name]))
     return frozenset(chosen)
