@@ -91,9 +91,8 @@ def table(name, path_of, rounds, repeats):
 
 
 if __name__ == "__main__":
-    print(
-        f"{llvm.get_host_cpu_name()} ({host_byte_target().name}), {THREADS} threads. All figures are measured."
-    )
+    cpu = f"{llvm.get_host_cpu_name()} ({host_byte_target().name})"
+    print(f"{cpu}, {THREADS} threads. All figures are measured.")
     if "smollm2" in sys.argv or len(sys.argv) == 1:
         table("SmolLM2-135M", smollm2, 5, 3)
     if "tinyllama" in sys.argv or len(sys.argv) == 1:

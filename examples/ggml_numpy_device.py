@@ -35,7 +35,7 @@ class NumPyDevice(Device):
             return "its gate and its values are halves of one tensor"
         # ggml can repeat an extent of 2 to match one of 6. NumPy repeats only extents of 1.
         axes = 2 if op.name == "MUL_MAT" else 4
-        for tensor in op.inputs:
+        for tensor in filter(None, op.inputs):
             if any(
                 own not in (1, full) for own, full in zip(tensor.shape, op.output.shape[:axes], strict=False)
             ):

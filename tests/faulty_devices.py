@@ -70,6 +70,20 @@ class SharesItsResults(OnTorch):
         )
 
 
+class NegatesWholeTiles(Tile):
+    def refuses(self, op):
+        return op.name == "MUL_MAT" and op.output.shape[2] % 32 > 0
+
+    def run(self, op, inputs):
+        result = super().run(op, inputs)
+        return self._tiled(-result.logical(), op.output) if op.name == "MUL_MAT" else result
+
+
+class DownloadsNothing(Tile):
+    def download(self, value, into):
+        into[...] = 1
+
+
 class Raises(Tile):
     def __init__(self, method, after=0):
         super().__init__()

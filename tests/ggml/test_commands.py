@@ -1,13 +1,16 @@
 """`twinyoke ggml`, and its bad input."""
 
 import json
+import signal
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import faulty_devices
 import pytest
-from with_llama import EXAMPLE, call, smollm2
+from support import run_python
+from with_llama import EXAMPLE, call, smollm2, stock
 
 from twinyoke.ggml import bindings
 from twinyoke.ggml.model import Model
@@ -146,3 +149,65 @@ def test_an_exception_in_a_device_stops_a_stock_program(tiny, tmp_path, method):
     done = call("llama-bench", "-m", tiny(), "-p", 8, "-n", 0, device=device_file(tmp_path, "Raises", method))
     assert done.returncode == 1 and "pp8" not in done.stdout
     assert "Traceback" in done.stderr and "the fan has stopped" in done.stderr
+
+
+@llama
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("    ops = ['mul_mat']", "lists 'mul_mat'"),
+        ("    ops = [", "SyntaxError"),
+        ("    import no_such_module", "at line 3: ModuleNotFoundError"),
+        ("    def run(self, op, inputs): pass", "run returned nothing (in RMS_NORM, making norm-0)"),
+        ("    def refuses(self, op): return op.name == 'SOFT_MAX' and op.inputs[2].shape", "AttributeError"),
+    ],
+)
+def test_mistakes_in_a_device_file(cli, tiny, body, cause):
+    Path("beside.py").write_text("from twinyoke.devices.graph.tile import Tile")
+    Path("mine.py").write_text(f"import beside\nclass Mine(beside.Tile):\n{body}\n")
+    status, out, err = cli(f"ggml report {tiny()} --device mine.py")
+    assert status == 1 and not out and cause in err.splitlines()[-1]
+
+
+@llama
+def test_ctrl_c_reaches_the_caller_and_skips_no_op():
+    program = f"""
+        import os, signal, threading, time, llama_cpp, twinyoke.ggml
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        twinyoke.ggml.register("host:always", only="FLASH_ATTN_EXT")
+        model = llama_cpp.Llama({str(smollm2("q8_0"))!r}, flash_attn=True, verbose=False)
+
+        def decode():
+            model.reset()
+            model.eval(range(200))
+
+        def logits():
+            return llama_cpp.llama_get_logits(model.ctx)[:100]
+
+        decode()
+        expected = logits()
+        for delay in (0.03, 0.05, 0.08):
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+            try:
+                decode()
+                time.sleep(5)
+            except KeyboardInterrupt:
+                print(logits() == expected)
+    """
+    done = run_python(program)
+    assert done.stdout.split() == ["True"] * 3 and "ignored" not in done.stderr
+
+
+@llama
+def test_ctrl_c_ends_a_stock_program(tiny):
+    options = stock("llama-bench", "-m", tiny(), "-r", 10**6, device="host:always")
+    with subprocess.Popen(
+        **options, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        try:
+            next(line for line in process.stderr if "twinyoke: device" in line)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == -signal.SIGINT
+        finally:
+            process.kill()

@@ -60,3 +60,13 @@ def test_a_fault_that_no_single_op_shows_is_bisected(tiny):
     result = located(tiny(), faulty_devices.SharesItsResults())
     assert result.finding.kind == "boundary" and "MUL_MAT" in result.bisection.ops
     assert result.bisection.error_before < result.logit_limit < result.bisection.error_after
+
+
+def test_a_device_that_takes_only_whole_tiles_is_checked_on_them(tiny):
+    assert located(tiny(), faulty_devices.NegatesWholeTiles()).finding.op == "MUL_MAT"
+    assert "MUL_MAT" in diff(tiny(), open_runner(faulty_devices.NegatesWholeTiles()), "a few").unchecked
+
+
+def test_a_round_trip_does_not_tell_which_way_is_wrong(tiny):
+    result = located(tiny(), faulty_devices.DownloadsNothing())
+    assert result.finding.kind == "transfer" and result.bisection is None

@@ -20,6 +20,7 @@ _VERDICTS = {
     "op": "A wrong op",
     "upload": "A wrong transfer, to the device",
     "download": "A wrong transfer, from the device",
+    "transfer": "A wrong transfer, to the device or back",
     "overwrite": "A write in place",
     "boundary": "A fault at the boundary",
 }
@@ -50,7 +51,8 @@ def print_report(report: Report) -> None:
     console.print(f"Taken: {_listed(report.taken)}.")
     if report.left_on_cpu:
         console.print(
-            f"Left on the CPU by llama.cpp, which keeps their operands there: {_listed(report.left_on_cpu)}."
+            f"Left on the CPU by llama.cpp: {_listed(report.left_on_cpu)}. It runs an op beside its weights "
+            "or its neighbours, and moves a weight only if the device takes its op for 512 tokens."
         )
     if report.rejected:
         rows = [
@@ -94,6 +96,8 @@ def print_diff(diff: Diff) -> None:
             f"{found.tensor} ({found.op}) takes the logits "
             f"from {found.error_before:.2g} to {found.error_after:.2g}."
         )
+    if diff.unchecked:
+        console.print(f"Never ran on the device, and so not checked: {', '.join(diff.unchecked)}.")
     if not diff.diverges:
         console.print(
             "No divergence." if diff.offloaded else "Nothing was offloaded: `twinyoke ggml report` says why."

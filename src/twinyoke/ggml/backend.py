@@ -15,6 +15,7 @@ from typing import Any
 from twinyoke.devices.graph.host import REPACKED
 
 from . import structs
+from .callbacks import address_of, guarded, hold_signals
 from .memory import BUFFER_TYPE, Memory
 from .nodes import VIEWS, nodes_of, read_tensor
 from .runners import Runner
@@ -32,6 +33,7 @@ class Backend:
     def __init__(self, runner: Runner, on_lost_result: Callable[[], None] = lambda: None) -> None:
         """`on_lost_result` is called when a download fails. ggml takes no status from one."""
         _alive.append(self)
+        hold_signals()
         self.runner, self.ggml, self._on_lost_result = runner, runner.ggml, on_lost_result
         self.error: BaseException | None = None
         """The last one raised in a callback."""
@@ -60,24 +62,19 @@ class Backend:
     ) -> int:
         """A failure that has no status of its own makes every later graph fail."""
 
-        def guarded(*values: Any) -> Any:
-            try:
-                return function(*values)
-            except BaseException as error:
-                self._report(error)
-                self._is_broken |= on_error != FAILED
-                return on_error if result else None
+        def failed(error: BaseException) -> Any:
+            self.report(error, lasting=on_error != FAILED)
+            return on_error if result else None
 
-        _alive.append(callback := ctypes.CFUNCTYPE(result, *arguments)(guarded))
-        return ctypes.cast(callback, pointer).value or 0
+        _alive.append(callback := ctypes.CFUNCTYPE(result, *arguments)(guarded(function, failed)))
+        return address_of(callback)
 
-    def _report(self, error: BaseException) -> None:
-        if not self._is_broken and not isinstance(error, KeyboardInterrupt):
+    def report(self, error: BaseException, *, lasting: bool = True) -> None:
+        if not self._is_broken:
             print(f"twinyoke: the device {self.description} failed:", file=sys.stderr)
             traceback.print_exception(error)
             sys.stderr.flush()
-        if not self._is_broken:
-            self.error = error
+            self.error, self._is_broken = error, lasting
 
     def _fill_registry(self) -> None:
         table = self._registry.iface
@@ -124,6 +121,7 @@ class Backend:
         stream = structs.ggml_backend(self._guid, self._stream_table, self.device)
         self._streams[ctypes.addressof(stream)] = stream
         self.runner.context_started()
+        hold_signals()
         return ctypes.addressof(stream)
 
     def _set_threads(self, stream: int, count: int) -> None:
@@ -141,6 +139,7 @@ class Backend:
     def _compute(self, stream: int, graph: int) -> int:
         if self._is_broken:
             return FAILED
+        hold_signals()
         with self._lock:
             for node in nodes_of(self.ggml, graph):
                 raw = ggml_tensor.from_address(node)
@@ -182,8 +181,7 @@ class Backend:
                     memory.get(read_tensor(self.ggml, tensor), destination, offset, size)
             except BaseException as error:
                 ctypes.memset(destination, _NAN_BYTE, size)
-                self._report(error)
-                self._is_broken = True
+                self.report(error)
                 self._on_lost_result()
 
         transfer = [pointer, pointer, pointer, c_size_t, c_size_t]

@@ -4,6 +4,8 @@ import difflib
 import inspect
 import re
 import runpy
+import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +47,13 @@ def _from_file(path: Path) -> Device:
     if not path.is_file():
         raise ValueError(f"the device file {path} does not exist")
     module = "twinyoke_device"
-    defined = [own for own in runpy.run_path(str(path), run_name=module).values() if inspect.isclass(own)]
+    sys.path.append(str(path.resolve().parent))  # For the modules beside it.
+    try:
+        defined = [own for own in runpy.run_path(str(path), run_name=module).values() if inspect.isclass(own)]
+    except Exception as error:
+        lines = [own.lineno for own in traceback.extract_tb(error.__traceback__) if own.filename == str(path)]
+        place = f", at line {lines[-1]}" if lines else ""
+        raise ValueError(f"the device file {path} fails{place}: {type(error).__name__}: {error}") from error
     found = [own for own in defined if issubclass(own, Device) and own.__module__ == module]
     if len(found) != 1:
         raise ValueError(f"{path} must define one subclass of twinyoke.ggml.Device, and defines {len(found)}")

@@ -1,16 +1,18 @@
 """Find where a device parts from ggml's CPU.
 
-Three runs: ggml's CPU alone, the device as it really runs, and the device with every op and transfer checked.
+Three runs: the device with every op and transfer checked, the device as it really runs, and ggml's CPU alone.
 Checking copies tensors, which can hide a fault at the boundary. So if the real run is wrong, the set of
 offloaded ops is bisected as well, with nothing watched.
 """
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from .choices import Selection
 from .model import BATCH, Model
 from .report import observe
 from .runners import Runner
-from .watching import Finding, WatchedDevice, WatchedHost, error_of
+from .watching import Finding, Log, WatchedDevice, WatchedHost, error_of
 
 PROMPT = (
     "The harbour lay still under a grey sky. At six the first boat came in, low in the water, and the crew "
@@ -29,7 +31,7 @@ PROMPT = (
 )
 LOGIT_LIMIT = 0.15
 """Quantized models differ from themselves by up to half of this when only the order of sums changes."""
-_DECODED = 2
+_DECODED, _TILE = 2, 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Diff:
     tokens: int
     offloaded: int
     checks: int
+    unchecked: list[str]
+    """Ops that the model and the device both have, and that never ran there."""
     logit_error: float
     logit_limit: float
     diverges: bool
@@ -58,17 +62,38 @@ class Diff:
     bisection: Bisection | None
 
 
-def _logits(model: Model, tokens: Sequence[int], flash: bool) -> Array:
-    """Of a prompt and a few decode steps, less each row's mean, which no sampler sees."""
+def _portions(tokens: Sequence[int]) -> list[Sequence[int]]:
+    """Whole tiles of tokens, a ragged rest, and decode steps: a device may take only some of these."""
+    prompt = len(tokens) - _DECODED
+    bounds = sorted({0, prompt - prompt % _TILE, *range(prompt, len(tokens) + 1)})
+    return [tokens[first:stop] for first, stop in itertools.pairwise(bounds)]
+
+
+def _logits(model: Model, tokens: Sequence[int], flash: bool | None) -> Array:
+    """Less each row's mean, which no sampler sees."""
     with model.context(len(tokens), flash=flash) as context:
-        parts = [
-            context.feed(tokens[:-_DECODED], every=True),
-            *(context.feed([own]) for own in tokens[-_DECODED:]),
-        ]
-    logits = np.concatenate(parts)
+        logits = np.concatenate([context.feed(part, every=True) for part in _portions(tokens)])
     with np.errstate(all="ignore"):
         centred: Array = logits - logits.mean(1, keepdims=True)
     return centred
+
+
+def _watch(load: Callable[[Runner], Model], runner: Runner, prompt: str) -> tuple[list[int], Log]:
+    ggml, device, selection = runner.ggml, runner.device, runner.selection
+    is_host = isinstance(device, Host)
+    watched = (
+        WatchedHost(ggml, cast(Host, device), selection)
+        if is_host
+        else WatchedDevice(ggml, device, selection)
+    )
+    with load(watched) as model:
+        tokens = model.encode(prompt)
+        if not _DECODED < len(tokens) <= BATCH:
+            raise ValueError(f"the prompt must have {_DECODED + 1} to {BATCH} tokens, and has {len(tokens)}")
+        _logits(model, tokens, None)
+        if isinstance(watched, WatchedDevice):
+            watched.memory.try_every_layout()
+    return tokens, watched.log
 
 
 def diff(
@@ -81,14 +106,21 @@ def diff(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Diff:
     load, device = functools.partial(Model, path, layers=layers, threads=threads), runner.device
+    with load(None):  # So that a damaged file is refused before any progress is shown.
+        progress("Checking every op and transfer")
+    tokens, log = _watch(load, runner, prompt)
+
+    progress("Running the device unwatched, and ggml's CPU")
     with load(runner) as model:
-        tokens = model.encode(prompt)
-        if not _DECODED < len(tokens) <= BATCH:
-            raise ValueError(f"the prompt must have {_DECODED + 1} to {BATCH} tokens, and has {len(tokens)}")
-        progress("Running the device and ggml's CPU")
-        seen = observe(model, tokens[:-_DECODED], every=True)[0]
+        portions = {len(part): part for part in _portions(tokens)}.values()
+        seen = [own for part in portions for own in observe(model, part, every=True, passes=1)[0]]
         flash = any(own.op.name == "FLASH_ATTN_EXT" for own in seen)
-        nodes = [(own.op.name, own.op.output.name) for own in seen if own.is_offloaded]
+        offloaded = {(own.op.name, own.op.output.name) for own in seen if own.is_offloaded}
+        nodes = [
+            node
+            for node in dict.fromkeys((own.op.name, own.op.output.name) for own in seen)
+            if node in offloaded
+        ]
         chosen_ops, runner.selection = runner.selection.ops, Selection(frozenset())
         with load(None) as plain:
             expected = _logits(plain, tokens, flash)
@@ -103,35 +135,24 @@ def diff(
             return error_of(_logits(model, tokens, flash), expected)
 
         error, bisection = error_with(None), None
-        if error > LOGIT_LIMIT and nodes:
+        # If it is wrong with no op offloaded, the weights or the cache do not survive the trip.
+        if error > LOGIT_LIMIT and nodes and error_with(frozenset()) <= LOGIT_LIMIT:
             progress(f"Bisecting {len(nodes)} offloaded ops")
             bisection = _bisect(nodes, error_with)
         runner.selection = Selection(chosen_ops)
 
-    progress("Checking every op and transfer")
-    arguments = runner.ggml, device, runner.selection
-    watched = (
-        WatchedHost(runner.ggml, device, runner.selection)
-        if isinstance(device, Host)
-        else WatchedDevice(*arguments)
-    )
-    with load(watched) as model:
-        _logits(model, tokens, flash)
-        if isinstance(watched, WatchedDevice):
-            watched.memory.try_every_layout()
-    log = watched.log
-    finding = log.fault or (_unwatched(bisection) if bisection else log.worst)
-    diverges = bool(log.fault) or error > LOGIT_LIMIT
+    offered = {own.op.name for own in seen} & set(device.ops) & chosen_ops
     return Diff(
         device.name,
         device.emulated,
         len(tokens),
         len(nodes),
         log.checked,
+        sorted(offered - {name for name, _ in nodes}),
         error,
         LOGIT_LIMIT,
-        diverges,
-        finding,
+        bool(log.fault) or error > LOGIT_LIMIT,
+        log.fault or (_unwatched(bisection, error) if error > LOGIT_LIMIT else log.worst),
         bisection,
     )
 
@@ -158,8 +179,12 @@ def _bisect(
     return Bisection(kinds, *nodes[count - 1], prefix(count - 1), prefix(count))
 
 
-def _unwatched(bisection: Bisection) -> Finding:
+def _unwatched(bisection: Bisection | None, error: float) -> Finding:
     """Rounding grows a little with each op. A fault comes all at once."""
+    if bisection is None:
+        return Finding(
+            "boundary", "the logits", None, error, LOGIT_LIMIT, "they are wrong with no op offloaded"
+        )
     place = bisection.tensor, bisection.op, bisection.error_after, LOGIT_LIMIT
     if bisection.error_after < 2 * bisection.error_before:
         return Finding(

@@ -1,6 +1,7 @@
 """Where `loader.c` enters Python, in a program such as llama-bench."""
 
 import os
+import signal
 import sys
 
 from .backend import Backend
@@ -11,6 +12,9 @@ from .runners import runner_for
 
 def start(library: bytes) -> int:
     """The backend's registry, or 0 to refuse. `library` is the file of the ggml that asks."""
+    # Importing `signal` has taken Ctrl-C from a program that had no handler of its own.
+    if not sys.orig_argv and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     device, only, exclude = (
         os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in ("DEVICE", "ONLY", "EXCEPT")
     )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ import psutil
 from .arrays import Array
 from .backend import Backend
 from .bindings import llama_cpp
+from .callbacks import guarded
 from .runners import Runner
 
 BATCH = 512
@@ -33,7 +35,7 @@ def _quiet_llama() -> tuple[Any, Any]:
         if level == _ERROR_LEVEL:
             _errors.append(" ".join(text.decode(errors="replace").split()))
 
-    callback = llama.llama_log_callback(keep)
+    callback = llama.llama_log_callback(guarded(keep, lambda _: None))
     llama.llama_log_set(callback, None)
     llama.llama_backend_init()
     return llama, callback
@@ -112,9 +114,7 @@ class Model(ExitStack):
     def check(self) -> None:
         """Raise what a callback could not."""
         if self.backend and (error := self.backend.error):
-            if isinstance(error, KeyboardInterrupt):
-                raise error
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            cause = " ".join(" ".join(traceback.format_exception_only(error)).split())
             raise DeviceFailed(f"the device {self.backend.description} failed: {cause}") from error
 
     def encode(self, text: str) -> list[int]:
@@ -153,8 +153,14 @@ class Model(ExitStack):
         params.flash_attn_type = -1 if flash is None else int(flash)
         if runner := self.runner:
             params.offload_kqv = "SET_ROWS" in runner.selection.ops and "SET_ROWS" in runner.device.ops
-        if on_node:
-            params.cb_eval = llama.ggml_backend_sched_eval_callback(lambda node, *_: bool(on_node(node)))
+        if on_node and (backend := self.backend):
+
+            def failed(error: BaseException) -> bool:
+                backend.report(error)
+                return False
+
+            show = guarded(lambda node, *_: bool(on_node(node)), failed)
+            params.cb_eval = llama.ggml_backend_sched_eval_callback(show)
         _errors.clear()
         handle = llama.llama_init_from_model(self.handle, params)
         try:

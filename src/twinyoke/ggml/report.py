@@ -57,8 +57,10 @@ class Seen(NamedTuple):
     is_offloaded: bool
 
 
-def observe(model: Model, tokens: Sequence[int], *, every: bool = False) -> tuple[list[Seen], Counter[str]]:
-    """The nodes of a pass, views included, and its transfers. An earlier pass has put the cache in place."""
+def observe(
+    model: Model, tokens: Sequence[int], *, every: bool = False, passes: int = 2
+) -> tuple[list[Seen], Counter[str]]:
+    """The nodes of the last pass, views included, and its transfers. The first puts the cache in place."""
     runner = model.runner
     assert runner
     nodes: list[tuple[int, Op, str | None]] = []
@@ -70,7 +72,7 @@ def observe(model: Model, tokens: Sequence[int], *, every: bool = False) -> tupl
     ran: set[int] = set()
     runner.ran = ran
     with model.context(len(tokens), on_node=see) as context:
-        for _ in range(2):
+        for _ in range(passes):
             context.clear()
             nodes.clear()
             ran.clear()

@@ -14,7 +14,7 @@ from . import arrays
 from .bindings import Ggml
 from .choices import Selection
 from .memory import Memory
-from .nodes import fingerprint, name_of, read_op, read_tensor
+from .nodes import MOVES, fingerprint, name_of, op_names, read_op, read_tensor
 from .race import Race, tokens_of
 from .structs import FOR_COMPUTE, IS_OUTPUT, ggml_backend_buffer, ggml_tensor
 from .workbench import run_on_cpu
@@ -116,6 +116,8 @@ class DeviceRunner(Runner):
 
     def __init__(self, ggml: Ggml, device: Device, selection: Selection) -> None:
         super().__init__(ggml, device, selection)
+        if unknown := sorted(set(device.ops) - op_names(ggml) - MOVES):
+            raise ValueError(f"the device {device.name} lists {unknown[0]!r}, which is no op's name in ggml")
         self.memory = Memory(ggml, device)
         self._announce = functools.cache(
             lambda *cause: log.warning("twinyoke: %s runs on the CPU: %s", *cause)
@@ -129,7 +131,9 @@ class DeviceRunner(Runner):
                 return f"ggml cannot decode {tensor.type}"
         if op.name == "SET_ROWS":
             op.options["window"] = arrays.window_of(op.output)
-        return self.device.refuses(op)
+        if (reason := self.device.refuses(op)) and not isinstance(reason, str):
+            return "the device gives no reason"
+        return reason or None
 
     def takes(self, node: int) -> bool:
         """ggml aborts if the device refuses to write to a cache that it holds. That goes by the mirror."""
@@ -154,7 +158,11 @@ class DeviceRunner(Runner):
             self._run_on_mirror(node, op, threads)
             self.memory.forget(op.output)
             return
-        self._run(node, op, threads)
+        try:
+            self._run(node, op, threads)
+        except Exception as error:
+            error.add_note(f"(in {op.name}, making {op.output.name})")
+            raise
         if self.ran is not None:
             self.ran.add(node)
         if ggml_tensor.from_address(node).flags & IS_OUTPUT:
@@ -168,7 +176,12 @@ class DeviceRunner(Runner):
 
     def _run(self, node: int, op: Op, threads: int) -> None:
         op = self._for_device(op)
-        self.memory.write(op.output, self.device.run(op, self._values(op)))
+        self.memory.write(op.output, self._result(op, self._values(op)))
+
+    def _result(self, op: Op, values: list[Any]) -> Any:
+        if (result := self.device.run(op, values)) is None:
+            raise TypeError("run returned nothing")
+        return result
 
     def _for_device(self, op: Op) -> Op:
         """SET_ROWS changes part of its destination, so the device gets the whole and a window."""

@@ -24,7 +24,7 @@ from .nodes import read_op
 from .runners import DeviceRunner, HostRunner
 from .workbench import run_on_cpu
 
-Kind: TypeAlias = Literal["rounding", "op", "upload", "download", "overwrite", "boundary"]
+Kind: TypeAlias = Literal["rounding", "op", "upload", "download", "transfer", "overwrite", "boundary"]
 
 _SUMS = ("MUL_MAT", "SOFT_MAX", "NORM", "RMS_NORM", "L2_NORM", "SUM_ROWS")
 _PRODUCT_ERROR, _OTHER_ERROR = 0.025, 0.002
@@ -123,12 +123,14 @@ class WatchedMemory(Memory):
         value = super()._upload(tensor, twin)
         if tensor.block == 1:
             self.lent[tensor.address] = tensor, twin, array.copy()
-        error, detail = error_of(self.plainly(tensor, value), array), "it comes back changed"
+        error, limit = error_of(self.plainly(tensor, value), array), max(self.log.slack, 2.0**-11)
+        finding = Finding("transfer", tensor.name, None, error, limit, "it comes back changed, in any layout")
         if not array.flags.c_contiguous and not error <= self.log.slack:
             plain = self.plainly(tensor, self.device.upload(array.copy(), tensor))
             if error_of(plain, array) <= self.log.slack:
                 detail = f"it is {_layout(array)} on the host, and arrives right only from a contiguous copy"
-        self.log.judge(Finding("upload", tensor.name, None, error, max(self.log.slack, 2.0**-11), detail))
+                finding = replace(finding, kind="upload", detail=detail)
+        self.log.judge(finding)
         return value
 
     def _download(self, tensor: Tensor, value: Any, into: Array) -> None:
@@ -187,7 +189,7 @@ class WatchedDevice(DeviceRunner):
         ]
         self._run_on_mirror(node, op, threads)
         expected = arrays.decoded(self.ggml, given.output, given.output.address).copy()
-        result = self.device.run(given, values)
+        result = self._result(given, values)
         actual = memory.plainly(given.output, result)
 
         for tensor, value, before in kept:

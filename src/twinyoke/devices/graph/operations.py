@@ -48,7 +48,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def _repeated(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """ggml broadcasts by repeating the whole, where one extent divides the other."""
-    counts = [1 if own == 1 else wanted // own for own, wanted in zip(x.shape, shape, strict=True)]
+    counts = [1 if own <= 1 else wanted // own for own, wanted in zip(x.shape, shape, strict=True)]
     return x.repeat(counts) if max(counts) > 1 else x
 
 

@@ -1,5 +1,6 @@
 """Tenstorrent's layout: zero-padded tiles of 32 x 32, each stored as four row-major faces of 16 x 16."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,9 +21,12 @@ class Tiled:
     @staticmethod
     def of(x: torch.Tensor, dtype: torch.dtype | None) -> "Tiled":
         """A dtype of None is bfloat8_b."""
-        padded = F.pad(x.to(dtype or torch.float32), (0, -x.shape[3] % SIDE, 0, -x.shape[2] % SIDE))
-        split = padded.unflatten(3, (-1, 2, FACE)).unflatten(2, (-1, 2, FACE))
-        faces = split.permute(0, 1, 2, 5, 3, 6, 4, 7).clone(memory_format=torch.contiguous_format)
+        rows, columns = x.shape[2:]
+        counts = -(-rows // SIDE), -(-columns // SIDE)
+        faces = torch.zeros(*x.shape[:2], *counts, 2, 2, FACE, FACE, dtype=dtype or torch.float32)
+        used = _used(faces, rows, columns)
+        padding = 0, math.prod(used.shape[5:]) - columns, 0, math.prod(used.shape[2:5]) - rows
+        used.copy_((F.pad(x, padding) if any(padding) else x).reshape(used.shape))
         if dtype:
             return Tiled(tuple(x.shape), faces)
         exponents = (faces.abs().amax(-1, keepdim=True).view(torch.int32) >> 23).to(torch.uint8)
@@ -34,15 +38,24 @@ class Tiled:
         return self.faces.nbytes + (0 if self.exponents is None else self.exponents.nbytes)
 
     def padded(self) -> torch.Tensor:
-        faces = self.faces
-        if self.exponents is not None:
-            faces = ((faces & 127) * _step(self.exponents)).copysign(127.5 - faces)
-        rows = faces.permute(0, 1, 2, 4, 6, 3, 5, 7).clone(memory_format=torch.contiguous_format)
-        return rows.flatten(5).flatten(2, 4)
+        return self._corner(SIDE * self.faces.shape[2], SIDE * self.faces.shape[3])
 
     def logical(self) -> torch.Tensor:
         """A row-major copy, without the padding."""
-        return self.padded()[:, :, : self.shape[2], : self.shape[3]].contiguous()
+        return self._corner(*self.shape[2:])
+
+    def _corner(self, rows: int, columns: int) -> torch.Tensor:
+        faces = self.faces
+        if self.exponents is not None:
+            faces = ((faces & 127) * _step(self.exponents)).copysign(127.5 - faces)
+        copy = _used(faces, rows, columns).clone(memory_format=torch.contiguous_format)
+        return copy.flatten(5).flatten(2, 4)[:, :, :rows, :columns].contiguous()
+
+
+def _used(faces: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """A view in row-major order. A thin tensor is nearly all padding, which this leaves out."""
+    ordered = faces.permute(0, 1, 2, 4, 6, 3, 5, 7)
+    return ordered[:, :, :, : -(-rows // FACE), :rows, :, : -(-columns // FACE), :columns]
 
 
 def _step(exponents: torch.Tensor) -> torch.Tensor:
