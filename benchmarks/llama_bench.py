@@ -3,7 +3,7 @@
     make llama && .venv/bin/python benchmarks/llama_bench.py [smollm2] [tinyllama]
 
 Each run is a process of its own, and the two sides take turns. The second model has TinyLlama's shape and
-random weights; making it takes 5 GB of disk, and timing it about an hour.
+random weights; making it takes 5 GB of disk, and timing it half an hour.
 """
 
 import json
@@ -11,6 +11,7 @@ import os
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +38,8 @@ WORK = [
 def tinyllama(kind):
     whole = FOLDER / "models/tinyllama.gguf"
     if not whole.exists():
-        write_random(whole.with_suffix(".part"), TINYLLAMA).rename(whole)
+        with ProcessPoolExecutor(1) as apart:  # A child inherits this process's peak of memory.
+            apart.submit(write_random, whole.with_suffix(".part"), TINYLLAMA).result().rename(whole)
     path = whole if kind == "f16" else whole.with_stem(f"tinyllama-{kind}")
     return path if path.exists() else quantized(whole, kind)
 

@@ -11,6 +11,8 @@ from twinyoke.ggml.library import build_library
 
 FOLDER = Path(os.environ.get("TWINYOKE_LLAMA", ""))
 EXAMPLE = str(Path(__file__).parents[1] / "examples/ggml_numpy_device.py")
+BFLOAT16_LIMIT = (4 * 2.0**-8) ** 2
+"""Four roundings, as a normalized mean squared error. llama.cpp's limits are mostly float32's."""
 
 
 def smollm2(kind):
@@ -40,8 +42,9 @@ def quantized(path, kind):
 class Cases(NamedTuple):
     passed: Counter
     refused: int
-    failed: list[tuple[str, float]]
-    """Each with its normalized mean squared error, or infinity if it failed in another way."""
+    widened: int
+    """Those that passed only the wider limit for bfloat16."""
+    failed: list[str]
 
 
 def backend_ops(device, *arguments):
@@ -49,12 +52,18 @@ def backend_ops(device, *arguments):
     done = call("test-backend-ops", "-b", "twinyoke", *arguments, device=device)
     assert "Traceback" not in done.stderr and "tests passed" in done.stdout, done.stderr[-3000:]
     lines = re.sub(r"\x1b\[[\d;]*m", "", done.stdout).partition("tests passed")[0].splitlines()
-    passed = Counter(line.split("(")[0].strip() for line in lines if line.endswith("): OK"))
-    failed = []
-    for line in lines:
-        if line.endswith("FAIL"):
-            errors = [float(own) for own in re.findall(r"ERR = (\S+) >", line)]
-            is_rounding = errors and not re.search("mismatch|NaN|compare failed", line)
-            failed.append((line.strip(), max(errors) if is_rounding else float("inf")))
-    assert failed or done.returncode == 0
-    return Cases(passed, sum("not supported" in line for line in lines), failed)
+    missed = [line for line in lines if line.endswith("FAIL")]
+    assert missed or done.returncode == 0
+    widened = [line for line in missed if device == "tile" and _is_rounding(line)]
+    passed = [line for line in lines if line.endswith("): OK")] + widened
+    return Cases(
+        Counter(re.search(r"  (\w+)\(", line)[1] for line in passed),
+        sum("not supported" in line for line in lines),
+        len(widened),
+        [line for line in missed if line not in widened],
+    )
+
+
+def _is_rounding(line):
+    errors = [float(own) for own in re.findall(r"ERR = (\S+) >", line)]
+    return errors and max(errors) <= BFLOAT16_LIMIT and not re.search("mismatch|NaN|compare failed", line)

@@ -16,7 +16,7 @@ def test_a_sound_device_shows_only_rounding(tiny, family, device):
     assert result.checks >= result.offloaded > 0
 
 
-@pytest.mark.parametrize(("kind", "device"), [("q4_k_m", "host"), ("q8_0", "tile")])
+@pytest.mark.parametrize(("kind", "device"), [("q4_k_m", "host:always"), ("q8_0", "tile")])
 def test_a_real_model_shows_only_rounding(kind, device):
     result = diff(smollm2(kind), open_runner(device))
     assert not result.diverges and result.offloaded

@@ -30,7 +30,7 @@ PROMPT = (
     "began to carry 42 boxes of fish up the steps. Nobody spoke until the last one was counted."
 )
 LOGIT_LIMIT = 0.15
-"""Quantized models differ from themselves by up to half of this when only the order of sums changes."""
+"""Rounding the activations another way moves those of SmolLM2 in Q4_K_M by a third of this."""
 _DECODED, _TILE = 2, 32
 
 

@@ -85,7 +85,7 @@ class Log:
 def _exact_product(ggml: Ggml, op: Op) -> Array | None:
     """Of quantized weights, whose bytes at their address are always right."""
     weights, x = op.input(0), op.input(1)
-    if weights.block == 1 or weights.buffer_type == REPACKED or weights.shape[:2] != (1, 1):
+    if weights.block == 1 or weights.shape[:2] != (1, 1):
         return None
     product: Array = (
         arrays.decoded(ggml, x, x.address) @ arrays.decoded(ggml, weights, weights.address)[0, 0].T
@@ -218,4 +218,23 @@ class WatchedHost(HostRunner):
         expected = result.copy()
         result[...] = np.nan
         super().compute(node, threads)
-        self.log.judge_op(op, result, expected, lambda: _exact_product(self.ggml, op))
+        actual, is_repacked = result.copy(), op.input(0).buffer_type == REPACKED
+        self.log.judge_op(
+            op,
+            actual,
+            expected,
+            lambda: self._finely(node, op, threads) if is_repacked else _exact_product(self.ggml, op),
+        )
+        result[...] = actual
+
+    def _finely(self, node: int, op: Op, threads: int) -> Array:
+        """Only ggml can read repacked weights. For K-quants it gives 256 activations one scale, which an
+        outlier ruins; so it is shown 32 of them at a time."""
+        x, result = (arrays.stored(own, own.address) for own in (op.input(1), op.output))
+        whole, total = x.copy(), np.zeros_like(result)
+        for part in range(8):
+            x[...] = whole * (np.arange(x.shape[3]) // 32 % 8 == part)
+            run_on_cpu(self.ggml, node, threads)
+            total += result
+        x[...] = whole
+        return total
