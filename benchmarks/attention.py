@@ -51,6 +51,21 @@ def against_sdpa(work, q, k, v, heads, flop, target):
     )
 
 
+def training(work, q, k, v, heads, target):
+    def gradients(function, *inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        out = function(*inputs)
+        return torch.autograd.grad(out, inputs, g[:, :, : out.shape[2]].to(out.dtype))
+
+    g, short = torch.randn_like(v), [x[:, :, :300] for x in (q, k, v)]
+    ours, exact = partial(attend, heads=heads), partial(attend_reference, heads=heads)
+    for found, expected in zip(gradients(ours, *short), gradients(exact, *short), strict=True):
+        check(found, expected, 1e-5)
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
+    times = in_turns([partial(gradients, own, q, k, v) for own in (sdpa, ours)], 7)
+    speed_row(f"{work}, forward and backward", "SDPA", *times, target)
+
+
 IN_A_NEW_PROCESS = f"""
 import re, sys, time, torch
 torch.set_num_threads({THREADS})
@@ -121,6 +136,8 @@ def main():
         host_target().bf16_dot and 2,
     )
     against_sdpa("`Full()`, one query", q[:, :, -1:], k, v, Full(), 0, None)
+    training("The mix", q, k, v, MIX, 8)
+    training("`Full()`", q, k, v, Full(), 1.2)
     scaling_and_first_calls(q, k, v)
 
 

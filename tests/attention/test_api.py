@@ -73,12 +73,11 @@ def test_the_portable_path_says_once_why_it_runs(caplog):
     q, k, v = qkv(5)
     with caplog.at_level(logging.WARNING, "twinyoke"):
         attend(q, k, v, Full())
+        attend(q.requires_grad_(), k, v, [Full(), Linear()]).sum().backward()
         assert "portable" not in caplog.text
         for _ in range(2):
             attend(q.double(), k.double(), v.double(), Full())
-        attend(q.requires_grad_(), k, v, Full())
     assert caplog.text.count("no kernels for torch.float64") == 1
-    assert "gradients are needed" in caplog.text
 
 
 def test_the_portable_path_needs_no_values_and_no_cpu_tensor():

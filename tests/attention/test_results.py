@@ -201,7 +201,7 @@ def test_softcap(dtype, queries):
     assert_near(out, attend_reference(q, k, v, heads, scale=1.0, softcap=2.0))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("causal", [True, False])
 def test_gradients(dtype, causal, monkeypatch):
     monkeypatch.setattr(portable, "QUERY_BLOCK", 16)

@@ -10,9 +10,12 @@ from twinyoke.fused.api import launch_of
 from twinyoke.kernels.cpu import chase, dense, diamonds, jit, panel, skinny
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.linear import Linear
+from twinyoke.kernels.cpu.attention.linear_backward import LinearBackward
 from twinyoke.kernels.cpu.attention.masked import Masked, Survey
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
+from twinyoke.kernels.cpu.attention.softmax_backward import SoftmaxBackward
+from twinyoke.kernels.cpu.attention.upstream import Dots
 from twinyoke.kernels.cpu.checksum import Checksum
 from twinyoke.kernels.cpu.fused.kernel import Fused
 from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
@@ -96,6 +99,10 @@ def test_every_kernel_compiles_for_every_target(target):
         Checksum(),
         FloatProduct("float16"),
         Survey(),
+        Dots(half),
+        SoftmaxBackward(bf16, True),
+        LinearBackward(half, 32, True, True),
+        LinearBackward(bf16, 16, False, False),
         Masked(half, "bfloat16", True),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),

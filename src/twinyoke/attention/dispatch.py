@@ -10,6 +10,7 @@ from twinyoke.kernels.gpu.attention import tiles
 
 from . import gradients, native, portable, sdpa
 from .features import feature_count
+from .gradients import is_for_cpu_kernels
 from .heads import Linear
 from .problem import Problem
 
@@ -29,21 +30,34 @@ def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def _is_for_cpu_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" and target.DEVICE_TYPE != "cpu"
+def _why_no_fused_gradients(problem: Problem) -> str | None:
+    if not _is_differentiated(problem):
+        return None
+    if _is_transformed():
+        return "the kernels' gradients do not serve torch.func or forward mode"
+    has_linear = any(isinstance(route.kind, Linear) for route in problem.routes)
+    if not problem.is_whole or (has_linear and problem.states is not None):
+        return "gradients must flow through a cache (for training, pass use_cache=False)"
+    return None
+
+
+def _has_cpu_target() -> bool:
+    return host_target() is not None
+
+
+# What torch.compiler.assume_constant_result does, less importing the compiler, which takes seconds.
+vars(_has_cpu_target)["_dynamo_marked_constant"] = True
 
 
 def _why_no_cpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
-    if _is_differentiated(problem):
-        return "gradients are needed (for inference, use torch.no_grad())"
     if q.dtype not in native.DTYPES:
         return f"there are no kernels for {q.dtype}"
     if max(q.shape[3], v.shape[3]) > native.MAX_DIM:
         return f"the kernels take head sizes up to {native.MAX_DIM}"
-    if host_target() is None:
+    if not _has_cpu_target():
         return "the kernels need a CPU with AVX2 or NEON"
-    return None
+    return _why_no_fused_gradients(problem)
 
 
 def _why_no_linear_kernel(kinds: list[Linear], q: Tensor, largest_dim: int) -> str | None:
@@ -66,17 +80,12 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     linear = [route.kind for route in problem.routes if isinstance(route.kind, Linear)]
     if linear and (reason := _why_no_linear_kernel(linear, q, dim)):
         return reason
-    if _is_differentiated(problem):
-        if _is_transformed():
-            return "the kernels' gradients do not serve torch.func or forward mode"
-        if not problem.is_whole or (linear and problem.states is not None):
-            return "gradients must flow through a cache (for training, pass use_cache=False)"
-    return None
+    return _why_no_fused_gradients(problem)
 
 
 def path_name(device: torch.device) -> str:
     """Of the kernels that serve ordinary calls there."""
-    if _is_for_cpu_kernels(device):
+    if is_for_cpu_kernels(device):
         return host.name if (host := host_target()) else "portable"
     return "portable" if target.why_no_kernels(device) else "triton"
 
@@ -85,19 +94,19 @@ def solve(problem: Problem) -> None:
     """A whole problem may get a new `out` in place of the one that it came with."""
     if problem.out.numel() == 0:
         return
-    on_cpu = _is_for_cpu_kernels(problem.q.device)
+    on_cpu = is_for_cpu_kernels(problem.q.device)
     reason = _why_no_cpu_kernels(problem) if on_cpu else _why_no_gpu_kernels(problem)
     if not on_cpu and not _is_transformed() and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
         sdpa.run(problem)
     elif reason:
         portable.announce(reason)
         portable.run(problem)
+    elif _is_differentiated(problem):
+        gradients.run(problem)
     elif on_cpu:
         host = host_target()
         assert host is not None
         native.run(problem, host)
-    elif _is_differentiated(problem):
-        gradients.run(problem)
     else:
         from .gpu import passes
 
@@ -106,7 +115,8 @@ def solve(problem: Problem) -> None:
 
 def trace(problem: Problem) -> None:
     """`solve` for torch.compile, where gradients are needed."""
-    if _is_for_cpu_kernels(problem.q.device) or problem.out.numel() == 0 or _why_no_gpu_kernels(problem):
+    why_not = _why_no_cpu_kernels if is_for_cpu_kernels(problem.q.device) else _why_no_gpu_kernels
+    if problem.out.numel() == 0 or why_not(problem):
         portable.run(problem)
     else:
         gradients.run(problem)

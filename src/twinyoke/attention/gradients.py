@@ -1,13 +1,20 @@
-"""The GPU kernels as operators that autograd and torch.compile can differentiate."""
+"""The kernels as operators that autograd and torch.compile can differentiate."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import portable
+from twinyoke.kernels.cpu.target import host_target
+from twinyoke.kernels.gpu import target
+
+from . import native, native_backward, portable
 from .encoding import SCHEMA, encode, problem_of
 from .problem import Problem, empty_output
+
+
+def is_for_cpu_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and target.DEVICE_TYPE != "cpu"
 
 
 def run(problem: Problem) -> None:
@@ -30,17 +37,24 @@ def differentiable_gradients(problem: Problem, g: Tensor) -> list[Tensor | None]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    problem = problem_of(*arguments)
+    if is_for_cpu_kernels(problem.q.device) and (host := host_target()):
+        native.run(problem, host, logs := problem.q.new_empty(problem.q.shape[:3], dtype=torch.float32))
+        return problem.out, logs
+
     from .gpu import passes
 
-    problem = problem_of(*arguments)
     return problem.out, passes.forward(problem, for_backward=True)
 
 
 def _backward(g: Tensor, out: Tensor, logs: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    from .gpu import passes
-
     problem = problem_of(*arguments)
     problem.out = out
+    if is_for_cpu_kernels(out.device) and (host := host_target()):
+        return native_backward.run(problem, logs, g, host)
+
+    from .gpu import passes
+
     return passes.backward(problem, logs, g)
 
 

@@ -34,25 +34,26 @@ DTYPES: dict[torch.dtype, DType] = {
 }
 MAX_DIM = 256
 
+_ABSENT = Strided(0, 0, 0, 0, 0, 0)
 _TASKS_PER_THREAD = 4
 """Enough that the last task to finish keeps the other threads waiting only briefly."""
 _MIN_TOKENS_PER_TASK = 256
 """Below this, merging the parts of a split head costs more than the split saves."""
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """An array that a kernel reads, with its address, which is slow to look up."""
 
     array: NDArray[Any]
     address: int
 
 
-def _table(rows: Any, dtype: type = np.int64) -> _Table:
+def table(rows: Any, dtype: type = np.int64) -> Table:
     array: NDArray[Any] = np.ascontiguousarray(rows, dtype)
-    return _Table(array, array.ctypes.data)
+    return Table(array, array.ctypes.data)
 
 
-def _strided(x: Tensor) -> Strided:
+def strided(x: Tensor) -> Strided:
     return Strided(x.data_ptr(), *x.stride(), x.shape[3])  # type: ignore[call-arg]
 
 
@@ -60,16 +61,16 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def run(problem: Problem, target: Target) -> None:
+def run(problem: Problem, target: Target, logs: Tensor | None = None) -> None:
+    """`logs`, if given, is filled for the backward pass."""
     prefer_huge_pages(problem.out.data_ptr(), problem.out.nbytes)
-    launch = _Launch(problem, target)
-    softmax_routes, linear_routes = _split(problem.routes)
+    launch = Launch(problem, target, logs)
+    softmax_routes, linear_routes = split(problem.routes)
     # Linear heads are the longest tasks, so they start first and softmax tasks fill in behind them.
     for kind, routes in linear_routes:
         launch.add_linear(kind, routes)
     if softmax_routes:
-        few = problem.q.shape[2] <= decode.MAX_QUERIES
-        (launch.add_decode if few else launch.add_softmax)(softmax_routes)
+        (launch.add_decode if launch.is_decode else launch.add_softmax)(softmax_routes)
     threads.run(launch.state_jobs, launch.threads)
     threads.run(launch.output_jobs, launch.threads)
     if problem.states is not None:
@@ -78,8 +79,8 @@ def run(problem: Problem, target: Target) -> None:
             problem.states[kind] = torch.from_numpy(last).unflatten(0, (problem.q.shape[0], -1))
 
 
-class _Launch:
-    def __init__(self, problem: Problem, target: Target) -> None:
+class Launch:
+    def __init__(self, problem: Problem, target: Target, logs: Tensor | None) -> None:
         self.problem, self.target = problem, target
         self.threads = torch.get_num_threads()
         self.state_jobs: list[Job] = []
@@ -92,9 +93,11 @@ class _Launch:
         self.sizes = Sizes(DTYPES[q.dtype], Sizes.padded(self.dim), Sizes.padded(self.value_dim))
         mask_address, mask_steps = (0, (0, 0)) if mask is None else (mask.data_ptr(), mask.stride())
         self.operands = Operands(
-            _strided(q), _strided(k), _strided(v), _strided(problem.out),
+            strided(q), strided(k), strided(v), strided(problem.out),
             mask_address, mask_steps[0], mask_steps[1], self.queries, self.keys,
+            _ABSENT if logs is None else strided(logs[..., None]),
         )  # fmt: skip
+        self.is_decode = self.queries <= decode.MAX_QUERIES and logs is None
         self.scoring = softmax.Scoring(
             float(problem.scale), float(problem.softcap or 0), 0 if problem.causal else 2 * MAX_TOKENS
         )
@@ -115,8 +118,8 @@ class _Launch:
         most = max(1, min(self.keys, widest) // _MIN_TOKENS_PER_TASK)
         shares = min(_ceil_div(_TASKS_PER_THREAD * self.threads, units), most)
         rows = largest_group * self.queries
-        partials = _table(np.empty((units * shares, rows, self.sizes.value_dim + 2), np.float32), np.float32)
-        finished = _table(np.zeros(units, np.int64))
+        partials = table(np.empty((units * shares, rows, self.sizes.value_dim + 2), np.float32), np.float32)
+        finished = table(np.zeros(units, np.int64))
         arguments = decode.Arguments(
             self.operands, self.scoring, bands.address, bounds.address,
             self.batch, shares, rows, partials.address, finished.address,
@@ -129,7 +132,7 @@ class _Launch:
         heads, bounds = _pairs_by_kv_head(routes)
         groups = len(bounds.array) - 1
         units, features = self.batch * groups, feature_count(kind, self.dim)
-        for_queries, for_keys, norm_weight = _projections(kind, self.dim, problem.scale)
+        for_queries, for_keys, norm_weight = projections(kind, self.dim, problem.scale)
 
         def empty_states(slots: int) -> NDArray[np.float32]:
             return np.empty((slots, units, self.value_dim + 2, features), np.float32)
@@ -175,7 +178,7 @@ class _Launch:
             result = _states(self.final_states[kind])
         causal = int(problem.causal)
         work = linear.Pass(causal, 1, prefix, self.queries, span, segments, given, merged, causal, result)
-        self.output_jobs.append(job(work, recurrent=problem.causal and self.queries <= decode.MAX_QUERIES))
+        self.output_jobs.append(job(work, recurrent=problem.causal and self.is_decode))
 
 
 def _states(slots: NDArray[np.float32]) -> Strided:
@@ -188,12 +191,12 @@ _remember = functools.lru_cache(maxsize=4096)
 
 
 @_remember
-def _split(routes: tuple[Route, ...]) -> tuple[tuple[Route, ...], list[tuple[Linear, tuple[Route, ...]]]]:
+def split(routes: tuple[Route, ...]) -> tuple[tuple[Route, ...], list[tuple[Linear, tuple[Route, ...]]]]:
     linear_routes = [(kind, own) for kind, own in by_kind(routes).items() if isinstance(kind, Linear)]
     return tuple(route for route in routes if not isinstance(route.kind, Linear)), linear_routes
 
 
-def _band(route: Route, causal: bool) -> softmax.Band:
+def band_of(route: Route, causal: bool) -> softmax.Band:
     assert not isinstance(route.kind, Linear)
     return softmax.Band(route.head, route.kv_head, *reach(route.kind, causal, 2 * MAX_TOKENS))
 
@@ -201,11 +204,11 @@ def _band(route: Route, causal: bool) -> softmax.Band:
 @_remember
 def _bands_widest_first(
     routes: tuple[Route, ...], causal: bool, target: Target
-) -> list[tuple[_Table, Target]]:
+) -> list[tuple[Table, Target]]:
     """Tables of bands, each with the register tile that suits it."""
-    bands = sorted((_band(route, causal) for route in routes), key=lambda band: -band.behind)
+    bands = sorted((band_of(route, causal) for route in routes), key=lambda band: -band.behind)
     runs = itertools.groupby(bands, key=lambda band: softmax.tiling_for(band, target))
-    return [(_table(list(own)), tiling) for tiling, own in runs]
+    return [(table(list(own)), tiling) for tiling, own in runs]
 
 
 def _groups(routes: Sequence[Route], most: int) -> tuple[list[Route], list[int]]:
@@ -219,20 +222,20 @@ def _groups(routes: Sequence[Route], most: int) -> tuple[list[Route], list[int]]
 
 
 @_remember
-def _bands_by_kv_head(routes: tuple[Route, ...], causal: bool) -> tuple[_Table, _Table, int, int]:
+def _bands_by_kv_head(routes: tuple[Route, ...], causal: bool) -> tuple[Table, Table, int, int]:
     ordered, bounds = _groups(routes, decode.MAX_HEADS)
-    bands = [_band(route, causal) for route in ordered]
-    return _table(bands), _table(bounds), int(max(np.diff(bounds))), max(band.behind + 1 for band in bands)
+    bands = [band_of(route, causal) for route in ordered]
+    return table(bands), table(bounds), int(max(np.diff(bounds))), max(band.behind + 1 for band in bands)
 
 
 @_remember
-def _pairs_by_kv_head(routes: tuple[Route, ...]) -> tuple[_Table, _Table]:
+def _pairs_by_kv_head(routes: tuple[Route, ...]) -> tuple[Table, Table]:
     ordered, bounds = _groups(routes, len(routes))
-    return _table([(route.head, route.kv_head) for route in ordered]), _table(bounds)
+    return table([(route.head, route.kv_head) for route in ordered]), table(bounds)
 
 
 @functools.lru_cache(maxsize=256)
-def _projections(kind: Linear, dim: int, scale: float) -> tuple[_Table, _Table, float]:
+def projections(kind: Linear, dim: int, scale: float) -> tuple[Table, Table, float]:
     """What gives log2 features: matrices for queries and keys, and the weight of a key's squared norm."""
     features = feature_count(kind, dim)
     padded = np.zeros((Sizes.padded(features), Sizes.padded(dim)))
@@ -240,7 +243,7 @@ def _projections(kind: Linear, dim: int, scale: float) -> tuple[_Table, _Table, 
         padded[:features, :dim] = directions(features, dim, kind.seed) * LOG2_E
     q_scale, k_scale = input_scales(scale)
     return (
-        _table(padded * q_scale, np.float32),
-        _table(padded.T * k_scale, np.float32),
+        table(padded * q_scale, np.float32),
+        table(padded.T * k_scale, np.float32),
         k_scale**2 / 2 * LOG2_E,
     )

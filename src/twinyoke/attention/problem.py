@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .heads import Linear, Route
@@ -38,9 +39,9 @@ class Problem:
         return [route[:2] for route in self.routes] == [(i, i * kv_heads // heads) for i in range(heads)]
 
 
-def empty_output(q: Tensor, v: Tensor) -> Tensor:
+def empty_output(q: Tensor, v: Tensor, heads: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """In q's order of heads and tokens, so that a model joins its heads without a copy."""
-    batch, heads, queries, _ = q.shape
+    batch, heads, queries = q.shape[0], heads or q.shape[1], q.shape[2]
     if q.stride(1) < q.stride(2):
-        return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
-    return q.new_empty(batch, heads, queries, v.shape[3])
+        return q.new_empty(batch, queries, heads, v.shape[3], dtype=dtype).transpose(1, 2)
+    return q.new_empty(batch, heads, queries, v.shape[3], dtype=dtype)

@@ -83,11 +83,14 @@ def multiply(
     shape: tuple[Index, int, Index],
     finish: Finish,
     each_tile: Callable[[], None] | None = None,
+    *,
+    unroll: bool = False,
 ) -> None:
     """Hand a @ b to `finish`, tile by tile. `shape` is (rows, columns, depth); columns are whole vectors.
 
     A row count that is known only at run time is rounded up to whole tiles: pad `a` and the result.
-    `each_tile` emits work to overlap with the arithmetic, such as prefetches.
+    `each_tile` emits work to overlap with the arithmetic, such as prefetches. `unroll` suits a long
+    depth that is known only at run time.
     """
     rows, columns, depth = shape
     height, width = code.target.tile_rows, code.target.tile_columns
@@ -97,9 +100,9 @@ def multiply(
             if each_tile:
                 each_tile()
             vectors = min(width, columns - left) // code.lanes
-            for row, sums in enumerate(
-                microkernel(code, a.offset(top), b.offset(0, left), count, vectors, depth)
-            ):
+            meanwhile = (lambda _: None) if unroll else None
+            tile = microkernel(code, a.offset(top), b.offset(0, left), count, vectors, depth, meanwhile)
+            for row, sums in enumerate(tile):
                 for vector, total in enumerate(sums):
                     finish(top + row, left + vector * code.lanes, total)
 

@@ -192,7 +192,7 @@ class _Chunked(_Emitter):
         self.query_features = code.matrix(self.features, self.chunk)
         self.scores = code.matrix(self.chunk, self.chunk)
         self.sums = code.matrix(self.sizes.value_dim, self.chunk)
-        self.totals = code.matrix(1, self.chunk)
+        self.maxima, self.totals = code.matrix(1, self.chunk), code.matrix(1, self.chunk)
 
     def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
         code, work = self.code, self.arguments.work
@@ -215,6 +215,7 @@ class _Chunked(_Emitter):
                 self.read_state()
                 with code.when(work.use_keys > 0):
                     self.attend_within(count.get())
+                sequence.write_logs(self.head(pair), token, count.get(), self.maxima, self.totals)
                 self.mover.write(out, token, count.get(), self.sums, self.totals)
         with code.when(work.use_keys > 0):
             self.absorb(count.get())
@@ -303,8 +304,8 @@ class _Chunked(_Emitter):
                 feature = self.feature(self.query_features[row, column] - maximum, self.queries, row, column)
                 self.query_features[row, column] = feature
                 total.set(feature.fma(self.normaliser.scalar(0, row), total))
-        for total, column in zip(totals, self.tile_columns, strict=True):
-            self.totals[0, column] = total
+        for total, maximum, column in zip(totals, maxima, self.tile_columns, strict=True):
+            self.maxima[0, column], self.totals[0, column] = maximum, total
 
     def read_state(self) -> None:
         def finish(row: Index, column: int, product: Value) -> None:

@@ -1,13 +1,15 @@
 """What the attention kernels share: their tensors, the key mask, and moving tiles in and out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..code import Code, Matrix, Word, round_up
+from ..elementary import log
 from ..rows import DType, Rows, Strided
 from ..values import I8, Index, Pointer, Value, Variable
-from ..vector import reciprocal_or_zero, store_rows, transpose
+from ..vector import LOG2_E, reciprocal_or_zero, store_rows, transpose
 
 FLOOR = -3e38
 """The maximum of no scores. It is finite, so that a masked score minus it is -inf and not NaN."""
@@ -24,6 +26,12 @@ class Operands(NamedTuple):
     mask_key_step: Word
     queries: Word
     keys: Word
+    logs: Strided
+    """float32 [batch, head, query], unless its address is 0: log2 of the sum of each query's weights."""
+
+
+def per_query(code: Code, tensor: Strided, batch: Value, head: Value) -> Pointer:
+    return Rows.of(code, tensor, "float32", 1, batch, head).start
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,19 @@ class Sequence:
 
     def out(self, head: Value) -> Rows:
         return Rows.of(self.code, self.operands.out, self.sizes.dtype, self.sizes.value_dim, self.batch, head)
+
+    def write_logs(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
+        """Of a tile, whose sums are totals * 2^maxima. A query that saw no key gets +inf: no weights."""
+        code = self.code
+        with code.when(self.operands.logs.address > 0):
+            for column in range(0, code.target.tile_columns, code.lanes):
+                total = totals[0, column]
+                maxima[0, column] = total.equals(0.0).select(
+                    math.inf, log(total).fma(LOG2_E, maxima[0, column])
+                )
+            logs = per_query(code, self.operands.logs, self.batch, head)
+            for query in code.range(0, count):
+                logs[first + query] = maxima.scalar(0, query)
 
     def is_real(self, key: Index) -> Value:
         operands = self.operands

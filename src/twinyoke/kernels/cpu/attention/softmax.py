@@ -55,6 +55,11 @@ class Scoring(NamedTuple):
             return tanh(dots * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
         return dots * (self.scale * LOG2_E)
 
+    def cap_slope(self, exponent: Value) -> Value:
+        """The derivative of the cap, from its result."""
+        ratio = exponent * (1.0 / (self.softcap * LOG2_E))
+        return 1.0 - ratio * ratio
+
 
 class Arguments(NamedTuple):
     operands: Operands
@@ -162,7 +167,9 @@ class _Emitter:
         for tile in code.range(0, tiles):
             done = tile * self.width
             sums, totals = self.sums.offset(tile * self.sizes.value_dim), self.totals.offset(tile)
-            self.mover.write(out, first + done, (count - done).min(self.width), sums, totals)
+            size = (count - done).min(self.width)
+            sequence.write_logs(band.head, first + done, size, self.maxima.offset(tile), totals)
+            self.mover.write(out, first + done, size, sums, totals)
 
     def start_tile(self, tile: Value, q: Rows, first: Value, count: Value) -> None:
         code = self.code
