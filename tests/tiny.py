@@ -4,7 +4,13 @@ import functools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from twinyoke.cli.inputs import bundled_text
 
@@ -76,3 +82,23 @@ def tiny_tokenizer():
     )
     tokenizer.train_from_iterator([text()], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+
+
+ENCODERS = ["bert", "distilbert", "electra", "roberta", "xlm-roberta", "vit"]
+
+
+def tiny_encoder(family="bert", **changes):
+    """A classifier. The ViT is made for 32 x 32 pixels, in patches of 4."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.15}
+    sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 96}
+    sizes |= (
+        {"image_size": 32, "patch_size": 4}
+        if family == "vit"
+        else {"vocab_size": VOCABULARY, "pad_token_id": 0}
+    )
+    config = AutoConfig.for_model(
+        family, id2label={0: "cat", 1: "sea lion, otary", 2: "dog"}, **sizes | changes
+    )
+    maker = AutoModelForImageClassification if family == "vit" else AutoModelForSequenceClassification
+    return maker.from_config(config, attn_implementation="eager").eval()

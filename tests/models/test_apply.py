@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import assert_near
 from tiny import CONFIGS, random_tokens, tiny_model
-from transformers import AttentionInterface, BertConfig, BertModel
+from transformers import AttentionInterface, OPTConfig, OPTModel
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
@@ -112,9 +112,9 @@ def test_a_compiled_model_refuses_packed_sequences():
 
 
 def test_unsupported_models():
-    bert = BertModel(BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9))
-    with pytest.raises(ValueError, match="'bert' are not supported; these are: gemma"):
-        apply(bert, Full())
+    other = OPTModel(OPTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9))
+    with pytest.raises(ValueError, match=r"'opt' are not supported; these are: .* gemma"):
+        apply(other, Full())
     with pytest.raises(ValueError, match="cross-attention"):
         apply(tiny_model("gpt2", add_cross_attention=True), Full())
     with pytest.raises(TypeError, match="Linear is not supported"):

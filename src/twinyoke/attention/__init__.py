@@ -2,5 +2,6 @@
 
 from .api import attend
 from .heads import Full, Linear, Window
+from .module import MixedAttention
 
-__all__ = ["Full", "Linear", "Window", "attend"]
+__all__ = ["Full", "Linear", "MixedAttention", "Window", "attend"]

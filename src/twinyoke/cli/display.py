@@ -59,35 +59,61 @@ def progress_bars() -> Iterator[Progress]:
         yield update
 
 
-def build_report(
-    model: PreTrainedModel, context: int, before: Figures, after: Figures | None
-) -> dict[str, Any]:
+def describe_run(model: PreTrainedModel, context: int) -> dict[str, Any]:
     import torch
 
     from twinyoke.attention.dispatch import path_name
-    from twinyoke.models.conversion import work_share
-    from twinyoke.models.integration import plan_of
-    from twinyoke.models.plan import head_to_json
 
-    plan = plan_of(model)
-    report = {
+    return {
         "context": context,
         "device": str(model.device),
         "dtype": str(model.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
         "kernels": path_name(model.device),
-        "before": dataclasses.asdict(before),
     }
-    if plan and after:
-        report |= {
+
+
+def describe_plan(model: PreTrainedModel, context: int) -> dict[str, Any]:
+    from twinyoke.models.conversion import work_share
+    from twinyoke.models.integration import plan_of
+    from twinyoke.models.plan import head_to_json
+
+    plan = plan_of(model)
+    assert plan
+    return {
+        "work_share": work_share(model, plan, context),
+        "conversion": plan.conversion and plan.conversion.model_dump(),
+        "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
+    }
+
+
+def build_report(
+    model: PreTrainedModel, context: int, before: Figures, after: Figures | None
+) -> dict[str, Any]:
+    report = describe_run(model, context) | {"before": dataclasses.asdict(before)}
+    if after:
+        report |= describe_plan(model, context) | {
             "after": dataclasses.asdict(after),
             "speedup": before.prefill_seconds / after.prefill_seconds,
             "loss_percent": 100 * (after.perplexity / before.perplexity - 1),
-            "work_share": work_share(model, plan, context),
-            "conversion": plan.conversion and plan.conversion.model_dump(),
-            "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
         }
     return report
+
+
+def plan_summary(report: dict[str, Any], measured: str) -> str:
+    """What stands above the table of figures."""
+    lines = []
+    if "plan" in report:
+        lines.append(_plan_map(report["plan"]))
+        lines.append(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
+        if report["conversion"] and report["work_share"] == 1:
+            lines.append(
+                f"No cheaper plan kept the budget{' and the pass keys' * ('keys_found' in report['before'])}."
+            )
+    place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
+    return "\n".join(
+        [*lines, f"\nMeasured {measured} ({report['dtype']}, {place}, {report['kernels']} kernels):"]
+    )
 
 
 def print_report(report: dict[str, Any], as_json: bool) -> None:
@@ -95,15 +121,7 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(report))
         return
     console = open_console()
-    if "plan" in report:
-        console.print(_plan_map(report["plan"]))
-        console.print(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
-        if report["conversion"] and report["work_share"] == 1:
-            console.print("No cheaper plan kept both the budget and the pass keys.")
-    place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
-    console.print(
-        f"\nMeasured at {report['context']} tokens ({report['dtype']}, {place}, {report['kernels']} kernels):"
-    )
+    console.print(plan_summary(report, f"at {report['context']} tokens"))
     console.print(_figures_table(report), soft_wrap=False)
     if conversion := report.get("conversion"):
         console.print(

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from . import classify
 from .display import build_report, print_report, progress_bars
 from .hardware import DeviceName, DTypeName, choose_hardware
 from .inputs import DEFAULT_CONTEXT, AsJson, ModelName, open_description, open_model, read_text
@@ -10,7 +11,7 @@ from .inputs import DEFAULT_CONTEXT, AsJson, ModelName, open_description, open_m
 
 def evaluate(
     name: ModelName,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="UTF-8 text to measure on.")],
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help="UTF-8 text to measure on.")] = None,
     context: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens in each stretch.", show_default="as converted")
     ] = None,
@@ -20,12 +21,19 @@ def evaluate(
             metavar="N", min=1, max=100_000, help="The most stretches to take, from all over the text."
         ),
     ] = 2,
+    images: classify.Images = None,
+    image_size: classify.ImageSize = None,
+    table: classify.Table = None,
+    examples: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="The most images or rows to take.", show_default="all"),
+    ] = None,
     device: DeviceName = None,
     dtype: DTypeName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure prefill time, cache size, perplexity and pass keys; if converted, beside the original."""
-    content = read_text(text)
+    """Measure a model's speed and quality; if it is converted, beside the original."""
+    content = text and read_text(text)
 
     from twinyoke.models.integration import plan_of
     from twinyoke.models.report import before_and_after
@@ -33,6 +41,13 @@ def evaluate(
 
     config, tokenizer = open_description(name)
     hardware = choose_hardware(device, dtype, config)
+    data = classify.Data(text, table, images, context, image_size)
+    if data.check(name, config):
+        report = classify.evaluate(name, config, tokenizer, data, examples, hardware)
+        classify.print_report({"model": name, "data": str(table or images)} | report, as_json)
+        return
+    if text is None:
+        raise typer.BadParameter("give the text to measure on with --text")
     if context is not None:
         check_context(config, context)
     model = open_model(name, *hardware)

@@ -40,10 +40,13 @@ def generate(
     import torch
     from transformers import TextStreamer
 
+    from twinyoke.models.families import family_of
     from twinyoke.models.integration import plan_of
     from twinyoke.models.quality import not_finite
 
     config, tokenizer = open_description(name)
+    if not family_of(config).causal:
+        raise ValueError(f"{name} is an encoder, which generates no text")
     hardware = choose_hardware(device, dtype, config)
     limit = config.max_position_embeddings
     tokens = _encode(tokenizer, text, chat, limit)

@@ -92,8 +92,8 @@ def bundled_text() -> str:
 
 
 def open_description(name: str) -> tuple[Any, Any]:
-    """A model's config and tokenizer: enough to refuse bad input before the weights are read."""
-    from transformers import AutoConfig, AutoTokenizer
+    """The config, and the tokenizer or image processor: enough to refuse bad input without the weights."""
+    from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
     from transformers.utils import logging
 
     from twinyoke.models.families import family_of
@@ -109,14 +109,19 @@ def open_description(name: str) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"cannot read the config of {name}: {' '.join(str(error).split())}") from None
-    family_of(config)
+    family = family_of(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
-    missing = f"{name} has no usable tokenizer; pass tokenizer= to twinyoke.models.save, or copy its files in"
+    what, loader = (
+        ("image processor", AutoImageProcessor) if family.takes == "images" else ("tokenizer", AutoTokenizer)
+    )
+    missing = f"{name} has no usable {what}; pass tokenizer= to twinyoke.models.save, or copy its files in"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
+    if family.takes == "images":
+        return config, tokenizer
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(missing)
     check_vocabulary(config, tokenizer)

@@ -1,6 +1,6 @@
 """Give Hugging Face models a kind of attention for each head, find a good plan, and store it."""
 
-from .conversion import convert
+from .api import convert
 from .integration import apply
 from .storage import load, save
 

@@ -1,6 +1,7 @@
 """Find the cheapest plan that keeps a model's quality. docs/convert.md describes the method."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,13 +17,13 @@ from twinyoke.planning.head_split import Heads, scores
 from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
-from .families import check_predicts_tokens, head_counts, layers_of
+from .families import family_of, head_counts, layers_of
 from .frontier import Frontier, frontier
-from .integration import Model, apply, confine, install, plan_restored
+from .integration import apply, confine, plan_restored
 from .plan import Conversion, Plan
 from .quality import Quality, evaluating, measure
 from .sensitivity import harm
-from .stretches import Stretch, check_context, check_vocabulary, cut, with_pass_keys
+from .stretches import Stretch, with_pass_keys
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with a stage's name, its steps done, and its steps in all."""
@@ -38,27 +39,28 @@ CLOSE_ENOUGH = 0.02
 """A saving, as a share of the original attention's cost, that is not worth another trial."""
 
 
-def convert(
-    model: Model, tokenizer: PreTrainedTokenizerBase, text: str, *, context: int, max_loss: float = 5.0
-) -> Model:
-    """Give `model` the cheapest per-head plan found that keeps its quality, in place, and return it.
-
-    On inputs of `context` tokens, perplexity rises by at most `max_loss` percent, and as many pass keys
-    are retrieved as before. Both are checked on a part of `text` that calibration did not use, so `text`
-    needs at least twice `context` tokens. No weight changes, and after an error the model is as it was.
-    """
-    check_predicts_tokens(model)
-    check_budget(max_loss)
-    context = check_context(model.config, context)
-    check_vocabulary(model.config, tokenizer)
-    calibration, check = cut(tokenizer, text, context, stretches_wanted(context))
-    install(model, find_plan(model, tokenizer, calibration, check, max_loss, lambda *_: None))
-    return model
-
-
-def check_budget(max_loss: float) -> None:
+def budget_for(config: Any, max_loss: float | None) -> float:
+    if max_loss is None:
+        return 5.0 if family_of(config).causal else 1.0
     if not 0 <= max_loss < math.inf:
         raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss}")
+    return max_loss
+
+
+def check_gradients(model: PreTrainedModel) -> None:
+    if torch.is_inference_mode_enabled() or any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError("convert needs gradients: load and convert the model outside torch.inference_mode()")
+
+
+def scoring_heads(progress: Progress, steps: int) -> Callable[[], None]:
+    """Starts the stage, and returns what advances it."""
+    done = itertools.count()
+
+    def advance() -> None:
+        progress("Scoring each head", next(done), steps)
+
+    advance()
+    return advance
 
 
 def stretches_wanted(context: int) -> list[int]:
@@ -73,7 +75,7 @@ def _widths(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: in
     def width(kind: Head) -> int:
         if isinstance(kind, Linear):
             return 2 * (kind.features or 64)
-        return kind.size + kind.sinks if isinstance(kind, Window) else context
+        return kind.size + kind.sinks if isinstance(kind, Window) else 2 * context
 
     pairs = zip(layers_of(model), kinds, strict=True)
     return [[width(confine(kind, layer.local_window)) for kind in own] for layer, own in pairs]
@@ -86,7 +88,7 @@ def head_costs(model: PreTrainedModel, options: Sequence[Head], context: int) ->
     widths = _widths(model, [options] * len(layers_of(model)), context)
 
     def costs(processor: Processor, dtype: DType, count: int) -> np.ndarray[Any, Any]:
-        shape = Heads(dim, context, True, dtype)
+        shape = Heads(dim, context, family_of(config).causal, dtype)
         return np.array(
             [[price(processor, shape.window(count, w)).seconds / count for w in own] for own in widths]
         )
@@ -106,9 +108,31 @@ def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
     """The plan's attention scores, as a share of the original's."""
 
     def total(kinds: Sequence[Sequence[Head]]) -> int:
-        return sum(scores(context, width) for own in _widths(model, kinds, context) for width in own)
+        causal = family_of(model.config).causal
+        return sum(scores(context, width, causal) for own in _widths(model, kinds, context) for width in own)
 
     return total(plan.layers) / total([[Full()] * len(layer) for layer in plan.layers])
+
+
+class Chain:
+    """Ever cheaper plans for a model. `harms` is [layers, heads, options]."""
+
+    def __init__(
+        self, model: PreTrainedModel, options: Sequence[Head], harms: torch.Tensor, context: int
+    ) -> None:
+        self._options, self._heads = options, harms.shape[1]
+        costs = head_costs(model, options, context).repeat(self._heads, 0)
+        # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
+        self.frontier = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
+
+    def kinds(self, number: int) -> tuple[tuple[Head, ...], ...]:
+        chosen, heads = [self._options[option] for option in self.frontier.choices(number)], self._heads
+        return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
+
+    def apply(self, model: PreTrainedModel, number: int) -> str:
+        """Returns the name of the stage that checks it."""
+        apply(model, self.kinds(number))
+        return f"Checking a plan with {self.frontier.cost[number]:.0%} of the cost"
 
 
 def find_plan(
@@ -119,9 +143,8 @@ def find_plan(
     max_loss: float,
     progress: Progress,
 ) -> Plan:
-    if torch.is_inference_mode_enabled() or any(weight.is_inference() for weight in model.parameters()):
-        raise ValueError("convert needs gradients: load and convert the model outside torch.inference_mode()")
-    context, layers, (heads, _) = len(check[0].tokens), len(layers_of(model)), head_counts(model.config)
+    check_gradients(model)
+    context = len(check[0].tokens)
     calibration = [with_pass_keys(tokenizer, stretch, 100 + i) for i, stretch in enumerate(calibration)]
     check = [with_pass_keys(tokenizer, stretch, 200 + i) for i, stretch in enumerate(check)]
     sizes = [SMALLEST_WINDOW << step for step in range((context // (2 * SMALLEST_WINDOW)).bit_length())]
@@ -138,30 +161,16 @@ def find_plan(
     with plan_restored(model), evaluating(model):
         apply(model, Full())
         original = measure_all("Measuring the original")
-        steps = iter(range(layers * len(calibration) + 1))
-
-        def advance() -> None:
-            progress("Scoring each head", next(steps), layers * len(calibration))
-
-        advance()
+        advance = scoring_heads(progress, len(layers_of(model)) * len(calibration))
         harms = torch.stack([harm(model, stretch, options, advance) for stretch in calibration]).mean(0)
-        costs = head_costs(model, options, context).repeat(heads, 0)
-        # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
-        chain = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
-
-        def kinds(number: int) -> tuple[tuple[Head, ...], ...]:
-            chosen = [options[option] for option in chain.choices(number)]
-            return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
+        chain = Chain(model, options, harms, context)
 
         def try_plan(number: int) -> Trial:
-            apply(model, kinds(number))
-            return _compare(
-                measure_all(f"Checking a plan with {chain.cost[number]:.0%} of the cost"), original
-            )
+            return _compare(measure_all(chain.apply(model, number)), original)
 
-        number, trial = search(chain, math.log1p(max_loss / 100), try_plan)
+        number, trial = search(chain.frontier, math.log1p(max_loss / 100), try_plan)
     loss = round(100 * math.expm1(trial.rise), 3)
-    return Plan(kinds(number), Conversion(context=context, max_loss=float(max_loss), checked_loss=loss))
+    return Plan(chain.kinds(number), Conversion(context=context, max_loss=float(max_loss), checked_loss=loss))
 
 
 @dataclass(frozen=True)
@@ -181,14 +190,16 @@ def _compare(quality: Quality, original: Quality) -> Trial:
     return Trial(float(rises.mean()), error, quality.keys_found >= original.keys_found)
 
 
-def search(chain: Frontier, budget: float, try_plan: Callable[[int], Trial]) -> tuple[int, Trial]:
+def search(
+    chain: Frontier, budget: float, try_plan: Callable[[int], Trial], aim: float | None = None
+) -> tuple[int, Trial]:
     """The cheapest plan tried that passed: it keeps the keys, and its rise plus one error is in budget.
 
     Measured loss is close to proportional to estimated harm, so each trial rescales the estimate to aim
-    the next. Plan 0 is the original, which needs no trial.
+    the next. The first aims at `aim`, or at the budget. Plan 0 is the original, which needs no trial.
     """
     passed, best, failed = 0, Trial(0.0, 0.0, True), len(chain.cost)
-    aim, trials = budget, 0
+    aim, trials = budget if aim is None else aim, 0
     while failed - passed > 1 and (trials < TRIALS or (passed == 0 and trials < 3 * TRIALS)):
         number = min(chain.last_within(aim), failed - 1)
         if number <= passed or (passed and chain.cost[passed] - chain.cost[number] < CLOSE_ENOUGH):

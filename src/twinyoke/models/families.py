@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -19,16 +19,24 @@ def _sliding_window(attention: Any) -> int | None:
 @dataclass(frozen=True)
 class Family:
     blocks: str = "layers"
-    """The list of decoder blocks, from the base model."""
+    """The list of blocks, from the base model."""
     attention: str = "self_attn"
     """The attention module, from a block."""
     local_window: Callable[[Any], int | None] = _sliding_window
     """How many tokens an attention module sees by design; None for all."""
     stand_in: type[nn.Module] | None = None
     """A subclass for attention modules that bypass transformers' AttentionInterface."""
+    causal: bool = True
+    """An encoder's first token is its class token."""
+    takes: Literal["text", "images"] = "text"
 
+
+_BERT = Family("encoder.layer", "attention.self", causal=False)
 
 FAMILIES = {
+    "bert": _BERT,
+    "distilbert": Family("transformer.layer", "attention", causal=False),
+    "electra": _BERT,
     "gemma": Family(),
     "gemma2": Family(),
     "gemma3_text": Family(),
@@ -43,6 +51,9 @@ FAMILIES = {
     "mistral": Family(local_window=lambda attention: attention.config.sliding_window),
     "qwen2": Family(),
     "qwen3": Family(),
+    "roberta": _BERT,
+    "vit": Family(attention="attention", causal=False, takes="images"),
+    "xlm-roberta": _BERT,
 }
 
 
@@ -60,9 +71,19 @@ def family_of(config: Any) -> Family:
         )
     if getattr(config, "add_cross_attention", False):
         raise ValueError("models with cross-attention are not supported")
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        raise ValueError("models with bidirectional attention are not supported")
-    return FAMILIES[config.model_type]
+    family = FAMILIES[config.model_type]
+    if not family.causal:
+        if getattr(config, "is_decoder", False):
+            raise ValueError(f"a {config.model_type} model that is set up as a decoder is not supported")
+    elif getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        raise ValueError("decoders with bidirectional attention are not supported")
+    return family
+
+
+def token_limit(config: Any) -> int:
+    """RoBERTa numbers its positions from after the padding token's."""
+    skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
+    return int(config.max_position_embeddings - skipped)
 
 
 def layers_of(model: PreTrainedModel) -> list[Layer]:
@@ -72,13 +93,14 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
     attention = attrgetter(family.attention)
     return [
         Layer(b, attention(b), family.local_window(attention(b)))
-        for b in getattr(model.base_model, family.blocks)
+        for b in attrgetter(family.blocks)(model.base_model)
     ]
 
 
 def check_predicts_tokens(model: PreTrainedModel) -> None:
+    """If it is a decoder."""
     layers_of(model)
-    if cast(Any, model).get_output_embeddings() is None:
+    if family_of(model.config).causal and cast(Any, model).get_output_embeddings() is None:
         raise ValueError(
             f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
         )

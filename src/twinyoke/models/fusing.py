@@ -69,6 +69,8 @@ def _note_op(op: str, reason: str) -> None:
 def _should_fuse(block: nn.Module, x: Tensor) -> bool:
     if torch.is_grad_enabled():
         fuses, why = False, "gradients may be needed"
+    elif block.training and getattr(block, "gradient_checkpointing", False):
+        fuses, why = False, "a checkpointed block must run the same way twice"
     elif current_trace() or torch._C._get_tracing_state():
         fuses, why = False, "the model is being traced already"
     elif reason := running.why_no_kernels(x.device):

@@ -23,11 +23,26 @@ from .families import family_of, head_counts, layers_of
 from .plan import Plan
 
 IMPLEMENTATION = "twinyoke"
+_DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 Attend: TypeAlias = Callable[
     [Tensor, Tensor, Tensor, Sequence[Head], bool, float, Tensor | None, float | None], Tensor
 ]
+
+
+def attend_layer(
+    q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head],
+    causal: bool, scale: float, mask: Tensor | None, softcap: float | None,
+) -> Tensor:  # fmt: skip
+    """In an encoder the class token stays global: every window has it as a sink, and it attends exactly."""
+    if causal or all(isinstance(kind, Full) for kind in heads):
+        return attend_checked(q, k, v, heads, causal, scale, mask, softcap)
+    heads = [Window(own.size, max(1, own.sinks)) if isinstance(own, Window) else own for own in heads]
+    out = attend_checked(q, k, v, heads, False, scale, mask, softcap)
+    out = out.clone() if out.requires_grad else out  # The backward pass needs it as it is.
+    out[:, :, :1] = attend_checked(q[:, :, :1], k, v, [Full()] * len(heads), False, scale, mask, softcap)
+    return out
 
 
 @dataclass
@@ -40,7 +55,8 @@ class LayerPlan:
     """This layer's heads as they run, after `confine`."""
     stock_class: type[nn.Module]
     stock_implementation: str
-    attend: Attend = attend_checked
+    causal: bool
+    attend: Attend = attend_layer
     """Serves calls without a cache. Calibration puts its probe here."""
 
 
@@ -64,15 +80,17 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
         stock_implementation = "eager"
     _set_implementation(model, IMPLEMENTATION)
     model.base_model.register_forward_pre_hook(_refuse_attention_weights, with_kwargs=True)
-    stand_in = family_of(model.config).stand_in
+    family = family_of(model.config)
+    if family.takes == "images":
+        model.base_model.register_forward_pre_hook(_take_any_resolution, with_kwargs=True)
     for index, (layer, kinds) in enumerate(zip(layers, plan.layers, strict=True)):
         module = layer.attention
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
         module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
-        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation)
+        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation, family.causal)
         fusing.install(layer.block)
-        if stand_in:
-            module.__class__ = stand_in
+        if family.stand_in:
+            module.__class__ = family.stand_in
 
 
 def remove(model: PreTrainedModel) -> None:
@@ -86,6 +104,7 @@ def remove(model: PreTrainedModel) -> None:
             module.__class__ = plan.stock_class
     if first := plans[0][1]:
         _unhook(model.base_model, _refuse_attention_weights)
+        _unhook(model.base_model, _take_any_resolution)
         _set_implementation(model, first.stock_implementation)
 
 
@@ -142,6 +161,13 @@ def _refuse_attention_weights(module: Any, args: tuple[Any, ...], kwargs: dict[s
         raise ValueError("output_attentions is not supported: attention weights are never formed")
 
 
+def _take_any_resolution(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    is_unset = len(args) < 3 and kwargs.get("interpolate_pos_encoding") is None
+    return args, {**kwargs, "interpolate_pos_encoding": True} if is_unset else kwargs
+
+
 def _pass_cache_on(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
@@ -167,9 +193,10 @@ def _key_mask(
         "packed sequences, custom mask functions and static caches are not supported"
     )
     tracing = torch.compiler.is_compiling() or is_capturing()
-    if kwargs.get("use_vmap") or not (allow_is_causal_skip or tracing):
+    is_plain = allow_is_causal_skip or kwargs.get("allow_is_bidirectional_skip")
+    if kwargs.get("use_vmap") or not (is_plain or tracing):
         raise ValueError(refusal)
-    if not allow_is_causal_skip:
+    if not is_plain:
         # While tracing, transformers must assume packing. There is none if each token sees the one before.
         rows = torch.arange(kwargs["batch_size"], device=kwargs["device"])[:, None]
         later = torch.arange(1, kwargs["q_length"], device=kwargs["device"])[None]
@@ -201,11 +228,14 @@ def _attention(
             "or build it with another attn_implementation"
         )
     if dropout:
+        setting = next((name for name in _DROPOUTS if getattr(module.config, name, 0)), _DROPOUTS[0])
         raise ValueError(
-            "attention dropout is not supported: call model.eval(), or set it to 0 in the config"
+            f"attention dropout is not supported: to train, load the model with {setting}=0.0; "
+            "otherwise call model.eval()"
         )
-    if kwargs.get("is_causal") is False:
-        raise ValueError("bidirectional attention is not supported")
+    plan: LayerPlan = module.twinyoke
+    if plan.causal and kwargs.get("is_causal") is False:
+        raise ValueError("a decoder with bidirectional attention is not supported")
     past = twinyoke_cache.get_seq_length() if twinyoke_cache else 0
     expected = (q.shape[0], past + q.shape[2])
     if attention_mask is not None and tuple(attention_mask.shape) != expected:
@@ -215,13 +245,19 @@ def _attention(
         )
     if q.dtype != v.dtype:  # Under autocast, rotary embeddings return float32.
         q, k = q.to(v.dtype), k.to(v.dtype)
-    check_tensors(q, k, v, None if attention_mask is None else attention_mask[:, past:], causal=True)
+    check_tensors(q, k, v, None if attention_mask is None else attention_mask[:, past:], plan.causal)
     if twinyoke_cache:
         out = twinyoke_cache.attend(q, k, v, attention_mask, float(scaling), softcap)
     else:
-        plan: LayerPlan = module.twinyoke
         out = plan.attend(
-            q, k, v, [route.kind for route in plan.routes], True, float(scaling), attention_mask, softcap
+            q,
+            k,
+            v,
+            [route.kind for route in plan.routes],
+            plan.causal,
+            float(scaling),
+            attention_mask,
+            softcap,
         )
     return out.transpose(1, 2), None
 

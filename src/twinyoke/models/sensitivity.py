@@ -7,29 +7,54 @@ whose gradient, unlike the likelihood's, does not vanish when the model is sure 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from twinyoke.attention.api import attend_checked
-from twinyoke.attention.heads import Full, Head
+from twinyoke.attention.heads import Head
 
 from .families import Layer, layers_of
-from .integration import confine
+from .integration import attend_layer, confine
 from .quality import final_hidden, predictions
 from .stretches import Stretch
 
+Loss: TypeAlias = Callable[[], tuple[Tensor, Tensor | None]]
+"""Runs the model. Returns the loss, or a tensor with the loss's gradient at it."""
+
 
 def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callable[[], None]) -> Tensor:
-    """[layers, heads, options], in nats for each token. `model` has Full() heads and frozen weights.
+    """Of a language model, in nats for each token."""
+    is_answer = torch.zeros_like(stretch.is_text)
+    for answer in stretch.answers:
+        is_answer[answer] = True
+
+    def loss() -> tuple[Tensor, Tensor | None]:
+        normed = final_hidden(model, stretch)
+        hidden = normed.detach().requires_grad_()
+        for logits, targets, place in predictions(model, hidden, stretch):
+            text, answers = (mask[place].to(logits.device) for mask in (stretch.is_text, is_answer))
+            part = F.cross_entropy(logits, targets, reduction="none")[text].sum()
+            if answers.any():
+                part = part - log_odds(logits[answers], targets[answers, None]).sum()
+            part.backward()
+        return normed, hidden.grad
+
+    return harm_to(loss, model, options, advance, each_token=True) / int(stretch.is_text.sum())
+
+
+def harm_to(
+    loss: Loss, model: Any, options: Sequence[Head], advance: Callable[[], None], *, each_token: bool
+) -> Tensor:
+    """[layers, heads, options]. `model` has Full() heads and frozen weights. Unless `each_token` has a loss
+    of its own, an example's terms are summed before they are squared.
 
     Only each block's input is kept. Blocks then run again from last to first, so memory holds the
     activations of one block. `advance` is called after each.
     """
     layers = layers_of(model)
-    calls, gradient = _forward(model, layers, stretch)
+    calls, gradient = _forward(loss, layers)
     results = []
     for layer in reversed(layers):
         args, kwargs = calls.pop()
@@ -41,8 +66,8 @@ def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callabl
                 output = _hidden_of(layer.block(hidden, *args[1:], **kwargs))
                 gradient, at_heads = torch.autograd.grad(output, (hidden, probe.out), gradient)
         finally:
-            layer.attention.twinyoke.attend = attend_checked
-        results.append(probe.harm(at_heads).cpu().double() / int(stretch.is_text.sum()))
+            layer.attention.twinyoke.attend = attend_layer
+        results.append(probe.harm(at_heads, each_token).cpu().double())
         advance()
     return torch.stack(results[::-1])
 
@@ -52,7 +77,7 @@ def _hidden_of(output: Any) -> Tensor:
     return hidden
 
 
-def _forward(model: Any, layers: list[Layer], stretch: Stretch) -> tuple[list[Any], Tensor]:
+def _forward(loss: Loss, layers: list[Layer]) -> tuple[list[Any], Tensor]:
     """Each block's arguments, and the gradient of the loss at the last block's output."""
     calls: list[Any] = []
     last: list[Tensor] = []
@@ -66,26 +91,16 @@ def _forward(model: Any, layers: list[Layer], stretch: Stretch) -> tuple[list[An
 
     hooks = [layer.block.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]
     hooks.append(layers[-1].block.register_forward_hook(start_graph))
-    is_answer = torch.zeros_like(stretch.is_text)
-    for answer in stretch.answers:
-        is_answer[answer] = True
     try:
         with torch.enable_grad():
-            normed = final_hidden(model, stretch)
-            hidden = normed.detach().requires_grad_()
-            for logits, targets, place in predictions(model, hidden, stretch):
-                text, answers = (mask[place].to(logits.device) for mask in (stretch.is_text, is_answer))
-                loss = F.cross_entropy(logits, targets, reduction="none")[text].sum()
-                if answers.any():
-                    loss = loss - _log_odds(logits[answers], targets[answers, None]).sum()
-                loss.backward()
-            return calls, torch.autograd.grad(normed, last[0], hidden.grad)[0]
+            end, gradient = loss()
+            return calls, torch.autograd.grad(end, last[0], gradient)[0]
     finally:
         for hook in hooks:
             hook.remove()
 
 
-def _log_odds(logits: Tensor, targets: Tensor) -> Tensor:
+def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -torch.inf).logsumexp(1)
 
 
@@ -100,20 +115,17 @@ class _Probe:
         causal: bool, scale: float, mask: Tensor | None, softcap: float | None,
     ) -> Tensor:  # fmt: skip
         self._stock, self._inputs, self._settings = heads[0], (q, k, v), (causal, scale, mask, softcap)
-        if heads[0] == Full() and not softcap:  # torch's fused backward pass is the fastest at hand.
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-            self.out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-        else:
-            self.out = attend_checked(q, k, v, heads, *self._settings)
+        self.out = attend_layer(q, k, v, heads, *self._settings)
         return self.out
 
     @torch.no_grad()
-    def harm(self, gradient: Tensor) -> Tensor:
+    def harm(self, gradient: Tensor, each_token: bool) -> Tensor:
         gradient, out = gradient.float(), self.out.float()
         result = gradient.new_zeros(out.shape[1], len(self._options))
         for number, option in enumerate(self._options):
             if option != self._stock:
                 q, k, v = self._inputs
-                change = attend_checked(q, k, v, [option] * out.shape[1], *self._settings) - out
-                result[:, number] = torch.linalg.vecdot(change, gradient).square().sum((0, 2)) / 2
+                change = attend_layer(q, k, v, [option] * out.shape[1], *self._settings) - out
+                terms = torch.linalg.vecdot(change, gradient)
+                result[:, number] = (terms if each_token else terms.sum(2, True)).square().sum((0, 2)) / 2
         return result

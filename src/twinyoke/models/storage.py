@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from twinyoke.files import temporary_sibling
 
-from .families import check_predicts_tokens, head_counts, layers_of
+from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .plan import PLAN_FILE, Identity, plan_text, read_plan
 
@@ -22,11 +23,11 @@ def save(
     model: PreTrainedModel,
     folder: str | os.PathLike[str],
     *,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: Any = None,
 ) -> None:
     """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
 
-    With a `tokenizer`, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
+    With its tokenizer or image processor, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
     """
     check_predicts_tokens(model)
     plan = plan_of(model)
@@ -70,7 +71,7 @@ def check_destination(folder: Path) -> Path:
 
 
 def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """The causal language model in `folder`, with its plan applied. `options` go to `from_pretrained`."""
+    """The model in `folder`, with its plan applied. `options` go to `from_pretrained`."""
     path = Path(folder) / PLAN_FILE
     if not path.is_file():
         cause = f"it has no {PLAN_FILE}" if Path(folder).is_dir() else "there is no such folder"
@@ -89,10 +90,22 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     return model
 
 
+def _class_of(name: str) -> Any:
+    """An encoder comes with the head that it was saved with."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type not in FAMILIES or FAMILIES[config.model_type].causal:
+        return AutoModelForCausalLM
+    saved = (config.architectures or ["AutoModel"])[0]
+    found = getattr(transformers, saved, None)
+    if saved != "AutoModel" and getattr(found, "config_class", None) is not type(config):
+        raise ValueError(f"{name} is a {saved}, which is not one of transformers' {config.model_type} models")
+    return found
+
+
 def load_stock(name: str, **options: Any) -> PreTrainedModel:
     """From safetensors only: pickles can run code."""
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _class_of(name).from_pretrained(
             name,
             **{"use_safetensors": True, **options},
             output_loading_info=True,
@@ -129,7 +142,7 @@ def _identity(model: PreTrainedModel) -> Identity:
     layers = layers_of(model)
     heads, kv_heads = head_counts(model.config)
     # Signs survive a change of dtype, and embeddings are left alone by quantisation.
-    sample = torch.as_tensor(model.get_input_embeddings().weight).detach()
+    sample = next(model.get_input_embeddings().parameters()).detach()
     signs = sample[:: max(1, len(sample) // 256)].cpu().signbit().numpy()
     return Identity(
         model_type=model.config.model_type,

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .families import token_limit
+
 _NAMES = (
     "red apple", "cold river", "old castle", "wild tiger", "small violin",
     "green garden", "fast rocket", "lost island", "blue window",
@@ -25,13 +27,11 @@ class Stretch:
     """Where each pass key is repeated, after the question for it."""
 
 
-def check_context(config: Any, context: int) -> int:
+def check_context(config: Any, context: Any) -> int:
     if not isinstance(context, Integral) or context < 2:
         raise ValueError(f"the context must be a whole number of at least 2 tokens, not {context!r}")
-    if context > config.max_position_embeddings:
-        raise ValueError(
-            f"a context of {context} tokens is past this model's limit of {config.max_position_embeddings}"
-        )
+    if int(context) > (limit := token_limit(config)):
+        raise ValueError(f"a context of {context} tokens is past this model's limit of {limit}")
     return int(context)
 
 
@@ -58,7 +58,7 @@ def _opening(tokenizer: Any) -> list[int]:
     return first if first == [tokenizer.bos_token_id] and first != _encode(tokenizer, "a")[:1] else []
 
 
-def cut(tokenizer: Any, text: str, context: int, wanted: list[int]) -> list[list[Stretch]]:
+def cut(tokenizer: Any, text: Any, context: int, wanted: list[int]) -> list[list[Stretch]]:
     """Disjoint sets of stretches from all over `text`: `wanted[i]` in set i, or fewer but at least one."""
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, not {type(text).__name__}")

@@ -1,0 +1,74 @@
+"""What a classifier is converted on: texts, pairs of texts, or images; and the batches made of them."""
+
+import os
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from .families import family_of, token_limit
+
+Example: TypeAlias = str | tuple[str, str] | os.PathLike[str] | Image.Image
+Batch: TypeAlias = dict[str, Tensor]
+_BATCH_TOKENS = 2048
+
+
+def open_image(source: Any) -> Image.Image:
+    """In RGB, and upright."""
+    if isinstance(source, Image.Image):
+        return source.convert("RGB")
+    try:
+        with Image.open(source) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except Exception as error:  # Pillow's decoders raise every class.
+        raise ValueError(f"the image {source} cannot be read: {error}") from None
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """Turns examples into a model's inputs."""
+
+    processor: Any
+    config: Any
+    limit: int | None = None
+    """Texts are cut to this many tokens; by default, the model's limit."""
+
+    @property
+    def takes_images(self) -> bool:
+        return family_of(self.config).takes == "images"
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        if self.takes_images:
+            return dict(self.processor([open_image(own) for own in examples], return_tensors="pt"))
+        if not all(isinstance(own, str) or (isinstance(own, tuple) and len(own) == 2) for own in examples):
+            raise TypeError("a text classifier's examples must be strings, or tuples of two")
+        limit = self.limit or token_limit(self.config)
+        options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": limit}
+        return dict(self.processor(list(examples), return_tensors="pt", split_special_tokens=True, **options))
+
+    def tokens(self, examples: Sequence[Example]) -> int:
+        """Of the longest. Every example is read, so a damaged one is found before the work starts."""
+        return max(self._tokens(self.batch([own])) for own in examples)
+
+    def _tokens(self, batch: Batch) -> int:
+        if not self.takes_images:
+            return batch["input_ids"].shape[1]
+        height, width = (side // int(self.config.patch_size) for side in batch["pixel_values"].shape[2:])
+        return 1 + height * width
+
+    def batches(self, examples: Sequence[Example], tokens: int) -> list[Sequence[Example]]:
+        size = max(1, _BATCH_TOKENS // tokens)
+        return [examples[first : first + size] for first in range(0, len(examples), size)]
+
+
+def deal(count: int, wanted: Sequence[int], least: int) -> Iterator[list[int]]:
+    """Disjoint sets of numbers below `count`, drawn at random: of the sizes `wanted`, or in proportion."""
+    if count < least:
+        raise ValueError(f"there are {count} examples, and at least {least} are needed")
+    numbers = random.Random(0).sample(range(count), min(count, sum(wanted)))
+    for index in range(len(wanted)):
+        first, stop = (len(numbers) * sum(wanted[:end]) // sum(wanted) for end in (index, index + 1))
+        yield numbers[first:stop]
