@@ -16,7 +16,15 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/models.md", "docs/linalg.md", "docs/svd.md", "docs/planning.md", "docs/fused.md"],
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/linalg.md",
+        "docs/svd.md",
+        "docs/planning.md",
+        "docs/fused.md",
+        "docs/training.md",
+    ],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
