@@ -20,7 +20,7 @@ def read(folder, content):
     [
         'sentence\tlabel\n"Good," he said\t1\nbad\t0\n',
         '\ufeffReviews\r\n\r\nLabel\t Text \t\r\n1.0\t"""Good,"" he said"\t\r\n\t\t\r\nNegative\tbad\t\r\n',
-        'idx;SENTENCE;label\n7;"""Good,"" he said";1,0\n8;bad;0',
+        'idx;SENTENCE;label\n7;"""Good,"" he said";1,0\n8;bad;0E+00',
         'text,label\n"""Good,"" he said",tench\nbad,0\n\n',
     ],
 )
@@ -45,6 +45,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path, texts, separator):
     ("content", "cause"),
     [
         ("good\t1\n", "no header"),
+        ("text,label\n,1\n", "line 2: a text is empty"),
         ("text\tlabel\n", "some rows"),
         ("text,label\nwell, then,1\n", "line 2: there are 3 fields"),
         ("text\tlabel\n\na\t-1\n", "line 3: the label '-1'"),

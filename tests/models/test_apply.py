@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from support import assert_near
-from tiny import CONFIGS, random_tokens, tiny_model
+from tiny import CONFIGS, ENCODERS, random_tokens, tiny_model
 from transformers import AttentionInterface, OPTConfig, OPTModel
 
 from twinyoke.attention import Full, Linear, Window
@@ -23,7 +23,7 @@ def _no_grad():
 
 
 def test_every_family_is_tested():
-    assert CONFIGS.keys() == FAMILIES.keys()
+    assert {*CONFIGS, *ENCODERS} == FAMILIES.keys()
 
 
 @every_family

@@ -110,9 +110,11 @@ def read_table(path: Path, config: Any) -> Labelled:
             raise ValueError(
                 f"{path}, line {line}: there are {len(row)} fields, and the header has {len(header)}"
             )
+        if not all(row[column] for column in columns):
+            raise ValueError(f"{path}, line {line}: a text is empty")
         examples.append(row[columns[0]] if len(columns) == 1 else (row[columns[0]], row[columns[1]]))
         if labelled is not None:
-            number = re.fullmatch(r"([0-9]{1,9})([.,]0+)?", cell := row[labelled])
+            number = re.fullmatch(r"([0-9]{1,9})([.,]0+)?([eE]\+?0+)?", cell := row[labelled])
             label = int(number[1]) if number else classes.get(_plain(cell) if cell[:1] != "-" else "")
             if label is None or label >= config.num_labels:
                 raise ValueError(
