@@ -45,3 +45,11 @@ def test_any_layout_crosses_both_ways_and_any_view_is_the_hosts(device, shape, o
     host[...] = 0
     device.download(value, plain := np.empty(view.shape, np.float32))
     assert np.array_equal(plain, into)
+
+
+def test_bfloat16_refuses_an_exponential_whose_overflow_rounding_would_hide():
+    x = torch.tensor(88.74)
+    assert x.exp().isinf() and x.bfloat16().exp().isfinite()
+    tensor = Tensor("", "f32", (1, 1, 1, 1), (4, 4, 4, 4), 1, 4, 0, "", None)
+    op = Op("EXP", (tensor,), tensor, {})
+    assert "overflow" in Tile().refuses(op) and Tile("float32").refuses(op) is None

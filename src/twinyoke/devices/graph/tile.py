@@ -28,6 +28,8 @@ class Tile(Device):
         self.name, self.storage, self.rounding = f"tile:{storage}", storage, ROUNDING[storage]
 
     def refuses(self, op: Op) -> str | None:
+        if op.name == "EXP" and self.storage != "float32":
+            return "rounding its input to bfloat16 changes it by up to 28%, and can hide an overflow"
         return operations.refusal(op)
 
     def _tiled(self, x: torch.Tensor, tensor: Tensor) -> Tiled:
