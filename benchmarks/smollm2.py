@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from twinyoke.attention import Full
 from twinyoke.models import apply, convert, load, save
 from twinyoke.models.cache import cache_bytes
-from twinyoke.models.conversion import work_share
+from twinyoke.models.costs import work_share
 from twinyoke.models.integration import plan_of
 from twinyoke.models.quality import Quality, measure
 from twinyoke.models.stretches import Stretch, cut, with_pass_keys

@@ -15,7 +15,7 @@ from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassificatio
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, convert
 from twinyoke.models.classifier_report import before_and_after
-from twinyoke.models.conversion import work_share
+from twinyoke.models.costs import work_share
 from twinyoke.models.examples import Feeder
 from twinyoke.models.integration import plan_of
 

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from twinyoke.attention import Full, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, conversion, convert, sensitivity
-from twinyoke.models.conversion import Trial, search, work_share
+from twinyoke.models.conversion import Trial, search
+from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
 from twinyoke.models.frontier import Frontier, frontier
 from twinyoke.models.integration import confine, plan_of
@@ -42,7 +43,7 @@ def test_harm_block_by_block_equals_one_plain_backward_pass(family):
     outputs, changes = [], []
     for layer in layers_of(model):
 
-        def attend(q, k, v, heads, causal, scale, mask, softcap, local=layer.local_window):
+        def attend(q, k, v, heads, causal, scale, mask, softcap, _, local=layer.local_window):
             stock, other = (
                 attend_reference(q, k, v, h, scale=scale, softcap=softcap)
                 for h in (heads, confine(option, local))

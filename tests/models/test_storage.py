@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, load, save
 from twinyoke.models.integration import plan_of
-from twinyoke.models.plan import Conversion, Plan, plan_text, read_plan
+from twinyoke.models.plan import Conversion, Plan, read_plan
 
+FORMAT_1 = Path(__file__).with_name("plan_format_1.json")
 PLAN = ((Window(5, sinks=2), Linear("elu"), Linear(features=8, seed=3), Full()), (Window(9),) * 4)
 
 
@@ -41,10 +42,15 @@ def test_loading_in_another_dtype(folder, dtype):
 
 
 def test_format_1_stays_readable():
-    path = Path(__file__).with_name("plan_format_1.json")
-    plan, identity = read_plan(path)
+    plan, _, weights = read_plan(FORMAT_1)
     assert plan == Plan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
-    assert plan_text(plan, identity) == path.read_text()
+    assert weights is None
+
+
+def test_a_folder_of_format_1_loads(folder):
+    content = json.loads((path := folder / "twinyoke.json").read_text())
+    path.write_text(json.dumps(json.loads(FORMAT_1.read_text()) | {"model": content["model"]}))
+    assert plan_of(load(folder)).layers == PLAN
 
 
 def test_the_fingerprint_of_format_1_never_changes(tmp_path):
@@ -52,10 +58,7 @@ def test_the_fingerprint_of_format_1_never_changes(tmp_path):
     weight = model.get_input_embeddings().weight
     weight.data = (torch.arange(weight.numel()) % 7 - 2.5).view_as(weight)
     save(model, tmp_path)
-    assert (
-        read_plan(tmp_path / "twinyoke.json")[1]
-        == read_plan(Path(__file__).with_name("plan_format_1.json"))[1]
-    )
+    assert read_plan(tmp_path / "twinyoke.json")[1] == read_plan(FORMAT_1)[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -71,8 +74,8 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: text[:100], "not valid JSON"),
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "not a JSON object"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*upgrade"),
-        (lambda text: text.replace('"format": 1,', ""), "format: Field required"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "format 3.*upgrade"),
+        (lambda text: text.replace('"format": 2,', ""), "format: Field required"),
         (lambda text: text.replace('"size": 5', '"size": -5'), "layer 0, head 0: Window's size"),
         (lambda text: text.replace('"size": 5', '"size": "5"'), "must be an integer"),
         (lambda text: text.replace('"sinks": 2', '"sink": 2'), "'sink'"),

@@ -2,6 +2,7 @@
 
 from .api import attend
 from .heads import Full, Linear, Window
+from .learned import FeatureMap
 from .module import MixedAttention
 
-__all__ = ["Full", "Linear", "MixedAttention", "Window", "attend"]
+__all__ = ["FeatureMap", "Full", "Linear", "MixedAttention", "Window", "attend"]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .dispatch import needs_gradients, solve, trace
 from .encoding import SCHEMA, encode, problem_of
-from .heads import Head, per_head, routes_of
+from .heads import Head, learned_features, per_head, routes_of
+from .learned import FeatureMap, attend_learned, check_feature_map
 from .problem import MAX_TOKENS, Problem, empty_output
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -24,6 +25,7 @@ def attend(
     causal: bool = True,
     scale: float | None = None,
     key_mask: Tensor | None = None,
+    feature_map: FeatureMap | None = None,
 ) -> Tensor:
     """Attention in which each head is `Full()`, `Window(...)` or `Linear(...)`.
 
@@ -35,6 +37,7 @@ def attend(
         causal: whether a query is kept from seeing later keys.
         scale: the factor on q . k, by default 1 / sqrt(dim).
         key_mask: boolean [batch, keys], True for real tokens. A query that sees no key gives zeros.
+        feature_map: the weights for windows with a tail and for "learned" linear heads.
 
     Returns:
         [batch, heads, queries, value_dim], in q's dtype.
@@ -51,7 +54,7 @@ def attend(
         scale = q.shape[3] ** -0.5
     elif not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
-    return attend_checked(q, k, v, kinds, bool(causal), float(scale), key_mask, None)
+    return attend_checked(q, k, v, kinds, bool(causal), float(scale), key_mask, None, feature_map)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool) -> None:
@@ -113,7 +116,12 @@ def attend_checked(
     scale: float,
     key_mask: Tensor | None,
     softcap: float | None,
+    feature_map: FeatureMap | None = None,
 ) -> Tensor:
+    if any(learned_features(kind) for kind in heads):
+        checked = check_feature_map(feature_map, heads, q, causal)
+        run = torch.compiler.disable(attend_learned) if torch.compiler.is_compiling() else attend_learned
+        return run(q, k, v, heads, causal, scale, key_mask, softcap, checked)
     if not needs_gradients(q, k, v):
         out: Tensor = torch.ops.twinyoke.attend(q, k, v, encode(heads), causal, scale, key_mask, softcap)
         return out

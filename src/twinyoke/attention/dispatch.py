@@ -72,6 +72,8 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
     if reason := target.why_no_kernels(q.device):
         return reason
+    if problem.logs is not None:
+        return "there are no GPU kernels for layers with learned features"
     if q.dtype not in tiles.DTYPES:
         return f"there are no kernels for {q.dtype}"
     dim = max(q.shape[3], v.shape[3])
@@ -91,12 +93,13 @@ def path_name(device: torch.device) -> str:
 
 
 def solve(problem: Problem) -> None:
-    """A whole problem may get a new `out` in place of the one that it came with."""
+    """A whole problem may get a new `out` and new `logs` in place of those that it came with."""
     if problem.out.numel() == 0:
         return
     on_cpu = is_for_cpu_kernels(problem.q.device)
     reason = _why_no_cpu_kernels(problem) if on_cpu else _why_no_gpu_kernels(problem)
-    if not on_cpu and not _is_transformed() and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
+    may_use_sdpa = not on_cpu and problem.logs is None and not _is_transformed()
+    if may_use_sdpa and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
         sdpa.run(problem)
     elif reason:
         portable.announce(reason)

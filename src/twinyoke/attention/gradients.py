@@ -1,5 +1,6 @@
 """The kernels as operators that autograd and torch.compile can differentiate."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from twinyoke.kernels.gpu import target
 
 from . import native, native_backward, portable
 from .encoding import SCHEMA, encode, problem_of
-from .problem import Problem, empty_output
+from .problem import Problem, empty_logs, empty_output
 
 
 def is_for_cpu_kernels(device: torch.device) -> bool:
@@ -18,10 +19,33 @@ def is_for_cpu_kernels(device: torch.device) -> bool:
 
 
 def run(problem: Problem) -> None:
-    """For a whole problem. It replaces the output."""
+    """For a whole problem. It replaces the output, and any logs."""
+    if problem.logs is not None:
+        problem.out, problem.logs = _WithLogs.apply(problem.q, problem.k, problem.v, problem)  # type: ignore[no-untyped-call]
+        return
     heads = encode([route.kind for route in problem.routes])
     settings = (problem.causal, problem.scale, problem.key_mask, problem.softcap)
     problem.out, _ = torch.ops.twinyoke.attend_for_backward(problem.q, problem.k, problem.v, heads, *settings)
+
+
+class _WithLogs(torch.autograd.Function):
+    """On the CPU, for a caller that uses the logs too."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+        ctx.settings = problem.routes, problem.causal, problem.scale, problem.key_mask, problem.softcap
+        ctx.host, out, logs = host_target(), empty_output(q, v), empty_logs(q)
+        native.run(dataclasses.replace(problem, q=q, k=k, v=v, out=out, states=None, logs=logs), ctx.host)
+        ctx.save_for_backward(q, k, v, out, logs)
+        return out, logs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, g: Tensor, at_logs: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, logs = ctx.saved_tensors
+        problem = Problem(q, k, v, out, *ctx.settings)
+        problem.logs = logs
+        return (*native_backward.run(problem, g, ctx.host, at_logs), None)
 
 
 def differentiable_gradients(problem: Problem, g: Tensor) -> list[Tensor | None]:
@@ -39,7 +63,8 @@ def differentiable_gradients(problem: Problem, g: Tensor) -> list[Tensor | None]
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = problem_of(*arguments)
     if is_for_cpu_kernels(problem.q.device) and (host := host_target()):
-        native.run(problem, host, logs := problem.q.new_empty(problem.q.shape[:3], dtype=torch.float32))
+        problem.logs = logs = empty_logs(problem.q)
+        native.run(problem, host)
         return problem.out, logs
 
     from .gpu import passes
@@ -51,7 +76,8 @@ def _backward(g: Tensor, out: Tensor, logs: Tensor, *arguments: Any) -> tuple[Te
     problem = problem_of(*arguments)
     problem.out = out
     if is_for_cpu_kernels(out.device) and (host := host_target()):
-        return native_backward.run(problem, logs, g, host)
+        problem.logs = logs
+        return native_backward.run(problem, g, host)
 
     from .gpu import passes
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 MAX_FEATURES = 1024
+MAX_LEARNED_FEATURES = 256
 
 
 def _require_integer(head: object, field: str, low: int, high: int | None = None) -> None:
@@ -29,14 +30,19 @@ class Window:
     """Softmax attention over nearby keys, and over the first `sinks` unmasked tokens.
 
     Query i sees key j where i - size < j <= i if causal, and where |i - j| <= size // 2 if not.
+
+    A causal window may have a `tail` of that many learned features. The other earlier keys then get the
+    weights phi(q_i) . phi(k_j), and share one denominator with the window's.
     """
 
     size: int
     sinks: int = 0
+    tail: int = 0
 
     def __post_init__(self) -> None:
         _require_integer(self, "size", 1)
         _require_integer(self, "sinks", 0)
+        _require_integer(self, "tail", 0, MAX_LEARNED_FEATURES)
 
 
 @dataclass(frozen=True)
@@ -45,17 +51,22 @@ class Linear:
 
     "favor" estimates softmax's weights with `features` positive orthogonal random features (by default
     as many as the head size), drawn from `seed`. "elu" is phi(x) = elu(x) + 1 on unscaled q and k.
+    "learned" takes its `features` from a `FeatureMap`.
     """
 
-    feature_map: Literal["favor", "elu"] = "favor"
+    feature_map: Literal["favor", "elu", "learned"] = "favor"
     features: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.feature_map not in ("favor", "elu"):
-            raise ValueError(f"Linear's feature_map must be 'favor' or 'elu', not {self.feature_map!r}")
+        if self.feature_map not in ("favor", "elu", "learned"):
+            raise ValueError(
+                f"Linear's feature_map must be 'favor', 'elu' or 'learned', not {self.feature_map!r}"
+            )
         _require_integer(self, "seed", 0, 2**32 - 1)
-        if self.features is not None:
+        if self.feature_map == "learned":
+            _require_integer(self, "features", 1, MAX_LEARNED_FEATURES)
+        elif self.features is not None:
             if self.feature_map == "elu":
                 raise ValueError(
                     "the 'elu' feature map has one feature for each dimension: leave features unset"
@@ -64,6 +75,12 @@ class Linear:
 
 
 Head: TypeAlias = Full | Window | Linear
+
+
+def learned_features(kind: Head) -> int:
+    if isinstance(kind, Linear) and kind.feature_map == "learned":
+        return kind.features or 0
+    return kind.tail if isinstance(kind, Window) else 0
 
 
 class Route(NamedTuple):

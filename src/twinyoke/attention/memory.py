@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from . import learned
 from .dispatch import needs_gradients, solve
-from .heads import Linear, Route, reach
-from .problem import MAX_TOKENS, Problem, empty_output
+from .heads import Linear, Route, Window, reach
+from .learned import FeatureMap
+from .problem import MAX_TOKENS, Problem, empty_logs, empty_output
 
 ROLLBACK = 32
 """Tokens kept beyond a window, so that speculative decoding can take as many back."""
@@ -27,7 +29,11 @@ class _Store:
 
     def __init__(self, routes: list[Route], behind: int, sinks: int, k: Tensor, v: Tensor) -> None:
         kv_heads = sorted({route.kv_head for route in routes})
-        self.routes = tuple(route._replace(kv_head=kv_heads.index(route.kv_head)) for route in routes)
+        routes = [route._replace(kv_head=kv_heads.index(route.kv_head)) for route in routes]
+        self.routes, self.learned_routes = (
+            tuple(map(learned.windowed, routes)),
+            learned.learned_routes(routes),
+        )
         consecutive = kv_heads[-1] - kv_heads[0] + 1 == len(kv_heads)
         self.kv_heads: slice | Tensor = slice(kv_heads[0], kv_heads[-1] + 1)
         if not consecutive:  # Made on the device, since an upload would wait for it.
@@ -90,15 +96,19 @@ class Memory:
 
     def __init__(self, routes: tuple[Route, ...]) -> None:
         self.routes = routes
-        self.linear_routes = tuple(route for route in routes if isinstance(route.kind, Linear))
+        self._windowed = tuple(map(learned.windowed, routes))
+        self._linear_routes = tuple(route for route in self._windowed if isinstance(route.kind, Linear))
+        self._has_learned = bool(learned.learned_routes(routes))
+        self.can_forget = not (self._linear_routes or self._has_learned)
         self.tokens = 0
         self._stores: list[_Store] = []
         self._states: dict[Linear, Tensor] = {}
         self._form: tuple[object, ...] = ()
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None = None,
+    ) -> Tensor:  # fmt: skip
         """Attend from new tokens to themselves and the past. The arguments hold only new tokens."""
         form = (*k.shape[:2], k.shape[3], v.shape[3], k.dtype, k.device)
         if self.tokens == 0:
@@ -111,34 +121,49 @@ class Memory:
         if self.tokens + k.shape[2] > MAX_TOKENS:
             raise ValueError(f"a cache takes at most {MAX_TOKENS} tokens")
 
-        out = empty_output(q, v)
+        out, logs = empty_output(q, v), empty_logs(q) if self._has_learned else None
         # With no past, the new tokens are all there is, and one launch serves every head.
-        if fresh := self.linear_routes if self.tokens else self.routes:
-            solve(problem := Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states))
-            out = problem.out
+        if fresh := self._linear_routes if self.tokens else self._windowed:
+            solve(problem := Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states, logs))
+            out, logs = problem.out, problem.logs
+        tails: list[Route] = []
+        leaving = []
         for store in self._stores:
             store.append(k, v, mask)
+            keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
             if self.tokens:
-                keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
-                solve(
-                    problem := Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap)
+                problem = Problem(
+                    q, keys, values, out, store.routes, True, scale, store.mask, softcap, logs=logs
                 )
-                out = problem.out
+                solve(problem)
+                out, logs = problem.out, problem.logs
+            if store.learned_routes:
+                tails += store.learned_routes
+                leaving.append(learned.leaving(store.learned_routes, keys, values, store.mask, k.shape[2]))
             store.trim()
+        if logs is not None:
+            assert feature_map
+            tokens = leaving[0]
+            if len(leaving) > 1:
+                tokens = learned.Leaving(*(torch.cat(parts, 1) for parts in zip(*leaving, strict=True)))
+            solved = learned.solve_tails(q, tails, tokens, feature_map, True, self._states)
+            out = learned.join(learned.Solved(out, logs), solved, tails)
         self.tokens += k.shape[2]
         return out
 
     def _new_stores(self, k: Tensor, v: Tensor) -> list[_Store]:
         needs: dict[int, tuple[int, int]] = {}
-        for _, kv_head, kind in self.routes:
+        for _, kv_head, kind in self._windowed:
             if not isinstance(kind, Linear):
                 behind, _, sinks = reach(kind, True, MAX_TOKENS)
+                if isinstance(kind, Window) and kind.tail:  # It reads the token that has just left.
+                    behind = min(behind + 1, MAX_TOKENS)
                 most_behind, most_sinks = needs.get(kv_head, (0, 0))
                 behind = max(behind, most_behind)
                 needs[kv_head] = (behind, max(sinks, most_sinks) if behind < MAX_TOKENS else 0)
         sharing: dict[tuple[int, int], list[Route]] = {}
         for route in self.routes:
-            if not isinstance(route.kind, Linear):
+            if route not in self._linear_routes:
                 sharing.setdefault(needs[route.kv_head], []).append(route)
         return [_Store(routes, *need, k, v) for need, routes in sharing.items()]
 
@@ -146,8 +171,8 @@ class Memory:
         """Take back the last `tokens` tokens."""
         tokens = min(tokens, self.tokens)
         if 0 < tokens < self.tokens:
-            if self.linear_routes:
-                raise ValueError("tokens cannot be taken back out of a Linear head's state")
+            if not self.can_forget:
+                raise ValueError("tokens cannot be taken back out of a Linear head's state, or a tail's")
             if any(s.has_gap and s.length - s.sinks - tokens < s.behind for s in self._stores):
                 raise ValueError(
                     f"cannot take back {tokens} tokens: Window heads keep only {ROLLBACK} beyond their window"

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from twinyoke.planning.report import check_count
 
 from .api import attend
-from .heads import Head, Linear, Window
+from .heads import Head, Linear, Window, learned_features
+from .learned import FeatureMap
 
 _STATE_FORMAT = 1
 
 
 class MixedAttention(nn.Module):
-    """The first heads are `Window(window, sinks)`, and the others `Linear(feature_map, features, seed)`.
+    """The first heads are `Window(window, sinks, tail)`, the others `Linear(feature_map, features, seed)`.
 
     Args:
         width: of the input and the output; `heads` divides it.
@@ -35,7 +36,8 @@ class MixedAttention(nn.Module):
         window_share: float | Literal["auto"] = 0.25,
         window: int = 128,
         sinks: int = 0,
-        feature_map: Literal["favor", "elu"] = "favor",
+        tail: int = 0,
+        feature_map: Literal["favor", "elu", "learned"] = "favor",
         features: int | None = None,
         seed: int = 0,
         causal: bool = True,
@@ -52,8 +54,14 @@ class MixedAttention(nn.Module):
             raise ValueError(
                 f"kv_heads must divide heads, and heads width: they are {kv_heads}, {heads} and {width}"
             )
-        self._window, self._linear = Window(window, sinks), Linear(feature_map, features, seed)
         self._heads, self._dim, self.causal = heads, width // heads, causal
+        if feature_map == "learned" and features is None:
+            features = tail or self._dim
+        self._window, self._linear = Window(window, sinks, tail), Linear(feature_map, features, seed)
+        learned = {learned_features(self._window), learned_features(self._linear)} - {0}
+        if len(learned) > 1:
+            raise ValueError(f"tails and learned heads need as many features, not {tail} and {features}")
+        self.feature_map = FeatureMap(heads, self._dim, learned.pop()) if learned else None
         if window_share == "auto":
             from twinyoke.planning import plan_attention
 
@@ -81,7 +89,7 @@ class MixedAttention(nn.Module):
             projection(x).unflatten(2, (-1, self._dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        out = attend(q, k, v, self.heads, causal=self.causal, key_mask=key_mask)
+        out = attend(q, k, v, self.heads, causal=self.causal, key_mask=key_mask, feature_map=self.feature_map)
         result: Tensor = self.out_proj(out.transpose(1, 2).flatten(2))
         return result
 

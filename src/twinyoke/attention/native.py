@@ -61,10 +61,9 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def run(problem: Problem, target: Target, logs: Tensor | None = None) -> None:
-    """`logs`, if given, is filled for the backward pass."""
+def run(problem: Problem, target: Target) -> None:
     prefer_huge_pages(problem.out.data_ptr(), problem.out.nbytes)
-    launch = Launch(problem, target, logs)
+    launch = Launch(problem, target)
     softmax_routes, linear_routes = split(problem.routes)
     # Linear heads are the longest tasks, so they start first and softmax tasks fill in behind them.
     for kind, routes in linear_routes:
@@ -80,7 +79,7 @@ def run(problem: Problem, target: Target, logs: Tensor | None = None) -> None:
 
 
 class Launch:
-    def __init__(self, problem: Problem, target: Target, logs: Tensor | None) -> None:
+    def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.target = problem, target
         self.threads = torch.get_num_threads()
         self.state_jobs: list[Job] = []
@@ -95,9 +94,9 @@ class Launch:
         self.operands = Operands(
             strided(q), strided(k), strided(v), strided(problem.out),
             mask_address, mask_steps[0], mask_steps[1], self.queries, self.keys,
-            _ABSENT if logs is None else strided(logs[..., None]),
+            _ABSENT if problem.logs is None else strided(problem.logs[..., None]),
         )  # fmt: skip
-        self.is_decode = self.queries <= decode.MAX_QUERIES and logs is None
+        self.is_decode = self.queries <= decode.MAX_QUERIES
         self.scoring = softmax.Scoring(
             float(problem.scale), float(problem.softcap or 0), 0 if problem.causal else 2 * MAX_TOKENS
         )
@@ -144,7 +143,7 @@ class Launch:
             return span, _ceil_div(tokens, span)
 
         def job(work: linear.Pass, recurrent: bool = False) -> Job:
-            source = linear.Linear(self.sizes, Sizes.padded(features), kind.feature_map == "favor", recurrent)
+            source = linear.Linear(self.sizes, Sizes.padded(features), kind.feature_map, recurrent)
             arguments = linear.Arguments(
                 self.operands, work, heads.address, bounds.address, groups,
                 for_queries.address, for_keys.address, norm_weight,

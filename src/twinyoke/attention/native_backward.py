@@ -11,25 +11,28 @@ from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.memory import prefer_huge_pages
 from twinyoke.kernels.cpu.target import Target
 from twinyoke.kernels.cpu.threads import Job
+from twinyoke.kernels.cpu.vector import LOG2_E
 
 from . import native
 from .features import feature_count
 from .heads import Linear
 from .native import Launch, band_of, projections, split, strided, table
-from .problem import Problem, empty_output
+from .problem import Problem, empty_logs, empty_output
 
 
-def run(problem: Problem, logs: Tensor, g: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients at q, k and v, from `g` at the output."""
+def run(
+    problem: Problem, g: Tensor, target: Target, at_logs: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients at q, k and v of a solved problem with logs, from `g` at its output."""
     q, k, v = given = problem.q, problem.k, problem.v
     softmax_routes, linear_routes = split(problem.routes)
     if linear_routes and q.dtype != torch.float32:
         # A linear head's output is near the values' mean, and its rounding would swamp what is left of g . v.
         q, k, v, g = (x.float() for x in (q, k, v, g))
-        problem = dataclasses.replace(problem, q=q, k=k, v=v, out=empty_output(q, v))
-        native.run(problem, target, logs := torch.empty_like(logs))
+        problem = dataclasses.replace(problem, q=q, k=k, v=v, out=empty_output(q, v), logs=empty_logs(q))
+        native.run(problem, target)
     batch, heads, queries, dim = q.shape
-    launch, dots = Launch(problem, target, logs), torch.empty_like(logs)
+    launch, dots = Launch(problem, target), empty_logs(q)
     # Each query head has gradients of its own, so that no two tasks write to one row.
     results = [empty_output(x, x, heads, torch.float32) for x in given]
     for result in results:
@@ -59,15 +62,15 @@ def run(problem: Problem, logs: Tensor, g: Tensor, target: Target) -> tuple[Tens
     tasks = batch * heads * -(-queries // upstream.ROWS_PER_TASK)
     first = upstream.DotsArguments(launch.operands, above, heads)
     threads.run([Job(jit.load(upstream.Dots(launch.sizes), target), tasks, first)], launch.threads)
+    if at_logs is not None:  # A log grows with each weight, by that weight's share.
+        dots.sub_(at_logs, alpha=LOG2_E)
     threads.run(jobs, launch.threads)
     dq, dk, dv = map(_summed, results, given)
     return dq, dk, dv
 
 
 def _scan(sizes: Sizes, kind: Linear, features: int, for_keys: bool) -> linear_backward.LinearBackward:
-    return linear_backward.LinearBackward(
-        sizes, Sizes.padded(features), kind.feature_map == "favor", for_keys
-    )
+    return linear_backward.LinearBackward(sizes, Sizes.padded(features), kind.feature_map, for_keys)
 
 
 def _summed(by_head: Tensor, x: Tensor) -> Tensor:

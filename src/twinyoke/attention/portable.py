@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,9 @@ QUERY_BLOCK = 256
 CHUNK = 1024
 
 log = logging.getLogger("twinyoke")
+
+_Result: TypeAlias = tuple[Tensor, Tensor]
+"""The output, and the logs."""
 
 
 @functools.cache
@@ -49,13 +52,15 @@ def run(problem: Problem) -> None:
             if problem.key_mask is not None:  # Padding may hold anything, NaN included.
                 k, v = (x.masked_fill(~problem.key_mask[:, None, :, None], 0) for x in (k, v))
             if isinstance(kind, Linear):
-                out = _linear(problem, kind, q, k, v, source)
+                out, logs = _linear(problem, kind, q, k, v, source)
             else:
-                out = _softmax(problem, kind, q, k[:, source], v[:, source])
+                out, logs = _softmax(problem, kind, q, k[:, source], v[:, source])
             problem.out[:, heads] = out.to(problem.out.dtype)
+            if problem.logs is not None:
+                problem.logs[:, heads] = logs
 
 
-def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Tensor) -> _Result:
     """One block of queries at a time, against the sinks and the keys in its reach."""
     batch, _, keys, _ = k.shape
     queries = q.shape[2]
@@ -69,7 +74,7 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
     sink_k, sink_v = (x.take_along_dim(sink_positions[:, None, :, None], 2) for x in (k, v))
     real = real & (real.cumsum(1) > sinks)
 
-    def block(q: Tensor, k: Tensor, v: Tensor, position: int, low: int) -> Tensor:
+    def block(q: Tensor, k: Tensor, v: Tensor, position: int, low: int) -> _Result:
         i = torch.arange(position, position + q.shape[2], device=q.device)[:, None]
         j = torch.arange(low, low + k.shape[2], device=q.device)
         visible = real[:, None, low : low + k.shape[2]] & (j >= i - behind) & (j <= i + ahead)
@@ -81,8 +86,11 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
         if problem.softcap:
             scores = problem.softcap * (scores / problem.softcap).tanh()
         blind = ~visible.any(2, keepdim=True)
-        weights = scores.masked_fill(~(visible | blind)[:, None], -math.inf).softmax(3)
-        return (weights @ v).masked_fill(blind[:, None], 0)
+        scores = scores.masked_fill(~(visible | blind)[:, None], -math.inf)
+        logs = scores[..., :0] if problem.logs is None else scores.logsumexp(3, True) * LOG2_E
+        return (scores.softmax(3) @ v).masked_fill(blind[:, None], 0), logs.masked_fill(
+            blind[:, None], math.inf
+        )
 
     # Autograd would keep every block's weights, tokens x tokens in all: compute them again instead.
     # torch.func's transforms cannot do that.
@@ -97,7 +105,11 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
             outputs.append(checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False))
         else:
             outputs.append(block(*arguments))
-    return torch.cat(outputs, 2)
+    return _joined(outputs)
+
+
+def _joined(parts: list[_Result]) -> _Result:
+    return torch.cat([out for out, _ in parts], 2), torch.cat([logs for _, logs in parts], 2).squeeze(3)
 
 
 class _Sums(NamedTuple):
@@ -172,6 +184,7 @@ def _(features: int, dim: int, seed: int) -> Tensor:
 def _log2_features(kind: Linear, q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     if kind.feature_map == "elu":
         q, k = (torch.where(x > 0, x.clamp(min=0).log1p(), x) for x in (q, k))
+    if kind.feature_map != "favor":
         return q * LOG2_E, k * LOG2_E
     omega = _directions(feature_count(kind, q.shape[3]), q.shape[3], kind.seed).to(q.dtype).to(q.device).T
     q_scale, k_scale = input_scales(scale)
@@ -180,7 +193,7 @@ def _log2_features(kind: Linear, q: Tensor, k: Tensor, scale: float) -> tuple[Te
     return q @ omega * LOG2_E, (k @ omega - k.square().sum(3, keepdim=True) / 2) * LOG2_E
 
 
-def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, source: list[int]) -> Tensor:
+def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, source: list[int]) -> _Result:
     """`source` gives, for each head of q, its head of k and v."""
     log_q, log_k = _log2_features(kind, q, k, problem.scale)
     if problem.key_mask is not None:
@@ -207,7 +220,10 @@ def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, sou
             total = total.plus(_within_chunk(own_q, own_k[:, source], own_v[:, source]))
             state = state.plus(_absorb(own_k, own_v))
         numerator, denominator = total.sums[..., :-1], total.sums[..., -1:]
-        outputs.append(numerator / denominator.masked_fill(denominator == 0, 1))
+        blind = denominator == 0
+        denominator = denominator.masked_fill(blind, 1)
+        logs = (denominator.log2() + total.exponent).masked_fill(blind, math.inf)
+        outputs.append((numerator / denominator, logs))
     if problem.states is not None:
         problem.states[kind] = torch.cat([state.sums, state.exponent], 2)
-    return torch.cat(outputs, 2)
+    return _joined(outputs)

@@ -13,7 +13,10 @@ MAX_TOKENS = 2**28
 
 @dataclass(slots=True)
 class Problem:
-    """Fill the heads of `out` that `routes` name. Kernels trust these shapes: see `api.check_tensors`."""
+    """Fill the heads of `out` that `routes` name. Kernels trust these shapes: see `api.check_tensors`.
+
+    Here a window has no tail, and a "learned" head's q and k are its log features: see `learned`.
+    """
 
     q: Tensor
     k: Tensor
@@ -31,12 +34,18 @@ class Problem:
     A state is [batch, key/value heads that the kind reads, value dim + 2, features]; its rows are
     described in `kernels.cpu.attention.linear`.
     """
+    logs: Tensor | None = None
+    """If given, [batch, heads, queries] to fill with log2 of each denominator; +inf if it has no terms."""
 
     @property
     def is_whole(self) -> bool:
         """Whether the routes are those of `attend`: every head, in order, with its usual key/value head."""
         heads, kv_heads = self.q.shape[1], self.k.shape[1]
         return [route[:2] for route in self.routes] == [(i, i * kv_heads // heads) for i in range(heads)]
+
+
+def empty_logs(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def empty_output(q: Tensor, v: Tensor, heads: int | None = None, dtype: torch.dtype | None = None) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -43,18 +44,23 @@ def table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal, and a line for each elsewhere."""
+    """A bar for each stage on a terminal, and a line for each elsewhere, with a remark every half minute."""
     console = open_console(stderr=True)
     label = rich.progress.TextColumn("{task.description}", markup=False)
     columns = (label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn())
     with rich.progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+        last_remark = time.monotonic()
 
         def update(stage: str, done: int, steps: int) -> None:
+            nonlocal last_remark
             if done == 0:
                 bars.add_task(stage, total=steps)
                 if not console.is_terminal:
                     console.print(f"{stage} ...")
-            bars.update(bars.task_ids[-1], completed=done)
+            elif ":" in stage and not console.is_terminal and time.monotonic() > last_remark + 30:
+                console.print(f"{stage} ({done / steps:.0%} done)")
+                last_remark = time.monotonic()
+            bars.update(bars.task_ids[-1], description=stage, completed=done)
 
         yield update
 
@@ -74,7 +80,7 @@ def describe_run(model: PreTrainedModel, context: int) -> dict[str, Any]:
 
 
 def describe_plan(model: PreTrainedModel, context: int) -> dict[str, Any]:
-    from twinyoke.models.conversion import work_share
+    from twinyoke.models.costs import work_share
     from twinyoke.models.integration import plan_of
     from twinyoke.models.plan import head_to_json
 
@@ -82,18 +88,17 @@ def describe_plan(model: PreTrainedModel, context: int) -> dict[str, Any]:
     assert plan
     return {
         "work_share": work_share(model, plan, context),
-        "conversion": plan.conversion and plan.conversion.model_dump(),
+        "conversion": plan.conversion and plan.conversion.model_dump(exclude_defaults=True),
         "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
     }
 
 
-def build_report(
-    model: PreTrainedModel, context: int, before: Figures, after: Figures | None
-) -> dict[str, Any]:
-    report = describe_run(model, context) | {"before": dataclasses.asdict(before)}
-    if after:
+def build_report(model: PreTrainedModel, context: int, figures: list[Figures]) -> dict[str, Any]:
+    columns = zip(("before", "after", "without_tails"), map(dataclasses.asdict, figures), strict=False)
+    report = describe_run(model, context) | dict(columns)
+    if len(figures) > 1:
+        before, after = figures[:2]
         report |= describe_plan(model, context) | {
-            "after": dataclasses.asdict(after),
             "speedup": before.prefill_seconds / after.prefill_seconds,
             "loss_percent": 100 * (after.perplexity / before.perplexity - 1),
         }
@@ -124,11 +129,18 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     console.print(plan_summary(report, f"at {report['context']} tokens"))
     console.print(_figures_table(report), soft_wrap=False)
     if conversion := report.get("conversion"):
+        max_loss = conversion["max_loss"]
+        budget = f"{conversion.get('max_work', 0):g}% of the scores" if max_loss is None else f"{max_loss:g}%"
         console.print(
             f"On the text that checked the plan, perplexity changed by {conversion['checked_loss']:+.1f}% "
-            f"at {conversion['context']} tokens; the budget was {conversion['max_loss']:g}%."
+            f"at {conversion['context']} tokens; the budget was {budget}."
         )
-        if round(report["loss_percent"], 1) > conversion["max_loss"]:
+        if distilled := conversion.get("distilled"):
+            adapters = f", with adapters of rank {distilled['rank']}" * (distilled["rank"] > 0)
+            console.print(
+                f"Distilled for {distilled['minutes']:g} minutes, {distilled['steps']} steps{adapters}."
+            )
+        if max_loss is not None and round(report["loss_percent"], 1) > max_loss:
             console.print(
                 "The text above lost more than the budget. For more margin, convert with a lower --max-loss."
             )
@@ -137,10 +149,14 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
 
 
 def _plan_map(layers: list[list[dict[str, Any]]]) -> str:
-    cells = [[str(head.get("size", head["kind"])) for head in layer] for layer in layers]
+    cells = [
+        [str(head.get("size", head["kind"])) + "+" * ("tail" in head) for head in layer] for layer in layers
+    ]
     width = 1 + max(len(cell) for row in cells for cell in row)
     rows = [("layer", [str(head) for head in range(len(cells[0]))]), *enumerate(cells)]
-    kinds = Counter(head["kind"] for layer in layers for head in layer)
+    kinds = Counter(
+        head["kind"] + " with a tail (+)" * ("tail" in head) for layer in layers for head in layer
+    )
     return "\n".join(
         [
             "Plan, layers x heads. A number is the size of a window.",
@@ -170,4 +186,6 @@ def _figures_table(report: dict[str, Any]) -> Table:
             f"{report['loss_percent']:+.1f}%",
             f"{after['keys_found'] - before['keys_found']:+d}",
         ]
+    if "without_tails" in report:
+        columns["tails removed"] = column(report["without_tails"])
     return table(columns, zip(*columns.values(), strict=True))

@@ -59,5 +59,5 @@ def evaluate(
         )
     (chosen,) = cut(tokenizer, content, context, [stretches])
     with progress_bars() as progress:
-        before, after = before_and_after(model, tokenizer, chosen, progress)
-    print_report({"model": name, "text": str(text)} | build_report(model, context, before, after), as_json)
+        figures = before_and_after(model, tokenizer, chosen, progress)
+    print_report({"model": name, "text": str(text)} | build_report(model, context, figures), as_json)

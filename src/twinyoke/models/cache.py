@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from twinyoke.attention.heads import Route
+from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.memory import Memory
 
 
@@ -22,7 +23,7 @@ class PlannedLayer(CacheLayerMixin):
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory(routes)
         self.is_initialized = True
-        self.is_croppable = not self.memory.linear_routes
+        self.is_croppable = self.memory.can_forget
         self.claimed = False
         self._checks_mask = checks_mask
         self._mask: Tensor | None = None
@@ -42,8 +43,9 @@ class PlannedLayer(CacheLayerMixin):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None,
+    ) -> Tensor:  # fmt: skip
         """`mask` covers the past and the new tokens."""
         past = self.memory.tokens
         if self._checks_mask and mask is not None and past:
@@ -52,7 +54,9 @@ class PlannedLayer(CacheLayerMixin):
                 known[:, : self._mask.shape[1]] = self._mask
             if not torch.equal(known, mask[:, :past]):
                 raise ValueError("the attention mask of tokens that are already in the cache must not change")
-        out = self.memory.attend(q, k, v, None if mask is None else mask[:, past:], scale, softcap)
+        out = self.memory.attend(
+            q, k, v, None if mask is None else mask[:, past:], scale, softcap, feature_map
+        )
         if self._checks_mask and mask is not None:
             self._mask = mask.clone()
         return out

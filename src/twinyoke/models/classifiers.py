@@ -93,7 +93,8 @@ def find_plan(
         budget = max_loss / 100
 
         def try_plan(number: int) -> Trial:
-            logits = measure(chain.apply(model, number))
+            apply(model, chain.kinds(number))
+            logits = measure(chain.stage(number))
             counted[number], expected = changes(logits, original)
             # Harm is a square, and changes grow with its root.
             return Trial(expected**2, 0.0, counted[number] <= budget)

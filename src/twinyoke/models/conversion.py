@@ -1,32 +1,33 @@
 """Find the cheapest plan that keeps a model's quality. docs/convert.md describes the method."""
 
-import contextlib
+import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from twinyoke.attention.heads import Full, Head, Linear, Window
-from twinyoke.planning.cost import CannotRun, price
-from twinyoke.planning.head_split import Heads, scores
-from twinyoke.planning.machine import DType, Processor
-from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
+from twinyoke.attention.heads import Full, Head, Window
 
+from .costs import head_scores, head_seconds, work_share
 from .families import family_of, head_counts, layers_of
 from .frontier import Frontier, frontier
-from .integration import apply, confine, plan_restored
+from .integration import install, plan_restored
+from .learned import Learned
 from .plan import Conversion, Plan
 from .quality import Quality, evaluating, measure
 from .sensitivity import harm
 from .stretches import Stretch, with_pass_keys
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with a stage's name, its steps done, and its steps in all."""
+"""Called with a stage's name, its steps done, and its steps in all. A remark may follow a colon."""
+Kinds: TypeAlias = tuple[tuple[Head, ...], ...]
 
 SINKS = 4
 SMALLEST_WINDOW = 32
@@ -39,12 +40,25 @@ CLOSE_ENOUGH = 0.02
 """A saving, as a share of the original attention's cost, that is not worth another trial."""
 
 
-def budget_for(config: Any, max_loss: float | None) -> float:
+class Goal(NamedTuple):
+    """One of the two, in percent."""
+
+    max_loss: float | None
+    max_work: float | None = None
+
+
+def goal_for(config: Any, max_loss: float | None, max_work: float | None = None) -> Goal:
+    if max_work is not None:
+        if max_loss is not None:
+            raise ValueError("give a budget for the loss or for the work, not both")
+        if not 0 < max_work <= 100:
+            raise ValueError(f"the work budget must be a percentage above 0 and up to 100, not {max_work}")
+        return Goal(None, float(max_work))
     if max_loss is None:
-        return 5.0 if family_of(config).causal else 1.0
+        return Goal(5.0 if family_of(config).causal else 1.0)
     if not 0 <= max_loss < math.inf:
         raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss}")
-    return max_loss
+    return Goal(float(max_loss))
 
 
 def check_gradients(model: PreTrainedModel) -> None:
@@ -69,70 +83,114 @@ def stretches_wanted(context: int) -> list[int]:
     return [min(count, MOST_STRETCHES) for count in counts]
 
 
-def _widths(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> list[list[int]]:
-    """Keys that each head's queries see. A linear head counts as a window of twice its features."""
-
-    def width(kind: Head) -> int:
-        if isinstance(kind, Linear):
-            return 2 * (kind.features or 64)
-        return kind.size + kind.sinks if isinstance(kind, Window) else 2 * context
-
-    pairs = zip(layers_of(model), kinds, strict=True)
-    return [[width(confine(kind, layer.local_window)) for kind in own] for layer, own in pairs]
-
-
-def head_costs(model: PreTrainedModel, options: Sequence[Head], context: int) -> np.ndarray[Any, Any]:
-    """Predicted seconds, as [layers, options]. A short window costs more for each score than a long one."""
-    config, (heads, _) = model.config, head_counts(model.config)
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    widths = _widths(model, [options] * len(layers_of(model)), context)
-
-    def costs(processor: Processor, dtype: DType, count: int) -> np.ndarray[Any, Any]:
-        shape = Heads(dim, context, family_of(config).causal, dtype)
-        return np.array(
-            [[price(processor, shape.window(count, w)).seconds / count for w in own] for own in widths]
-        )
-
-    # Only ratios matter, so a GPU that has not been calibrated, or a CPU without kernels, borrows rates.
-    for processor in local_machine().accelerators:
-        if processor.name == str(model.device):
-            with contextlib.suppress(CannotRun):  # One launch serves a whole layer's heads.
-                return costs(processor, "bfloat16", heads)
-    try:
-        return costs(host_of(local_machine()), "float32", 1)
-    except CannotRun:
-        return costs(host_of(assumed_machine()), "float32", 1)
-
-
-def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
-    """The plan's attention scores, as a share of the original's."""
-
-    def total(kinds: Sequence[Sequence[Head]]) -> int:
-        causal = family_of(model.config).causal
-        return sum(scores(context, width, causal) for own in _widths(model, kinds, context) for width in own)
-
-    return total(plan.layers) / total([[Full()] * len(layer) for layer in plan.layers])
-
-
 class Chain:
-    """Ever cheaper plans for a model. `harms` is [layers, heads, options]."""
+    """Ever cheaper plans for a model. `harms` is [layers, heads, options]. Cost is time, or else scores."""
 
     def __init__(
-        self, model: PreTrainedModel, options: Sequence[Head], harms: torch.Tensor, context: int
+        self,
+        model: PreTrainedModel,
+        options: Sequence[Head],
+        harms: Tensor,
+        context: int,
+        by_scores: bool = False,
     ) -> None:
         self._options, self._heads = options, harms.shape[1]
-        costs = head_costs(model, options, context).repeat(self._heads, 0)
+        costs = (head_scores if by_scores else head_seconds)(model, options, context).repeat(self._heads, 0)
         # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
         self.frontier = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
 
-    def kinds(self, number: int) -> tuple[tuple[Head, ...], ...]:
+    def kinds(self, number: int) -> Kinds:
         chosen, heads = [self._options[option] for option in self.frontier.choices(number)], self._heads
         return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
 
-    def apply(self, model: PreTrainedModel, number: int) -> str:
-        """Returns the name of the stage that checks it."""
-        apply(model, self.kinds(number))
+    def stage(self, number: int) -> str:
         return f"Checking a plan with {self.frontier.cost[number]:.0%} of the cost"
+
+
+def windows_for(context: int) -> list[Window]:
+    steps = range((context // (2 * SMALLEST_WINDOW)).bit_length())
+    return [Window(SMALLEST_WINDOW << step, SINKS) for step in steps]
+
+
+class Search:
+    """Scores and tries plans on a frozen language model, and leaves any of them in it.
+
+    `remember` may serve a result from an earlier run. A `version` names the state of the learned weights.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        calibration: list[Stretch],
+        check: list[Stretch],
+        goal: Goal,
+        progress: Progress,
+        remember: Callable[[str, Callable[[], Tensor]], Tensor] = lambda _, compute: compute(),
+    ) -> None:
+        self._model, self._goal, self._progress, self._remember = model, goal, progress, remember
+        self._context = len(check[0].tokens)
+        self._calibration = [with_pass_keys(tokenizer, own, 100 + i) for i, own in enumerate(calibration)]
+        self._check = [with_pass_keys(tokenizer, own, 200 + i) for i, own in enumerate(check)]
+        self._full = ((Full(),) * head_counts(model.config)[0],) * len(layers_of(model))
+        if goal.max_work is not None:
+            least = work_share(model, Plan(_each_head(self._full, windows_for(self._context))), self._context)
+            if 100 * least > goal.max_work:
+                raise ValueError(
+                    f"no plan does as little as {goal.max_work:g}% of the work at {self._context} tokens: "
+                    f"the least is {math.ceil(1000 * least) / 10}%"
+                )
+
+    def _measure(self, plan: Plan, stage: str, version: str) -> Quality:
+        def packed(stretch: Stretch) -> Tensor:
+            own = measure(self._model, stretch)
+            return F.pad(own.losses, (0, 1), value=own.keys_found)
+
+        install(self._model, plan)
+        name, parts = f"{version}/{hashlib.sha256(repr(plan.layers).encode()).hexdigest()[:16]}", []
+        for done, stretch in enumerate(self._check):
+            self._progress(stage, done, len(self._check))
+            own = self._remember(f"check/{name}/{done}", functools.partial(packed, stretch))
+            parts.append(Quality(own[:-1], int(own[-1]), len(stretch.answers)))
+        self._progress(stage, len(parts), len(parts))
+        return Quality.total(parts)
+
+    @functools.cached_property
+    def _original(self) -> Quality:
+        return self._measure(Plan(self._full), "Measuring the original", "")
+
+    def chain(self, options: Sequence[Head], feature_maps: Learned, version: str = "") -> Chain:
+        assert self._original  # A model that is not finite is refused here.
+        model = self._model
+        install(model, Plan(self._full, learned=feature_maps))
+        advance = scoring_heads(self._progress, len(layers_of(model)) * len(self._calibration))
+        harms = [
+            self._remember(f"harm/{version}/{i}", functools.partial(harm, model, own, options, advance))
+            for i, own in enumerate(self._calibration)
+        ]
+        return Chain(
+            model, options, torch.stack(harms).mean(0), self._context, self._goal.max_work is not None
+        )
+
+    def best(self, chain: Chain, learned: Learned, version: str = "") -> Plan:
+        def try_plan(number: int) -> Trial:
+            plan = Plan(chain.kinds(number), learned=learned)
+            return _compare(self._measure(plan, chain.stage(number), version), self._original)
+
+        max_loss, max_work = self._goal
+        if max_work is None:
+            assert max_loss is not None
+            number, trial = search(chain.frontier, math.log1p(max_loss / 100), try_plan)
+        else:
+            number = min(int((chain.frontier.cost > max_work / 100).sum()), len(chain.frontier.moves))
+            trial = try_plan(number) if number else Trial(0.0, 0.0, True)
+        loss = round(100 * math.expm1(trial.rise), 3)
+        record = Conversion(context=self._context, max_loss=max_loss, max_work=max_work, checked_loss=loss)
+        return Plan(chain.kinds(number), record, learned if number else {})
+
+
+def _each_head(layers: Kinds, windows: Sequence[Window]) -> Kinds:
+    return tuple((windows[0],) * len(layer) for layer in layers) if windows else layers
 
 
 def find_plan(
@@ -140,37 +198,14 @@ def find_plan(
     tokenizer: PreTrainedTokenizerBase,
     calibration: list[Stretch],
     check: list[Stretch],
-    max_loss: float,
+    goal: Goal,
     progress: Progress,
 ) -> Plan:
+    """With no training."""
     check_gradients(model)
-    context = len(check[0].tokens)
-    calibration = [with_pass_keys(tokenizer, stretch, 100 + i) for i, stretch in enumerate(calibration)]
-    check = [with_pass_keys(tokenizer, stretch, 200 + i) for i, stretch in enumerate(check)]
-    sizes = [SMALLEST_WINDOW << step for step in range((context // (2 * SMALLEST_WINDOW)).bit_length())]
-    options: list[Head] = [Full(), *(Window(size, SINKS) for size in sizes)]
-
-    def measure_all(stage: str) -> Quality:
-        parts = []
-        for done, stretch in enumerate(check):
-            progress(stage, done, len(check))
-            parts.append(measure(model, stretch))
-        progress(stage, len(check), len(check))
-        return Quality.total(parts)
-
+    searching = Search(model, tokenizer, calibration, check, goal, progress)
     with plan_restored(model), evaluating(model):
-        apply(model, Full())
-        original = measure_all("Measuring the original")
-        advance = scoring_heads(progress, len(layers_of(model)) * len(calibration))
-        harms = torch.stack([harm(model, stretch, options, advance) for stretch in calibration]).mean(0)
-        chain = Chain(model, options, harms, context)
-
-        def try_plan(number: int) -> Trial:
-            return _compare(measure_all(chain.apply(model, number)), original)
-
-        number, trial = search(chain.frontier, math.log1p(max_loss / 100), try_plan)
-    loss = round(100 * math.expm1(trial.rise), 3)
-    return Plan(chain.kinds(number), Conversion(context=context, max_loss=float(max_loss), checked_loss=loss))
+        return searching.best(searching.chain([Full(), *windows_for(len(check[0].tokens))], {}), {})
 
 
 @dataclass(frozen=True)

@@ -110,3 +110,7 @@ def head_counts(config: Any) -> tuple[int, int]:
     """Query heads, and key/value heads."""
     heads = config.num_attention_heads
     return heads, getattr(config, "num_key_value_heads", None) or heads
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

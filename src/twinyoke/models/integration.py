@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,33 +13,32 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
-from twinyoke.attention.heads import Full, Head, Route, Window, per_head, routes_of
+from twinyoke.attention.heads import Full, Head, Route, Window, learned_features, per_head, routes_of
+from twinyoke.attention.learned import FeatureMap
 from twinyoke.fused.tracing import current_trace
 from twinyoke.kernels.gpu.target import is_capturing
 
-from . import fusing
+from . import fusing, learned
 from .cache import PlannedLayer, claim_layer
-from .families import family_of, head_counts, layers_of
+from .families import family_of, head_counts, head_size, layers_of
 from .plan import Plan
 
 IMPLEMENTATION = "twinyoke"
 _DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
 Model = TypeVar("Model", bound=PreTrainedModel)
-Attend: TypeAlias = Callable[
-    [Tensor, Tensor, Tensor, Sequence[Head], bool, float, Tensor | None, float | None], Tensor
-]
 
 
 def attend_layer(
     q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head],
     causal: bool, scale: float, mask: Tensor | None, softcap: float | None,
+    feature_map: FeatureMap | None = None,
 ) -> Tensor:  # fmt: skip
     """In an encoder the class token stays global: every window has it as a sink, and it attends exactly."""
     if causal or all(isinstance(kind, Full) for kind in heads):
-        return attend_checked(q, k, v, heads, causal, scale, mask, softcap)
+        return attend_checked(q, k, v, heads, causal, scale, mask, softcap, feature_map)
     heads = [Window(own.size, max(1, own.sinks)) if isinstance(own, Window) else own for own in heads]
-    out = attend_checked(q, k, v, heads, False, scale, mask, softcap)
+    out = attend_checked(q, k, v, heads, False, scale, mask, softcap, feature_map)
     out = out.clone() if out.requires_grad else out  # The backward pass needs it as it is.
     out[:, :, :1] = attend_checked(q[:, :, :1], k, v, [Full()] * len(heads), False, scale, mask, softcap)
     return out
@@ -56,7 +55,7 @@ class LayerPlan:
     stock_class: type[nn.Module]
     stock_implementation: str
     causal: bool
-    attend: Attend = attend_layer
+    attend: Callable[..., Tensor] = attend_layer
     """Serves calls without a cache. Calibration puts its probe here."""
 
 
@@ -74,7 +73,9 @@ def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]])
 def install(model: PreTrainedModel, plan: Plan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
+    _check_feature_maps(model.config, plan)
     remove(model)
+    learned.attach(model, plan.learned)
     stock_implementation = model.config._attn_implementation
     if stock_implementation == IMPLEMENTATION:  # Built from a converted model's config.
         stock_implementation = "eager"
@@ -93,8 +94,20 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
             module.__class__ = family.stand_in
 
 
+def _check_feature_maps(config: Any, plan: Plan) -> None:
+    for index, kinds in enumerate(plan.layers):
+        shape = getattr(plan.learned.get(str(index)), "shape", None)
+        for kind in filter(learned_features, kinds):
+            if shape != (len(kinds), head_size(config), learned_features(kind)):
+                has = f"it has {shape[2]}" if shape else "they come from convert, by distilling"
+                raise ValueError(
+                    f"{kind} in layer {index} needs learned features that the model lacks: {has}"
+                )
+
+
 def remove(model: PreTrainedModel) -> None:
     """Give `model` its stock attention and blocks back."""
+    learned.detach(model)
     for layer in layers_of(model):
         fusing.remove(layer.block)
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
@@ -246,19 +259,12 @@ def _attention(
     if q.dtype != v.dtype:  # Under autocast, rotary embeddings return float32.
         q, k = q.to(v.dtype), k.to(v.dtype)
     check_tensors(q, k, v, None if attention_mask is None else attention_mask[:, past:], plan.causal)
+    scale, feature_map = float(scaling), learned.feature_map_of(module)
     if twinyoke_cache:
-        out = twinyoke_cache.attend(q, k, v, attention_mask, float(scaling), softcap)
+        out = twinyoke_cache.attend(q, k, v, attention_mask, scale, softcap, feature_map)
     else:
-        out = plan.attend(
-            q,
-            k,
-            v,
-            [route.kind for route in plan.routes],
-            plan.causal,
-            float(scaling),
-            attention_mask,
-            softcap,
-        )
+        kinds = [route.kind for route in plan.routes]
+        out = plan.attend(q, k, v, kinds, plan.causal, scale, attention_mask, softcap, feature_map)
     return out.transpose(1, 2), None
 
 

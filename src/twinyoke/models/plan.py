@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from twinyoke.attention.heads import Full, Head, Linear, Window
 
+from .learned import Learned
+
 PLAN_FILE = "twinyoke.json"
-FORMAT = 1
+FORMAT = 2
 MAX_PLAN_BYTES = 16 << 20
 
 _KINDS: dict[str, type[Head]] = {"full": Full, "window": Window, "linear": Linear}
@@ -21,12 +23,20 @@ class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
+class Distilled(_Record):
+    minutes: float
+    steps: int
+    rank: int
+
+
 class Conversion(_Record):
     """What `convert` was asked for, and what it measured on its check text. Losses are in percent."""
 
     context: int = Field(gt=0)
-    max_loss: float
+    max_loss: float | None
     checked_loss: float
+    max_work: float | None = None
+    distilled: Distilled | None = None
 
 
 class Identity(_Record):
@@ -44,20 +54,30 @@ class Plan:
     layers: tuple[tuple[Head, ...], ...]
     """A kind for each head of each layer."""
     conversion: Conversion | None = None
+    learned: Learned = field(default_factory=dict, compare=False)
+
+    def without_tails(self) -> "Plan":
+        layers = tuple(
+            tuple(Window(kind.size, kind.sinks) if isinstance(kind, Window) else kind for kind in layer)
+            for layer in self.layers
+        )
+        return dataclasses.replace(self, layers=layers)
 
 
 class _File(_Record):
-    format: Literal[1]
+    format: Literal[1, 2]
     model: Identity
     conversion: Conversion | None = None
+    weights: str | None = None
     layers: list[list[dict[str, Any]]]
 
 
 def head_to_json(kind: Head) -> dict[str, Any]:
-    return {"kind": type(kind).__name__.lower(), **dataclasses.asdict(kind)}
+    fields = {name: own for name, own in dataclasses.asdict(kind).items() if own or name != "tail"}
+    return {"kind": type(kind).__name__.lower(), **fields}
 
 
-def plan_text(plan: Plan, identity: Identity) -> str:
+def plan_text(plan: Plan, identity: Identity, weights: str | None = None) -> str:
     """JSON with one head on a line."""
     layers = (
         ",\n".join(f"      {json.dumps(head_to_json(kind))}" for kind in layer) for layer in plan.layers
@@ -65,13 +85,16 @@ def plan_text(plan: Plan, identity: Identity) -> str:
     fields = {
         "format": str(FORMAT),
         "model": json.dumps(identity.model_dump()),
-        "conversion": json.dumps(plan.conversion and plan.conversion.model_dump()),
+        "conversion": json.dumps(plan.conversion and plan.conversion.model_dump(exclude_defaults=True)),
+        "weights": json.dumps(weights),
         "layers": "[\n" + ",\n".join(f"    [\n{layer}\n    ]" for layer in layers) + "\n  ]",
     }
     return "{\n" + ",\n".join(f'  "{name}": {text}' for name, text in fields.items()) + "\n}\n"
 
 
-def read_plan(path: Path) -> tuple[Plan, Identity]:
+def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
+    """Also the SHA-256 of the learned weights, which the plan does not hold yet."""
+
     def damaged(cause: object) -> ValueError:
         return ValueError(f"the plan {path} is damaged: {cause}")
 
@@ -106,4 +129,4 @@ def read_plan(path: Path) -> tuple[Plan, Identity]:
             raise damaged(f"layer {layer}, head {number}: {error}") from None
 
     layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
-    return Plan(layers, file.conversion), file.model
+    return Plan(layers, file.conversion), file.model, file.weights

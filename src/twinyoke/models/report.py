@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from .cache import cache_bytes
 from .conversion import Progress
 from .integration import install, plan_of, plan_restored, remove
+from .plan import Plan
 from .quality import Quality, evaluating, score
 from .stretches import Stretch, with_pass_keys
 
@@ -33,14 +34,19 @@ class _Run:
 
 def before_and_after(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stretches: list[Stretch], progress: Progress
-) -> tuple[Figures, Figures | None]:
-    """Perplexity is of the stretches as they are; pass keys are hidden in copies. No plan, no "after"."""
+) -> list[Figures]:
+    """Of the original; with the plan, if there is one; and with its tails removed, if it has any.
+
+    Perplexity is of the stretches as they are; pass keys are hidden in copies.
+    """
     plan = plan_of(model)
     inputs = [
         *stretches,
         *(with_pass_keys(tokenizer, stretch, 300 + i) for i, stretch in enumerate(stretches)),
     ]
-    plans = [None, plan] if plan else [None]
+    plans: list[Plan | None] = [None, plan] if plan else [None]
+    if plan and plan.without_tails() != plan:
+        plans.append(plan.without_tails())
     runs: list[list[_Run]] = [[] for _ in plans]
     stage, steps = "Measuring before and after" if plan else "Measuring", len(inputs) * len(plans)
     progress(stage, 0, steps)
@@ -62,7 +68,7 @@ def before_and_after(
         seconds = min(run.seconds for run in own)
         return Figures(seconds, own[0].cache_bytes, plain.perplexity, keyed.keys_found, keyed.keys_asked)
 
-    return figures(runs[0]), figures(runs[1]) if plan else None
+    return [figures(own) for own in runs]
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ whose gradient, unlike the likelihood's, does not vanish when the model is sure 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +15,12 @@ from torch import Tensor
 
 from twinyoke.attention.heads import Head
 
-from .families import Layer, layers_of
+from . import blockwise
+from .blockwise import Loss
+from .families import layers_of
 from .integration import attend_layer, confine
 from .quality import final_hidden, predictions
 from .stretches import Stretch
-
-Loss: TypeAlias = Callable[[], tuple[Tensor, Tensor | None]]
-"""Runs the model. Returns the loss, or a tensor with the loss's gradient at it."""
 
 
 def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callable[[], None]) -> Tensor:
@@ -50,54 +49,22 @@ def harm_to(
     """[layers, heads, options]. `model` has Full() heads and frozen weights. Unless `each_token` has a loss
     of its own, an example's terms are summed before they are squared.
 
-    Only each block's input is kept. Blocks then run again from last to first, so memory holds the
-    activations of one block. `advance` is called after each.
+    `advance` is called after each block.
     """
     layers = layers_of(model)
-    calls, gradient = _forward(loss, layers)
+    calls, gradient = blockwise.forward(loss, layers)
     results = []
     for layer in reversed(layers):
-        args, kwargs = calls.pop()
         probe = _Probe(options, layer.local_window)
         layer.attention.twinyoke.attend = probe
         try:
-            with torch.enable_grad():
-                hidden = args[0].detach().requires_grad_()
-                output = _hidden_of(layer.block(hidden, *args[1:], **kwargs))
-                gradient, at_heads = torch.autograd.grad(output, (hidden, probe.out), gradient)
+            hidden, output = blockwise.again(layer, calls.pop())
+            gradient, at_heads = torch.autograd.grad(output, (hidden, probe.out), gradient)
         finally:
             layer.attention.twinyoke.attend = attend_layer
         results.append(probe.harm(at_heads, each_token).cpu().double())
         advance()
     return torch.stack(results[::-1])
-
-
-def _hidden_of(output: Any) -> Tensor:
-    hidden: Tensor = output[0] if isinstance(output, tuple) else output
-    return hidden
-
-
-def _forward(loss: Loss, layers: list[Layer]) -> tuple[list[Any], Tensor]:
-    """Each block's arguments, and the gradient of the loss at the last block's output."""
-    calls: list[Any] = []
-    last: list[Tensor] = []
-
-    def start_graph(module: Any, args: Any, output: Any) -> Any:
-        last.append(_hidden_of(output).detach().requires_grad_())
-        return (last[0], *output[1:]) if isinstance(output, tuple) else last[0]
-
-    def record(module: Any, args: Any, kwargs: Any) -> None:
-        calls.append((args, kwargs))
-
-    hooks = [layer.block.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]
-    hooks.append(layers[-1].block.register_forward_hook(start_graph))
-    try:
-        with torch.enable_grad():
-            end, gradient = loss()
-            return calls, torch.autograd.grad(end, last[0], gradient)[0]
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
@@ -110,11 +77,8 @@ class _Probe:
     def __init__(self, options: Sequence[Head], local_window: int | None) -> None:
         self._options = [confine(option, local_window) for option in options]
 
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head],
-        causal: bool, scale: float, mask: Tensor | None, softcap: float | None,
-    ) -> Tensor:  # fmt: skip
-        self._stock, self._inputs, self._settings = heads[0], (q, k, v), (causal, scale, mask, softcap)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], *settings: Any) -> Tensor:
+        self._stock, self._inputs, self._settings = heads[0], (q, k, v), settings
         self.out = attend_layer(q, k, v, heads, *self._settings)
         return self.out
 

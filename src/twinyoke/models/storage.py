@@ -1,5 +1,6 @@
 """A converted model on disk: a normal Hugging Face folder, plus the plan."""
 
+import dataclasses
 import hashlib
 import os
 import shutil
@@ -16,6 +17,7 @@ from twinyoke.files import temporary_sibling
 
 from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
+from .learned import read_weights, set_aside, write_weights
 from .plan import PLAN_FILE, Identity, plan_text, read_plan
 
 
@@ -37,10 +39,12 @@ def save(
     destination.parent.mkdir(parents=True, exist_ok=True)
     staging = temporary_sibling(destination)
     try:
-        model.save_pretrained(staging)
+        with set_aside(model):
+            model.save_pretrained(staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model)), encoding="utf-8")
+        weights = write_weights(plan.learned, staging)
+        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model), weights), encoding="utf-8")
         # Neither call touches a folder that has gained files in the meantime.
         if destination.exists():
             shutil.copymode(destination, staging)
@@ -76,7 +80,7 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     if not path.is_file():
         cause = f"it has no {PLAN_FILE}" if Path(folder).is_dir() else "there is no such folder"
         raise FileNotFoundError(f"{folder} is not a converted model: {cause}")
-    plan, made_for = read_plan(path)
+    plan, made_for, weights = read_plan(path)
     model = load_stock(str(folder), **options)
     for field, found in _identity(model):
         if found != (wanted := getattr(made_for, field)):
@@ -86,6 +90,8 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
                 else f"{field} is {wanted} there and {found} here"
             )
             raise ValueError(f"the plan {path} was made for another model: {cause}")
+    if weights:
+        plan = dataclasses.replace(plan, learned=read_weights(Path(folder), weights, model))
     install(model, plan)
     return model
 
@@ -132,10 +138,11 @@ def is_stored_in(name: str, dtype: torch.dtype) -> bool:
     return {own for own in found if "F" in own} == {"BF16" if dtype == torch.bfloat16 else "F16"}
 
 
-def narrow_exactly(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def narrow_exactly(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Give the weights `dtype`, unless that would change any of them."""
-    if all(torch.equal(weight.to(dtype).to(weight.dtype), weight) for weight in model.parameters()):
-        torch.nn.Module.to(model, dtype)
+    with set_aside(model):
+        if all(torch.equal(weight.to(dtype).to(weight.dtype), weight) for weight in model.parameters()):
+            torch.nn.Module.to(model, dtype)
 
 
 def _identity(model: PreTrainedModel) -> Identity:

@@ -58,8 +58,13 @@ def _opening(tokenizer: Any) -> list[int]:
     return first if first == [tokenizer.bos_token_id] and first != _encode(tokenizer, "a")[:1] else []
 
 
-def cut(tokenizer: Any, text: Any, context: int, wanted: list[int]) -> list[list[Stretch]]:
-    """Disjoint sets of stretches from all over `text`: `wanted[i]` in set i, or fewer but at least one."""
+def cut(
+    tokenizer: Any, text: Any, context: int, wanted: list[int], shuffle: bool = False
+) -> list[list[Stretch]]:
+    """Disjoint sets of stretches from all over `text`: `wanted[i]` in set i, or fewer but at least one.
+
+    Where one set is much larger, `shuffle` keeps the others from all coming from the start.
+    """
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, not {type(text).__name__}")
     excerpt = context * _MOST_CHARACTERS_PER_TOKEN
@@ -75,7 +80,8 @@ def cut(tokenizer: Any, text: Any, context: int, wanted: list[int]) -> list[list
     owners = [i for turn in range(max(wanted)) for i, count in enumerate(wanted) if turn < count]
     owners = owners[: len(tokens) // context]
     sets: list[list[Stretch]] = [[] for _ in wanted]
-    for number, owner in enumerate(owners):
+    places = random.Random(0).sample(range(len(owners)), len(owners)) if shuffle else range(len(owners))
+    for number, owner in zip(places, owners, strict=True):
         start = number * (len(tokens) // len(owners))
         own = torch.tensor(opening + tokens[start : start + context - len(opening)])
         sets[owner].append(Stretch(own, torch.arange(context) > 0))

@@ -111,10 +111,11 @@ class _Emitter:
             (code.pointer(arguments.finished, I64) + unit).take_next().equals(arguments.shares - 1)
         ):
             for head in code.range(0, heads):
-                out = sequence.out(Band.read(code, arguments.bands, first_band + head).head)
+                own = Band.read(code, arguments.bands, first_band + head).head
                 for query in code.range(0, operands.queries):
-                    self.merge(unit * arguments.shares, head * operands.queries + query)
-                    out.write(query, self.result.start)
+                    denominator = self.merge(unit * arguments.shares, head * operands.queries + query)
+                    sequence.write_log(own, query, *denominator)
+                    sequence.out(own).write(query, self.result.start)
 
     def visit(
         self, row: Value, partial: Matrix, first: Value, position: Value, band: Band, sinks_end: Value
@@ -151,7 +152,8 @@ class _Emitter:
         for part, column in zip(sums, self.value_columns, strict=True):
             partial[0, column] = partial[0, column].fma(decay, part)
 
-    def merge(self, first_task: Value, row: Value) -> None:
+    def merge(self, first_task: Value, row: Value) -> tuple[Value, Value]:
+        """Returns the denominator, as an exponent and a factor."""
         code, value_dim = self.code, self.sizes.value_dim
         tasks = (first_task, first_task + self.arguments.shares)
         maximum, total = Variable(code.real(FLOOR)), Variable(code.real(0.0))
@@ -166,3 +168,4 @@ class _Emitter:
                 self.result[0, column] = partial[0, column].fma(weight, self.result[0, column])
         for column in self.value_columns:
             self.result[0, column] = self.result[0, column] * reciprocal_or_zero(total)
+        return maximum.get(), total.get()

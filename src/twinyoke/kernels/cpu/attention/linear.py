@@ -15,7 +15,7 @@ A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..code import Code, Matrix, Word
 from ..matmul import multiply
@@ -25,6 +25,13 @@ from ..vector import LOG2_E, exp2, fill, lane_sums, reciprocal_or_zero, reduce, 
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 HEADROOM = 30.0
+
+Features: TypeAlias = Literal["favor", "elu", "learned"]
+"""FAVOR+; elu(x) + 1 = (1 + max(x, 0)) exp(min(x, 0)); or exp(x), of logs that the caller has computed."""
+
+
+def plain_exponent(feature_map: Features, x: Value) -> Value:
+    return (x.min(0.0) if feature_map == "elu" else x) * LOG2_E
 
 
 class Pass(NamedTuple):
@@ -69,8 +76,7 @@ class Linear:
     sizes: Sizes
     features: int
     """Padded as head sizes are."""
-    projected: bool
-    """FAVOR+ if true, else elu(x) + 1 = (1 + max(x, 0)) exp(min(x, 0))."""
+    feature_map: Features
     recurrent: bool
 
     def __str__(self) -> str:
@@ -86,12 +92,8 @@ class _Emitter:
     """What both forms share: the state, and the loop over a segment."""
 
     def __init__(self, code: Code, source: Linear, chunk: int) -> None:
-        self.code, self.sizes, self.features, self.projected = (
-            code,
-            source.sizes,
-            source.features,
-            source.projected,
-        )
+        self.code, self.sizes, self.features = code, source.sizes, source.features
+        self.feature_map, self.projected = source.feature_map, source.feature_map == "favor"
         self.arguments = arguments = code.arguments(Arguments)
         self.chunk = chunk
         self.columns = range(0, self.features, code.lanes)
@@ -167,12 +169,9 @@ class _Emitter:
             for column in self.columns:
                 self.state[row, column] = self.state[row, column] * self.factors[0, column]
 
-    def elu_exponent(self, x: Value) -> Value:
-        return x.min(0.0) * LOG2_E
-
     def feature(self, exponent: Value, inputs: Matrix, row: Index, column: Index) -> Value:
         power = exp2(exponent)
-        return power if self.projected else power * (inputs[row, column].max(0.0) + 1.0)
+        return power if self.feature_map != "elu" else power * (inputs[row, column].max(0.0) + 1.0)
 
     def squares(self, row: Index) -> Value:
         """A vector whose lanes sum to a key's squared norm."""
@@ -241,7 +240,7 @@ class _Chunked(_Emitter):
         else:
             for row in code.range(0, self.chunk):
                 for column in self.columns:
-                    finish(row, column, self.elu_exponent(self.keys[row, column]))
+                    finish(row, column, plain_exponent(self.feature_map, self.keys[row, column]))
 
     def exponentiate_keys(self, limit: Value) -> Value:
         """Turn exponents into features up to the first key that needs higher offsets; return how many."""
@@ -260,7 +259,8 @@ class _Chunked(_Emitter):
         for row in code.range(0, limit):
             highest.set(highest.max(excess(row)))
         with code.when(too_high(highest.get())):
-            self.raise_offsets(self.key_features)
+            with code.when(too_high(excess(0))):  # A later key must not change even the rounding.
+                self.raise_offsets(self.key_features)
             count.set(1)
             for _ in code.repeat_while(lambda: (count < limit) & ~too_high(excess(count.min(limit - 1)))):
                 count.set(count + 1)
@@ -296,7 +296,7 @@ class _Chunked(_Emitter):
         else:
             for row in code.range(0, self.features):
                 for column in self.tile_columns:
-                    finish(row, column, self.elu_exponent(self.queries[row, column]))
+                    finish(row, column, plain_exponent(self.feature_map, self.queries[row, column]))
 
         totals = [Variable(code.vector(0.0)) for _ in self.tile_columns]
         for row in code.range(0, self.features):
@@ -374,7 +374,7 @@ class _Recurrent(_Emitter):
             self.absorb()
         for pair in self.code.range(*heads):
             sequence.q(self.head(pair)).read(token, self.query.start)
-            self.read_state()
+            sequence.write_log(self.head(pair), token, *self.read_state())
             sequence.out(self.head(pair)).write(token, self.result.start)
         return limit
 
@@ -388,7 +388,7 @@ class _Recurrent(_Emitter):
                     total.set(self.key_projection[row, column].fma(self.keys.scalar(0, row), total))
                 exponent = total - bias
             else:
-                exponent = self.elu_exponent(self.keys[0, column])
+                exponent = plain_exponent(self.feature_map, self.keys[0, column])
             features[0, column] = exponent + self.padding[0, column]
         self.raise_offsets(features)
         for column in code.range(0, self.features, code.lanes):
@@ -397,20 +397,23 @@ class _Recurrent(_Emitter):
             for row in code.range(0, self.sizes.value_dim):
                 self.state[row, column] = feature.fma(self.values.scalar(0, row), self.state[row, column])
 
-    def read_state(self) -> None:
+    def read_state(self) -> tuple[Value, Value]:
+        """Returns the denominator, as an exponent and a factor."""
         code, features = self.code, self.line
         maximum, total = Variable(code.vector(FLOOR)), Variable(code.vector(0.0))
         for column in code.range(0, self.features, code.lanes):
             if self.projected:
                 exponent = row_dots(code, self.query_projection.offset(column), self.query, self.sizes.dim)
             else:
-                exponent = self.elu_exponent(self.query[0, column])
+                exponent = plain_exponent(self.feature_map, self.query[0, column])
             features[0, column] = exponent = exponent + self.offsets[0, column] + self.padding[0, column]
             maximum.set(maximum.max(exponent))
         highest = reduce(maximum.get(), Value.max)
         for column in code.range(0, self.features, code.lanes):
             features[0, column] = feature = self.feature(features[0, column] - highest, self.query, 0, column)
             total.set(feature.fma(self.normaliser[0, column], total))
-        scale = reciprocal_or_zero(reduce(total.get(), Value.__add__))
+        denominator = reduce(total.get(), Value.__add__)
+        scale = reciprocal_or_zero(denominator)
         for row in code.range(0, self.sizes.value_dim, code.lanes):
             self.result[0, row] = row_dots(code, self.state.offset(row), features, self.features) * scale
+        return highest, denominator

@@ -20,8 +20,8 @@ from ..code import Code, Matrix, Word
 from ..matmul import multiply
 from ..rows import Lookahead, Rows
 from ..values import F32, I32, I64, Index, Value, Variable
-from ..vector import LOG2_E, exp2, fill, reduce, store_rows, transpose
-from .linear import HEADROOM
+from ..vector import exp2, fill, reduce, store_rows, transpose
+from .linear import HEADROOM, Features, plain_exponent
 from .operands import FLOOR, Operands, Sequence, Sizes
 from .upstream import Gradients, Queries, Upstream, gradient_rows
 
@@ -51,8 +51,12 @@ class LinearBackward:
 
     sizes: Sizes
     features: int
-    projected: bool
+    feature_map: Features
     for_keys: bool
+
+    @property
+    def projected(self) -> bool:
+        return self.feature_map == "favor"
 
     def __str__(self) -> str:
         return f"linear attention's gradients at its {'keys' if self.for_keys else 'queries'} ({self.sizes})"
@@ -185,16 +189,16 @@ class _Emitter:
             for row in code.range(0, self.chunk):
                 lookahead.advance()
                 for column in self.columns:
-                    finish(row, column, side.inputs[row, column].min(0.0) * LOG2_E)
+                    finish(row, column, plain_exponent(self.source.feature_map, side.inputs[row, column]))
 
     def elu_factor(self, side: _Side, row: Index, column: int) -> Value:
+        if self.source.feature_map != "elu":
+            return self.code.vector(1.0)
         return side.inputs[row, column].max(0.0) + 1.0
 
     def exponentiate(self, side: _Side, row: Index, column: int, exponent: Value) -> None:
         power = exp2(exponent.min(2 * HEADROOM))
-        side.features[row, column] = (
-            power if self.source.projected else power * self.elu_factor(side, row, column)
-        )
+        side.features[row, column] = power * self.elu_factor(side, row, column)
 
     def map_sources(self, limit: Value) -> Value:
         """Up to the first that needs higher offsets; returns how many. The others' features are zeros."""

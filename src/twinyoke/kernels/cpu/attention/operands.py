@@ -34,6 +34,11 @@ def per_query(code: Code, tensor: Strided, batch: Value, head: Value) -> Pointer
     return Rows.of(code, tensor, "float32", 1, batch, head).start
 
 
+def _log_of(maximum: Value, total: Value) -> Value:
+    """A query that saw no key gets +inf, which leaves it no weights."""
+    return total.equals(0.0).select(math.inf, log(total).fma(LOG2_E, maximum))
+
+
 @dataclass(frozen=True)
 class Sizes:
     """Head sizes rounded up to a multiple of 16, so that near sizes share a kernel."""
@@ -65,17 +70,18 @@ class Sequence:
         return Rows.of(self.code, self.operands.out, self.sizes.dtype, self.sizes.value_dim, self.batch, head)
 
     def write_logs(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
-        """Of a tile, whose sums are totals * 2^maxima. A query that saw no key gets +inf: no weights."""
+        """Of a tile, whose sums are totals * 2^maxima."""
         code = self.code
         with code.when(self.operands.logs.address > 0):
             for column in range(0, code.target.tile_columns, code.lanes):
-                total = totals[0, column]
-                maxima[0, column] = total.equals(0.0).select(
-                    math.inf, log(total).fma(LOG2_E, maxima[0, column])
-                )
+                maxima[0, column] = _log_of(maxima[0, column], totals[0, column])
             logs = per_query(code, self.operands.logs, self.batch, head)
             for query in code.range(0, count):
                 logs[first + query] = maxima.scalar(0, query)
+
+    def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
+        with self.code.when(self.operands.logs.address > 0):
+            per_query(self.code, self.operands.logs, self.batch, head)[query] = _log_of(maximum, total)
 
     def is_real(self, key: Index) -> Value:
         operands = self.operands

@@ -1,0 +1,153 @@
+"""Heads with learned features: linear heads, and the tails of windows.
+
+A tail is a causal linear head whose keys arrive late, as they leave the window. It and the window are solved
+apart, and joined by their denominators. A learned linear head is a tail with no window before it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .dispatch import needs_gradients, solve
+from .heads import MAX_LEARNED_FEATURES, Head, Linear, Route, Window, learned_features, routes_of
+from .problem import MAX_TOKENS, Problem, empty_logs, empty_output
+
+
+class FeatureMap(nn.Module):
+    """phi(x) = exp(x W + b), with a W and b for each query head's queries, and another for its keys."""
+
+    def __init__(self, heads: int, dim: int, features: int) -> None:
+        super().__init__()
+        if min(heads, dim, features) < 1 or features > MAX_LEARNED_FEATURES:
+            raise ValueError(
+                f"a FeatureMap needs a head, a dimension and 1 to {MAX_LEARNED_FEATURES} features, "
+                f"not {heads}, {dim} and {features}"
+            )
+        self.shape = heads, dim, features
+        # With one W for both, like vectors attract each other from the start, as they do under softmax.
+        self.weight = nn.Parameter(torch.randn(heads, dim, features).repeat(2, 1, 1, 1) / (4 * dim**0.5))
+        self.bias = nn.Parameter(torch.zeros(2, heads, 1, features))
+
+    def affine(self, routes: Sequence[Route]) -> tuple[Tensor, Tensor]:
+        """W and b of these heads; the queries' come first."""
+        heads = [route.head for route in routes]
+        return self.weight[:, heads], self.bias[:, heads]
+
+    def extra_repr(self) -> str:
+        return "{} heads of {}, {} features".format(*self.shape)
+
+
+class Solved(NamedTuple):
+    out: Tensor
+    logs: Tensor
+    """As in `Problem`."""
+
+
+class Leaving(NamedTuple):
+    """For each learned head and each step, the token that joins its sums then."""
+
+    k: Tensor
+    v: Tensor
+    is_absent: Tensor
+
+
+def check_feature_map(feature_map: object, heads: Sequence[Head], q: Tensor, causal: bool) -> FeatureMap:
+    if not isinstance(feature_map, FeatureMap):
+        raise TypeError(f"tails and 'learned' heads need feature_map=FeatureMap(...), not {feature_map!r}")
+    for kind in filter(learned_features, heads):
+        if (wanted := (q.shape[1], q.shape[3], learned_features(kind))) != feature_map.shape:
+            raise ValueError(f"{kind} needs a FeatureMap{wanted}, not a FeatureMap{feature_map.shape}")
+        if isinstance(kind, Window) and not causal:
+            raise ValueError("only a causal window can have a tail")
+    if feature_map.weight.device != q.device:
+        raise ValueError(f"feature_map is on {feature_map.weight.device}, but q is on {q.device}")
+    return feature_map
+
+
+def learned_routes(routes: Sequence[Route]) -> tuple[Route, ...]:
+    return tuple(route for route in routes if learned_features(route.kind))
+
+
+def windowed(route: Route) -> Route:
+    """A learned linear head stands as the least window, so that one launch serves all of a layer's heads."""
+    is_linear = isinstance(route.kind, Linear) and learned_features(route.kind)
+    return route._replace(kind=Window(1)) if is_linear else route
+
+
+def solved(problem: Problem) -> Solved:
+    problem.logs = empty_logs(problem.q)
+    solve(problem)
+    return Solved(problem.out, problem.logs)
+
+
+def leaving(routes: Sequence[Route], k: Tensor, v: Tensor, mask: Tensor | None, steps: int) -> Leaving:
+    """At the last `steps` tokens."""
+    table = [
+        (own.kv_head, min(own.kind.size, MAX_TOKENS), min(own.kind.sinks, MAX_TOKENS))
+        if isinstance(own.kind, Window)
+        else (own.kv_head, 0, 0)
+        for own in routes
+    ]
+    kv_heads, lags, sinks = torch.tensor(table, device=k.device).T[..., None]
+    positions = torch.arange(k.shape[2] - steps, k.shape[2], device=k.device) - lags
+    is_absent, positions = (positions < sinks)[None, ..., None], positions.clamp(min=0)
+    k, v = k[:, kv_heads, positions], v[:, kv_heads, positions]
+    if mask is not None:  # Padding may hold anything, NaN included.
+        is_absent = is_absent | ((mask.cumsum(1) * mask)[:, positions] <= sinks)[..., None]
+        k, v = k.masked_fill(is_absent, 0), v.masked_fill(is_absent, 0)
+    return Leaving(k, v, is_absent.expand(len(k), -1, -1, -1))
+
+
+def solve_tails(
+    q: Tensor,
+    routes: Sequence[Route],
+    tokens: Leaving,
+    feature_map: FeatureMap,
+    causal: bool,
+    states: dict[Linear, Tensor] | None = None,
+) -> Solved:
+    """With one head for each of `routes`."""
+    precision = torch.promote_types(q.dtype, torch.float32)
+    q, k, v, weight, bias = (
+        x.to(precision)
+        for x in (q[:, [route.head for route in routes]], *tokens[:2], *feature_map.affine(routes))
+    )
+    with torch.autocast(q.device.type, enabled=False):
+        log_q, log_k = (
+            q @ weight[0] + bias[0],
+            (k @ weight[1] + bias[1]).masked_fill_(tokens.is_absent, -math.inf),
+        )
+    own = routes_of([Linear("learned", weight.shape[3])] * len(routes), len(routes))
+    return solved(Problem(log_q, log_k, v, empty_output(log_q, v), own, causal, 1.0, states=states))
+
+
+def tail_odds(window_logs: Tensor, tail_logs: Tensor) -> Tensor:
+    """The natural log of the tail's weight over the window's."""
+    window, tail = (logs.masked_fill(logs.isinf(), -1e30) for logs in (window_logs, tail_logs))
+    return (tail - window) * math.log(2)
+
+
+def join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
+    """It may write into the windows' output."""
+    out, heads = windows.out, [route.head for route in routes]
+    shares = tail_odds(windows.logs[:, heads], tails.logs).sigmoid()[..., None]
+    if linear := [number for number, route in enumerate(routes) if isinstance(route.kind, Linear)]:
+        shares = shares.index_fill(1, torch.tensor(linear, device=out.device), 1.0)
+    joined = out[:, heads].to(shares.dtype).lerp(tails.out, shares).to(out.dtype)
+    out = out.clone() if needs_gradients(out, joined) else out
+    out[:, heads] = joined
+    return out
+
+
+def attend_learned(
+    q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], causal: bool, scale: float,
+    mask: Tensor | None, softcap: float | None, feature_map: FeatureMap,
+) -> Tensor:  # fmt: skip
+    routes = routes_of(heads, k.shape[1])
+    own = learned_routes(routes)
+    windows = Problem(q, k, v, empty_output(q, v), tuple(map(windowed, routes)), causal, scale, mask, softcap)
+    tails = solve_tails(q, own, leaving(own, k, v, mask, k.shape[2]), feature_map, causal)
+    return join(solved(windows), tails, own)

@@ -1,0 +1,76 @@
+"""What heads cost: in attention scores, and in predicted time."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from twinyoke.attention.heads import Full, Head, Linear, Window
+from twinyoke.planning.cost import CannotRun, price
+from twinyoke.planning.head_split import Heads, scores
+from twinyoke.planning.machine import DType, Processor
+from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
+
+from .families import family_of, head_counts, head_size, layers_of
+from .integration import confine
+from .plan import Plan
+
+
+def _widths(config: Any, kind: Head, context: int) -> list[int]:
+    """Windows that take as much arithmetic as the head. A feature takes that of two keys."""
+    if isinstance(kind, Linear):
+        return [2 * (kind.features or head_size(config))]
+    if isinstance(kind, Window):
+        return [kind.size + kind.sinks, 2 * kind.tail] if kind.tail else [kind.size + kind.sinks]
+    return [2 * context]
+
+
+def _by_layer(model: PreTrainedModel, kinds: Sequence[Sequence[Head]]) -> list[list[Head]]:
+    pairs = zip(layers_of(model), kinds, strict=True)
+    return [[confine(kind, layer.local_window) for kind in own] for layer, own in pairs]
+
+
+def _scores(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> NDArray[np.float64]:
+    def count(kind: Head) -> int:
+        causal = family_of(model.config).causal
+        return sum(scores(context, width, causal) for width in _widths(model.config, kind, context))
+
+    return np.array([[count(kind) for kind in own] for own in _by_layer(model, kinds)], np.float64)
+
+
+def head_scores(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:
+    """[layers, options]"""
+    return _scores(model, [options] * len(layers_of(model)), context)
+
+
+def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
+    """The plan's attention scores, as a share of the original's."""
+    original = [[Full()] * len(layer) for layer in plan.layers]
+    return float(_scores(model, plan.layers, context).sum() / _scores(model, original, context).sum())
+
+
+def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:
+    """Predicted, as [layers, options]. A short window costs more for each score than a long one."""
+    config, layers = model.config, _by_layer(model, [options] * len(layers_of(model)))
+
+    def costs(processor: Processor, dtype: DType, count: int) -> NDArray[np.float64]:
+        shape = Heads(head_size(config), context, family_of(config).causal, dtype)
+
+        def seconds(kind: Head) -> float:
+            widths = _widths(config, kind, context)
+            return sum(price(processor, shape.window(count, width)).seconds for width in widths) / count
+
+        return np.array([[seconds(kind) for kind in own] for own in layers])
+
+    # Only ratios matter, so a GPU that has not been calibrated, or a CPU without kernels, borrows rates.
+    for processor in local_machine().accelerators:
+        if processor.name == str(model.device):
+            with contextlib.suppress(CannotRun):  # One launch serves a whole layer's heads.
+                return costs(processor, "bfloat16", head_counts(config)[0])
+    try:
+        return costs(host_of(local_machine()), "float32", 1)
+    except CannotRun:
+        return costs(host_of(assumed_machine()), "float32", 1)
