@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TOLERANCE, assert_near, qkv
 
-from twinyoke.attention import FeatureMap, Full, Linear, MixedAttention, Window, attend, portable
+from twinyoke.attention import FeatureMap, Full, Linear, MixedAttention, Window, attend, learned, portable
 from twinyoke.attention.heads import routes_of
 from twinyoke.attention.memory import Memory
 from twinyoke.attention.reference import attend_reference
@@ -84,6 +84,18 @@ def test_any_portions_equal_all_at_once(heads, kv_heads, portions, padding, hole
     assert_near(
         torch.cat(outputs, 2), attend_reference(*tensors, heads, key_mask=mask, feature_map=feature_map)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("lengths", [(700, 700), (2, 900), (600, 1300)])
+@torch.no_grad()
+def test_inference_takes_the_kernel_even_where_threads_share_a_head(lengths, dtype, monkeypatch):
+    monkeypatch.setattr(learned, "solve_tails", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    q, k, v = qkv(*lengths, heads=1, kv_heads=1, dtype=dtype)
+    options = {"key_mask": mask_for(lengths[1], 45, True), "feature_map": random_map(1)}
+    k[:, :, 650] *= 40  # Its features outweigh all before them.
+    assert_near(attend(q, k, v, LEARNED[2], **options), attend_reference(q, k, v, LEARNED[2], **options))
 
 
 def test_a_tail_shares_its_windows_denominator():

@@ -15,6 +15,7 @@ from twinyoke.kernels.cpu.attention.masked import Masked, Survey
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.attention.softmax_backward import SoftmaxBackward
+from twinyoke.kernels.cpu.attention.tail import Tail
 from twinyoke.kernels.cpu.attention.upstream import Dots
 from twinyoke.kernels.cpu.checksum import Checksum
 from twinyoke.kernels.cpu.fused.kernel import Fused
@@ -85,8 +86,10 @@ def test_every_kernel_compiles_for_every_target(target):
     for source in (
         Softmax(bf16, True),
         Decode(half, False),
-        Linear(half, 16, True, False),
-        Linear(bf16, 16, False, True),
+        Linear(half, 16, "favor", False),
+        Linear(bf16, 16, "elu", True),
+        Tail(bf16, 16, False),
+        Tail(half, 32, True),
         dense.Update("float64"),
         dense.Solve("float32"),
         dense.Factor("float64"),
@@ -101,8 +104,8 @@ def test_every_kernel_compiles_for_every_target(target):
         Survey(),
         Dots(half),
         SoftmaxBackward(bf16, True),
-        LinearBackward(half, 32, True, True),
-        LinearBackward(bf16, 16, False, False),
+        LinearBackward(half, 32, "favor", True),
+        LinearBackward(bf16, 16, "elu", False),
         Masked(half, "bfloat16", True),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),

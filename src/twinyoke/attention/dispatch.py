@@ -60,6 +60,13 @@ def _why_no_cpu_kernels(problem: Problem) -> str | None:
     return _why_no_fused_gradients(problem)
 
 
+def has_tail_kernel(problem: Problem, *weights: Tensor) -> bool:
+    """It has no backward pass."""
+    if _is_differentiated(problem) or needs_gradients(problem.out, *weights) or _is_transformed():
+        return False
+    return is_for_cpu_kernels(problem.q.device) and not _why_no_cpu_kernels(problem)
+
+
 def _why_no_linear_kernel(kinds: list[Linear], q: Tensor, largest_dim: int) -> str | None:
     if not target.compiles_favor(q.device) and any(kind.feature_map == "favor" for kind in kinds):
         return "the kernel for 'favor' features does not compile for this GPU"

@@ -1,19 +1,24 @@
 """Heads with learned features: linear heads, and the tails of windows.
 
 A tail is a causal linear head whose keys arrive late, as they leave the window. It and the window are solved
-apart, and joined by their denominators. A learned linear head is a tail with no window before it.
+apart, and joined by their denominators. A learned linear head is a tail with no window before it. On the CPU
+one kernel does all that follows the window, unless gradients are needed.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .dispatch import needs_gradients, solve
+from twinyoke.kernels.cpu.target import host_target
+
+from . import native_tails
+from .dispatch import has_tail_kernel, needs_gradients, solve
 from .heads import MAX_LEARNED_FEATURES, Head, Linear, Route, Window, learned_features, routes_of
-from .problem import MAX_TOKENS, Problem, empty_logs, empty_output
+from .problem import Problem, empty_logs, empty_output
 
 
 class FeatureMap(nn.Module):
@@ -85,12 +90,7 @@ def solved(problem: Problem) -> Solved:
 
 def leaving(routes: Sequence[Route], k: Tensor, v: Tensor, mask: Tensor | None, steps: int) -> Leaving:
     """At the last `steps` tokens."""
-    table = [
-        (own.kv_head, min(own.kind.size, MAX_TOKENS), min(own.kind.sinks, MAX_TOKENS))
-        if isinstance(own.kind, Window)
-        else (own.kv_head, 0, 0)
-        for own in routes
-    ]
+    table = [(own.kv_head, *native_tails.delay_of(own)) for own in routes]
     kv_heads, lags, sinks = torch.tensor(table, device=k.device).T[..., None]
     positions = torch.arange(k.shape[2] - steps, k.shape[2], device=k.device) - lags
     is_absent, positions = (positions < sinks)[None, ..., None], positions.clamp(min=0)
@@ -105,15 +105,14 @@ def solve_tails(
     q: Tensor,
     routes: Sequence[Route],
     tokens: Leaving,
-    feature_map: FeatureMap,
+    affine: tuple[Tensor, Tensor],
     causal: bool,
     states: dict[Linear, Tensor] | None = None,
 ) -> Solved:
     """With one head for each of `routes`."""
     precision = torch.promote_types(q.dtype, torch.float32)
     q, k, v, weight, bias = (
-        x.to(precision)
-        for x in (q[:, [route.head for route in routes]], *tokens[:2], *feature_map.affine(routes))
+        x.to(precision) for x in (q[:, [route.head for route in routes]], *tokens[:2], *affine)
     )
     with torch.autocast(q.device.type, enabled=False):
         log_q, log_k = (
@@ -130,7 +129,7 @@ def tail_odds(window_logs: Tensor, tail_logs: Tensor) -> Tensor:
     return (tail - window) * math.log(2)
 
 
-def join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
+def _join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
     """It may write into the windows' output."""
     out, heads = windows.out, [route.head for route in routes]
     shares = tail_odds(windows.logs[:, heads], tails.logs).sigmoid()[..., None]
@@ -142,12 +141,24 @@ def join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
     return out
 
 
+def add_tails(problem: Problem, feature_map: FeatureMap, steps: int) -> Tensor:
+    """`problem` has learned routes alone, and its `out` and `logs` hold what their windows give. It may be
+    written into. Its states lack the keys that leave in the last `steps` tokens."""
+    routes, affine = problem.routes, feature_map.affine(problem.routes)
+    assert problem.logs is not None
+    if problem.out.numel() and has_tail_kernel(problem, *affine) and (target := host_target()):
+        native_tails.run(problem, *affine, steps, target)
+        return problem.out
+    tokens = leaving(routes, problem.k, problem.v, problem.key_mask, steps)
+    tails = solve_tails(problem.q, routes, tokens, affine, problem.causal, problem.states)
+    return _join(Solved(problem.out, problem.logs), tails, routes)
+
+
 def attend_learned(
     q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], causal: bool, scale: float,
     mask: Tensor | None, softcap: float | None, feature_map: FeatureMap,
 ) -> Tensor:  # fmt: skip
     routes = routes_of(heads, k.shape[1])
-    own = learned_routes(routes)
     windows = Problem(q, k, v, empty_output(q, v), tuple(map(windowed, routes)), causal, scale, mask, softcap)
-    tails = solve_tails(q, own, leaving(own, k, v, mask, k.shape[2]), feature_map, causal)
-    return join(solved(windows), tails, own)
+    solved(windows)
+    return add_tails(replace(windows, routes=learned_routes(routes)), feature_map, k.shape[2])

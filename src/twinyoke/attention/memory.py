@@ -44,6 +44,8 @@ class _Store:
         """[batch, length], or None while every token is real."""
         self.length = 0
         self.has_gap = False
+        self.tails: dict[Linear, Tensor] = {}
+        """The state of its learned heads."""
 
     def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         start, end = self.length, self.length + k.shape[2]
@@ -126,28 +128,18 @@ class Memory:
         if fresh := self._linear_routes if self.tokens else self._windowed:
             solve(problem := Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states, logs))
             out, logs = problem.out, problem.logs
-        tails: list[Route] = []
-        leaving = []
         for store in self._stores:
             store.append(k, v, mask)
             keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
+            problem = Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap, logs=logs)
             if self.tokens:
-                problem = Problem(
-                    q, keys, values, out, store.routes, True, scale, store.mask, softcap, logs=logs
-                )
                 solve(problem)
                 out, logs = problem.out, problem.logs
             if store.learned_routes:
-                tails += store.learned_routes
-                leaving.append(learned.leaving(store.learned_routes, keys, values, store.mask, k.shape[2]))
+                assert feature_map
+                problem.routes, problem.states = store.learned_routes, store.tails
+                out = learned.add_tails(problem, feature_map, k.shape[2])
             store.trim()
-        if logs is not None:
-            assert feature_map
-            tokens = leaving[0]
-            if len(leaving) > 1:
-                tokens = learned.Leaving(*(torch.cat(parts, 1) for parts in zip(*leaving, strict=True)))
-            solved = learned.solve_tails(q, tails, tokens, feature_map, True, self._states)
-            out = learned.join(learned.Solved(out, logs), solved, tails)
         self.tokens += k.shape[2]
         return out
 
@@ -187,10 +179,11 @@ class Memory:
         for store in self._stores:
             store.k, store.v = change(store.k), change(store.v)
             store.mask = None if store.mask is None else change(store.mask)
+            store.tails = {kind: change(state) for kind, state in store.tails.items()}
         self._states = {kind: change(state) for kind, state in self._states.items()}
         if tensors := self.tensors():
             self._form = (len(tensors[0]), *self._form[1:])
 
     def tensors(self) -> list[Tensor]:
-        stored = [x for store in self._stores for x in (store.k, store.v, store.mask) if x is not None]
-        return [*stored, *self._states.values()]
+        stored = [x for store in self._stores for x in (store.k, store.v, store.mask, *store.tails.values())]
+        return [x for x in (*stored, *self._states.values()) if x is not None]

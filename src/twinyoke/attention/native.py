@@ -5,7 +5,7 @@ Nothing here runs a threaded torch op, because those hang in a forked child.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,12 +70,7 @@ def run(problem: Problem, target: Target) -> None:
         launch.add_linear(kind, routes)
     if softmax_routes:
         (launch.add_decode if launch.is_decode else launch.add_softmax)(softmax_routes)
-    threads.run(launch.state_jobs, launch.threads)
-    threads.run(launch.output_jobs, launch.threads)
-    if problem.states is not None:
-        for kind, slots in launch.final_states.items():
-            last = slots[-1].copy() if len(slots) > 1 else slots[0]
-            problem.states[kind] = torch.from_numpy(last).unflatten(0, (problem.q.shape[0], -1))
+    launch.run()
 
 
 class Launch:
@@ -85,6 +80,7 @@ class Launch:
         self.state_jobs: list[Job] = []
         self.output_jobs: list[Job] = []
         self.final_states: dict[Linear, NDArray[np.float32]] = {}
+        self._slots: list[NDArray[np.float32]] = []  # Jobs hold only their addresses.
 
         q, k, v, mask = problem.q, problem.k, problem.v, problem.key_mask
         self.batch, _, self.queries, self.dim = q.shape
@@ -100,6 +96,14 @@ class Launch:
         self.scoring = softmax.Scoring(
             float(problem.scale), float(problem.softcap or 0), 0 if problem.causal else 2 * MAX_TOKENS
         )
+
+    def run(self) -> None:
+        threads.run(self.state_jobs, self.threads)
+        threads.run(self.output_jobs, self.threads)
+        if self.problem.states is not None:
+            for kind, slots in self.final_states.items():
+                last = slots[-1].copy() if len(slots) > 1 else slots[0]
+                self.problem.states[kind] = torch.from_numpy(last).unflatten(0, (self.batch, -1))
 
     def add_softmax(self, routes: tuple[Route, ...]) -> None:
         source = softmax.Softmax(self.sizes, bool(self.problem.softcap))
@@ -126,12 +130,30 @@ class Launch:
         self.output_jobs.append(Job(kernel, units * shares, arguments, (bands, bounds, partials, finished)))
 
     def add_linear(self, kind: Linear, routes: tuple[Route, ...]) -> None:
-        """States of earlier keys go to numbered slots; the pass that writes outputs then sums them."""
-        problem = self.problem
         heads, bounds = _pairs_by_kv_head(routes)
-        groups = len(bounds.array) - 1
+        groups, features = len(bounds.array) - 1, Sizes.padded(feature_count(kind, self.dim))
+        for_queries, for_keys, norm_weight = projections(kind, self.dim, self.problem.scale)
+
+        def job(work: linear.Pass, recurrent: bool) -> Job:
+            kernel = jit.load(linear.Linear(self.sizes, features, kind.feature_map, recurrent), self.target)
+            arguments = linear.Arguments(
+                self.operands, work, heads.address, bounds.address, groups,
+                for_queries.address, for_keys.address, norm_weight,
+            )  # fmt: skip
+            keep = (heads, bounds, for_queries, for_keys)
+            return Job(kernel, self.batch * groups * work.segments, arguments, keep)
+
+        self.add_passes(kind, groups, 0, job)
+
+    def add_passes(
+        self, kind: Linear, groups: int, first_key: int, job: Callable[[linear.Pass, bool], Job]
+    ) -> None:
+        """States of earlier keys go to numbered slots; the pass that writes outputs then sums them.
+
+        `job` is told whether to use the recurrent form.
+        """
+        problem = self.problem
         units, features = self.batch * groups, feature_count(kind, self.dim)
-        for_queries, for_keys, norm_weight = projections(kind, self.dim, problem.scale)
 
         def empty_states(slots: int) -> NDArray[np.float32]:
             return np.empty((slots, units, self.value_dim + 2, features), np.float32)
@@ -142,32 +164,24 @@ class Launch:
             span = max(1, round_up(_ceil_div(tokens, wanted), self.target.tile_columns))
             return span, _ceil_div(tokens, span)
 
-        def job(work: linear.Pass, recurrent: bool = False) -> Job:
-            source = linear.Linear(self.sizes, Sizes.padded(features), kind.feature_map, recurrent)
-            arguments = linear.Arguments(
-                self.operands, work, heads.address, bounds.address, groups,
-                for_queries.address, for_keys.address, norm_weight,
-            )  # fmt: skip
-            keep = (slots, heads, bounds, for_queries, for_keys)
-            return Job(jit.load(source, self.target), units * work.segments, arguments, keep)
-
         def absorb(first_key: int, tokens: int, span: int, segments: int, slot: int) -> None:
             if segments:
                 work = linear.Pass(
                     1, 0, first_key, tokens, span, segments, given, 0, 0, _states(slots[slot:])
                 )
-                self.state_jobs.append(job(work))
+                self.state_jobs.append(job(work, False))
 
         start = problem.states.get(kind) if problem.states else None
         prefix = self.keys - self.queries if problem.causal else self.keys
-        prefix_span, prefix_segments = cut(prefix)
+        prefix_span, prefix_segments = cut(prefix - first_key)
         span, segments = cut(self.queries)
         merged = (start is not None) + prefix_segments
         slots = empty_states(merged + (segments - 1 if problem.causal else 0))
+        self._slots.append(slots)
         given = _states(slots)
         if start is not None:
             slots[0] = start.detach().numpy().reshape(slots.shape[1:])
-        absorb(0, prefix, prefix_span, prefix_segments, merged - prefix_segments)
+        absorb(first_key, prefix - first_key, prefix_span, prefix_segments, merged - prefix_segments)
         if problem.causal:
             absorb(prefix, self.queries, span, segments - 1, merged)
 
@@ -177,7 +191,7 @@ class Launch:
             result = _states(self.final_states[kind])
         causal = int(problem.causal)
         work = linear.Pass(causal, 1, prefix, self.queries, span, segments, given, merged, causal, result)
-        self.output_jobs.append(job(work, recurrent=problem.causal and self.is_decode))
+        self.output_jobs.append(job(work, problem.causal and self.is_decode))
 
 
 def _states(slots: NDArray[np.float32]) -> Strided:

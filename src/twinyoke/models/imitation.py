@@ -97,7 +97,7 @@ def match_heads(
                 window = solve([option] * q.shape[1]) if isinstance(option, Window) else None
                 tokens = learned.leaving(routes, k, v, None, k.shape[2])
                 with torch.enable_grad():
-                    tail = learned.solve_tails(q, routes, tokens, feature_map, True)
+                    tail = learned.solve_tails(q, routes, tokens, feature_map.affine(routes), True)
                     if window and is_first and not any(isinstance(one, Window) for one in own[:number]):
                         _start_at_the_right_share(feature_map, original, window, tail)
                         continue

@@ -83,9 +83,22 @@ class Linear:
         return f"{'the linear decode step' if self.recurrent else 'linear attention'} ({self.sizes})"
 
     def emit(self, code: Code) -> None:
-        emitter = (_Recurrent if self.recurrent else _Chunked)(code, self)
+        emitter = emitter_for(code, self)
         for task in code.tasks():
             emitter.task(task)
+
+
+class Projections(NamedTuple):
+    """Log2 features are a product, if the map has one, plus a bias, where -inf removes padding."""
+
+    queries: Matrix
+    keys: Matrix
+    query_bias: Matrix
+    key_bias: Matrix
+
+
+def emitter_for(code: Code, source: Linear) -> "_Emitter":
+    return (_Recurrent if source.recurrent else _Chunked)(code, source)
 
 
 class _Emitter:
@@ -98,9 +111,6 @@ class _Emitter:
         self.chunk = chunk
         self.columns = range(0, self.features, code.lanes)
         dim, value_dim = self.sizes.dim, self.sizes.value_dim
-        self.query_projection = Matrix(code.pointer(arguments.query_projection, F32), dim, code.lanes)
-        self.key_projection = Matrix(code.pointer(arguments.key_projection, F32), self.features, code.lanes)
-
         self.state = code.matrix(value_dim + 1, self.features)
         self.normaliser = self.state.offset(value_dim)
         self.offsets = code.matrix(1, self.features)
@@ -110,11 +120,16 @@ class _Emitter:
         self.values = code.matrix(chunk, value_dim)
         self.real = code.scratch(chunk)
         self.key_features = code.matrix(chunk, self.features)
-        # Added to log features: -inf removes those that are only padding.
-        self.padding = code.matrix(1, self.features)
+        padding = code.matrix(1, self.features)
         for column in self.columns:
             exists = code.lane_numbers(column) < arguments.work.given.columns.to(I32)
-            self.padding[0, column] = exists.select(code.vector(0.0), -math.inf)
+            padding[0, column] = exists.select(code.vector(0.0), -math.inf)
+        self.projections = Projections(
+            Matrix(code.pointer(arguments.query_projection, F32), dim, code.lanes),
+            Matrix(code.pointer(arguments.key_projection, F32), self.features, code.lanes),
+            padding,
+            padding,
+        )
 
     def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
         """Process at least one and at most `limit` tokens, and return how many."""
@@ -123,12 +138,16 @@ class _Emitter:
     def head(self, pair: Value, column: int = 0) -> Value:
         return self.code.pointer(self.arguments.heads, I64)[pair * 2 + column]
 
-    def task(self, task: Value) -> None:
+    def task(
+        self, task: Value, projections: Projections | None = None, sequence: Sequence | None = None
+    ) -> None:
+        """The task may bring its own projections, and its own view of the tensors."""
         code, arguments, work = self.code, self.arguments, self.arguments.work
+        self.projections = projections or self.projections
         unit, segment = task // work.segments, task % work.segments
         bounds = code.pointer(arguments.bounds, I64) + unit % arguments.groups
         heads = (bounds[0], bounds[1])
-        sequence = Sequence(
+        sequence = sequence or Sequence(
             code, arguments.operands, self.sizes, unit // arguments.groups, self.head(heads[0], 1)
         )
         value_rows = arguments.operands.v.columns
@@ -232,11 +251,12 @@ class _Chunked(_Emitter):
             self.key_bias[0, first] = (self.real.load(first, code.lanes) > 0.0).select(bias, -math.inf)
 
         def finish(row: Index, column: int, exponent: Value) -> None:
-            self.key_features[row, column] = exponent + self.key_bias.scalar(0, row) + self.padding[0, column]
+            exponent = exponent + self.key_bias.scalar(0, row)
+            self.key_features[row, column] = exponent + self.projections.key_bias[0, column]
 
         if self.projected:
             shape = (self.chunk, self.features, self.sizes.dim)
-            multiply(code, self.keys, self.key_projection, shape, finish, lambda: self.lookahead.advance(2))
+            multiply(code, self.keys, self.projections.keys, shape, finish, lambda: self.lookahead.advance(2))
         else:
             for row in code.range(0, self.chunk):
                 for column in self.columns:
@@ -276,7 +296,7 @@ class _Chunked(_Emitter):
         maxima = [Variable(code.vector(FLOOR)) for _ in self.tile_columns]
         shifts = self.line
         for column in self.columns:
-            shifts[0, column] = self.offsets[0, column] + self.padding[0, column]
+            shifts[0, column] = self.offsets[0, column] + self.projections.query_bias[0, column]
 
         def finish(row: Index, column: int, exponent: Value) -> None:
             self.query_features[row, column] = exponent = exponent + shifts.scalar(0, row)
@@ -287,7 +307,7 @@ class _Chunked(_Emitter):
             shape = (self.features, self.chunk, self.sizes.dim)
             multiply(
                 code,
-                self.query_projection,
+                self.projections.queries,
                 self.queries,
                 shape,
                 finish,
@@ -385,11 +405,11 @@ class _Recurrent(_Emitter):
             if self.projected:
                 total = Variable(code.vector(0.0))
                 for row in code.range(0, self.sizes.dim):
-                    total.set(self.key_projection[row, column].fma(self.keys.scalar(0, row), total))
+                    total.set(self.projections.keys[row, column].fma(self.keys.scalar(0, row), total))
                 exponent = total - bias
             else:
                 exponent = plain_exponent(self.feature_map, self.keys[0, column])
-            features[0, column] = exponent + self.padding[0, column]
+            features[0, column] = exponent + self.projections.key_bias[0, column]
         self.raise_offsets(features)
         for column in code.range(0, self.features, code.lanes):
             feature = self.feature(features[0, column] - self.offsets[0, column], self.keys, 0, column)
@@ -403,10 +423,11 @@ class _Recurrent(_Emitter):
         maximum, total = Variable(code.vector(FLOOR)), Variable(code.vector(0.0))
         for column in code.range(0, self.features, code.lanes):
             if self.projected:
-                exponent = row_dots(code, self.query_projection.offset(column), self.query, self.sizes.dim)
+                exponent = row_dots(code, self.projections.queries.offset(column), self.query, self.sizes.dim)
             else:
                 exponent = plain_exponent(self.feature_map, self.query[0, column])
-            features[0, column] = exponent = exponent + self.offsets[0, column] + self.padding[0, column]
+            exponent = exponent + self.offsets[0, column]
+            features[0, column] = exponent = exponent + self.projections.query_bias[0, column]
             maximum.set(maximum.max(exponent))
         highest = reduce(maximum.get(), Value.max)
         for column in code.range(0, self.features, code.lanes):

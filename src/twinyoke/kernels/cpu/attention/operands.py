@@ -34,7 +34,7 @@ def per_query(code: Code, tensor: Strided, batch: Value, head: Value) -> Pointer
     return Rows.of(code, tensor, "float32", 1, batch, head).start
 
 
-def _log_of(maximum: Value, total: Value) -> Value:
+def log_of(maximum: Value, total: Value) -> Value:
     """A query that saw no key gets +inf, which leaves it no weights."""
     return total.equals(0.0).select(math.inf, log(total).fma(LOG2_E, maximum))
 
@@ -74,14 +74,14 @@ class Sequence:
         code = self.code
         with code.when(self.operands.logs.address > 0):
             for column in range(0, code.target.tile_columns, code.lanes):
-                maxima[0, column] = _log_of(maxima[0, column], totals[0, column])
+                maxima[0, column] = log_of(maxima[0, column], totals[0, column])
             logs = per_query(code, self.operands.logs, self.batch, head)
             for query in code.range(0, count):
                 logs[first + query] = maxima.scalar(0, query)
 
     def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
         with self.code.when(self.operands.logs.address > 0):
-            per_query(self.code, self.operands.logs, self.batch, head)[query] = _log_of(maximum, total)
+            per_query(self.code, self.operands.logs, self.batch, head)[query] = log_of(maximum, total)
 
     def is_real(self, key: Index) -> Value:
         operands = self.operands
