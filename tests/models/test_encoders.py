@@ -76,7 +76,9 @@ def test_the_class_token_sees_and_is_seen_by_all():
 def test_changes_are_counted_and_also_expected_from_all_pairs():
     original = torch.tensor([[1.0, 0], [0, 3], [5, 0], [9, 0]])
     assert changes(original, original) == (0, 0)
-    assert changes(original - torch.tensor([[0, 0], [0, 0], [4, 0], [0, 0]]), original) == (0, 2 / 16)
+    # 2 of the 16 pairs overturn. The rows' means have a variance of 3 / 64, and the columns' of 1 / 64.
+    expected = 2 / 16 + (4 / 64 / 4) ** 0.5
+    assert changes(original - torch.tensor([[0, 0], [0, 0], [4, 0], [0, 0]]), original) == (0, expected)
     assert changes(original.flip(1), original)[0] == 1
 
 

@@ -42,7 +42,7 @@ def logits_for(model: Any, batch: dict[str, Tensor]) -> Tensor:
 
 
 def changes(logits: Tensor, original: Tensor) -> tuple[float, float]:
-    """The share of predictions that changed, and the share to expect on more data.
+    """The share of predictions that changed, and the share to expect on more data, plus one standard error.
 
     A count of one or two says little. So each example's lead over the next class is also set against the loss
     of lead of every example.
@@ -52,7 +52,9 @@ def changes(logits: Tensor, original: Tensor) -> tuple[float, float]:
         own.gather(1, best)[:, 0] - own.scatter(1, best, -torch.inf).amax(1) for own in (original, logits)
     )
     counted = (logits.argmax(1) != best[:, 0]).double().mean()
-    return float(counted), float(((before - after)[:, None] > before).double().mean())
+    overturns = ((before - after)[:, None] > before).double()
+    variance = sum(overturns.mean(side).var(correction=0) for side in range(2)) / len(before)
+    return float(counted), float(overturns.mean() + variance**0.5)
 
 
 def find_plan(
