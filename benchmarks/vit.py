@@ -2,7 +2,7 @@
 
     benchmarks/vit.py [shape] [real]
 
-About 3 and 15 minutes. The second needs TWINYOKE_DATA's images/.
+About 3 and 7 minutes. The second needs TWINYOKE_DATA's images/.
 """
 
 import copy
@@ -48,7 +48,7 @@ def real():
         f"ViT-base at 384 pixels, top-1 on {count} unseen images",
         "the original",
         *(f"{own.right / count:.1%}" for own in (before, after)),
-        f"{-lost:+.1f} points",
+        f"{0 - lost:+.1f} points",
         "within 1.4" + ", missed" * (lost > 1.4),
         f"{count - after.agreeing} predictions changed; {share:.0%} of the attention scores",
     )
