@@ -22,12 +22,14 @@ def temporary_sibling(path: Path) -> Path:
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file or the new one, never a part."""
+    """Readers see the old file or the new one, never a part, even after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_sibling(path)
     try:
         with temporary.open("wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -64,6 +64,23 @@ def test_outputs_and_gradients(heads, kv_heads, lengths, padding, holes, dtype):
         assert_near(attend(*tensors, heads, key_mask=mask, feature_map=feature_map), expected[0])
 
 
+@pytest.mark.parametrize("padding", [0, 5])
+def test_gradients_of_gradients(padding):
+    tensors, feature_map = qkv(50, 50, heads=4, kv_heads=2), random_map()
+    heads, mask = [Window(7, 3, 10), Full(), Linear("learned", 10), Window(9)], mask_for(50, padding, False)
+
+    def second(function, dtype):
+        inputs = [x.to(dtype).detach().requires_grad_() for x in tensors]
+        out = function(*inputs, heads, key_mask=mask, feature_map=copy.deepcopy(feature_map).to(dtype))
+        first = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(own.square().sum() for own in first), inputs)
+
+    for found, wanted in zip(
+        second(attend, torch.float32), second(attend_reference, torch.float64), strict=True
+    ):
+        assert_near(found, wanted, 1e-4)
+
+
 @settings(max_examples=40)
 @given(
     heads=HEADS,

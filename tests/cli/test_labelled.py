@@ -28,6 +28,39 @@ def test_a_table_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == (['"Good," he said', "bad"], [1, 0])
 
 
+@pytest.mark.parametrize("content", [',text\n0,"a, b"\n1,"c\nd"\n', 'text\na, b\n"c\nd"\n'])
+def test_a_csv_of_texts_alone(tmp_path, content):
+    (tmp_path / "data.csv").write_text(content)
+    assert read_table(tmp_path / "data.csv", CONFIG) == (["a, b", "c\nd"], None)
+
+
+@pytest.mark.parametrize(
+    ("names", "cells", "labels"),
+    [
+        ("1 2 3", "3 1.0 2", [2, 0, 1]),
+        ("1 2 3", "0 1 2", [0, 1, 2]),
+        ("-1 0 1", "1 -1 0", [2, 0, 1]),
+        ("C C++ C#", "c++ C C#", [1, 0, 2]),
+        ("😀 😢", "😢 😀", [1, 0]),
+    ],
+)
+def test_classes_named_by_numbers_or_signs(tmp_path, names, cells, labels):
+    config = SimpleNamespace(id2label=dict(enumerate(names.split())), num_labels=len(names.split()))
+    (tmp_path / "data").write_text("text,label\n" + "".join(f"a,{own}\n" for own in cells.split()), "utf-8")
+    assert read_table(tmp_path / "data", config).labels == labels
+
+
+def test_linked_folders_are_followed_once_and_an_image_with_no_class_is_named(tmp_path, capsys):
+    for name in ("images", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere/a.png").touch()
+    (tmp_path / "images/Tench").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "images/loop").symlink_to(tmp_path / "images")
+    assert read_images(tmp_path / "images", CONFIG).labels == [1]
+    (tmp_path / "images/stray.png").touch()
+    assert read_images(tmp_path / "images", CONFIG).labels is None and "stray.png" in capsys.readouterr().err
+
+
 def test_pairs_keep_their_order_and_labels_are_optional(tmp_path):
     assert read(tmp_path, "hypothesis\tpremise\nb\ta\n") == ([("a", "b")], None)
 

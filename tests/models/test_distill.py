@@ -114,6 +114,16 @@ def test_an_interrupted_run_resumes_to_the_same_weights(name, calls, monkeypatch
     assert plan_of(distilled(rank=2, checkpoint=tmp_path / "work")) == whole
 
 
+def test_adapters_that_do_harm_are_dropped(monkeypatch):
+    monkeypatch.setattr(distillation, "_ADAPTERS_RATE", 1.0)
+    monkeypatch.setattr(distillation, "_RETUNING_RATE", 1.0)
+    monkeypatch.setattr(distillation, "_HEADS_SHARE", 0.5)
+    plan, without = plan_of(distilled(rank=2, distill=2)), plan_of(distilled(distill=1))
+    assert plan.conversion.distilled.rank == 0 and plan.learned.keys() == without.learned.keys()
+    for key, tensor in tensors_of(plan.learned).items():
+        assert_near(tensor, tensors_of(without.learned)[key])
+
+
 def test_a_loss_that_turns_nan_leaves_the_last_good_checkpoint(monkeypatch, tmp_path):
     real, count, path, good = imitation._errors, itertools.count(), tmp_path / "work", []
 
@@ -138,7 +148,7 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         with pytest.raises(ValueError, match=f"another {name}"):
             distilled(checkpoint=path, **{name: other})
     assert path.read_bytes() == content
-    for damaged in (content[:-10], b"", b"my notes"):
+    for damaged in (content[:-10], content[:-1] + bytes([content[-1] ^ 1]), b"", b"my notes"):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="is damaged, or is not a checkpoint"):
             distilled(checkpoint=path)

@@ -14,6 +14,7 @@ from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, convert, load, save
 from twinyoke.models.classifiers import changes
+from twinyoke.models.examples import open_image
 from twinyoke.models.integration import attend_layer, plan_of
 
 MIX = [Full(), Window(9), Linear(), Linear("elu")]
@@ -129,6 +130,20 @@ def test_a_vit_is_converted_and_evaluated_at_another_size(cli, vit):
     assert report["before"]["agreeing"] == report["after"]["examples"] == 24
     assert report["before"]["right"] is not None
     assert "stock" in cli("evaluate vit --images images --examples 3")[1]
+
+
+def test_the_image_size_holds_for_a_processor_that_crops(cli, vit):
+    sizes = {"size": {"height": 40, "width": 40}, "crop_size": {"height": 32, "width": 32}}
+    ViTImageProcessorPil(do_center_crop=True, **sizes).save_pretrained("vit")
+    assert json.loads(cli("evaluate vit --images images --image-size 48 --json")[1])["context"] == 145
+
+
+def test_deep_greys_are_scaled_and_not_clipped(tmp_path):
+    Image.fromarray(np.array([[0, 0x8080, 0xFFFF]], np.uint16)).save(tmp_path / "deep.png")
+    assert np.asarray(open_image(tmp_path / "deep.png"))[0, :, 1].tolist() == [0, 128, 255]
+    Image.new("F", (2, 2)).save(tmp_path / "float.tif")
+    with pytest.raises(ValueError, match="no known range"):
+        open_image(tmp_path / "float.tif")
 
 
 def test_a_bert_is_converted_on_pairs(cli, tokenizer):

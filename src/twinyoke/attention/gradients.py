@@ -40,23 +40,30 @@ class _WithLogs(torch.autograd.Function):
         return out, logs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, g: Tensor, at_logs: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, logs = ctx.saved_tensors
         problem = Problem(q, k, v, out, *ctx.settings)
+        if torch.is_grad_enabled():
+            problem.out, problem.logs = empty_output(q, v), empty_logs(q)
+            return (*differentiable_gradients(problem, g, at_logs), None)
         problem.logs = logs
         return (*native_backward.run(problem, g, ctx.host, at_logs), None)
 
 
-def differentiable_gradients(problem: Problem, g: Tensor) -> list[Tensor | None]:
-    """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own."""
+def differentiable_gradients(problem: Problem, *upstream: Tensor) -> list[Tensor | None]:
+    """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own.
+
+    `upstream` has the gradients at the output, and at any logs.
+    """
     portable.announce("gradients of gradients are needed")
     # Views, so that a tensor given as both q and k gets each share of its gradient once.
     inputs = problem.q, problem.k, problem.v = [x.view_as(x) for x in (problem.q, problem.k, problem.v)]
     portable.run(problem)
-    found = iter(
-        torch.autograd.grad(problem.out, [x for x in inputs if x.requires_grad], g, create_graph=True)
-    )
+    outputs = [problem.out]
+    if problem.logs is not None and problem.logs.requires_grad:
+        outputs.append(problem.logs)
+    wanted = [x for x in inputs if x.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, upstream[: len(outputs)], create_graph=True))
     return [next(found) if x.requires_grad else None for x in inputs]
 
 

@@ -70,8 +70,18 @@ def _open(data: Data, config: Any, processor: Any) -> tuple[Feeder, Labelled]:
     if (side := data.image_size) is not None:
         if side % config.patch_size:
             raise ValueError(f"--image-size must be a multiple of the model's patches of {config.patch_size}")
-        processor = type(processor).from_dict(processor.to_dict() | {"size": {"height": side, "width": side}})
+        processor = _resized(processor, side)
     return Feeder(processor, config), read_images(data.images, config)
+
+
+def _resized(processor: Any, side: int) -> Any:
+    """One that crops keeps the same share of the image."""
+    settings, square = processor.to_dict() | {"do_resize": True}, {"height": side, "width": side}
+    if not settings.get("do_center_crop"):
+        return type(processor).from_dict(settings | {"size": square})
+    scale = side / settings["crop_size"]["height"]
+    size = {name: round(scale * pixels) for name, pixels in settings["size"].items() if pixels}
+    return type(processor).from_dict(settings | {"size": size, "crop_size": square})
 
 
 def _measured(model: Any, feeder: Feeder, data: Labelled, progress: Progress) -> dict[str, Any]:

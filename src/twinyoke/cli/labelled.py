@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .display import note
 from .inputs import read_text
 
 _TEXTS = ("sentence", "sentence1", "sentence2", "text", "text1", "text2", "question", "question1",
@@ -29,36 +32,59 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def _classes(config: Any) -> dict[str, int]:
-    """By name. ImageNet's list several names with commas, and the first will do."""
-    names = {int(number): str(name) for number, name in config.id2label.items()}
-    first = {_plain(name.partition(",")[0]): number for number, name in names.items()}
-    return first | {_plain(name): number for number, name in names.items()}
+def _class_finder(config: Any) -> Callable[[str], int | None]:
+    """By the strictest spelling that fits one class alone. Of ImageNet's several names, the first will do."""
+    spellings: list[Callable[[str], str]] = [str, str.casefold, _plain]
+    names = [(int(number), str(name)) for number, name in config.id2label.items()]
+    tables = []
+    for own in (names, [(number, name.partition(",")[0]) for number, name in names]):
+        for spell in spellings:
+            table: dict[str, int | None] = {}
+            for number, name in own:
+                table[spell(name)] = None if spell(name) in table else number
+            tables.append((spell, table))
+
+    def find(name: str) -> int | None:
+        # Without its sign or its point, a number is another number.
+        is_number = not any(map(str.isalpha, name))
+        found = (table.get(spell(name)) for spell, table in tables if not (is_number and spell is _plain))
+        return next((number for number in found if number is not None), None)
+
+    return find
+
+
+def _image_paths(folder: Path) -> Iterator[Path]:
+    """Linked folders are followed, each once."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        yield from (Path(parent, name) for name in files if name[0] != "." and name.lower().endswith(_IMAGES))
 
 
 def read_images(folder: Path, config: Any) -> Labelled:
     """An image is labelled by a folder that has its class's name, or by a name such as 207_retriever.jpg."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
-    paths = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _IMAGES
-        and not any(part[0] == "." for part in path.relative_to(folder).parts)
-    )
+    paths = sorted(_image_paths(folder))
     if not paths:
         raise ValueError(f"{folder} holds no images (files that end in {', '.join(_IMAGES)})")
-    classes = _classes(config)
+    find = _class_finder(config)
 
     def label(path: Path) -> int | None:
-        if path.parent != folder and _plain(path.parent.name) in classes:
-            return classes[_plain(path.parent.name)]
+        if path.parent != folder and (number := find(path.parent.name)) is not None:
+            return number
         named = re.fullmatch(r"([0-9]+)_(.+)", path.stem)
         name = named and config.id2label.get(int(named[1]))
         # A camera numbers its files too, so the name must be that class's.
         return int(named[1]) if named and name and _plain(named[2]) in _plain(name) else None
 
     labels = [own for own in map(label, paths) if own is not None]
+    if 0 < len(labels) < len(paths):
+        note(f"No labels are used, as {next(own for own in paths if label(own) is None)} names no class.")
     return Labelled(paths, labels if len(labels) == len(paths) else None)
 
 
@@ -83,7 +109,7 @@ def read_table(path: Path, config: Any) -> Labelled:
     text = read_text(path)
     lines = text.split("\n", 20)[:20]
     starts = [
-        (number, separator)
+        (number, -line.count(separator), separator)
         for number, line in enumerate(lines)
         for separator in "\t,;|"
         if {_plain(cell) for cell in line.split(separator)} & set(_TEXTS)
@@ -92,7 +118,9 @@ def read_table(path: Path, config: Any) -> Labelled:
         raise ValueError(
             f"{path} has no header that names a column of text, such as sentence, or sentence1 and sentence2"
         )
-    skipped, separator = starts[0]
+    skipped, separators, separator = min(starts)
+    if not separators and path.suffix.lower() == ".csv":
+        separator = "\x1f"  # One column: quotes hold, and commas are text.
     try:
         (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator)
     except csv.Error as error:
@@ -104,7 +132,7 @@ def read_table(path: Path, config: Any) -> Labelled:
             f"{path} must have one or two columns of text, and some rows: its header is {header}"
         )
     labelled = next((i for i, name in enumerate(names) if name in ("label", "labels", "class")), None)
-    classes, examples, labels = _classes(config), [], []
+    examples = []
     for line, row in rows:
         if any(row[len(header) :]) or len(row) <= max(*columns, labelled or 0):
             raise ValueError(
@@ -113,16 +141,27 @@ def read_table(path: Path, config: Any) -> Labelled:
         if not all(row[column] for column in columns):
             raise ValueError(f"{path}, line {line}: a text is empty")
         examples.append(row[columns[0]] if len(columns) == 1 else (row[columns[0]], row[columns[1]]))
-        if labelled is not None:
-            number = re.fullmatch(r"([0-9]{1,9})([.,]0+)?([eE]\+?0+)?", cell := row[labelled])
-            label = int(number[1]) if number else classes.get(_plain(cell) if cell[:1] != "-" else "")
-            if label is None or label >= config.num_labels:
-                raise ValueError(
-                    f"{path}, line {line}: the label {cell!r} is neither the name of one of the model's "
-                    f"classes, such as {config.id2label[0]!r}, nor a number below {config.num_labels}"
-                )
-            labels.append(label)
-    return Labelled(examples, labels or None)
+    if labelled is None:
+        return Labelled(examples, None)
+    return Labelled(examples, _labels(path, {line: row[labelled] for line, row in rows}, config))
+
+
+def _labels(path: Path, cells: dict[int, str], config: Any) -> list[int]:
+    """`cells` is by line. Classes may have numbers for names, which count only if every cell is a name."""
+    find, whole = _class_finder(config), re.compile(r"(-?[0-9]{1,9})([.,]0+)?([eE]\+?0+)?")
+    numbers = {cell: int(found[1]) for cell in cells.values() if (found := whole.fullmatch(cell))}
+    labels = {cell: find(str(numbers.get(cell, cell))) for cell in set(cells.values())}
+    if None in labels.values():
+        labels |= numbers
+    result = []
+    for line, cell in cells.items():
+        if (label := labels[cell]) is None or not 0 <= label < config.num_labels:
+            raise ValueError(
+                f"{path}, line {line}: the label {cell!r} is neither the name of one of the model's "
+                f"classes, such as {config.id2label[0]!r}, nor a number below {config.num_labels}"
+            )
+        result.append(label)
+    return result
 
 
 def _order(name: str) -> int:

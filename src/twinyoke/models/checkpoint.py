@@ -1,5 +1,6 @@
 """The work of a distilling run so far, in one file that is replaced whole."""
 
+import hashlib
 import json
 import time
 from collections.abc import Callable
@@ -14,6 +15,10 @@ from twinyoke.files import write_atomically
 FORMAT = 1
 SAVE_SECONDS = 15.0
 """The least time between writes. They follow whole steps, so a step's own time adds to it."""
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()
 
 
 class Checkpoint:
@@ -33,6 +38,8 @@ class Checkpoint:
                 found = json.loads((file.metadata() or {})["twinyoke"])
                 version, settings = found["format"], found["settings"]
                 self.tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if version == FORMAT and found["sha256"] != _digest(self.tensors):
+                raise ValueError
         except (SafetensorError, KeyError, TypeError, ValueError, OSError):
             raise ValueError(f"{path} is damaged, or is not a checkpoint of distilling: {advice}") from None
         if version != FORMAT:
@@ -44,8 +51,8 @@ class Checkpoint:
     def save(self) -> None:
         if self.path:
             tensors = {name: own.detach().cpu().contiguous() for name, own in self.tensors.items()}
-            header = {"twinyoke": json.dumps({"format": FORMAT, "settings": self._settings})}
-            write_atomically(self.path, safetensors.torch.save(tensors, header))
+            header = json.dumps({"format": FORMAT, "settings": self._settings, "sha256": _digest(tensors)})
+            write_atomically(self.path, safetensors.torch.save(tensors, {"twinyoke": header}))
         self._saved = time.monotonic()
 
     def save_if_due(self) -> None:

@@ -1,5 +1,6 @@
 """Train learned features, and adapters if asked, for a set time. docs/distilling.md describes the method."""
 
+import copy
 import dataclasses
 import hashlib
 import math
@@ -19,6 +20,7 @@ from twinyoke.attention.heads import Full, Head, Linear, Window, learned_feature
 from . import conversion, imitation
 from .checkpoint import Checkpoint
 from .conversion import Goal, Kinds, Progress, Search
+from .costs import work_share
 from .families import family_of, head_counts, head_size, layers_of
 from .imitation import Candidates
 from .integration import apply, install, plan_restored
@@ -106,7 +108,7 @@ class _Stage:
                     state.setdefault(int(number), {})[field] = saved[key].clone()
             self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
             for key, tensor in tensors_of(self._modules).items():
-                tensor.copy_(saved[f"weights/{key}"])
+                tensor.copy_(saved[f"{name}/weights/{key}"])
 
     def descend(self, loss: float) -> None:
         """Along the gradients that the weights hold."""
@@ -140,7 +142,7 @@ class _Stage:
 
     def _record(self) -> None:
         clock = torch.tensor([self.steps, self.seconds, self._last_seconds], dtype=torch.float64)
-        tensors = {f"weights/{key}": own for key, own in tensors_of(self._modules).items()}
+        tensors = {f"{self._name}/weights/{key}": own for key, own in tensors_of(self._modules).items()}
         for number, state in self._optimiser.state_dict()["state"].items():
             tensors |= {f"{self._name}/adam/{number}/{field}": own for field, own in state.items()}
         self._checkpoint.tensors |= tensors | {f"{self._name}/clock": clock}
@@ -177,16 +179,18 @@ def find_plan(
             "rank": int(training.rank),
         }
         checkpoint = Checkpoint(training.checkpoint, settings)
-        search = Search(model, tokenizer, calibration, check, goal, progress, checkpoint.remember)
+
+        def remember(name: str, compute: Callable[[], Tensor]) -> Tensor:
+            return checkpoint.remember(f"{model.dtype}/{name}", compute)
+
+        search = Search(model, tokenizer, calibration, check, goal, progress, remember)
         with torch.random.fork_rng([]), torch.device("cpu"):
             torch.default_generator.manual_seed(0)
             shape = head_counts(model.config)[0], head_size(model.config), FEATURES
             maps = {str(index): Candidates(*shape).float() for index in range(len(layers_of(model)))}
             adapters = new_adapters(model, training.rank) if training.rank else {}
-        learned: Learned = {**maps, **adapters}
-        nn.ModuleList(learned.values()).to(model.device, torch.float32)
+        nn.ModuleList([*maps.values(), *adapters.values()]).to(model.device, torch.float32)
         heads = _Stage("heads", {_HEADS_RATE: maps}, checkpoint)
-        whole = _Stage("whole", {_RETUNING_RATE: maps, _ADAPTERS_RATE: adapters}, checkpoint)
 
         def descend(loss: Tensor) -> None:
             loss.backward()
@@ -202,20 +206,27 @@ def find_plan(
             apply(model, Full())
             with torch.no_grad():
                 original = final_hidden(model, own)
-            install(model, Plan(plan.layers, learned=learned))
+            install(model, Plan(layers, learned=learned))
             whole.descend(divergence := imitation.match_predictions(model, own, original))
             return f"{divergence:.4f} nats from the original"
 
         seconds = 60 * float(training.minutes)
         with evaluating(model):
-            if whole.steps == 0:
+            if "whole/clock" not in checkpoint.tensors:
                 share = _HEADS_SHARE if adapters else 1.0
                 heads.run(share * seconds, match_heads, "Distilling each head", progress)
             chain = search.chain([Full(), *windows, *with_features], maps, f"{heads.steps}")
             plan = search.best(chain, maps, f"{heads.steps}")
-            if adapters and plan.layers != chain.kinds(0):
+            layers, retuned = plan.layers, copy.deepcopy(maps)
+            if layers == chain.kinds(0) and goal.max_loss is not None:  # Adapters may yet let one pass.
+                layers = chain.kinds(chain.frontier.last_within(math.log1p(goal.max_loss / 100)))
+            learned: Learned = {**retuned, **adapters}
+            whole = _Stage("whole", {_RETUNING_RATE: retuned, _ADAPTERS_RATE: adapters}, checkpoint)
+            if adapters and layers != chain.kinds(0):
                 whole.run(seconds - heads.seconds, match_predictions, "Distilling the whole model", progress)
-                plan = search.best(chain, learned, f"{heads.steps}+{whole.steps}")
+                adapted = search.best(chain, learned, f"{heads.steps}+{whole.steps}")
+                if _standing(model, adapted) < _standing(model, plan):
+                    plan, maps = adapted, retuned
     assert plan.conversion
     kept = adapters if plan.learned.keys() & adapters.keys() else {}
     distilled = Distilled(
@@ -225,6 +236,12 @@ def find_plan(
     )
     record = plan.conversion.model_copy(update={"distilled": distilled})
     return dataclasses.replace(plan, conversion=record, learned={**_settled(maps, plan.layers), **kept})
+
+
+def _standing(model: PreTrainedModel, plan: Plan) -> tuple[float, float]:
+    """Of a plan that is within its budget. Lower is better."""
+    assert plan.conversion
+    return work_share(model, plan, plan.conversion.context), plan.conversion.checked_loss
 
 
 def _settled(maps: dict[str, Candidates], layers: Kinds) -> Learned:

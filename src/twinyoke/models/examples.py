@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -16,13 +17,22 @@ Batch: TypeAlias = dict[str, Tensor]
 _BATCH_TOKENS = 2048
 
 
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip deep greys to white."""
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no known range: save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
 def open_image(source: Any) -> Image.Image:
     """In RGB, and upright."""
     if isinstance(source, Image.Image):
-        return source.convert("RGB")
+        return _in_rgb(source)
     try:
         with Image.open(source) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            return _in_rgb(ImageOps.exif_transpose(image))
     except Exception as error:  # Pillow's decoders raise every class.
         raise ValueError(f"the image {source} cannot be read: {error}") from None
 

@@ -1,6 +1,7 @@
 """Cut text into stretches of one context each, and hide pass keys in them."""
 
 import random
+from array import array
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,8 @@ _NAMES = (
     "green garden", "fast rocket", "lost island", "blue window",
 )  # fmt: skip
 _MOST_CHARACTERS_PER_TOKEN = 32
+_CHARACTERS_AT_ONCE = 1 << 21
+"""A tokenizer holds hundreds of bytes for each token of a call."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ def cut(
     excerpt = context * _MOST_CHARACTERS_PER_TOKEN
     if (step := len(text) // sum(wanted)) > excerpt:  # Most of a long text need not be tokenized.
         text = "".join(text[number * step :][:excerpt] for number in range(sum(wanted)))
-    tokens, opening = _encode(tokenizer, text), _opening(tokenizer)
+    tokens, opening = array("i"), _opening(tokenizer)
+    for first in range(0, len(text), _CHARACTERS_AT_ONCE):
+        tokens.extend(_encode(tokenizer, text[first : first + _CHARACTERS_AT_ONCE]))
     if len(tokens) < len(wanted) * context:
         raise ValueError(
             f"the text is too short: it has {len(tokens)} tokens, and a context of {context} needs "
@@ -83,7 +88,7 @@ def cut(
     places = random.Random(0).sample(range(len(owners)), len(owners)) if shuffle else range(len(owners))
     for number, owner in zip(places, owners, strict=True):
         start = number * (len(tokens) // len(owners))
-        own = torch.tensor(opening + tokens[start : start + context - len(opening)])
+        own = torch.tensor([*opening, *tokens[start : start + context - len(opening)]])
         sets[owner].append(Stretch(own, torch.arange(context) > 0))
     return sets
 
