@@ -59,6 +59,8 @@ def test_a_state_of_format_1_loads():
         ({"heads": 0}, "heads"),
         ({"kv_heads": 3}, "divide"),
         ({"window_share": 3}, "0 to 1"),
+        ({"window_share": "auto", "tail": 16}, "give a share"),
+        ({"causal": False, "tail": 16}, "only a causal"),
     ],
 )
 def test_bad_arguments(options, cause):

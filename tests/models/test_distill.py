@@ -28,8 +28,8 @@ LAYERS = ((Window(5, 2, 16), Linear("learned", 16), Window(9), Full()), (Window(
 
 @pytest.fixture(autouse=True)
 def _steps_take_six_seconds(monkeypatch):
-    ticks = itertools.count(step=6)
-    monkeypatch.setattr(distillation, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    clocks = {name: itertools.count(step=6).__next__ for name in ("monotonic", "process_time")}
+    monkeypatch.setattr(distillation, "time", SimpleNamespace(**clocks))
     monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0)
 
 
@@ -114,6 +114,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(name, calls, monkeypatch
     assert plan_of(distilled(rank=2, checkpoint=tmp_path / "work")) == whole
 
 
+def test_a_pause_does_not_use_up_the_minutes():
+    ticks = itertools.count(step=6)
+    distillation.time.monotonic = lambda: (now := next(ticks)) + 3600 * (now > 12)
+    assert plan_of(distilled()).conversion.distilled.steps == 6  # Of 9: the paused one counts as four.
+
+
 def test_adapters_that_do_harm_are_dropped(monkeypatch):
     monkeypatch.setattr(distillation, "_ADAPTERS_RATE", 1.0)
     monkeypatch.setattr(distillation, "_RETUNING_RATE", 1.0)
@@ -160,6 +166,8 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         ({"distill": 0}, "above 0"),
         ({"distill": float("nan")}, "above 0"),
         ({"distill": None, "rank": 4}, "give its minutes"),
+        ({"distill": None, "checkpoint": "work"}, "give its minutes"),
+        ({"checkpoint": "."}, "is a folder"),
         ({"rank": -1}, "rank must be"),
         ({"max_loss": 1}, "not both"),
         ({"max_work": 0}, "work budget"),
@@ -247,6 +255,8 @@ def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch
     status, out, err = cli(command)
     assert status == 0 and "Resuming from" in err and not (tmp_path / "fast.checkpoint").exists()
     assert "with a tail (+)" in out and "removed" in out and "adapters of rank 2" in out
+    err = cli("convert stock --out same --text text.txt --context 256 --max-work 100 --distill 0.1")[2]
+    assert "another budget" in err and (tmp_path / "same.checkpoint").exists()
     shutil.rmtree("stock")
     report = json.loads(cli("evaluate fast --text text.txt --json")[1])
     assert len({report[own]["perplexity"] for own in ("before", "after", "without_tails")}) == 3

@@ -103,6 +103,12 @@ def test_a_larger_budget_buys_a_cheaper_plan(tokenizer):
         (tiny_encoder, sentences(5), ValueError, "at least 20"),
         (tiny_encoder, "one text", TypeError, "list of examples"),
         (lambda: tiny_encoder().bert, sentences(30), ValueError, "picks no class"),
+        (
+            lambda: tiny_encoder(problem_type="multi_label_classification"),
+            sentences(30),
+            ValueError,
+            "several",
+        ),
     ],
 )
 def test_what_cannot_be_converted(tokenizer, model, data, error, cause):

@@ -62,7 +62,14 @@ class MixedAttention(nn.Module):
         if len(learned) > 1:
             raise ValueError(f"tails and learned heads need as many features, not {tail} and {features}")
         self.feature_map = FeatureMap(heads, self._dim, learned.pop()) if learned else None
+        if tail and not causal:
+            raise ValueError("only a causal window can have a tail")
         if window_share == "auto":
+            if tail or (feature_map, features or self._dim) != ("favor", self._dim):
+                raise ValueError(
+                    "window_share='auto' plans for windows with no tail and the default linear heads: "
+                    "with tail, feature_map or features, give a share from 0 to 1"
+                )
             from twinyoke.planning import plan_attention
 
             plan = plan_attention(

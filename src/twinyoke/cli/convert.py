@@ -87,8 +87,10 @@ def convert(
         install(model, plan)
     storage.narrow_exactly(model, config.dtype or model.dtype)
     storage.save(model, out, tokenizer=processor)
-    if training:
+    if training and (plan := plan_of(model)) and plan.learned:
         checkpoint.unlink(missing_ok=True)
+    elif training:
+        note(f"The plan uses nothing that was learned. {checkpoint} stays, to serve another budget.")
     (classify.print_report if is_encoder else print_report)(
         {"model": name, "out": str(out)} | report, as_json
     )

@@ -112,9 +112,8 @@ def plan_summary(report: dict[str, Any], measured: str) -> str:
         lines.append(_plan_map(report["plan"]))
         lines.append(f"The plan computes {report['work_share']:.0%} of the original's attention scores.")
         if report["conversion"] and report["work_share"] == 1:
-            lines.append(
-                f"No cheaper plan kept the budget{' and the pass keys' * ('keys_found' in report['before'])}."
-            )
+            keys = " and the pass keys" * ("keys_found" in report["before"])
+            lines.append(f"No cheaper plan was found that keeps the budget{keys}.")
     place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
     return "\n".join(
         [*lines, f"\nMeasured {measured} ({report['dtype']}, {place}, {report['kernels']} kernels):"]

@@ -94,8 +94,16 @@ def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
         io.StringIO(text),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL,
+        strict=True,
     )
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    rows: list[tuple[int, list[str]]] = []
+    try:
+        for row in reader:
+            rows.append((reader.line_num, [cell.strip() for cell in row]))
+    except csv.Error as error:
+        raise csv.Error(
+            f"{error}, in the row from line {rows[-1][0] + 1 if rows else 1}; check its quotes"
+        ) from None
     if separator == "\t":
         quoted = re.compile(r'"((?:[^"]|"")*+)"')
         rows = [

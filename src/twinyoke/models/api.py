@@ -41,6 +41,8 @@ def convert(
     """
     check_predicts_tokens(model)
     family, goal = family_of(model.config), conversion.goal_for(model.config, max_loss, max_work)
+    if checkpoint is not None and distill is None:
+        raise ValueError("a checkpoint keeps the work of distilling: give its minutes as well")
     training = distillation.training_for(distill, rank, None if checkpoint is None else Path(checkpoint))
     distillation.check_family(model.config, goal, training)
     if family.takes == "images" and context is not None:

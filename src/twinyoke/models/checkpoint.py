@@ -28,6 +28,8 @@ class Checkpoint:
         self.path, self._settings = path, settings
         self.tensors: dict[str, Tensor] = {}
         self._saved = time.monotonic()
+        if path and path.is_dir():
+            raise ValueError(f"the checkpoint must be a file, and {path} is a folder")
         if path and path.exists():
             self._read(path)
 

@@ -30,6 +30,11 @@ def check_classifies(name: str, config: Any) -> None:
             f"{name} picks no class for an input, so there are no predictions to keep: "
             "give a model that is fine-tuned to classify, or choose the heads yourself with apply"
         )
+    if getattr(config, "problem_type", None) == "multi_label_classification":
+        raise ValueError(
+            f"{name} gives an input several labels, and the budget would guard only the first: "
+            "choose the heads yourself with apply"
+        )
 
 
 def logits_for(model: Any, batch: dict[str, Tensor]) -> Tensor:

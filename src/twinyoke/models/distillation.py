@@ -39,6 +39,8 @@ TRAINING_TOKENS = 1 << 21
 _HEADS_RATE, _ADAPTERS_RATE, _RETUNING_RATE = 0.025, 1e-3, 0.004
 _HEADS_SHARE = 0.35
 """Of the time, when there are adapters to train as well."""
+_MOST_SLOWING = 4
+"""A step counts for no more than so many times its processor time, or the step before it."""
 
 
 @dataclass(frozen=True)
@@ -128,11 +130,13 @@ class _Stage:
         whole = max(1, round(seconds))
         progress(title, 0, whole)
         while self.steps == 0 or self.seconds + 1.2 * self._last_seconds < seconds:
-            start = time.monotonic()
+            start = time.monotonic(), time.process_time()
             for group in self._optimiser.param_groups:
                 group["lr"] = group["peak"] * min((self.steps + 1) / 3, 1 - self.seconds / seconds)
             remark = step()
-            self._last_seconds = time.monotonic() - start
+            # A process that is suspended does not train meanwhile.
+            busy = max(time.process_time() - start[1], self._last_seconds)
+            self._last_seconds = min(time.monotonic() - start[0], _MOST_SLOWING * busy)
             self.steps, self.seconds = self.steps + 1, self.seconds + self._last_seconds
             self._record()
             self._checkpoint.save_if_due()

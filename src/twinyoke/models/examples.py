@@ -30,6 +30,8 @@ def open_image(source: Any) -> Image.Image:
     """In RGB, and upright."""
     if isinstance(source, Image.Image):
         return _in_rgb(source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"an image must be a Pillow image or a path, not {type(source).__name__}")
     try:
         with Image.open(source) as image:
             return _in_rgb(ImageOps.exif_transpose(image))
@@ -56,6 +58,8 @@ class Feeder:
         if not all(isinstance(own, str) or (isinstance(own, tuple) and len(own) == 2) for own in examples):
             raise TypeError("a text classifier's examples must be strings, or tuples of two")
         limit = self.limit or token_limit(self.config)
+        if limit <= (special := self.processor.num_special_tokens_to_add(isinstance(examples[0], tuple))):
+            raise ValueError(f"a context of {limit} leaves no room beside the {special} special tokens")
         options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": limit}
         return dict(self.processor(list(examples), return_tensors="pt", split_special_tokens=True, **options))
 

@@ -100,9 +100,7 @@ def _check_feature_maps(config: Any, plan: Plan) -> None:
         for kind in filter(learned_features, kinds):
             if shape != (len(kinds), head_size(config), learned_features(kind)):
                 has = f"it has {shape[2]}" if shape else "they come from convert, by distilling"
-                raise ValueError(
-                    f"{kind} in layer {index} needs learned features that the model lacks: {has}"
-                )
+                raise ValueError(f"{kind} in layer {index} needs learned features that the plan lacks: {has}")
 
 
 def remove(model: PreTrainedModel) -> None:
@@ -241,7 +239,8 @@ def _attention(
             "or build it with another attn_implementation"
         )
     if dropout:
-        setting = next((name for name in _DROPOUTS if getattr(module.config, name, 0)), _DROPOUTS[0])
+        settings = [name for name in _DROPOUTS if hasattr(module.config, name)] or _DROPOUTS
+        setting = max(settings, key=lambda name: getattr(module.config, name, 0) or 0)
         raise ValueError(
             f"attention dropout is not supported: to train, load the model with {setting}=0.0; "
             "otherwise call model.eval()"
