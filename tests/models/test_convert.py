@@ -18,7 +18,7 @@ from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
 from twinyoke.models.frontier import Frontier, frontier
 from twinyoke.models.integration import confine, plan_of
-from twinyoke.models.quality import evaluating, measure
+from twinyoke.models.quality import evaluating, final_hidden, measure
 from twinyoke.models.report import before_and_after
 from twinyoke.models.stretches import Stretch, cut, with_pass_keys
 
@@ -57,6 +57,54 @@ def test_harm_block_by_block_equals_one_plain_backward_pass(family):
     terms = (torch.stack(torch.autograd.grad(loss, outputs)) * torch.stack(changes)).sum(4)
     assert not harm[..., 0].any()
     assert_near(harm[..., 1], terms.square().sum((1, 3)) / 2 / 59, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neo"])
+def test_a_slope_is_the_derivative_of_the_distance_from_the_original(family):
+    model, option = apply(tiny_model(family).double(), Full()), Window(6, 2)
+    stretch = Stretch(random_tokens(1, 60)[0], torch.arange(60) > 0, (slice(50, 53),))
+    with evaluating(model):
+        original, wanted = final_hidden(model, stretch), model(stretch.tokens[None]).logits[0, :-1]
+        apply(model, [Window(9), Full(), option, Window(3)])
+        slopes = sensitivity.slopes(model, stretch, original, [Full(), option], lambda: None)
+
+    amounts = torch.zeros(*slopes.shape[:2], 1, 1, dtype=torch.float64, requires_grad=True)
+    for layer, amount in zip(layers_of(model), amounts, strict=True):
+
+        def attend(q, k, v, heads, causal, scale, *_, local=layer.local_window, amount=amount):
+            kinds = (heads, confine(option, local), confine(Full(), local))
+            own, other, full = (attend_reference(q, k, v, kind, scale=scale) for kind in kinds)
+            return own + amount * (other - full)
+
+        layer.attention.twinyoke.attend = attend
+    logits = model(stretch.tokens[None], use_cache=False).logits[0, :-1]
+    odds = [sensitivity.log_odds(own[49:52], stretch.tokens[50:53, None]) for own in (logits, wanted)]
+    divergence = (wanted.softmax(1) * (wanted.log_softmax(1) - logits.log_softmax(1))).sum()
+    (expected,) = torch.autograd.grad(divergence + (odds[0] - odds[1]).square().sum() / 2, amounts)
+    assert_near(slopes[..., 1], expected[..., 0, 0] / 59, 1e-3)
+
+
+def test_a_head_alone_has_no_interplay_with_its_own_choice():
+    harms = torch.tensor([[[0.0, 3, 1]]])
+    found = sensitivity.interplay(harms, torch.tensor([[[0.0, 6, 0]]]), torch.tensor([[1]]))
+    assert found[0, 0, :2].tolist() == pytest.approx([0, 0], abs=1e-5)
+
+
+def test_refining_spares_a_head_that_others_depend_on_and_keeps_the_work_budget(monkeypatch):
+    def first_layer():
+        model = convert(tiny_model(), tiny_tokenizer(), text(), context=256, max_work=60)
+        assert 0.5 < work_share(model, plan_of(model), 256) <= 0.6
+        return plan_of(model).layers[0]
+
+    head = next(number for number, kind in enumerate(first_layer()) if kind != Full())
+
+    def slopes(*arguments):
+        found = sensitivity.slopes(*arguments)
+        found[0, head, 1:] += 100
+        return found
+
+    monkeypatch.setattr(conversion, "slopes", slopes)
+    assert first_layer()[head] == Full()
 
 
 @settings(max_examples=30)

@@ -117,7 +117,7 @@ def _convert_decoder(
     if text is None:
         note("No --text given: using the English help text that ships with Python (pydoc_data).")
     # The report gets text of its own, since the search picked its plan by the check text.
-    wanted = distillation.stretches_wanted(context, training)
+    wanted = distillation.stretches_wanted(context, goal, training)
     wanted.append(min(max(1, _REPORT_TOKENS // context), conversion.MOST_STRETCHES))
     *stretches, unseen = cut(tokenizer, text or bundled_text(), context, wanted, shuffle=bool(training))
     with_pass_keys(tokenizer, unseen[0], 0)  # Refuses a context that is too short.

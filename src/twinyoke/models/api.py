@@ -52,7 +52,7 @@ def convert(
     if family.causal or context is not None:
         context = check_context(model.config, context)
     if family.causal and context:
-        wanted = distillation.stretches_wanted(context, training)
+        wanted = distillation.stretches_wanted(context, goal, training)
         stretches = cut(tokenizer, text, context, wanted, shuffle=bool(training))
         plan = distillation.find_plan(model, tokenizer, stretches, goal, training, lambda *_: None)
     else:

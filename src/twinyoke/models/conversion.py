@@ -21,8 +21,8 @@ from .frontier import Frontier, frontier
 from .integration import install, plan_restored
 from .learned import Learned
 from .plan import Conversion, Plan
-from .quality import Quality, evaluating, measure
-from .sensitivity import harm
+from .quality import Quality, evaluating, final_hidden, measure
+from .sensitivity import harm, interplay, slopes
 from .stretches import Stretch, with_pass_keys
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -38,6 +38,10 @@ TRIALS = 3
 """Plans to measure, once one has passed."""
 CLOSE_ENOUGH = 0.02
 """A saving, as a share of the original attention's cost, that is not worth another trial."""
+ROUNDS = 4
+"""Of refining a plan, each on about CALIBRATION_TOKENS of its own."""
+LEAST_HARM = 0.3
+"""Refining leaves an option this share of its harm, as a slope holds only near its plan."""
 
 
 class Goal(NamedTuple):
@@ -66,20 +70,20 @@ def check_gradients(model: PreTrainedModel) -> None:
         raise ValueError("convert needs gradients: load and convert the model outside torch.inference_mode()")
 
 
-def scoring_heads(progress: Progress, steps: int) -> Callable[[], None]:
+def scoring_heads(progress: Progress, steps: int, title: str = "Scoring each head") -> Callable[[], None]:
     """Starts the stage, and returns what advances it."""
     done = itertools.count()
 
     def advance() -> None:
-        progress("Scoring each head", next(done), steps)
+        progress(title, next(done), steps)
 
     advance()
     return advance
 
 
-def stretches_wanted(context: int) -> list[int]:
+def stretches_wanted(context: int, rounds: int = 1) -> list[int]:
     """For calibration, and for the check."""
-    counts = (max(1, CALIBRATION_TOKENS // context), max(2, CHECK_TOKENS // context))
+    counts = (rounds * max(1, CALIBRATION_TOKENS // context), max(2, CHECK_TOKENS // context))
     return [min(count, MOST_STRETCHES) for count in counts]
 
 
@@ -94,7 +98,7 @@ class Chain:
         context: int,
         by_scores: bool = False,
     ) -> None:
-        self._options, self._heads = options, harms.shape[1]
+        self.harms, self._options, self._heads = harms, options, harms.shape[1]
         costs = (head_scores if by_scores else head_seconds)(model, options, context).repeat(self._heads, 0)
         # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
         self.frontier = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
@@ -103,13 +107,17 @@ class Chain:
         chosen, heads = [self._options[option] for option in self.frontier.choices(number)], self._heads
         return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
 
+    def first_within(self, percent: float) -> int:
+        return min(int((self.frontier.cost > percent / 100).sum()), len(self.frontier.moves))
+
     def stage(self, number: int) -> str:
         return f"Checking a plan with {self.frontier.cost[number]:.0%} of the cost"
 
 
-def windows_for(context: int) -> list[Window]:
+def windows_for(context: int, halfway_too: bool = False) -> list[Window]:
     steps = range((context // (2 * SMALLEST_WINDOW)).bit_length())
-    return [Window(SMALLEST_WINDOW << step, SINKS) for step in steps]
+    firsts = [SMALLEST_WINDOW, 3 * SMALLEST_WINDOW // 2][: 1 + halfway_too]
+    return [Window(first << step, SINKS) for step in steps for first in firsts]
 
 
 class Search:
@@ -172,6 +180,30 @@ class Search:
             model, options, torch.stack(harms).mean(0), self._context, self._goal.max_work is not None
         )
 
+    def refined_chain(self, max_work: float) -> Chain:
+        """A work budget fixes the plan's place in the chain, so heads can be scored again under that plan."""
+        model, options = self._model, [Full(), *windows_for(self._context, halfway_too=True)]
+        chain = self.chain(options, {})
+        harms, together = chain.harms, torch.zeros_like(chain.harms)
+        count = math.ceil(len(self._calibration) / ROUNDS)
+        stretches = itertools.cycle(self._calibration)
+        for done in range(ROUNDS if chain.first_within(max_work) else 0):
+            number, found = chain.first_within(max_work), []
+            title = f"Refining the plan, round {done + 1} of {ROUNDS}"
+            advance = scoring_heads(self._progress, len(harms) * count, title)
+            for stretch in itertools.islice(stretches, count):
+                install(model, Plan(self._full))
+                with torch.no_grad():
+                    original = final_hidden(model, stretch)
+                install(model, Plan(chain.kinds(number)))
+                found.append(slopes(model, stretch, original, options, advance))
+            chosen = torch.tensor(chain.frontier.choices(number)).view(harms.shape[:2])
+            together += interplay(harms, torch.stack(found).mean(0), chosen)
+            # The mean over the plans so far, the original included, keeps the plan from swinging.
+            corrected = (harms + together / (done + 2)).maximum(LEAST_HARM * harms)
+            chain = Chain(model, options, corrected, self._context, by_scores=True)
+        return chain
+
     def best(self, chain: Chain, learned: Learned, version: str = "") -> Plan:
         def try_plan(number: int) -> Trial:
             plan = Plan(chain.kinds(number), learned=learned)
@@ -182,7 +214,7 @@ class Search:
             assert max_loss is not None
             number, trial = search(chain.frontier, math.log1p(max_loss / 100), try_plan)
         else:
-            number = min(int((chain.frontier.cost > max_work / 100).sum()), len(chain.frontier.moves))
+            number = chain.first_within(max_work)
             trial = try_plan(number) if number else Trial(0.0, 0.0, True)
         loss = round(100 * math.expm1(trial.rise), 3)
         record = Conversion(context=self._context, max_loss=max_loss, max_work=max_work, checked_loss=loss)
@@ -205,6 +237,8 @@ def find_plan(
     check_gradients(model)
     searching = Search(model, tokenizer, calibration, check, goal, progress)
     with plan_restored(model), evaluating(model):
+        if goal.max_work is not None:
+            return searching.best(searching.refined_chain(goal.max_work), {})
         return searching.best(searching.chain([Full(), *windows_for(len(check[0].tokens))], {}), {})
 
 

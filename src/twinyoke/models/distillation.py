@@ -71,9 +71,11 @@ def check_family(config: Any, goal: Goal, training: Training | None) -> None:
         )
 
 
-def stretches_wanted(context: int, training: Training | None) -> list[int]:
+def stretches_wanted(context: int, goal: Goal, training: Training | None) -> list[int]:
     """For calibration, for the check, and to train on if at all."""
-    return [*conversion.stretches_wanted(context), *[max(1, TRAINING_TOKENS // context)] * bool(training)]
+    if training:
+        return [*conversion.stretches_wanted(context), max(1, TRAINING_TOKENS // context)]
+    return conversion.stretches_wanted(context, 1 if goal.max_work is None else conversion.ROUNDS)
 
 
 def _digest(tensors: Sequence[Tensor]) -> str:

@@ -4,6 +4,8 @@ If an option changes a head's output for a token by d, and the loss has gradient
 changes by about g . d. Those terms have either sign, and half the sum of their squares estimates the
 expected rise (it is the empirical Fisher form). The loss also holds the log-odds of the pass keys,
 whose gradient, unlike the likelihood's, does not vanish when the model is sure of the answer.
+
+That estimate takes each head alone. Heads also cover for each other, which `interplay` measures under a plan.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,11 +25,16 @@ from .quality import final_hidden, predictions
 from .stretches import Stretch
 
 
-def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callable[[], None]) -> Tensor:
-    """Of a language model, in nats for each token."""
+def _answers(stretch: Stretch) -> Tensor:
     is_answer = torch.zeros_like(stretch.is_text)
     for answer in stretch.answers:
         is_answer[answer] = True
+    return is_answer
+
+
+def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callable[[], None]) -> Tensor:
+    """Of a language model, in nats for each token."""
+    is_answer = _answers(stretch)
 
     def loss() -> tuple[Tensor, Tensor | None]:
         normed = final_hidden(model, stretch)
@@ -43,6 +50,43 @@ def harm(model: Any, stretch: Stretch, options: Sequence[Head], advance: Callabl
     return harm_to(loss, model, options, advance, each_token=True) / int(stretch.is_text.sum())
 
 
+def slopes(
+    model: Any, stretch: Stretch, original: Tensor, options: Sequence[Head], advance: Callable[[], None]
+) -> Tensor:
+    """Under the model's plan: the first-order change in its distance from the original, if a head had an
+    option and not option 0. `original` is the original's `final_hidden`.
+
+    The distance is what `harm` estimates: the KL divergence, and half the squared change in keys' log-odds.
+    """
+    is_answer = _answers(stretch)
+
+    def loss() -> tuple[Tensor, Tensor | None]:
+        normed = final_hidden(model, stretch)
+        hidden = normed.detach().requires_grad_()
+        both = zip(predictions(model, hidden, stretch), predictions(model, original, stretch), strict=True)
+        for (logits, targets, place), (wanted, _, _) in both:
+            text, answers = (mask[place].to(logits.device) for mask in (stretch.is_text, is_answer))
+            part = F.cross_entropy(logits, wanted.softmax(1), reduction="none")[text].sum()
+            if answers.any():
+                ours, theirs = (log_odds(own[answers], targets[answers, None]) for own in (logits, wanted))
+                part = part + (ours - theirs).square().sum() / 2
+            part.backward()
+        return normed, hidden.grad
+
+    found = _by_option(loss, model, options, advance, lambda terms: terms.sum((0, 2)))
+    return (found - found[..., :1]) / int(stretch.is_text.sum())
+
+
+def interplay(harms: Tensor, slopes: Tensor, chosen: Tensor) -> Tensor:
+    """What each option's harm gains from the other heads' `chosen` options, which is [layers, heads].
+
+    A slope also holds the option's product with the head's own choice. The errors of nested windows are
+    correlated, so that is put between the smaller harm and the geometric mean of the two.
+    """
+    own = harms.gather(2, chosen[..., None])
+    return slopes - 2 * harms.minimum(own) ** 0.75 * harms.maximum(own) ** 0.25
+
+
 def harm_to(
     loss: Loss, model: Any, options: Sequence[Head], advance: Callable[[], None], *, each_token: bool
 ) -> Tensor:
@@ -51,6 +95,21 @@ def harm_to(
 
     `advance` is called after each block.
     """
+
+    def squared(terms: Tensor) -> Tensor:
+        return (terms if each_token else terms.sum(2, True)).square().sum((0, 2)) / 2
+
+    return _by_option(loss, model, options, advance, squared)
+
+
+def _by_option(
+    loss: Loss,
+    model: Any,
+    options: Sequence[Head],
+    advance: Callable[[], None],
+    total: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`total` takes the terms g . d, as [batch, heads, tokens], to one number for each head."""
     layers = layers_of(model)
     calls, gradient = blockwise.forward(loss, layers)
     results = []
@@ -62,7 +121,7 @@ def harm_to(
             gradient, at_heads = torch.autograd.grad(output, (hidden, probe.out), gradient)
         finally:
             layer.attention.twinyoke.attend = attend_layer
-        results.append(probe.harm(at_heads, each_token).cpu().double())
+        results.append(probe.totals(at_heads, total).cpu().double())
         advance()
     return torch.stack(results[::-1])
 
@@ -78,18 +137,17 @@ class _Probe:
         self._options = [confine(option, local_window) for option in options]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], *settings: Any) -> Tensor:
-        self._stock, self._inputs, self._settings = heads[0], (q, k, v), settings
+        self._heads, self._inputs, self._settings = set(heads), (q, k, v), settings
         self.out = attend_layer(q, k, v, heads, *self._settings)
         return self.out
 
     @torch.no_grad()
-    def harm(self, gradient: Tensor, each_token: bool) -> Tensor:
+    def totals(self, gradient: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
         gradient, out = gradient.float(), self.out.float()
         result = gradient.new_zeros(out.shape[1], len(self._options))
         for number, option in enumerate(self._options):
-            if option != self._stock:
+            if {option} != self._heads:
                 q, k, v = self._inputs
-                change = attend_layer(q, k, v, [option] * out.shape[1], *self._settings) - out
-                terms = torch.linalg.vecdot(change, gradient)
-                result[:, number] = (terms if each_token else terms.sum(2, True)).square().sum((0, 2)) / 2
+                change = attend_layer(q, k, v, [option] * out.shape[1], *self._settings).float() - out
+                result[:, number] = total(torch.linalg.vecdot(change, gradient))
         return result
