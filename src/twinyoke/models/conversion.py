@@ -182,8 +182,8 @@ class Search:
 
     def refined_chain(self, max_work: float) -> Chain:
         """A work budget fixes the plan's place in the chain, so heads can be scored again under that plan."""
-        model, options = self._model, [Full(), *windows_for(self._context, halfway_too=True)]
-        chain = self.chain(options, {})
+        options: list[Head] = [Full(), *windows_for(self._context, halfway_too=True)]
+        model, chain = self._model, self.chain(options, {})
         harms, together = chain.harms, torch.zeros_like(chain.harms)
         count = math.ceil(len(self._calibration) / ROUNDS)
         stretches = itertools.cycle(self._calibration)
