@@ -3,7 +3,7 @@
     benchmarks/distill.py [MINUTES [RANK]]
 
 It converts on wiki.valid.raw, and measures on other text. By default it distils for 15 minutes with adapters
-of rank 8, and takes about 30 in all.
+of rank 8, and takes about 35 in all.
 """
 
 import collections

@@ -1,4 +1,4 @@
-"""A BERT-style model fine-tuned on each GLUE task, scored on the development set. About 20 minutes."""
+"""A BERT-style model fine-tuned on each GLUE task, scored on the development set. About 25 minutes."""
 
 import copy
 import csv

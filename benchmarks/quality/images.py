@@ -1,4 +1,4 @@
-"""A ViT trained with each attention, and its top-1 accuracy on other images. About 12 minutes.
+"""A ViT trained with each attention, and its top-1 accuracy on other images. About 7 minutes.
 
 With --test it learns the labels from scratch. Without, half of the images are held out, and the last layers
 of a pretrained ViT learn its own outputs on the rest: with one image of a class, labels teach nothing about
