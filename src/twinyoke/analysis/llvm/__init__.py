@@ -1,0 +1,1 @@
+"""From a user's file to parsed LLVM IR. Nothing here knows what work is."""

@@ -1,0 +1,100 @@
+"""A function's loops, and an order in which to visit its blocks."""
+
+from dataclasses import dataclass, field
+
+from .module import Function
+from .syntax import Instruction
+
+
+@dataclass(eq=False)
+class Region:
+    """A natural loop, or the whole function."""
+
+    header: str
+    blocks: set[str]
+    members: list["str | Region"] = field(default_factory=list)
+    """Its own blocks and the loops directly inside it, each after all that lead to it."""
+    lines: tuple[int, int] = (0, 0)
+    results: set[str] = field(default_factory=set)
+    """The registers that are set inside and read outside."""
+
+
+class Control:
+    def __init__(self, function: Function) -> None:
+        self.function, blocks = function, function.blocks
+        self.after = {label: own[-1].labels for label, own in blocks.items()}
+        order = self._order()
+        rank = {label: number for number, label in enumerate(order)}
+        self._before: dict[str, list[str]] = {label: [] for label in order}
+        for label in order:
+            for later in self.after[label]:
+                self._before[later].append(label)
+        self.defined: dict[str, tuple[str, Instruction]] = {
+            own.name: (label, own) for label in order for own in blocks[label] if own.name
+        }
+        self.dominator = {order[0]: order[0]}
+        for label in order[1:]:
+            earlier = [own for own in self._before[label] if rank[own] < rank[label]]
+            common = earlier[0]
+            for other in earlier:
+                while common != other:
+                    later, other = sorted((common, other), key=rank.__getitem__, reverse=True)
+                    common = self.dominator[later]
+            self.dominator[label] = common
+        self.returning = self._leading_to([label for label in order if blocks[label][-1].opcode == "ret"], "")
+        """From other blocks, the program can only abort."""
+        self.is_tangled = False
+        """Whether a jump enters a loop in its middle."""
+        self.body = Region(order[0], set(order))
+        regions = [self.body]
+        owner: dict[str, Region] = {}
+        for label in order:
+            around = owner.get(label, self.body)
+            if latches := [own for own in self._before[label] if rank[own] >= rank[label]]:
+                loop = Region(label, self._leading_to(latches, label) | {label}, [label])
+                self.is_tangled |= order[0] in loop.blocks
+                around.members.append(loop)
+                regions.append(loop)
+                owner |= dict.fromkeys(loop.blocks, loop)
+            else:
+                around.members.append(label)
+        for region in regions:
+            self._describe(region)
+
+    def _order(self) -> list[str]:
+        """Reverse postorder, which is the source's order where it can be."""
+        entry = next(iter(self.after))
+        done, seen, stack = [], {entry}, [(entry, list(self.after[entry]))]
+        while stack:
+            label, waiting = stack[-1]
+            if not waiting:
+                done.append(stack.pop()[0])
+            elif (later := waiting.pop()) not in seen:
+                seen.add(later)
+                stack.append((later, list(self.after[later])))
+        return done[::-1]
+
+    def _leading_to(self, ends: list[str], stop: str) -> set[str]:
+        found = {stop}
+        while ends:
+            if (label := ends.pop()) not in found:
+                found.add(label)
+                ends += self._before[label]
+        return found - {stop}
+
+    def _describe(self, region: Region) -> None:
+        function = self.function
+        inside = [(label, own) for label in region.blocks for own in function.blocks[label]]
+        lines = [line for label, own in inside if (line := function.line_of(label, own))]
+        if region is self.body:
+            region.lines = function.line, max(lines, default=function.line)
+            return
+        latches = (function.blocks[own][-1] for own in self._before[region.header] if own in region.blocks)
+        marked = next(filter(None, (function.module.debug.loop_line(own.loop) for own in latches)), 0)
+        first = marked or function.line_of(region.header, function.blocks[region.header][-1])
+        region.lines = first or min(lines, default=0), max(lines, default=0)
+        outside = (own for label in self._before.keys() - region.blocks for own in function.blocks[label])
+        read = {
+            operand.value for own in outside for operand in own.operands if isinstance(operand.value, str)
+        }
+        region.results = {own.name for _, own in inside} & read

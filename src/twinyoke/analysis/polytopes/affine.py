@@ -1,0 +1,166 @@
+"""Integers that are piecewise affine in loop counters. A counter is an isl parameter.
+
+Integers are unbounded: a program is taken not to overflow.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import islpy as isl
+
+Integer: TypeAlias = int | isl.PwAff
+PARAM, DIM = isl.dim_type.param, isl.dim_type.set
+ALWAYS, NEVER = isl.Set("{ : }"), isl.Set("{ : false }")
+
+
+@functools.cache
+def symbol(name: str) -> isl.PwAff:
+    return isl.PwAff(f"[{name}] -> {{ [({name})] }}")
+
+
+@functools.lru_cache(4096)
+def _constant(value: int) -> isl.PwAff:
+    return isl.PwAff(f"{{ [({value})] }}")
+
+
+def lifted(value: Integer) -> isl.PwAff:
+    return _constant(value) if isinstance(value, int) else value
+
+
+def big(value: int) -> isl.Val:
+    return isl.Val(str(value))
+
+
+def plain(value: isl.PwAff) -> Integer:
+    """As an int, if it is the same one everywhere."""
+    if (
+        value.is_cst()
+        and len(found := {aff.get_constant_val().to_python() for _, aff in value.get_pieces()}) < 2
+    ):
+        return int(min(found, default=0))
+    return value
+
+
+def within(value: Integer, where: isl.Set) -> Integer:
+    """The simplest form that is right `where`."""
+    if isinstance(value, int) or is_simple(value):
+        return value
+    return plain(value.intersect_params(where).coalesce().gist_params(where).coalesce())
+
+
+def is_simple(value: isl.PwAff) -> bool:
+    return value.isa_aff() and not value.as_aff().dim(isl.dim_type.div)
+
+
+def add(a: Integer, b: Integer) -> Integer:
+    return a + b if isinstance(a, int) and isinstance(b, int) else plain(lifted(a).add(lifted(b)))
+
+
+def scale(a: Integer, factor: int) -> Integer:
+    return a * factor if isinstance(a, int) else plain(a.scale_val(big(factor)))
+
+
+def subtract(a: Integer, b: Integer) -> Integer:
+    return add(a, scale(b, -1))
+
+
+def floor_divide(a: Integer, divisor: int) -> Integer:
+    """By a positive number."""
+    return a // divisor if isinstance(a, int) else plain(a.scale_down_val(big(divisor)).floor())
+
+
+def modulo(a: Integer, divisor: int) -> Integer:
+    return subtract(a, scale(floor_divide(a, divisor), divisor))
+
+
+def least(a: Integer, b: Integer) -> Integer:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else plain(lifted(a).min(lifted(b)))
+
+
+def greatest(a: Integer, b: Integer) -> Integer:
+    return scale(least(scale(a, -1), scale(b, -1)), -1)
+
+
+def less(a: Integer, b: Integer) -> isl.Set:
+    if isinstance(a, int) and isinstance(b, int):
+        return ALWAYS if a < b else NEVER
+    return lifted(a).lt_set(lifted(b))
+
+
+def equal(a: Integer, b: Integer) -> isl.Set:
+    if isinstance(a, int) and isinstance(b, int):
+        return ALWAYS if a == b else NEVER
+    return lifted(a).eq_set(lifted(b))
+
+
+def between(low: Integer, value: Integer, high: Integer) -> isl.Set:
+    """low <= value < high"""
+    return less(subtract(low, 1), value).intersect(less(value, high))
+
+
+def union(sets: Iterable[isl.Set]) -> isl.Set:
+    return functools.reduce(isl.Set.union, sets, NEVER).coalesce()
+
+
+def piecewise(pieces: Iterable[tuple[isl.Set, Integer]]) -> isl.PwAff:
+    """The sets are disjoint."""
+    parts = (lifted(value).intersect_params(where) for where, value in pieces)
+    return functools.reduce(isl.PwAff.union_add, parts).coalesce()
+
+
+def involves(value: Integer | isl.Set, name: str) -> bool:
+    if isinstance(value, int):
+        return False
+    at = value.get_space().find_dim_by_name(PARAM, name)
+    return at >= 0 and value.involves_dims(PARAM, at, 1)
+
+
+def symbols(value: Integer | isl.Set) -> frozenset[str]:
+    names = () if isinstance(value, int) else value.get_var_names_not_none(PARAM)
+    return frozenset(name for name in names if involves(value, name))
+
+
+def project(points: isl.Set, name: str) -> isl.Set:
+    """For any value of `name`."""
+    at = points.find_dim_by_name(PARAM, name)
+    return points if at < 0 else points.project_out(PARAM, at, 1)
+
+
+def rename(points: isl.Set, name: str, new: str) -> isl.Set:
+    at = points.find_dim_by_name(PARAM, name)
+    return points if at < 0 else points.set_dim_name(PARAM, at, new)
+
+
+def values_of(where: isl.Set, name: str) -> isl.Set:
+    """The set of one dimension that `name` ranges over."""
+    where = isl.Set.from_params(where.intersect(equal(symbol(name), symbol(name))))
+    return where.move_dims(DIM, 0, PARAM, where.find_dim_by_name(PARAM, name), 1)
+
+
+def substitute(value: Integer, name: str, by: Integer) -> Integer:
+    if not involves(value, name):
+        return value
+    pairs = equal(symbol("result"), value).intersect(equal(symbol(name), by))
+    return plain(values_of(project(pairs, name), "result").dim_min(0).coalesce())
+
+
+def extremes(value: Integer, where: isl.Set) -> tuple[int, int] | None:
+    """None if it is unbounded there, or `where` is empty."""
+    if isinstance(value, int):
+        return value, value
+    inside = value.intersect_params(where)
+    low, high = inside.min_val(), inside.max_val()
+    return (low.to_python(), high.to_python()) if low.is_int() and high.is_int() else None
+
+
+def slopes(value: Integer) -> dict[str, int]:
+    """The step for each counter, in the first piece. A counter that acts only through a floor has step 1."""
+    if isinstance(value, int) or value.is_empty():
+        return {}
+    aff = value.get_pieces()[0][1]
+    steps = {
+        name: int(aff.get_coefficient_val(PARAM, at).floor().to_python())
+        for at, name in enumerate(aff.get_var_names_not_none(PARAM))
+    }
+    return {name: steps.get(name) or 1 for name in sorted(symbols(value))}

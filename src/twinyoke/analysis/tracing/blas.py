@@ -1,0 +1,280 @@
+"""BLAS and LAPACK, through their C and Fortran interfaces, as loops over the elements that they use.
+
+Operations are those of the unblocked algorithm, to its leading terms.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from twinyoke.planning.machine import OpClass
+
+from ..llvm.syntax import Type
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from .arithmetic import moved, times
+from .memory import cell_at
+from .recorder import Recorder
+from .values import Opaque, Pointer, Real, Value, opaque
+
+_NAME = re.compile(r"(?:scipy_)?(cblas_|LAPACKE_)?([sdcz])([a-z0-9]+?)(?:_work)?(?:_|_64_?|64_)?")
+_PRECISIONS = {"s": ("float32", 4), "d": ("float64", 8), "c": ("float32", 8), "z": ("float64", 16)}
+_CBLAS = {
+    101: "R",
+    102: "C",
+    111: "N",
+    112: "T",
+    113: "T",
+    121: "U",
+    122: "L",
+    131: "N",
+    132: "U",
+    141: "L",
+    142: "R",
+}
+_LETTERS = ("layout", "ta", "tb", "uplo", "side", "diag", "jobu", "jobv")
+_SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "incx", "incy")
+I, J, K = map(affine.symbol, ("x0", "x1", "x2"))  # noqa: E741
+Range: TypeAlias = tuple[Integer, Integer]
+
+
+class _Call:
+    def __init__(self, recorder: Recorder, letter: str, values: dict[str, Value]) -> None:
+        self.recorder, self.values = recorder, values
+        self.precision, self.item = _PRECISIONS[letter]
+        self.real_operations = 4 if letter in "cz" else 1
+
+    def size(self, name: str) -> Integer:
+        value = self.values[name]
+        assert isinstance(value, Integer)
+        return value
+
+    def has(self, name: str, letters: str) -> bool:
+        return str(self.values.get(name)) in letters
+
+    def operate(self, *ranges: Range, kinds: Sequence[str] = ("multiply", "add"), each: int = 1) -> None:
+        span = self.recorder.span(*((f"x{at}", *own) for at, own in enumerate(ranges)))
+        for kind in kinds:
+            span.operations[kind, self.precision] = each * (1 if kind == "sqrt" else self.real_operations)
+
+    def matrix(self, name: str, rows: Integer, columns: Integer, use: str = "r", half: bool = False) -> None:
+        """Read, written or both; if `half`, only the triangle that `uplo` names."""
+        ends = (0, affine.add(I, 1)) if self.has("uplo", "L") else (I, columns)
+        span = self.recorder.span(("x0", 0, rows), ("x1", *(ends if half else (0, columns))))
+        major, minor = (I, J) if self.has("layout", "R") else (J, I)
+        index = moved(times(major, self.values[f"ld{name}"], self.recorder.inputs.strides), minor)
+        for letter in use:
+            address = moved(self.values[name], times(index, self.item, set()))
+            self.recorder.touch(address, self.item, letter == "w", True, span)
+
+    def operand(self, name: str, rows: Integer, columns: Integer, transposed: str) -> None:
+        self.matrix(name, *((rows, columns) if self.has(transposed, "N") else (columns, rows)))
+
+    def vector(self, name: str, length: Integer, use: str = "r", item: int = 0) -> None:
+        span, step = self.recorder.span(("x0", 0, length)), self.values.get(f"inc{name}", 1)
+        index = times(I, abs(step) if isinstance(step, int) else step, self.recorder.inputs.strides)
+        for letter in use:
+            address = moved(self.values[name], times(index, item or self.item, set()))
+            self.recorder.touch(address, item or self.item, letter == "w", True, span)
+
+    def result(self, name: str, rows: Integer, columns: Integer, half: bool = False) -> None:
+        beta = self.values["beta"]
+        self.matrix(name, rows, columns, "w" if isinstance(beta, Real) and beta.constant == 0 else "rw", half)
+        for access in self.recorder.node.items[-1].accesses:  # type: ignore[union-attr]
+            access.accumulates = isinstance(beta, Real) and beta.constant == 1
+
+
+def _gemm(call: _Call) -> None:
+    m, n, k = map(call.size, "mnk")
+    call.operand("a", m, k, "ta")
+    call.operand("b", k, n, "tb")
+    call.result("c", m, n)
+    call.operate((0, m), (0, n), (0, k))
+
+
+def _symm(call: _Call) -> None:
+    m, n = map(call.size, "mn")
+    side = m if call.has("side", "L") else n
+    call.matrix("a", side, side, half=True)
+    call.matrix("b", m, n)
+    call.result("c", m, n)
+    call.operate((0, m), (0, n), (0, side))
+
+
+def _syrk(call: _Call) -> None:
+    n, k = map(call.size, "nk")
+    for name in (names := [name for name in "ab" if name in call.values]):
+        call.operand(name, n, k, "ta")
+    call.result("c", n, n, half=True)
+    call.operate((0, n), (0, affine.add(I, 1)), (0, k), each=len(names))
+
+
+def _substitute(call: _Call, side: Integer, count: Integer, last: str = "divide") -> None:
+    call.operate((0, side), (0, I), (0, count))
+    if not call.has("diag", "U"):
+        call.operate((0, side), (0, count), kinds=[last])
+
+
+def _trsm(call: _Call, last: str = "divide") -> None:
+    m, n = map(call.size, "mn")
+    side, count = (m, n) if call.has("side", "L") else (n, m)
+    call.matrix("a", side, side, half=True)
+    call.matrix("b", m, n, "rw")
+    _substitute(call, side, count, last)
+
+
+def _trsv(call: _Call) -> None:
+    call.matrix("a", n := call.size("n"), n, half=True)
+    call.vector("x", n, "rw")
+    _substitute(call, n, 1)
+
+
+def _gemv(call: _Call) -> None:
+    m, n = map(call.size, "mn")
+    call.matrix("a", m, n, "r" if "beta" in call.values else "rw")
+    is_plain = call.has("ta", "N")
+    call.vector("x", n if is_plain else m)
+    call.vector("y", m if is_plain else n, "rw" if "beta" in call.values else "r")
+    call.operate((0, m), (0, n))
+
+
+def _vectors(x: str, y: str, *kinds: str) -> Callable[[_Call], None]:
+    def routine(call: _Call) -> None:
+        for name, use in (("x", x), ("y", y)):
+            if use:
+                call.vector(name, call.size("n"), use)
+        call.operate((0, call.size("n")), kinds=kinds)
+
+    return routine
+
+
+def _potrf(call: _Call) -> None:
+    call.matrix("a", n := call.size("n"), n, "rw", half=True)
+    call.operate((0, n), (0, affine.add(I, 1)), (0, J))
+    call.operate((0, n), (0, I), kinds=["divide"])
+    call.operate((0, n), kinds=["sqrt"])
+    if "b" in call.values:
+        _solve(call)
+
+
+def _trailing(call: _Call, each: int) -> None:
+    """Each step of an elimination updates all that is below and to the right of its pivot."""
+    n = call.size("n")
+    call.matrix("a", m := call.size("m") if "m" in call.values else n, n, "rw")
+    call.operate((0, n), (affine.add(I, 1), m), (affine.add(I, 1), n), each=each)
+    call.operate((0, n), (affine.add(I, 1), m), kinds=["divide"])
+
+
+def _getrf(call: _Call) -> None:
+    _trailing(call, 1)
+    if "b" in call.values:
+        _solve(call)
+
+
+def _solve(call: _Call) -> None:
+    n, count = map(call.size, "nk")
+    call.matrix("a", n, n, half="uplo" in call.values)
+    call.matrix("b", n, count, "rw")
+    _substitute(call, n, count)
+    _substitute(call, n, count)
+
+
+def _svd(call: _Call) -> None:
+    """Counted by its reduction to a bidiagonal, as the profiles' rates are."""
+    m, n = map(call.size, "mn")
+    _trailing(call, 4)
+    call.vector("s", short := affine.least(m, n), "w", call.item // (1 + (call.real_operations > 1)))
+    jobs = {"b": "jobu", "c": "jobv" if "jobv" in call.values else "jobu"}
+    for name, job in jobs.items():
+        if call.has(job, "AS"):
+            sides = (
+                (m, m if call.has(job, "A") else short)
+                if name == "b"
+                else (n if call.has(job, "A") else short, n)
+            )
+            call.matrix(name, *sides, "w")
+    if all(call.has(job, "N") for job in jobs.values()):
+        call.recorder.node.op = "lapack_svdvals"
+
+
+_TRIANGLES = "side uplo ta diag m n alpha a lda b ldb"
+_ROUTINES: dict[str, tuple[OpClass, str, Callable[[_Call], None]]] = {
+    "gemm": ("matmul", "ta tb m n k alpha a lda b ldb beta c ldc", _gemm),
+    "symm": ("matmul", "side uplo m n alpha a lda b ldb beta c ldc", _symm),
+    "syrk": ("matmul", "uplo ta n k alpha a lda beta c ldc", _syrk),
+    "syr2k": ("matmul", "uplo ta n k alpha a lda b ldb beta c ldc", _syrk),
+    "trmm": ("matmul", _TRIANGLES, lambda call: _trsm(call, "multiply")),
+    "gemv": ("matmul", "ta m n alpha a lda x incx beta y incy", _gemv),
+    "ger": ("matmul", "m n alpha x incx y incy a lda", _gemv),
+    "trsm": ("triangular", _TRIANGLES, _trsm),
+    "trsv": ("triangular", "uplo ta diag n a lda x incx", _trsv),
+    "axpy": ("elementwise", "n alpha x incx y incy", _vectors("r", "rw", "multiply", "add")),
+    "dot": ("elementwise", "n x incx y incy", _vectors("r", "r", "multiply", "add")),
+    "nrm2": ("elementwise", "n x incx", _vectors("r", "", "multiply", "add")),
+    "asum": ("elementwise", "n x incx", _vectors("r", "", "add")),
+    "scal": ("elementwise", "n alpha x incx", _vectors("rw", "", "multiply")),
+    "copy": ("elementwise", "n x incx y incy", _vectors("r", "w")),
+    "swap": ("elementwise", "n x incx y incy", _vectors("rw", "rw")),
+    "potrf": ("factor", "uplo n a lda info", _potrf),
+    "posv": ("factor", "uplo n k a lda b ldb info", _potrf),
+    "potrs": ("triangular", "uplo n k a lda b ldb info", _solve),
+    "getrf": ("factor", "m n a lda pivots info", _getrf),
+    "gesv": ("factor", "n k a lda pivots b ldb info", _getrf),
+    "getrs": ("triangular", "ta n k a lda pivots b ldb info", _solve),
+    "geqrf": ("lapack_qr", "m n a lda", lambda call: _trailing(call, 2)),
+    "gesvd": ("lapack_svd", "jobu jobv m n a lda s b ldb c ldc", _svd),
+    "gesdd": ("lapack_svd", "jobu m n a lda s b ldb c ldc", _svd),
+}
+_SAME = {"hemm": "symm", "herk": "syrk", "her2k": "syr2k"}
+_NUMBA = {
+    "numba_xxgemm": ("gemm", "kind ta tb m n k alpha a lda b ldb beta c ldc"),
+    "numba_xxgemv": ("gemv", "kind ta m n alpha a lda x beta y"),
+    "numba_xxdot": ("dot", "kind conjugate n x y"),
+    "numba_xxpotrf": ("potrf", "kind uplo n a lda"),
+    "numba_xgesv": ("gesv", "kind n k a lda pivots b ldb"),
+    "numba_ez_gesdd": ("gesdd", "kind jobu m n a lda s b ldb c ldc"),
+}
+
+
+def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) -> bool:
+    """Whether it is a known routine whose sizes and options are known too. It is taken to succeed."""
+    if name in _NUMBA and isinstance(arguments[0], int):
+        (routine, names), interface, letter = _NUMBA[name], "numba", chr(arguments[0])
+    elif (found := _NAME.fullmatch(name)) and (routine := _SAME.get(found[3], found[3])) in _ROUTINES:
+        interface, letter, names = found[1] or "", found[2], _ROUTINES[routine][1]
+        has_layout = interface and _ROUTINES[routine][0] != "elementwise"
+        names = "layout " + names.removesuffix(" info") if has_layout else names
+    else:
+        return False
+    values = dict(zip(names.split(), arguments, strict=False))
+    if len(values) < len(names.split()):
+        return False
+    for key in values.keys() & {*_LETTERS, *_SIZES}:
+        value = values[key]
+        if isinstance(value, Pointer):  # Fortran passes everything by address.
+            size = 1 if key in _LETTERS else 8 if "64" in name[-3:] or value.array.size == 8 else 4
+            value = recorder.load(value, Type("int", f"int{8 * size}", size))
+        if not isinstance(
+            value, int if key in _LETTERS else Integer | Opaque if key[:2] == "ld" else Integer
+        ):
+            recorder.needs(opaque(value))
+            return False
+        if key in _LETTERS and isinstance(value, int):
+            is_enum = interface == "cblas_" or key == "layout"
+            value = _CBLAS.get(value, "?") if is_enum else chr(value % 256).upper()
+        values[key] = value
+    if isinstance(beta := values.get("beta"), Pointer) and isinstance(beta.offset, int):
+        values["beta"] = recorder.memory.load(
+            beta.array, beta.offset, Type("float", size=_PRECISIONS[letter][1]), recorder.guard
+        )
+    node = recorder.new_node("routine", name if interface != "numba" else letter + routine)
+    node.op, node.gives_result = _ROUTINES[routine][0], routine in ("dot", "nrm2", "asum")
+    recorder.node.items.append(node)
+    with recorder.inside(node):
+        recorder.admit_doubts()
+        _ROUTINES[routine][2](_Call(recorder, letter, values))
+    if isinstance(info := values.get("info"), Pointer):
+        recorder.memory.store(cell_at(info, info.array.size or 4), recorder.guard, 0)
+    if isinstance(pivots := values.get("pivots"), Pointer):
+        recorder.memory.forget([(pivots.array, None, 0)], recorder.guard)
+    return True

@@ -1,0 +1,135 @@
+"""Calls of the module's own functions. A recursive one is followed once for each set of sizes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from ..llvm.module import Function
+from ..llvm.syntax import Type
+from ..polytopes.affine import Integer
+from .library import call_unknown
+from .memory import Cell, Read
+from .recorder import Recorder
+from .tree import Array, Call, Node, Statement
+from .values import DATA, Guard, Opaque, Pointer, Real, Value, opaque, same
+
+MAX_DEPTH = 100
+Follow = Callable[[Function, Sequence[Value]], tuple[Node, Value]]
+
+
+class _Shared(NamedTuple):
+    body: Node
+    result: Value
+    formals: list[Array]
+    reads: list[Read]
+    """It holds wherever these give the same."""
+    writes: list[Cell]
+
+
+class Calls:
+    def __init__(self, recorder: Recorder, follow: Follow) -> None:
+        self._recorder, self._follow = recorder, follow
+        self._shared: dict[Hashable, _Shared] = {}
+        self._stack: list[Function] = []
+        self._open: set[Hashable] = set()
+
+    def call(self, function: Function, own: Type, arguments: Sequence[Value]) -> Value:
+        recorder = self._recorder
+        arguments = arguments[: len(function.parameters)]
+        if len(arguments) < len(function.parameters):
+            raise ValueError(f"the call of {function.name} at line {recorder.line} has too few arguments")
+        if function.is_recursive and any(caller.is_recursive for caller in self._stack):
+            return self._recur(function, own, arguments)
+        node, result = self.enter(function, arguments)
+        parent = recorder.node
+        if all(isinstance(item, Statement) and not item.extra for item in node.items):
+            parent.items += node.items  # A helper with no loop is no task.
+            parent.unknowns += node.unknowns
+            parent.pinned = parent.pinned or node.pinned
+        else:
+            parent.items.append(node)
+        return result
+
+    def enter(self, function: Function, arguments: Sequence[Value]) -> tuple[Node, Value]:
+        self._stack.append(function)
+        try:
+            return self._follow(function, arguments)
+        finally:
+            self._stack.pop()
+
+    def _is_movable(self, value: Value) -> bool:
+        """Whether it points to plain data, so that the call does the same wherever that lies."""
+        if not (isinstance(value, Pointer) and isinstance(value.offset, Integer)):
+            return False
+        array, recorder = value.array, self._recorder
+        debug = recorder.inputs.module.debug
+        member = debug.member(array.source_type, 0)
+        if array.text or debug.pointee(array.source_type) or (member and not member.path.startswith("[")):
+            return False
+        return array not in recorder.inputs.consulted and not recorder.memory.holds_values(array)
+
+    def _recur(self, function: Function, own: Type, arguments: Sequence[Value]) -> Value:
+        recorder, memory = self._recorder, self._recorder.memory
+        movable = {
+            at: value
+            for at, value in enumerate(arguments)
+            if isinstance(value, Pointer) and self._is_movable(value)
+        }
+        fixed = [DATA if at in movable else _fixed(value) for at, value in enumerate(arguments)]
+        key = function, len(recorder.counters), tuple(movable), *map(_key, fixed)
+        if key in self._open or len(self._stack) > MAX_DEPTH:
+            cause = "on data" if key in self._open else f"more than {MAX_DEPTH} deep"
+            return call_unknown(
+                recorder, function.name, f"{function.name}, which recurs {cause}", own, arguments
+            )
+        if not ((shared := self._shared.get(key)) and all(map(self._still_holds, shared.reads))):
+            marks = len(memory.journal), len(memory.reads), len(recorder.inputs.arrays)
+            formals = [
+                recorder.inputs.new_array(value.array.name, is_input=False) for value in movable.values()
+            ]
+            for at, formal in zip(movable, formals, strict=True):
+                fixed[at] = Pointer(formal, 0)
+            self._open.add(key)
+            try:
+                with recorder.inside(recorder.node):
+                    recorder.guard = Guard()
+                    body, result = self.enter(function, fixed)
+            finally:
+                self._open.remove(key)
+            older = (read for read in memory.reads[marks[1] :] if read.oldest < marks[0])
+            reads = {
+                read.cell: read for read in older if read.cell[0].is_input or read.cell[0].number < marks[2]
+            }
+            writes = memory.written(marks[0], marks[2] + len(formals))
+            memory.undo(marks[0])
+            result = (
+                Real() if isinstance(result, Real) else result if isinstance(result, int | Opaque) else DATA
+            )
+            shared = self._shared[key] = _Shared(body, result, formals, list(reads.values()), writes)
+        actuals = {}
+        for formal, (array, offset) in zip(shared.formals, movable.values(), strict=True):
+            assert isinstance(offset, Integer)
+            actuals[formal], array.is_bulk = (array, offset), array.is_bulk or formal.is_bulk
+        cells = [(actuals[cell[0]][0], None, 0) if cell[0] in actuals else cell for cell in shared.writes]
+        memory.forget(cells, recorder.guard)
+        recorder.admit_doubts()
+        recorder.node.items.append(Call(shared.body, recorder.guard.where, recorder.guard.weight, actuals))
+        return shared.result
+
+    def _still_holds(self, read: Read) -> bool:
+        array, offset, _ = read.cell
+        assert offset is not None
+        return same(self._recorder.memory.load(array, offset, read.type, self._recorder.guard), read.value)
+
+
+def _fixed(value: Value) -> Value:
+    """Free of the caller's counters."""
+    if isinstance(value, Real):
+        return Real(constant=value.constant)
+    if isinstance(value, Pointer):
+        return value if isinstance(value.offset, int) else Pointer(value.array, opaque(value))
+    return value if isinstance(value, int | Opaque | Function | str) else opaque(value)
+
+
+def _key(value: Value) -> Hashable:
+    assert not isinstance(value, list)
+    return ("float", value.constant) if isinstance(value, Real) else value

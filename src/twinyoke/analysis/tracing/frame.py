@@ -1,0 +1,244 @@
+"""One call of a function: its registers, and its blocks, each visited once under the guard of all ways to it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import islpy as isl
+
+from ..llvm.control import Control, Region
+from ..llvm.module import Function
+from ..llvm.syntax import BINARY, Instruction, Operand
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from .arithmetic import CLASSES, evaluate, unknown_of
+from .calls import Calls
+from .library import call_library, call_unknown
+from .recorder import Recorder
+from .tree import Unknown
+from .values import (
+    DATA,
+    Guard,
+    Opaque,
+    Pointer,
+    Value,
+    as_condition,
+    joined,
+    merged,
+    opaque,
+)
+
+
+class Edge(NamedTuple):
+    source: str
+    target: str
+    guard: Guard
+    doubt: Opaque | None = None
+    """Set if it leaves a loop when the data says so."""
+
+
+RunLoop: TypeAlias = Callable[["Frame", Region, list[Edge], Guard], list[Edge]]
+RETURN = ""
+"""The target of an edge that leaves the function."""
+
+
+class Frame:
+    def __init__(
+        self, recorder: Recorder, calls: Calls, control: Control, run_loop: RunLoop, tick: Callable[[], None]
+    ) -> None:
+        self.recorder, self.control, self.function = recorder, control, control.function
+        self._calls, self._run_loop, self._tick = calls, run_loop, tick
+        self.registers: dict[str, Value] = {}
+        self._guards: dict[str, Guard] = {}
+        self._deciding: dict[str, Opaque] = {}
+        """The blocks whose branch is not known, and why."""
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(name := operand.value, str) and name[0] == "%":
+            return self.registers[name] if name in self.registers else unknown_of(operand.type)
+        return self.recorder.inputs.constant(operand)
+
+    def phis(self, label: str) -> list[Instruction]:
+        return [own for own in self.function.blocks[label] if own.opcode == "phi"]
+
+    def arriving(self, label: str, edges: Sequence[Edge]) -> dict[str, Value]:
+        """What the block's phis take from these edges."""
+        doubt = self._deciding.get(self.control.dominator[label], DATA)
+
+        def taken(phi: Instruction) -> Value:
+            operands = [(edge.guard.where, phi.operands[phi.labels.index(edge.source)]) for edge in edges]
+            defined = [way for way in operands if way[1].value is not None] or operands
+            return self._named(phi, merged([(where, self.value(own)) for where, own in defined], doubt))
+
+        return {phi.name: taken(phi) for phi in self.phis(label)}
+
+    def run(self, region: Region, guard: Guard) -> list[Edge]:
+        """One pass, with the header's phis already set. Returns the edges that leave or go round."""
+        waiting: defaultdict[str, list[Edge]] = defaultdict(list)
+        out: list[Edge] = []
+        for member in region.members:
+            label = member if isinstance(member, str) else member.header
+            if label != region.header:
+                if not (edges := waiting.pop(label, [])):
+                    continue
+                guard = joined([edge.guard for edge in edges], self._guards[self.control.dominator[label]])
+                if isinstance(member, str):
+                    self.registers |= self.arriving(label, edges)
+            if isinstance(member, str):
+                found = self._block(label, guard, region)
+            else:
+                found = self._run_loop(self, member, edges, guard)
+                # What follows a loop sees the guard of all of it, not that of a pass.
+                self._guards |= dict.fromkeys(member.blocks, guard)
+            for edge in found:
+                stays = edge.target in region.blocks and edge.target != region.header
+                (waiting[edge.target] if stays else out).append(edge)
+        return out
+
+    def _block(self, label: str, guard: Guard, region: Region) -> list[Edge]:
+        self._tick()
+        recorder, (*body, last) = self.recorder, self.function.blocks[label]
+        recorder.guard = self._guards[label] = guard
+        for own in (*body, last):
+            recorder.line = self.function.line_of(label, own) or recorder.line
+            if own.opcode != "phi" and (own is not last or own.opcode == "invoke"):
+                self.registers[own.name] = self._named(own, self._execute(own))
+        if last.opcode == "ret":
+            return [Edge(label, RETURN, guard)]
+        if last.opcode in ("indirectbr", "callbr"):
+            raise ValueError(
+                f"{self.function.name} has a computed goto at line {recorder.line}, which is not read"
+            )
+        if len(set(last.labels)) < 2:
+            return [Edge(label, target, guard) for target in last.labels[:1]]
+        return self._branch(label, last, guard, region)
+
+    def _named(self, own: Instruction, value: Value) -> Value:
+        """Outside loops, the user may give a variable that is read at run time."""
+        if (
+            isinstance(value, Opaque)
+            and value.is_data
+            and own.type.kind == "int"
+            and not self.recorder.counters
+        ):
+            name = self.function.module.debug.field(self.function.variables.get(own.name, ""), "name")
+            if (
+                name := name or value.variable * (own.opcode == "load")
+            ) not in self.recorder.inputs.parameters:
+                given = self.recorder.settings.whole(name, 8 * own.type.size) if name else None
+                return Opaque(variable=name or value.variable) if given is None else given
+        return value
+
+    def _execute(self, own: Instruction) -> Value:
+        recorder, opcode = self.recorder, own.opcode
+        values = [self.value(operand) for operand in own.operands]
+        if opcode == "load":
+            return recorder.load(values[0], own.type)
+        if opcode == "store":
+            recorder.store(values[1], own.type, values[0])
+            return DATA
+        if opcode == "alloca":
+            return self._allocate(own, values[0] if values else 1)
+        if opcode in ("call", "invoke"):
+            callee, *arguments = values
+            if isinstance(callee, Function) and not callee.symbol.startswith("@NRT_"):
+                return self._calls.call(callee, own.type, arguments)
+            if isinstance(callee, str | Function):
+                return call_library(
+                    recorder, callee if isinstance(callee, str) else callee.symbol[1:], own, arguments
+                )
+            what = "a call through a pointer" if own.operands[0].value else "inline assembly"
+            return call_unknown(recorder, str(recorder.line), what, own.type, arguments)
+        if opcode in ("atomicrmw", "cmpxchg", "va_arg", "landingpad", "fence"):
+            recorder.pin(f"it uses {opcode}")
+            if values and opcode != "va_arg":
+                recorder.store(
+                    values[0], own.operands[1].type, recorder.load(values[0], own.operands[1].type)
+                )
+                recorder.memory.forget(
+                    [(values[0].array, None, 0)] if isinstance(values[0], Pointer) else [], recorder.guard
+                )
+            if kind := next((CLASSES[word] for word in own.words if word in CLASSES), ""):
+                recorder.count(kind, own.type.name)
+            return unknown_of(own.type) if opcode != "cmpxchg" else DATA
+        result = evaluate(own, values, recorder.guard.where, recorder.inputs.strides)
+        if opcode in CLASSES:
+            floats = own.type if "float" in own.type.name else own.operands[0].type
+            recorder.count(CLASSES[opcode], floats.name, floats.lanes)
+        elif opcode in BINARY and result is DATA:
+            recorder.count("integer", own.type.name, own.type.lanes)
+        return result
+
+    def _allocate(self, own: Instruction, count: Value) -> Value:
+        debug, variable = self.function.module.debug, self.function.variables.get(own.name, "")
+        size = own.type.size * count if isinstance(count, int) else None
+        name = debug.field(variable, "name") or own.name[1:].strip('"')
+        array = self.recorder.inputs.new_array(name, size, is_input=False)
+        array.outlives = False
+        return Pointer(array, 0)
+
+    def _ways(self, last: Instruction) -> tuple[dict[str, isl.Set], Opaque | None]:
+        tested = self.value(last.operands[0])
+        if last.opcode == "br":
+            condition = as_condition(tested)
+            return dict(zip(last.labels, condition[:2], strict=True)), condition.doubt  # type: ignore[arg-type]
+        if not isinstance(tested, Integer):
+            return dict.fromkeys(last.labels, affine.ALWAYS), opaque(tested)
+        cases = [affine.equal(tested, int(str(case.value))) for case in last.operands[1:]]
+        sets = list(zip(last.labels, (affine.union(cases).complement(), *cases), strict=True))
+        return {
+            label: affine.union(own for target, own in sets if target == label) for label in last.labels
+        }, None
+
+    def _branch(self, label: str, last: Instruction, guard: Guard, region: Region) -> list[Edge]:
+        recorder, (sets, doubt) = self.recorder, self._ways(last)
+        ways = {
+            target: own for target, where in sets.items() if not (own := guard.only(where)).where.is_empty()
+        }
+        if doubt and len(ways) > 1:
+            recorder.needs(doubt)
+            self._deciding[label] = doubt
+            returning = {target: own for target, own in ways.items() if target in self.control.returning}
+            ways = returning or ways  # A check of the data is taken to pass.
+        if len(ways) < 2:
+            return [Edge(label, target, guard) for target in ways]
+        ways = {target: own._replace(share=guard.share / len(ways)) for target, own in ways.items()}
+        if not doubt:
+            return [Edge(label, target, own) for target, own in ways.items()]
+        staying = [target for target in ways if target in region.blocks]
+        if len(staying) == 1:
+            stay = ways.pop(staying[0])
+            edges = [Edge(label, target, own.only(stay.where), doubt) for target, own in ways.items()]
+            edges += [
+                Edge(label, t, own._replace(where=own.where.subtract(stay.where))) for t, own in ways.items()
+            ]
+            return [
+                Edge(label, staying[0], stay),
+                *(edge for edge in edges if not edge.guard.where.is_empty()),
+            ]
+        cause = "on data" if doubt.is_data else "on a test that is not affine"
+        unknown = recorder.unknown(
+            f"how often a branch {cause} is taken", f"branch:{recorder.line}=SHARE", "at its most"
+        )
+        shares = dict.fromkeys(ways, Fraction(1))
+        if (share := recorder.settings.number(f"branch:{recorder.line}")) is not None:
+            unknown = Unknown(unknown.function, unknown.line, "", "", "at its most")
+            is_test = last.opcode == "br"
+            shares = (
+                dict(zip(last.labels, (share, 1 - share), strict=True))
+                if is_test
+                else dict.fromkeys(ways, share)
+            )
+        return [
+            Edge(
+                label,
+                to,
+                own._replace(weight=own.weight * shares[to], doubts=own.doubts | {(unknown, label + to)}),
+            )
+            for to, own in ways.items()
+        ]
+
+    def result(self, edges: Sequence[Edge]) -> Value:
+        returns = [(edge.guard.where, self.function.blocks[edge.source][-1].operands[0]) for edge in edges]
+        return merged([(where, self.value(own)) for where, own in returns]) if returns else DATA

@@ -1,0 +1,133 @@
+"""What the registers that a loop carries hold in the pass that its counter names."""
+
+from ..llvm.control import Region
+from ..llvm.syntax import BINARY, CASTS, Instruction, Operand
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from .arithmetic import evaluate, moved, unknown_of
+from .frame import Frame
+from .values import DATA, Carried, Either, Guard, Opaque, Path, Pointer, Real, Value, merged, opaque, pointing
+
+_PURE = BINARY | CASTS | {"getelementptr", "select", "freeze"}
+
+
+class _NeedsBranches(Exception):
+    pass
+
+
+def inductions(
+    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard, counter: str
+) -> dict[str, Value]:
+    """Each is given a symbol, and is an induction if the next pass gets that symbol plus a constant."""
+    probes: dict[str, Value] = {}
+    for number, (name, value) in enumerate(first.items()):
+        probe = affine.symbol(f"{counter}_{number}")
+        is_known = isinstance(value.offset if isinstance(value, Pointer) else value, Integer)
+        probes[name] = (
+            value if not is_known else pointing(value.array, probe) if isinstance(value, Pointer) else probe
+        )
+    phis = frame.phis(loop.header)
+    wanted = [phi for phi in phis if isinstance(first[phi.name], Integer | Pointer)]
+    try:
+        known = dict(probes)
+        following = {
+            phi.name: merged(
+                [(affine.ALWAYS, _slice(frame, loop, own, known, guard)) for own in _returning(phi, loop)]
+            )
+            for phi in wanted
+        }
+    except _NeedsBranches:
+        following = _probed(frame, loop, probes, guard, counter)
+
+    number, values = affine.symbol(counter), {}
+    for phi in phis:
+        name, start, probe, after = phi.name, first[phi.name], probes[phi.name], following.get(phi.name, DATA)
+        if isinstance(start, Real):
+            outer = {own: path for own, path in start.sources.items() if isinstance(own, Carried)}
+            values[name] = Real({**outer, Carried(counter, name): Path(0, True)})
+        elif isinstance(probe, Pointer) and isinstance(after, Pointer) and after.array is not probe.array:
+            other = next((own for own in following if probes[own] is after), name)
+            values[name] = (
+                _swapped(start, first[other], number) if following[other] is probe else _irregular(counter)
+            )
+        elif isinstance(start, Integer | Pointer):
+            step = evaluate(Instruction("sub", "", phi.type), [after, probe], guard.where, set())
+            if isinstance(step, int):
+                frame.recorder.inputs.strides.update([abs(step)] * isinstance(start, Pointer))
+                values[name] = moved(start, affine.scale(number, step))
+            else:
+                why = (
+                    step
+                    if isinstance(step, Opaque) and (step.is_data or step.missing)
+                    else _irregular(counter)
+                )
+                is_same_array = isinstance(start, Pointer) and isinstance(after, Pointer)
+                values[name] = moved(start, why) if is_same_array else opaque(why, start)
+        elif isinstance(start, Opaque):
+            values[name] = start if start.is_data else opaque(start, _irregular(counter))
+        else:
+            values[name] = unknown_of(phi.type)
+    return values
+
+
+def _irregular(counter: str) -> Opaque:
+    return Opaque(False, counters=frozenset([counter]))
+
+
+def _swapped(even: Value, odd: Value, number: Integer) -> Value:
+    assert isinstance(even, Pointer) and isinstance(odd, Pointer)
+    is_even = affine.equal(affine.modulo(number, 2), 0)
+    return Either(((is_even, even), (is_even.complement(), odd)))
+
+
+def _returning(phi: Instruction, loop: Region) -> list[Operand]:
+    return [own for own, label in zip(phi.operands, phi.labels, strict=True) if label in loop.blocks]
+
+
+def _slice(frame: Frame, loop: Region, operand: Operand, known: dict[str, Value], guard: Guard) -> Value:
+    """Evaluates only what the operand needs, which is quicker than a pass."""
+    name = operand.value
+    if not isinstance(name, str) or frame.control.defined.get(name, ("",))[0] not in loop.blocks:
+        return frame.value(operand)
+    if name not in known:
+        own = frame.control.defined[name][1]
+        if own.opcode not in _PURE:
+            raise _NeedsBranches
+        values = [_slice(frame, loop, inner, known, guard) for inner in own.operands]
+        known[name] = evaluate(own, values, guard.where, set())
+    return known[name]
+
+
+def _probed(
+    frame: Frame, loop: Region, probes: dict[str, Value], guard: Guard, counter: str
+) -> dict[str, Value]:
+    """After a pass of which nothing is kept."""
+    recorder = frame.recorder
+    mark, blamed = len(recorder.memory.journal), set(recorder.blamed)
+    frame.registers |= probes
+    with recorder.inside(recorder.new_node("loop", "")), recorder.counting(counter):
+        edges = [edge for edge in frame.run(loop, guard) if edge.target == loop.header]
+        following = frame.arriving(loop.header, edges) if edges else dict(probes)
+    recorder.memory.undo(mark)
+    recorder.blamed = blamed
+    where = affine.union(edge.guard.where for edge in edges)
+    return {
+        name: affine.within(own, where) if isinstance(own, Integer) else own
+        for name, own in following.items()
+    }
+
+
+def is_stateful(frame: Frame, loop: Region, phi: Instruction) -> bool:
+    """Whether an integer comes from its earlier value by more than additions, as a generator's state does."""
+    seen, waiting = set(), [(own.value, False) for own in _returning(phi, loop)]
+    while waiting:
+        name, is_mixed = state = waiting.pop()
+        if name == phi.name and is_mixed:
+            return True
+        if state not in seen and name != phi.name and isinstance(name, str) and name in frame.control.defined:
+            seen.add(state)
+            label, own = frame.control.defined[name]
+            if label in loop.blocks and own.opcode != "icmp":
+                is_mixed |= own.opcode in ("mul", "shl", "lshr", "xor", "urem", "srem", "load")
+                waiting += [(inner.value, is_mixed) for inner in own.operands]
+    return False

@@ -1,0 +1,142 @@
+"""The arrays of a program, and what its arguments, globals and structs hold when it begins."""
+
+import math
+
+from ..llvm.module import Function, Parameter
+from ..llvm.syntax import Instruction, Operand, Type
+from ..polytopes import affine
+from ..polytopes.affine import ALWAYS, Integer
+from .arithmetic import evaluate, moved, times, unknown_of
+from .settings import Settings
+from .tree import Array
+from .values import DATA, Opaque, Pointer, Real, Value, pointing
+
+_ROWS_APART = 1 << 48
+"""For each byte between two entries of a table of pointers."""
+
+
+class Inputs:
+    def __init__(self, entry: Function, settings: Settings) -> None:
+        self.module, self.settings, self._entry = entry.module, settings, entry
+        self.parameters = {parameter.name for parameter in entry.parameters}
+        self.arrays: list[Array] = []
+        self.strides: set[int] = set()
+        self.consulted: set[Array] = set()
+        """Those that a size or an address was read from."""
+        self._globals: dict[str, Value] = {}
+        self._initial: dict[Array, Operand] = {}
+        self._found: dict[tuple[Array, int], Array] = {}
+
+    def new_array(
+        self, name: str, size: int | None = None, source_type: str = "", *, is_input: bool
+    ) -> Array:
+        self.arrays.append(Array(name, len(self.arrays), size, is_input, source_type=source_type))
+        return self.arrays[-1]
+
+    def argument(self, parameter: Parameter) -> Value:
+        _, own, name, source_type = parameter
+        if self._entry.name == "main" and own.kind == "int" and self.settings.text(name) is None:
+            return Opaque(variable=name)
+        if own.kind != "ptr":
+            return self._number(name, own)
+        if (callee := self.settings.text(name)) is not None:
+            return self.module.entry(callee)
+        pointee = self.module.debug.pointee(source_type) or source_type  # A struct may be passed by value.
+        return Pointer(self.new_array(name, source_type=pointee, is_input=True), 0)
+
+    def _number(self, name: str, own: Type) -> Value:
+        if own.kind == "int":
+            return self.settings.integer(name, max(8, int(own.name[3:])))
+        value = self.settings.number(name) if own.kind == "float" else None
+        return unknown_of(own) if value is None else Real(constant=float(value))
+
+    def constant(self, operand: Operand) -> Value:
+        own, value = operand
+        if isinstance(value, str):
+            return self._global(self.module.resolve(value))
+        if isinstance(value, Instruction):
+            return evaluate(value, [self.constant(inner) for inner in value.operands], ALWAYS, set())
+        if own.kind == "struct" and value is not None:
+            fields = value if isinstance(value, tuple) else [Operand(part, 0) for part in own.parts]
+            return [self.constant(field) for field in fields]
+        if value is None or isinstance(value, tuple) or own.kind in ("vector", "array"):
+            return unknown_of(own)
+        return Real(constant=float(value)) if own.kind == "float" else int(value)
+
+    def _global(self, symbol: str) -> Value:
+        if symbol not in self._globals:
+            if (variable := self.module.variable(symbol)) is None:
+                return self.module.functions.get(symbol, symbol[1:].strip('"').removeprefix("\\01"))
+            array = self.new_array(
+                variable.name, variable.type.size or None, variable.source_type, is_input=True
+            )
+            if isinstance(variable.value, bytes):
+                array.text = variable.value
+            elif variable.value:
+                self._initial[array] = variable.value
+            self._globals[symbol] = Pointer(array, 0)
+        return self._globals[symbol]
+
+    def initial(self, array: Array, offset: int, own: Type) -> Value:
+        if array.text:
+            return array.text[offset] if own.size == 1 and 0 <= offset < len(array.text) else DATA
+        if not array.is_input or array.is_bulk:
+            return DATA
+        self.consulted.add(array)
+        debug = self.module.debug
+        member = debug.member(array.source_type, offset)
+        index = f"[{offset // own.size}]" if offset else ""
+        name = array.name + (member.path if member else index)
+        if (whole := self._initial.get(array)) and (own.kind == "ptr" or self.settings.text(name) is None):
+            part = _part(whole, offset)
+            # Zero is what a global holds until `main` has set it.
+            if part and part.type == own and (part.value or self._entry.name == "main"):
+                return self.constant(part)
+        return self.pointer_in(array, offset) if own.kind == "ptr" else self._number(name, own)
+
+    def pointer_in(self, table: Array, offset: Integer | Opaque) -> Pointer:
+        """The address that a struct or a table of rows holds there, if no known one was stored."""
+        debug = self.module.debug
+        self.consulted.add(table)
+        is_row_major = debug.field(table.source_type, "tag") == "DW_TAG_array_type"
+        kind = debug.field(table.source_type, "baseType") if is_row_major else table.source_type
+        slopes = affine.slopes(offset).values() if isinstance(offset, Integer) else ()
+        apart = (
+            debug.size(kind) or math.gcd(*slopes) or (0 if table.is_input and isinstance(offset, int) else 8)
+        )
+        within = 0
+        if isinstance(offset, Integer):
+            residue = affine.modulo(offset, apart) if apart else offset
+            within = residue if isinstance(residue, int) else 0
+            offset = affine.subtract(offset, within)
+        member = debug.member(kind, within)
+        path = member.path if member else f"+{within}" if within else ""
+        name = table.name + (path or "[]" * (table.size != 8 and not member))
+        into, size = member.vector if member and member.vector else (0, 0)
+        if (key := (table, within - into)) not in self._found:
+            held = member.type if member else kind
+            found = self.new_array(name, None, held if size else debug.pointee(held), is_input=table.is_input)
+            found.name += "[]" * (name == table.name and table.found_in is not None)
+            found.found_in, self._found[key] = table, found
+        self.strides.add(apart * _ROWS_APART)
+        start = times(offset, _ROWS_APART, set())
+        if not into:
+            return Pointer(self._found[key], start)
+        length = times(self.settings.integer(f"{self._found[key].name}.size", 64), size, set())
+        return pointing(self._found[key], moved(start, length))
+
+
+def _part(whole: Operand, offset: int) -> Operand | None:
+    """The number that lies `offset` bytes into a constant."""
+    own, value = whole
+    if own.kind not in ("struct", "array"):
+        return None if offset else whole
+    if not 0 <= offset < own.size:
+        return None
+    if own.kind == "array":
+        index, offset = divmod(offset, own.parts[0].size)
+    else:
+        index = max(at for at, start in enumerate(own.offsets) if start <= offset)
+        offset -= own.offsets[index]
+    inner = value[index] if isinstance(value, tuple) else Operand(own.parts[index % len(own.parts)], value)
+    return _part(inner, offset)

@@ -1,0 +1,181 @@
+"""A loop is followed once, for any value of its counter. If that fails and it is short, pass by pass."""
+
+from collections.abc import Sequence
+
+import islpy as isl
+
+from ..llvm.control import Region
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from .frame import Edge, Frame
+from .inductions import inductions, is_stateful
+from .memory import overlap
+from .tree import Node, Update, walk
+from .values import Carried, Guard, Opaque, Real, Value, at_pass, merged, opaque
+
+MAX_PASSES = 64
+
+
+def run_loop(frame: Frame, loop: Region, entries: list[Edge], guard: Guard) -> list[Edge]:
+    recorder, memory = frame.recorder, frame.recorder.memory
+    recorder.guard, recorder.line = guard, loop.lines[0]
+    first, mark = frame.arriving(loop.header, entries), len(memory.journal)
+    counter = f"c{len(recorder.counters)}"
+    recorder.blamed.discard(counter)
+    node, exits = _symbolic(frame, loop, first, guard, counter)
+    beyond = affine.less(MAX_PASSES, affine.symbol(counter))
+    if counter in recorder.blamed and node.passes is not None and node.passes.is_disjoint(beyond):
+        memory.undo(mark)
+        if not (unrolled := _unrolled(frame, loop, first, guard)):
+            memory.undo(mark)
+        node, exits = unrolled or _symbolic(frame, loop, first, guard, counter)
+    recorder.blamed.discard(counter)
+    node.gives_result = any(isinstance(frame.registers.get(name), Real) for name in loop.results)
+    recorder.node.items.append(node)
+    if len(exits) == 1:
+        return [exits[0]._replace(guard=guard, doubt=None)]
+    shared = guard._replace(share=guard.share / max(1, len(exits)))
+    return [Edge(edge.source, edge.target, shared._replace(where=edge.guard.where)) for edge in exits]
+
+
+def _new_node(frame: Frame, loop: Region) -> Node:
+    node = frame.recorder.new_node("loop", "loop")
+    node.lines = loop.lines
+    return node
+
+
+def _symbolic(
+    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard, counter: str
+) -> tuple[Node, list[Edge]]:
+    recorder, memory, number = frame.recorder, frame.recorder.memory, affine.symbol(counter)
+    each, arrays, carries = guard.only(affine.less(-1, number)), len(recorder.inputs.arrays), False
+    while True:
+        mark, read = len(memory.journal), len(memory.reads)
+        values = inductions(frame, loop, first, guard, counter)
+        frame.registers |= values
+        recorder.scanned -= {Carried(counter, name) for name in values}
+        with recorder.inside(_new_node(frame, loop)) as node, recorder.counting(counter):
+            edges = frame.run(loop, each)
+            if back := [edge for edge in edges if edge.target == loop.header]:
+                _note_carried(frame, loop, counter, values, back)
+        # An integer that one pass stores and the next reads is not known, so the pass is followed again.
+        written = memory.written(mark, arrays)
+        before = [own for own in memory.reads[read:] if own.oldest < mark and own.value != Opaque()]
+        stale = [cell for cell in written if any(overlap(cell, own.cell) for own in before)]
+        memory.undo(mark)
+        memory.forget(stale or written, guard)
+        if not stale:
+            break
+        carries = True
+    node.counter, node.carries = counter, node.carries or carries
+    exits = [edge for edge in edges if edge.target != loop.header]
+    return node, _close(frame, loop, node, exits, guard)
+
+
+def _note_carried(
+    frame: Frame, loop: Region, counter: str, values: dict[str, Value], back: list[Edge]
+) -> None:
+    recorder, following = frame.recorder, frame.arriving(loop.header, back)
+    for phi in frame.phis(loop.header):
+        value, own = following[phi.name], Carried(counter, phi.name)
+        if isinstance(value, Real):
+            if path := value.sources.get(own):
+                recorder.statement().updates.append(Update(path.steps, value.terms * path.is_sum, counter))
+            others = [
+                s for s in value.sources if isinstance(s, Carried) and s.counter == counter and s != own
+            ]
+            is_scan = path is not None and (not path.is_sum or own in recorder.scanned)
+            recorder.node.carries |= is_scan or any(
+                isinstance(following[s.register], Real) and s in following[s.register].sources for s in others
+            )  # type: ignore[union-attr]
+        elif isinstance(values[phi.name], Opaque):
+            recorder.node.carries |= is_stateful(frame, loop, phi)
+
+
+def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
+    """Find the pass in which the loop is left. Keep its statements to the passes up to that."""
+    recorder, counter, number = frame.recorder, node.counter, affine.symbol(node.counter)
+    sure = [edge for edge in exits if not edge.doubt and edge.guard.doubts <= guard.doubts]
+    doubtful = [edge for edge in exits if edge.doubt or not edge.guard.doubts <= guard.doubts]
+    doubtful = [edge for edge in doubtful if edge.target in frame.control.returning] or doubtful * (not sure)
+    leaving = affine.union(edge.guard.where for edge in sure)
+    last = affine.values_of(leaving, counter).dim_min(0).coalesce()
+    is_bounded = guard.where.is_subset(last.domain().params())
+    key = f"loop:{loop.lines[0]}"
+    given = recorder.settings.whole(key) if doubtful or not is_bounded else None
+    if given is None and (doubtful or not is_bounded):
+        why = opaque(*(edge.doubt or Opaque() for edge in doubtful))
+        cause = "has no end" if not doubtful else "depends on data" if why.is_data else "is not affine"
+        option = f"{why.variable}=N" if why.variable and not is_bounded else f"{key}=N"
+        what = f"the count of a loop that {'may end early' if is_bounded and why.is_data else cause}"
+        node.unknowns.append(recorder.unknown(what, option, "at its most" if is_bounded else "left out"))
+        if not is_bounded:
+            given = 0
+
+    passes = guard.where.intersect(affine.less(-1, number))
+    early: list[Edge] = []
+    if given is not None:
+        last = last.subtract_domain(affine.less(given, last).union(affine.equal(given, last)))
+        stopped = guard.where.subtract(last.domain().params())
+        ended = doubtful[:1] or sure[:1]
+        early = [
+            edge._replace(guard=guard._replace(where=stopped)) for edge in ended if not stopped.is_empty()
+        ]
+        passes = passes.intersect(affine.less(number, given))
+        node.carries |= any(edge.source != loop.header for edge in doubtful)
+    passes = passes.subtract(affine.less(last, number)).coalesce()
+    _restrict(node, passes)
+    node.passes = passes
+
+    at_last = affine.equal(number, last)
+    wheres = [
+        (edge, affine.project(edge.guard.where.intersect(at_last), counter).coalesce()) for edge in sure
+    ]
+    taken = [
+        edge._replace(guard=guard._replace(where=where)) for edge, where in wheres if not where.is_empty()
+    ]
+    final: Integer | None = (
+        None if doubtful or given is not None else affine.within(affine.plain(last), guard.where)
+    )
+    for name in loop.results & frame.registers.keys():
+        frame.registers[name] = at_pass(frame.registers[name], counter, final)
+    return taken + early
+
+
+def _restrict(node: Node, passes: isl.Set) -> None:
+    """Most statements are under the loop's own test already, which is simpler than `passes`."""
+    done: dict[int, tuple[isl.Set, isl.Set]] = {}
+
+    def restricted(where: isl.Set) -> isl.Set:
+        if id(where) not in done:
+            done[id(where)] = where, where if where.is_subset(passes) else where.intersect(passes).coalesce()
+        return done[id(where)][1]
+
+    for item in list(walk(node))[1:]:
+        item.where = restricted(item.where)
+        if isinstance(item, Node) and item.passes is not None:
+            item.passes = restricted(item.passes)
+
+
+def _unrolled(
+    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard
+) -> tuple[Node, list[Edge]] | None:
+    exits: list[tuple[Edge, dict[str, Value]]] = []
+    with frame.recorder.inside(_new_node(frame, loop)) as node:
+        for _ in range(MAX_PASSES + 1):
+            frame.registers |= first
+            edges = frame.run(loop, guard)
+            results = {name: frame.registers[name] for name in loop.results & frame.registers.keys()}
+            exits += [(edge, results) for edge in edges if edge.target != loop.header]
+            if any(edge.doubt or not edge.guard.doubts <= guard.doubts for edge, _ in exits):
+                return None
+            if not (back := [edge for edge in edges if edge.target == loop.header]):
+                break
+            first = frame.arriving(loop.header, back)
+            guard = guard._replace(where=affine.union(edge.guard.where for edge in back))
+        else:
+            return None
+    for name in loop.results:
+        if ways := [(edge.guard.where, results[name]) for edge, results in exits if name in results]:
+            frame.registers[name] = merged(ways)
+    return node, [edge for edge, _ in exits]

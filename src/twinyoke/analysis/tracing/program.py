@@ -1,0 +1,59 @@
+"""Trace a whole program from its entry function."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..llvm.control import Control
+from ..llvm.module import Function
+from .calls import Calls
+from .frame import Frame
+from .library import call_unknown
+from .loops import run_loop
+from .recorder import Recorder
+from .settings import Settings
+from .tree import Node
+from .values import Real, Value
+
+MAX_BLOCKS = 100_000
+"""Visits to blocks, which bounds the time of a trace."""
+
+
+class Trace(NamedTuple):
+    root: Node
+    strides: set[int]
+    """Numbers that a counter was multiplied by."""
+
+
+def trace(entry: Function, settings: Settings, given: dict[str, Value] | None = None) -> Trace:
+    """`given` holds arguments by register, in place of what the settings say."""
+    recorder, control_of, visits = Recorder(entry, settings), functools.cache(Control), itertools.count()
+
+    def tick() -> None:
+        if next(visits) > MAX_BLOCKS:
+            raise ValueError(
+                f"the program passes through more than {MAX_BLOCKS:,} blocks outside its loops, last at line "
+                f"{recorder.line} of {recorder.function.name}: choose a smaller size, or another --entry"
+            )
+
+    def follow(function: Function, arguments: Sequence[Value]) -> tuple[Node, Value]:
+        control, node = control_of(function), recorder.new_node("function", function.name)
+        node.function, node.lines = function.name, control.body.lines
+        with recorder.inside(node):
+            recorder.function, recorder.line = function, function.line
+            if control.is_tangled:
+                what = f"{function.name}, which jumps into the middle of a loop"
+                return node, call_unknown(recorder, function.name, what, function.result, arguments)
+            frame = Frame(recorder, calls, control, run_loop, tick)
+            frame.registers |= {
+                own.register: value for own, value in zip(function.parameters, arguments, strict=True)
+            }
+            result = frame.result(frame.run(control.body, recorder.guard))
+        node.gives_result = isinstance(result, Real)
+        return node, result
+
+    calls = Calls(recorder, follow)
+    root, _ = calls.enter(entry, [recorder.inputs.argument(own) for own in entry.parameters])
+    settings.check_complete()
+    return Trace(root, recorder.inputs.strides)

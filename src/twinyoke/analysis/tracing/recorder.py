@@ -1,0 +1,200 @@
+"""The state of a trace, and the loads, stores and operations that are written into its tree."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from ..llvm.module import Function
+from ..llvm.syntax import Type
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from .arithmetic import moved, unknown_of
+from .inputs import Inputs
+from .memory import Memory, cell_at
+from .settings import Settings
+from .tree import FLOPS, Access, Node, Statement, Unknown, Update
+from .values import DATA, Carried, Either, Guard, Opaque, Path, Pointer, Real, Value, opaque
+
+_FORWARDING = 2
+"""The latency of reading what was just stored, in additions."""
+_LARGEST_STRUCT = 256
+
+
+class Recorder:
+    def __init__(self, entry: Function, settings: Settings) -> None:
+        self.settings, self.inputs = settings, Inputs(entry, settings)
+        self.memory = Memory(self.inputs.initial)
+        self.guard, self.function, self.line = Guard(), entry, 0
+        self.node = self.new_node("function", "")
+        self.counters: list[str] = []
+        self.blamed: set[str] = set()
+        """Loops in whose counters a bound or a subscript is not affine."""
+        self.scanned: set[Carried] = set()
+        """Running values of which every pass stores one."""
+
+    def new_node(self, kind: Literal["function", "loop", "routine"], name: str) -> Node:
+        lines = self.line, self.line
+        return Node(kind, name, self.function.name, lines, self.guard.where, self.guard.weight)
+
+    @contextmanager
+    def inside(self, node: Node) -> Iterator[Node]:
+        before = self.node, self.guard, self.function, self.line
+        self.node = node
+        try:
+            yield node
+        finally:
+            self.node, self.guard, self.function, self.line = before
+
+    @contextmanager
+    def counting(self, counter: str) -> Iterator[None]:
+        self.counters.append(counter)
+        try:
+            yield
+        finally:
+            self.counters.pop()
+
+    def statement(self) -> Statement:
+        last, guard = self.node.items[-1] if self.node.items else None, self.guard
+        if not (isinstance(last, Statement) and last.where is guard.where and last.weight == guard.weight):
+            self.node.items.append(last := Statement(guard.where, guard.weight))
+        return last
+
+    def count(self, kind: str, precision: str, times: int = 1) -> None:
+        self.statement().operations[kind, precision] += times
+        if kind in FLOPS:
+            self.admit_doubts()
+
+    def admit_doubts(self) -> None:
+        self.node.unknowns += [unknown for unknown, _ in self.guard.doubts if unknown.option]
+
+    def unknown(
+        self, what: str, option: str, counted: Literal["left out", "at its most", "no size"]
+    ) -> Unknown:
+        return Unknown(self.function.name, self.line, what, f"--set {option}", counted)
+
+    def pin(self, reason: str) -> None:
+        self.node.pinned = self.node.pinned or f"{reason} at line {self.line}"
+
+    def needs(self, value: Opaque) -> None:
+        """A count depends on it."""
+        self.settings.missing |= value.missing
+        self.blamed |= value.counters
+
+    def touch(
+        self, address: Value, size: int, writes: bool, is_float: bool, span: Statement | None = None
+    ) -> Access | None:
+        """`span` is a statement with counters of its own."""
+        if isinstance(address, Either):
+            guard, found = self.guard, None
+            for where, own in address.ways:
+                self.guard = guard.only(where)
+                inner = span and Statement(span.where.intersect(where), span.weight, span.extra)
+                self.node.items += [inner] if inner else []
+                found = self.touch(own, size, writes, is_float, inner)
+            self.guard = guard
+            return found
+        if not isinstance(address, Pointer):
+            self.needs(opaque(address))
+            self.pin("it uses an address that cannot be traced to an array")
+            what = "an address that cannot be traced to an array"
+            self.node.unknowns.append(Unknown(self.function.name, self.line, what, "", "no size"))
+            return None
+        array, offset = address
+        array.is_bulk |= not isinstance(offset, int)
+        if isinstance(offset, Opaque):
+            self.needs(offset)
+            array.size = self.settings.whole(f"bytes:{array.name}") or array.size
+            cause = "depends on data" if offset.is_data else "is not affine"
+            what, option = f"a subscript of {array.name} that {cause}", f"bytes:{array.name}=N"
+            if self.settings.text(f"bytes:{array.name}") is None:
+                self.node.unknowns.append(self.unknown(what, option, "no size"))
+        access = Access(array, None if isinstance(offset, Opaque) else offset, size, writes, is_float)
+        (span or self.statement()).accesses.append(access)
+        return access
+
+    def load(self, address: Value, own: Type) -> Value:
+        if own.kind == "struct" or (own.kind == "array" and own.size <= _LARGEST_STRUCT):
+            return [self.load(moved(address, offset), part) for offset, part in _parts(own)]
+        access = self.touch(address, own.size, False, "float" in own.name)
+        if "float" in own.name:
+            return Real({access: Path(0, True)}, (access,)) if access else Real()
+        if not isinstance(address, Pointer) or own.kind not in ("int", "ptr"):
+            return unknown_of(own)
+        array, offset = address
+        value = self.memory.load(array, offset, own, self.guard) if isinstance(offset, int) else DATA
+        is_table = (
+            not isinstance(offset, int) or (array, None, 0) in self.memory.cells(array) or array.is_bulk
+        )
+        if own.kind == "ptr" and isinstance(value, Opaque) and is_table:
+            return self.inputs.pointer_in(array, offset)
+        return Opaque(variable=array.name) if value is DATA and array.size == own.size else value
+
+    def store(self, address: Value, own: Type, value: Value) -> None:
+        if isinstance(value, list) and own.kind in ("struct", "array"):
+            for (offset, part), inner in zip(_parts(own), value, strict=True):
+                self.store(moved(address, offset), part, inner)
+            return
+        access = self.touch(address, own.size, True, "float" in own.name)
+        if access and isinstance(value, Real):
+            self._note_updates(access, value)
+            if (
+                isinstance(address, Pointer) and address.array.size == own.size
+            ):  # As Fortran's beta is passed.
+                self.memory.store(cell_at(address, own.size), self.guard, Real(constant=value.constant))
+        elif isinstance(address, Pointer):
+            cell = cell_at(address, own.size)
+            self.memory.store(cell, self.guard, DATA if cell[1] is None else value)
+
+    def _note_updates(self, store: Access, value: Real) -> None:
+        innermost = self.counters[-1] if self.counters else ""
+        for source, path in value.sources.items():
+            if isinstance(source, Carried):
+                if store.offset is None or affine.involves(store.offset, source.counter):
+                    self.scanned.add(source)
+            elif source.array is store.array and source.offset is not None and store.offset is not None:
+                behind = affine.subtract(store.offset, source.offset)
+                if isinstance(behind, int) and not behind:
+                    source.accumulates = store.accumulates = path.is_sum
+                    self.statement().updates.append(Update(path.steps, value.terms * path.is_sum, store))
+                elif isinstance(behind, int) and behind == affine.slopes(store.offset).get(innermost):
+                    self.statement().updates.append(Update(path.steps + _FORWARDING, (), innermost))
+
+    def span(self, *bounds: tuple[str, Integer, Integer]) -> Statement:
+        """A statement inside loops of its own, each given by its counter, start and end."""
+        where = self.guard.where
+        for name, start, end in bounds:
+            where = where.intersect(affine.between(start, affine.symbol(name), end))
+        self.node.items.append(
+            own := Statement(where.coalesce(), self.guard.weight, tuple(b[0] for b in bounds))
+        )
+        return own
+
+    def fill(self, target: Value, source: Value, size: Value) -> None:
+        """memcpy; or memset, if `source` is a number."""
+        places = [(source, False)] * (not isinstance(source, Integer)) + [(target, True)]
+        for address, writes in places:
+            if isinstance(size, int) and size <= _LARGEST_STRUCT:
+                self.touch(address, size, writes, False) if size > 0 else None
+            elif isinstance(size, Integer):
+                remainders = ((own, affine.modulo(size, own)) for own in (8, 4, 1))
+                step = next(own for own, left in remainders if isinstance(left, int) and not left)
+                span = self.span(("x0", 0, affine.floor_divide(size, step)))
+                self.touch(moved(address, affine.scale(affine.symbol("x0"), step)), step, writes, False, span)
+            else:
+                self.touch(moved(address, size), 1, writes, False)
+        if not isinstance(target, Pointer):
+            return
+        is_zeros = isinstance(source, int) and not source
+        cell, memory = cell_at(target, size), self.memory
+        memory.store(cell, self.guard, 0 if is_zeros and cell[1] is not None else DATA)
+        if isinstance(source, Pointer) and isinstance(source.offset, int) and cell[1] is not None:
+            for _, offset, length in memory.cells(source.array):
+                if offset is not None and 0 <= offset - source.offset <= cell[2] - length and length <= 8:
+                    value = memory.load(source.array, offset, Type("int", "int64", length), self.guard)
+                    memory.store((target.array, cell[1] + offset - source.offset, length), self.guard, value)
+
+
+def _parts(own: Type) -> list[tuple[int, Type]]:
+    if own.kind == "struct":
+        return list(zip(own.offsets, own.parts, strict=True))
+    return [(offset, own.parts[0]) for offset in range(0, own.size, max(1, own.parts[0].size))]

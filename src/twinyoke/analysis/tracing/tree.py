@@ -1,0 +1,148 @@
+"""What a program does: a tree of functions and loops, whose leaves are statements.
+
+A statement runs once for each point of its set, whose parameters are the counters of the loops around it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Literal, NamedTuple, TypeAlias
+
+import islpy as isl
+
+from twinyoke.planning.machine import OpClass
+
+from ..polytopes.affine import Integer
+
+FLOPS = ("add", "multiply", "divide", "sqrt", "function", "external")
+"""The classes of operation that count as floating-point ones. Others are compare, convert and integer."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A count that the program's text does not settle."""
+
+    function: str
+    line: int
+    what: str
+    option: str
+    """The `--set` that supplies it."""
+    counted: Literal["left out", "at its most", "no size"]
+    """What the figures hold in its place."""
+
+
+@dataclass(eq=False)
+class Array:
+    """An allocation, or what an argument points to. No two are taken to overlap."""
+
+    name: str
+    number: int
+    """They are numbered as they are met."""
+    size: int | None = None
+    is_input: bool = False
+    """Whether it holds values before the entry function begins."""
+    outlives: bool = True
+    """Whether anything can read it after the entry function."""
+    source_type: str = ""
+    text: bytes = b""
+    found_in: Array | None = None
+    """The struct or the table of rows that its address was read from. One array stands for all the rows."""
+    is_bulk: bool = False
+    """Whether a loop has gone over it, which shows that it holds data and not sizes."""
+
+
+@dataclass(eq=False)
+class Access:
+    array: Array
+    offset: Integer | None
+    """In bytes. None is anywhere in the array."""
+    size: int
+    writes: bool
+    is_float: bool = True
+    accumulates: bool = False
+    """Whether it is the read or the write of a value that is only added to."""
+
+
+class Update(NamedTuple):
+    """A value that is computed from its own earlier one."""
+
+    steps: int
+    terms: tuple[tuple[Access, ...], ...]
+    """If it is a sum: the products that are added."""
+    target: Access | str
+    """Its place in memory, or the counter of the loop that carries it in a register."""
+
+
+@dataclass(eq=False)
+class Statement:
+    where: isl.Set
+    weight: Fraction
+    extra: tuple[str, ...] = ()
+    """Counters of its own, for a library call's loops."""
+    operations: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By class and precision."""
+    accesses: list[Access] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Node:
+    kind: Literal["function", "loop", "routine"]
+    name: str
+    function: str
+    lines: tuple[int, int]
+    where: isl.Set
+    """When it begins."""
+    weight: Fraction
+    items: list[Item] = field(default_factory=list)
+    counter: str = ""
+    """Of a loop, unless its passes are listed one after another."""
+    passes: isl.Set | None = None
+    """The values that the counter takes."""
+    carries: bool = False
+    """Whether a register makes each pass wait for the one before."""
+    gives_result: bool = False
+    """Whether later code needs a float that it leaves in a register."""
+    op: OpClass | None = None
+    """Of a BLAS or LAPACK routine."""
+    pinned: str = ""
+    """Why it can run nowhere but on the host, if so."""
+    unknowns: list[Unknown] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of a recursive function. Calls that differ only in their addresses share one body."""
+
+    body: Node
+    where: isl.Set
+    weight: Fraction
+    actuals: dict[Array, tuple[Array, Integer]]
+    """For each of the body's formal arrays, the array and the offset meant."""
+
+
+Item: TypeAlias = Statement | Node | Call
+
+
+def walk(item: Item) -> Iterator[Item]:
+    """It and all inside it, in order, but for shared bodies."""
+    yield item
+    for inner in item.items if isinstance(item, Node) else ():
+        yield from walk(inner)
+
+
+def walk_all(root: Item) -> Iterator[Item]:
+    """With each shared body once, before any call of it."""
+    seen: set[Node] = set()
+
+    def visit(start: Item) -> Iterator[Item]:
+        for item in walk(start):
+            if isinstance(item, Call) and item.body not in seen:
+                seen.add(item.body)
+                yield from visit(item.body)
+            yield item
+
+    return visit(root)

@@ -1,0 +1,249 @@
+"""What a register holds while a program is followed, and under which conditions a block runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import islpy as isl
+
+from ..polytopes import affine
+from ..polytopes.affine import ALWAYS, NEVER, Integer
+from .tree import Access, Array, Unknown
+
+if TYPE_CHECKING:
+    from ..llvm.module import Function
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An integer or an address that is not known."""
+
+    is_data: bool = True
+    missing: frozenset[str] = frozenset()
+    """Unless it is data: the inputs that would settle it."""
+    counters: frozenset[str] = frozenset()
+    """Unless it is data: the loops in whose counters it is not affine."""
+    variable: str = ""
+    """The name by which the user could give it."""
+
+
+DATA = Opaque()
+
+
+class Pointer(NamedTuple):
+    array: Array
+    offset: Integer | Opaque
+
+
+class Either(NamedTuple):
+    """An address in one array or another, as when a loop swaps two buffers."""
+
+    ways: tuple[tuple[isl.Set, Pointer], ...]
+
+
+class Condition(NamedTuple):
+    """Where it may be true, and where it may be false."""
+
+    yes: isl.Set
+    no: isl.Set
+    doubt: Opaque | None = None
+    """Why the two overlap, if they do."""
+
+
+class Carried(NamedTuple):
+    """A float that one pass of a loop hands to the next."""
+
+    counter: str
+    register: str
+
+
+class Path(NamedTuple):
+    """How a float comes from an earlier one."""
+
+    steps: int
+    """Its latency, in additions."""
+    is_sum: bool
+    """Whether the earlier one was only added to, or compared and kept."""
+
+
+@dataclass(frozen=True, eq=False)
+class Real:
+    """A float's history, as far as it shows reductions and products."""
+
+    sources: dict[Access | Carried, Path] = field(default_factory=dict)
+    factors: tuple[Access, ...] = ()
+    """The loads that it is the product of."""
+    terms: tuple[tuple[Access, ...], ...] = ()
+    """The products that it is the sum of."""
+    constant: float | None = None
+
+
+Value: TypeAlias = "Integer | Opaque | Pointer | Either | Condition | Real | Function | str | list[Value]"
+"""A str is the symbol of a function defined elsewhere, and a list is a struct or a vector of integers."""
+
+
+class Guard(NamedTuple):
+    """When a block runs."""
+
+    where: isl.Set = ALWAYS
+    weight: Fraction = Fraction(1)
+    """How often the data lets it, by the user's figures."""
+    doubts: frozenset[tuple[Unknown, str]] = frozenset()
+    """The branches on data that lead here, each with the way taken."""
+    share: Fraction = Fraction(1)
+    """Divided at each branch and summed at each join, which shows where all ways have met again."""
+
+    def only(self, where: isl.Set) -> Guard:
+        return self if where is ALWAYS else self._replace(where=self.where.intersect(where).coalesce())
+
+
+def joined(guards: Sequence[Guard], before: Guard) -> Guard:
+    """`before` is the guard of a block that all the ways came through."""
+    if len(guards) == 1:
+        return guards[0]
+    if (share := sum(guard.share for guard in guards)) == before.share:
+        return before
+    doubts = frozenset.intersection(*(guard.doubts for guard in guards))
+    weights = [guard.weight for guard in guards]
+    if any(guard.doubts != doubts for guard in guards):
+        doubts |= {(unknown, "") for guard in guards for unknown, _ in guard.doubts - doubts}
+        weights = [min(before.weight, sum(weights, Fraction(0)))]
+    return Guard(affine.union(guard.where for guard in guards), max(weights), doubts, Fraction(share))
+
+
+def opaque(*values: Value) -> Opaque:
+    """The result of an operation on these that cannot be followed."""
+    missing: frozenset[str] = frozenset()
+    counters: frozenset[str] = frozenset()
+    variable, is_data = "", False
+    for value in values:
+        if isinstance(value, Pointer):
+            value = value.offset
+        elif isinstance(value, Condition):
+            value = value.doubt or Opaque(False, counters=affine.symbols(value.yes))
+        if isinstance(value, Integer):
+            if not any(isinstance(other, Opaque) for other in values):
+                counters |= affine.symbols(value)
+        elif isinstance(value, Opaque):
+            missing, counters, is_data = (
+                missing | value.missing,
+                counters | value.counters,
+                is_data or value.is_data,
+            )
+            variable = variable or value.variable
+        else:
+            is_data = True
+    return Opaque(variable=variable) if is_data else Opaque(False, missing, counters)
+
+
+def as_condition(value: Value) -> Condition:
+    if isinstance(value, Condition):
+        return value
+    if isinstance(value, Integer):
+        return negated(certainly(affine.equal(value, 0)))
+    return Condition(ALWAYS, ALWAYS, opaque(value))
+
+
+def certainly(where: isl.Set) -> Condition:
+    if where is ALWAYS or where is NEVER:
+        return Condition(where, NEVER if where is ALWAYS else ALWAYS)
+    return Condition(where, where.complement())
+
+
+def negated(condition: Condition) -> Condition:
+    return Condition(condition.no, condition.yes, condition.doubt)
+
+
+def same(a: Value, b: Value) -> bool:
+    if isinstance(a, isl.PwAff) and isinstance(b, isl.PwAff):
+        return a.plain_is_equal(b)
+    if isinstance(a, Pointer) and isinstance(b, Pointer):
+        return a.array is b.array and same(a.offset, b.offset)
+    return a is b or (isinstance(a, int | Opaque) and isinstance(b, int | Opaque) and a == b)
+
+
+def merged(ways: Sequence[tuple[isl.Set, Value]], doubt: Opaque = DATA) -> Value:
+    """The value that each way brings. Where two ways overlap, `doubt` decides between them."""
+    values = [value for _, value in ways]
+    if all(same(value, values[0]) for value in values):
+        return values[0]
+    if reals := [value for value in values if isinstance(value, Real)]:
+        return blended(reals, 0, is_sum=True)
+    if len(lists := [value for value in values if isinstance(value, list)]) == len(values):
+        sets = [where for where, _ in ways]
+        return [merged(list(zip(sets, own, strict=True)), doubt) for own in zip(*lists, strict=True)]
+    if any(isinstance(value, Condition) for value in values):
+        pairs = [(where, as_condition(value)) for where, value in ways]
+        yes = affine.union(where.intersect(own.yes) for where, own in pairs)
+        no = affine.union(where.intersect(own.no) for where, own in pairs)
+        doubts = [own.doubt for _, own in pairs if own.doubt] or [doubt]
+        return Condition(yes, no, None if yes.is_disjoint(no) else opaque(*doubts))
+    if pointers := [(where, value) for where, value in ways if isinstance(value, Pointer)]:
+        array = pointers[0][1].array
+        nulls = sum(isinstance(value, int) for value in values)  # Nothing is read through those.
+        if len(pointers) + nulls < len(ways) or any(own.array is not array for _, own in pointers):
+            return Either(tuple(pointers)) if len(pointers) == len(ways) and _are_apart(ways) else doubt
+        return pointing(array, merged([(where, own.offset) for where, own in pointers], doubt))
+    integers = [(where, value) for where, value in ways if isinstance(value, Integer)]
+    if not _are_apart(ways):
+        return opaque(doubt, *values)
+    if len(integers) < len(ways):
+        return opaque(*values)
+    return affine.within(affine.piecewise(integers), affine.union(where for where, _ in ways))
+
+
+def _are_apart(ways: Sequence[tuple[isl.Set, Value]]) -> bool:
+    return all(a.is_disjoint(b) or same(x, y) for i, (a, x) in enumerate(ways) for b, y in ways[:i])
+
+
+def blended(values: Sequence[Real], steps: int, is_sum: bool) -> Real:
+    """The result of an operation of that latency."""
+    sources: dict[Access | Carried, Path] = {}
+    for value in values:
+        for source, path in value.sources.items():
+            other = sources.get(source, Path(0, True))
+            sources[source] = Path(
+                max(other.steps, path.steps + steps), other.is_sum and path.is_sum and is_sum
+            )
+    terms = (own for value in values for own in (*value.terms, value.factors) if len(own) > 1)
+    return Real(sources, (), tuple(dict.fromkeys(terms)) if is_sum else ())
+
+
+def pointing(array: Array, offset: Value) -> Pointer:
+    return Pointer(array, offset if isinstance(offset, Integer | Opaque) else DATA)
+
+
+def _at(where: isl.Set, counter: str, number: Integer) -> isl.Set:
+    return affine.project(where.intersect(affine.equal(affine.symbol(counter), number)), counter)
+
+
+def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
+    """With `counter` at `number`; or, if that is None, at a pass that the data decides."""
+    if isinstance(value, isl.PwAff) and affine.involves(value, counter):
+        return DATA if number is None else affine.substitute(value, counter, number)
+    if isinstance(value, Pointer):
+        return pointing(value.array, at_pass(value.offset, counter, number))
+    if isinstance(value, Either):
+        if number is None:
+            return DATA
+        ways = [(_at(where, counter, number), at_pass(own, counter, number)) for where, own in value.ways]
+        return merged([way for way in ways if not way[0].is_empty()] or ways)
+    if isinstance(value, Condition) and any(affine.involves(own, counter) for own in (value.yes, value.no)):
+        if number is None:
+            return as_condition(DATA)
+        return Condition(_at(value.yes, counter, number), _at(value.no, counter, number), value.doubt)
+    if isinstance(value, list):
+        return [at_pass(own, counter, number) for own in value]
+    if isinstance(value, Real):
+        kept = {
+            own: path
+            for own, path in value.sources.items()
+            if isinstance(own, Carried) and own.counter != counter
+        }
+        return Real(dict(kept))
+    if isinstance(value, Opaque) and counter in value.counters:
+        return replace(value, counters=value.counters - {counter})
+    return value
