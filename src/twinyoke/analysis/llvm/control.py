@@ -66,7 +66,7 @@ class Control:
         entry = next(iter(self.after))
         done, seen, stack = [], {entry}, [(entry, list(self.after[entry]))]
         while stack:
-            label, waiting = stack[-1]
+            _, waiting = stack[-1]
             if not waiting:
                 done.append(stack.pop()[0])
             elif (later := waiting.pop()) not in seen:

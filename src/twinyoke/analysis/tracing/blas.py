@@ -53,7 +53,7 @@ class _Call:
         return str(self.values.get(name)) in letters
 
     def operate(self, *ranges: Range, kinds: Sequence[str] = ("multiply", "add"), each: int = 1) -> None:
-        span = self.recorder.span(*((f"x{at}", *own) for at, own in enumerate(ranges)))
+        span = self.recorder.span(*((f"x{at}", low, high) for at, (low, high) in enumerate(ranges)))
         for kind in kinds:
             span.operations[kind, self.precision] = each * (1 if kind == "sqrt" else self.real_operations)
 

@@ -1,4 +1,4 @@
-"""One call of a function: its registers, and its blocks, each visited once under the guard of all ways to it."""
+"""One call of a function: its registers, and its blocks, each visited once for all ways to it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -182,7 +182,7 @@ class Frame:
         tested = self.value(last.operands[0])
         if last.opcode == "br":
             condition = as_condition(tested)
-            return dict(zip(last.labels, condition[:2], strict=True)), condition.doubt  # type: ignore[arg-type]
+            return dict(zip(last.labels, condition[:2], strict=True)), condition.doubt
         if not isinstance(tested, Integer):
             return dict.fromkeys(last.labels, affine.ALWAYS), opaque(tested)
         cases = [affine.equal(tested, int(str(case.value))) for case in last.operands[1:]]

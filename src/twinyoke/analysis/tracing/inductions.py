@@ -20,8 +20,8 @@ def inductions(
 ) -> dict[str, Value]:
     """Each is given a symbol, and is an induction if the next pass gets that symbol plus a constant."""
     probes: dict[str, Value] = {}
-    for number, (name, value) in enumerate(first.items()):
-        probe = affine.symbol(f"{counter}_{number}")
+    for at, (name, value) in enumerate(first.items()):
+        probe: Value = affine.symbol(f"{counter}_{at}")
         is_known = isinstance(value.offset if isinstance(value, Pointer) else value, Integer)
         probes[name] = (
             value if not is_known else pointing(value.array, probe) if isinstance(value, Pointer) else probe
@@ -39,12 +39,13 @@ def inductions(
     except _NeedsBranches:
         following = _probed(frame, loop, probes, guard, counter)
 
-    number, values = affine.symbol(counter), {}
+    number = affine.symbol(counter)
+    values: dict[str, Value] = {}
     for phi in phis:
         name, start, probe, after = phi.name, first[phi.name], probes[phi.name], following.get(phi.name, DATA)
         if isinstance(start, Real):
-            outer = {own: path for own, path in start.sources.items() if isinstance(own, Carried)}
-            values[name] = Real({**outer, Carried(counter, name): Path(0, True)})
+            sources = {**start.sources, Carried(counter, name): Path(0, True)}
+            values[name] = Real({own: path for own, path in sources.items() if isinstance(own, Carried)})
         elif isinstance(probe, Pointer) and isinstance(after, Pointer) and after.array is not probe.array:
             other = next((own for own in following if probes[own] is after), name)
             values[name] = (

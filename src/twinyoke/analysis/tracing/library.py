@@ -14,8 +14,8 @@ from .tree import Access
 from .values import DATA, Pointer, Real, Value, blended, opaque
 
 _MATH = {
-    "function": "exp exp2 exp10 expm1 log log2 log10 log1p pow powi sin cos tan asin acos atan atan2 sinh cosh "
-    "tanh asinh acosh atanh erf erfc lgamma tgamma cbrt hypot fmod remainder ldexp cabs cexp clog csqrt",
+    "function": "exp exp2 exp10 expm1 log log2 log10 log1p pow powi sin cos tan asin acos atan atan2 sinh "
+    "cosh tanh asinh acosh atanh erf erfc lgamma tgamma cbrt hypot fmod remainder ldexp cabs cexp clog csqrt",
     "sqrt": "sqrt",
     "compare": "fmin fmax minnum maxnum minimum maximum",
     "convert": "floor ceil round roundeven rint nearbyint trunc lround llround lrint llrint",
@@ -158,7 +158,9 @@ def _mathematics(
 
 
 def _allocate(recorder: Recorder, name: str, call: Instruction, arguments: Sequence[Value]) -> Value:
-    size = times(*arguments[:2], set()) if name == "calloc" else arguments[_ALLOCATORS.get(name, 0)]
+    size = (
+        times(arguments[0], arguments[1], set()) if name == "calloc" else arguments[_ALLOCATORS.get(name, 0)]
+    )
     function, inputs = recorder.function, recorder.inputs
     label = function.module.debug.field(function.variables.get(call.name, ""), "name")
     known = size if isinstance(size, int) and size >= 0 else None

@@ -85,9 +85,8 @@ def _note_carried(
                 s for s in value.sources if isinstance(s, Carried) and s.counter == counter and s != own
             ]
             is_scan = path is not None and (not path.is_sum or own in recorder.scanned)
-            recorder.node.carries |= is_scan or any(
-                isinstance(following[s.register], Real) and s in following[s.register].sources for s in others
-            )  # type: ignore[union-attr]
+            running = [s for s in others if isinstance(v := following[s.register], Real) and s in v.sources]
+            recorder.node.carries |= is_scan or bool(running)
         elif isinstance(values[phi.name], Opaque):
             recorder.node.carries |= is_stateful(frame, loop, phi)
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import islpy as isl
 
+from ..llvm.module import Function
 from ..polytopes import affine
 from ..polytopes.affine import ALWAYS, NEVER, Integer
 from .tree import Access, Array, Unknown
-
-if TYPE_CHECKING:
-    from ..llvm.module import Function
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Real:
     constant: float | None = None
 
 
-Value: TypeAlias = "Integer | Opaque | Pointer | Either | Condition | Real | Function | str | list[Value]"
+Value: TypeAlias = Integer | Opaque | Pointer | Either | Condition | Real | Function | str | list["Value"]
 """A str is the symbol of a function defined elsewhere, and a list is a struct or a vector of integers."""
 
 
@@ -238,12 +236,12 @@ def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
     if isinstance(value, list):
         return [at_pass(own, counter, number) for own in value]
     if isinstance(value, Real):
-        kept = {
+        kept: dict[Access | Carried, Path] = {
             own: path
             for own, path in value.sources.items()
             if isinstance(own, Carried) and own.counter != counter
         }
-        return Real(dict(kept))
+        return Real(kept)
     if isinstance(value, Opaque) and counter in value.counters:
         return replace(value, counters=value.counters - {counter})
     return value
