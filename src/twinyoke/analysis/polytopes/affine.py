@@ -155,10 +155,10 @@ def extremes(value: Integer, where: isl.Set) -> tuple[int, int] | None:
 
 
 def slopes(value: Integer) -> dict[str, int]:
-    """The step for each counter, in the first piece. A counter that acts only through a floor has step 1."""
+    """The step for each counter, in the most general piece. One that acts only through a floor has 1."""
     if isinstance(value, int) or value.is_empty():
         return {}
-    aff = value.get_pieces()[0][1]
+    aff = max((own for _, own in value.get_pieces()), key=lambda own: len(symbols(isl.PwAff.from_aff(own))))
     steps = {
         name: int(aff.get_coefficient_val(PARAM, at).floor().to_python())
         for at, name in enumerate(aff.get_var_names_not_none(PARAM))

@@ -127,6 +127,8 @@ def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
         return Real(constant=_FLOAT[opcode](*known))
     if opcode == "fmul":
         return product(*reals)
+    if opcode == "fdiv":  # A quotient is its numerator, scaled.
+        return Real(blended(reals, STEPS["divide"], False).sources, reals[0].factors)
     return blended(reals, STEPS[CLASSES[opcode]], CLASSES[opcode] == "add")
 
 

@@ -60,7 +60,8 @@ class _Call:
     def matrix(self, name: str, rows: Integer, columns: Integer, use: str = "r", half: bool = False) -> None:
         """Read, written or both; if `half`, only the triangle that `uplo` names."""
         ends = (0, affine.add(I, 1)) if self.has("uplo", "L") else (I, columns)
-        span = self.recorder.span(("x0", 0, rows), ("x1", *(ends if half else (0, columns))))
+        start, end = ends if half else (0, columns)
+        span = self.recorder.span(("x0", 0, rows), ("x1", start, end))
         major, minor = (I, J) if self.has("layout", "R") else (J, I)
         index = moved(times(major, self.values[f"ld{name}"], self.recorder.inputs.strides), minor)
         for letter in use:
@@ -268,7 +269,7 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
             beta.array, beta.offset, Type("float", size=_PRECISIONS[letter][1]), recorder.guard
         )
     node = recorder.new_node("routine", name if interface != "numba" else letter + routine)
-    node.op, node.gives_result = _ROUTINES[routine][0], routine in ("dot", "nrm2", "asum")
+    node.op = _ROUTINES[routine][0]
     recorder.node.items.append(node)
     with recorder.inside(node):
         recorder.admit_doubts()

@@ -64,7 +64,7 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
             recorder.count(kind, call.operands[1].type.name, count)
         return unknown_of(own)
     if name in _ALLOCATORS or name.startswith(("_Znwm", "_Znam", "NRT_MemInfo_alloc")):
-        return _allocate(recorder, name, call, arguments)
+        return _allocate(recorder, name, arguments)
     if name == "free" or name.startswith(("_ZdlPv", "_ZdaPv")):
         if isinstance(freed := arguments[0], Pointer) and not freed.array.is_input:
             freed.array.outlives = False
@@ -157,14 +157,13 @@ def _mathematics(
     return blended(reals, STEPS.get(kind, 0), is_sum=kind == "compare")
 
 
-def _allocate(recorder: Recorder, name: str, call: Instruction, arguments: Sequence[Value]) -> Value:
+def _allocate(recorder: Recorder, name: str, arguments: Sequence[Value]) -> Value:
     size = (
         times(arguments[0], arguments[1], set()) if name == "calloc" else arguments[_ALLOCATORS.get(name, 0)]
     )
-    function, inputs = recorder.function, recorder.inputs
-    label = function.module.debug.field(function.variables.get(call.name, ""), "name")
+    inputs = recorder.inputs
     known = size if isinstance(size, int) and size >= 0 else None
-    address = Pointer(inputs.new_array(label or f"memory@{recorder.line}", known, is_input=False), 0)
+    address = Pointer(inputs.new_array(f"memory@{recorder.line}", known, is_input=False), 0)
     if name == "calloc":
         recorder.memory.store((address.array, 0, known or 0), recorder.guard, 0 if known else DATA)
     if name == "posix_memalign":

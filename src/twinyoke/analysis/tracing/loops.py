@@ -30,7 +30,6 @@ def run_loop(frame: Frame, loop: Region, entries: list[Edge], guard: Guard) -> l
             memory.undo(mark)
         node, exits = unrolled or _symbolic(frame, loop, first, guard, counter)
     recorder.blamed.discard(counter)
-    node.gives_result = any(isinstance(frame.registers.get(name), Real) for name in loop.results)
     recorder.node.items.append(node)
     if len(exits) == 1:
         return [exits[0]._replace(guard=guard, doubt=None)]

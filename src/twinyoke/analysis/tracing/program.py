@@ -39,7 +39,7 @@ def trace(entry: Function, settings: Settings, given: dict[str, Value] | None = 
 
     def follow(function: Function, arguments: Sequence[Value]) -> tuple[Node, Value]:
         control, node = control_of(function), recorder.new_node("function", function.name)
-        node.function, node.lines = function.name, control.body.lines
+        node.function, node.lines, node.recurs = function.name, control.body.lines, function.is_recursive
         with recorder.inside(node):
             recorder.function, recorder.line = function, function.line
             if control.is_tangled:
@@ -50,7 +50,6 @@ def trace(entry: Function, settings: Settings, given: dict[str, Value] | None = 
                 own.register: value for own, value in zip(function.parameters, arguments, strict=True)
             }
             result = frame.result(frame.run(control.body, recorder.guard))
-        node.gives_result = isinstance(result, Real)
         return node, result
 
     calls = Calls(recorder, follow)

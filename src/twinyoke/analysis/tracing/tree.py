@@ -5,6 +5,7 @@ A statement runs once for each point of its set, whose parameters are the counte
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import islpy as isl
 
 from twinyoke.planning.machine import OpClass
 
-from ..polytopes.affine import Integer
+from ..polytopes.affine import Integer, project
 
 FLOPS = ("add", "multiply", "divide", "sqrt", "function", "external")
 """The classes of operation that count as floating-point ones. Others are compare, convert and integer."""
@@ -87,6 +88,11 @@ class Statement:
     accesses: list[Access] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
 
+    @property
+    def starts(self) -> isl.Set:
+        """Without its own counters."""
+        return functools.reduce(project, self.extra, self.where)
+
 
 @dataclass(eq=False)
 class Node:
@@ -104,8 +110,8 @@ class Node:
     """The values that the counter takes."""
     carries: bool = False
     """Whether a register makes each pass wait for the one before."""
-    gives_result: bool = False
-    """Whether later code needs a float that it leaves in a register."""
+    recurs: bool = False
+    """Whether it is a call of a recursive function."""
     op: OpClass | None = None
     """Of a BLAS or LAPACK routine."""
     pinned: str = ""

@@ -1,0 +1,1 @@
+"""Which elements of which arrays each part of a program uses, and how values flow between the parts."""

@@ -1,0 +1,187 @@
+"""The elements that each part of a program reads and writes, for any pass of the loops around it."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypeAlias
+
+import islpy as isl
+
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from ..polytopes.counting import count
+from ..tracing.tree import Access, Array, Call, Item, Node, Statement
+from .layout import Layout
+
+Use: TypeAlias = Literal["read", "written", "exposed", "needed", "replaced", "located"]
+"""
+exposed: read before the part itself writes it.
+needed, replaced: as exposed and written, but for the values that are only added to.
+located: read or written at a known subscript.
+"""
+_KILLED_BY: dict[Use, Use] = {"exposed": "written", "needed": "replaced"}
+
+
+class Footprints:
+    """If `coarse`, a subscript stands for all between its least and its greatest value."""
+
+    def __init__(self, root: Node, layouts: dict[Array, Layout], coarse: bool) -> None:
+        self.root, self.layouts, self.coarse = root, layouts, coarse
+        self.arrays = functools.cache(self._arrays)
+        self.of = functools.cache(self._of)
+        self.is_sequential = functools.cache(self._is_sequential)
+        self._points: dict[tuple[Statement, Layout, str, int], isl.Set] = {}
+
+    def _arrays(self, item: Item) -> dict[Array, bool]:
+        """Those that it uses, and whether it writes them."""
+        if isinstance(item, Statement):
+            pairs = [(own.array, own.writes) for own in item.accesses if own.array in self.layouts]
+        elif isinstance(item, Call):
+            inner = self.arrays(item.body).items()
+            pairs = [(item.actuals.get(array, (array,))[0], writes) for array, writes in inner]
+        else:
+            pairs = [pair for own in item.items for pair in self.arrays(own).items()]
+        return {array: False for array, _ in pairs} | {array: True for array, writes in pairs if writes}
+
+    def _of(self, item: Item, array: Array, use: Use) -> isl.Set:
+        writes = self.arrays(item).get(array)
+        if writes is None or (not writes and use in ("written", "replaced")):
+            return self._nothing(array)
+        if not writes and use in _KILLED_BY:
+            return self.of(item, array, "read")
+        if isinstance(item, Call):
+            return self._union(array, self._called(item, array, use))
+        points = self._once(item, array, use)
+        if isinstance(item, Statement) or not item.counter:
+            return points
+        if use in _KILLED_BY and not points.is_empty():
+            points = points.subtract(self._earlier(item, array, _KILLED_BY[use]))
+        return self._union(array, [affine.project(points, item.counter)])
+
+    def _once(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
+        """Of a loop, in one pass."""
+
+        def parts(use: Use) -> Iterator[isl.Set]:
+            if isinstance(item, Node):
+                return (self.of(own, array, use) for own in item.items if array in self.arrays(own))
+            return (
+                self.accessed(item, own) if _is_used(own, use) else self._nothing(array)
+                for own in item.accesses
+                if own.array is array
+            )
+
+        if use not in _KILLED_BY:
+            return self._union(array, parts(use))
+        result = dead = self._nothing(array)
+        for reads, writes in zip(parts(use), parts(_KILLED_BY[use]), strict=True):
+            result, dead = result.union(reads.subtract(dead)), dead.union(writes).coalesce()
+        return self._union(array, [result])
+
+    def _earlier(self, loop: Node, array: Array, use: Use) -> isl.Set:
+        """In the passes before the one that the counter names."""
+        before = affine.less(affine.symbol("earlier"), affine.symbol(loop.counter))
+        points = affine.rename(self._once(loop, array, use), loop.counter, "earlier")
+        return affine.project(points.intersect_params(before), "earlier").coalesce()
+
+    def _is_sequential(self, loop: Node) -> bool:
+        """Whether a pass needs what an earlier one wrote. A sum that all of them add to is no such need."""
+        return (
+            loop.carries
+            or not loop.counter
+            or any(
+                not self._once(loop, array, "needed").is_disjoint(self._earlier(loop, array, "written"))
+                for array, writes in self.arrays(loop).items()
+                if writes
+            )
+        )
+
+    def accessed(self, statement: Statement, access: Access) -> isl.Set:
+        layout, where = self.layouts[access.array], statement.where
+        if access.offset is None:
+            size = access.array.size
+            points = layout.stretch(0, -(-size // layout.unit)) if size else layout.stretch()
+            return self._without(points.intersect_params(where), statement.extra)
+        if (key := (statement, layout, str(access.offset), access.size)) not in self._points:
+            index = layout.index(access.offset, where)
+            if access.size > layout.unit:
+                index = affine.add(index, part := affine.symbol("part"))
+                where = where.intersect(affine.between(0, part, access.size // layout.unit))
+            self._points[key] = self._at(layout, index, where, (*statement.extra, "part"))
+        return self._points[key]
+
+    def _at(self, layout: Layout, index: Integer, where: isl.Set, own: Iterable[str]) -> isl.Set:
+        if not self.coarse:
+            return self._without(layout.points(index, where), own)
+        low, high = affine.extremes(index, where) or (0, -1)
+        return layout.stretch(low, high + 1)
+
+    def _called(self, call: Call, array: Array, use: Use) -> Iterator[isl.Set]:
+        layout = self.layouts[array]
+        for formal in self.arrays(call.body):
+            actual, offset = call.actuals.get(formal, (formal, 0))
+            if actual is not array or (points := self.of(call.body, formal, use)).is_empty():
+                continue
+            if not points.is_bounded():
+                yield layout.stretch().intersect_params(call.where)
+                continue
+            for part in points.get_basic_sets():
+                index, where = layout.as_index(isl.Set.from_basic_set(part))
+                index = affine.add(index, layout.index(offset, call.where))
+                own = (f"y{axis}" for axis in range(len(layout.strides)))
+                yield self._at(layout, index, where.intersect(call.where), own)
+
+    @staticmethod
+    def _without(points: isl.Set, counters: Iterable[str]) -> isl.Set:
+        return functools.reduce(affine.project, counters, points)
+
+    def _nothing(self, array: Array) -> isl.Set:
+        return _empty(len(self.layouts[array].strides))
+
+    def _union(self, array: Array, parts: Iterable[isl.Set]) -> isl.Set:
+        return simplified(functools.reduce(isl.Set.union, parts, self._nothing(array)))
+
+    def bounded(self, points: isl.Set, array: Array) -> isl.Set:
+        """Where a subscript is not known, the array is taken to be what its known ones reach."""
+        if points.is_bounded():
+            return points
+        size, layout = array.size, self.layouts[array]
+        whole = layout.stretch(0, size // layout.unit) if size else self.of(self.root, array, "located")
+        return points.intersect(whole)
+
+    def ever(self, item: Item, array: Array, *uses: Use) -> isl.Set:
+        """In any of its runs."""
+        points = self._union(array, (self.of(item, array, use) for use in uses))
+        return self.bounded(simplified(points.project_out_all_params()), array)
+
+    def distinct_bytes(self, item: Item, array: Array, *uses: Use) -> int:
+        return count(self.ever(item, array, *uses)) * self.layouts[array].unit
+
+    def summed_bytes(self, item: Item, *uses: Use) -> float:
+        """The distinct bytes of each run, over all arrays and runs."""
+        total = 0
+        for array in self.arrays(item):
+            points = self._union(array, (self.of(item, array, use) for use in uses))
+            points = self.bounded(points, array).intersect_params(item.where)
+            total += count(points, sorted(affine.symbols(item.where))) * self.layouts[array].unit
+        return float(total * item.weight)
+
+
+@functools.cache
+def _empty(axes: int) -> isl.Set:
+    return isl.Set.empty(isl.Space.set_alloc(isl.DEFAULT_CONTEXT, 0, axes))
+
+
+def _is_used(access: Access, use: Use) -> bool:
+    if use == "located":
+        return access.offset is not None
+    if access.offset is None and use not in ("written", "replaced"):
+        return True  # What a write may miss is still needed after it.
+    if use in ("needed", "replaced") and access.accumulates:
+        return False
+    return access.writes == (use in ("written", "replaced"))
+
+
+def simplified(points: isl.Set) -> isl.Set:
+    points = points.coalesce()
+    if points.n_basic_set() > 1 and (hull := isl.Set.from_basic_set(points.simple_hull())).is_subset(points):
+        return hull
+    return points

@@ -1,0 +1,129 @@
+"""Recover the rows and columns of arrays that a program addresses by offset.
+
+Any row lengths give the right sets of elements. The true ones give simple sets: triangles and rectangles.
+"""
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import islpy as isl
+
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from ..tracing.tree import Array, Call, Node, Statement, walk_all
+
+_MOST_STRIDES = 3
+
+
+class Layout(NamedTuple):
+    unit: int
+    """The bytes of an element."""
+    strides: tuple[int, ...]
+    """In elements. Each divides the one before it, and the last is 1."""
+
+    def coordinates(self, index: Integer, where: isl.Set) -> list[Integer]:
+        result = []
+        for stride in self.strides:
+            result.append(own := affine.within(affine.floor_divide(index, stride), where))
+            index = affine.subtract(index, affine.scale(own, stride))
+        return result
+
+    def index(self, offset: Integer, where: isl.Set) -> Integer:
+        return affine.floor_divide(affine.within(offset, where), self.unit)
+
+    def points(self, index: Integer, where: isl.Set) -> isl.Set:
+        """The element at `index`, for the counters `where`."""
+        for axis, own in enumerate(self.coordinates(index, where)):
+            where = where.intersect(affine.equal(affine.symbol(f"d{axis}"), own))
+        return self._as_dimensions(where)
+
+    def stretch(self, start: int | None = None, end: int | None = None) -> isl.Set:
+        """From one index to another; or everything."""
+        axes = [affine.symbol(f"d{axis}") for axis in range(len(self.strides))]
+        where = affine.equal(axes[0], axes[0])
+        for own, outer, stride in zip(axes[1:], self.strides, self.strides[1:], strict=False):
+            where = where.intersect(affine.between(0, own, outer // stride))
+        if start is not None and end is not None:
+            where = where.intersect(affine.between(start, self._flat("d"), end))
+        return self._as_dimensions(where).detect_equalities().remove_redundancies()
+
+    def as_index(self, points: isl.Set) -> tuple[Integer, isl.Set]:
+        """The inverse of `points`, with counters y0, y1 and so on."""
+        for axis in range(len(self.strides)):
+            points = points.set_dim_name(affine.DIM, axis, f"y{axis}")
+        return self._flat("y"), points.move_dims(affine.PARAM, 0, affine.DIM, 0, len(self.strides)).params()
+
+    def _flat(self, letter: str) -> Integer:
+        index: Integer = 0
+        for axis, stride in enumerate(self.strides):
+            index = affine.add(index, affine.scale(affine.symbol(f"{letter}{axis}"), stride))
+        return index
+
+    def _as_dimensions(self, where: isl.Set) -> isl.Set:
+        points = isl.Set.from_params(where)
+        for axis in range(len(self.strides)):
+            at = points.find_dim_by_name(affine.PARAM, f"d{axis}")
+            points = points.move_dims(affine.DIM, axis, affine.PARAM, at, 1)
+        return points.reset_space(points.get_space().params().add_dims(affine.DIM, len(self.strides)))
+
+
+def layouts_of(root: Node, hints: set[int]) -> dict[Array, Layout]:
+    """Of the arrays that hold data, and not just sizes. A formal array has the layout of its actual ones."""
+    family: dict[Array, list[Array]] = {}
+    offsets: defaultdict[Array, list[Integer]] = defaultdict(list)
+    sizes: defaultdict[Array, set[int]] = defaultdict(set)
+    kept = set()
+    for item in walk_all(root):
+        for access in item.accesses if isinstance(item, Statement) else ():
+            array = access.array
+            family.setdefault(array, [array])
+            offsets[array] += [] if access.offset is None else [access.offset]
+            sizes[array].add(access.size)
+            if array.is_bulk or (access.is_float and access.size):
+                kept.add(array)
+        for formal, (array, offset) in item.actuals.items() if isinstance(item, Call) else ():
+            offsets[array].append(offset)
+            both = list(dict.fromkeys(family.get(formal, [formal]) + family.get(array, [array])))
+            family |= dict.fromkeys(both, both)
+    result: dict[Array, Layout] = {}
+    for array in sorted(kept, key=lambda own: own.number):
+        if array not in result:
+            members = family[array]
+            used = [offset for own in members for offset in offsets[own]]
+            unit = math.gcd(*(size for own in members for size in sizes[own]), *map(_divisor, used)) or 1
+            result |= dict.fromkeys(members, Layout(unit, _strides(used, unit, hints)))
+    return result
+
+
+def _divisor(offset: Integer) -> int:
+    """A number that every value is a multiple of."""
+    if isinstance(offset, int):
+        return offset
+    values = (
+        value
+        for _, aff in offset.get_pieces()
+        for value in (
+            aff.get_constant_val(),
+            *(aff.get_coefficient_val(kind, at) for kind in _VARIABLES for at in range(aff.dim(kind))),
+        )
+    )
+    return math.gcd(*(own.to_python() if own.is_int() else 1 for own in values))
+
+
+_VARIABLES = affine.PARAM, isl.dim_type.div
+
+
+def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, ...]:
+    """`hints` are the numbers that some counter was multiplied by, in elements or in bytes."""
+    lengths = {own for own in hints | {own // unit for own in hints if not own % unit} if own > 1}
+    votes: Counter[int] = Counter()
+    for offset in offsets:
+        for step in (abs(own) // unit for own in affine.slopes(offset).values()):
+            if step and (length := max((own for own in lengths if not step % own), default=0)):
+                votes[length] += 4 if length == step else length > 16
+    strides: list[int] = []
+    for length in sorted(+votes, key=lambda own: (-votes[own], -own)):
+        if len(strides) < _MOST_STRIDES and all(not max(length, own) % min(length, own) for own in strides):
+            strides.append(length)
+    return (*sorted(strides, reverse=True), 1)

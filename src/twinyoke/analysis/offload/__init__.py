@@ -1,0 +1,1 @@
+"""Choose the tasks to offload, and predict the result."""

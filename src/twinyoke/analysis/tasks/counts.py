@@ -1,0 +1,90 @@
+"""How often each part of a program runs, and the operations and memory accesses of all those runs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from fractions import Fraction
+from typing import Generic, TypeVar
+
+import islpy as isl
+
+from ..polytopes.affine import symbols
+from ..polytopes.counting import count
+from ..tracing.tree import FLOPS, Call, Item, Node, Statement, Unknown
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Counts:
+    def __init__(self) -> None:
+        self._points: dict[str, int] = {}
+        self.runs = functools.cache(self._runs)
+        self.operations = Total(self, lambda own: own.operations)
+        """By class and precision."""
+        self.traffic = Total(self, _traffic)
+        """The bytes of all loads (False) and stores (True)."""
+        self.unknowns = functools.cache(self._unknowns)
+        self.pinned = functools.cache(self._pinned)
+
+    def points(self, where: isl.Set) -> int:
+        if (key := str(where)) not in self._points:
+            self._points[key] = count(where, sorted(symbols(where)))
+        return self._points[key]
+
+    def _runs(self, item: Item) -> Fraction:
+        return self.points(item.where) * item.weight
+
+    def trips(self, loop: Node) -> float:
+        """The mean number of whole passes in a run."""
+        if not loop.counter:
+            return 1.0
+        passes = [self.points(own.where) for own in loop.items if not getattr(own, "extra", ())]
+        assert loop.passes is not None
+        return max(passes or [self.points(loop.passes)]) / max(1, self.points(loop.where))
+
+    def flops(self, item: Item) -> Fraction:
+        return sum((own for (kind, _), own in self.operations(item).items() if kind in FLOPS), Fraction(0))
+
+    def _unknowns(self, item: Item) -> tuple[Unknown, ...]:
+        if isinstance(item, Statement) or not self.runs(item):
+            return ()
+        if isinstance(item, Call):
+            return self.unknowns(item.body)
+        inner = (unknown for own in item.items for unknown in self.unknowns(own))
+        return tuple(dict.fromkeys((*item.unknowns, *inner)))
+
+    def _pinned(self, item: Item) -> str:
+        if isinstance(item, Statement) or not self.runs(item):
+            return ""
+        if isinstance(item, Call):
+            return self.pinned(item.body)
+        return item.pinned or next(filter(None, map(self.pinned, item.items)), "")
+
+
+class Total(Generic[Key]):
+    """Sums what one run of each statement has."""
+
+    def __init__(self, counts: Counts, each: Callable[[Statement], Mapping[Key, int]]) -> None:
+        self._counts, self._each = counts, each
+        self._known: dict[Item, dict[Key, Fraction]] = {}
+
+    def __call__(self, item: Item) -> dict[Key, Fraction]:
+        if item not in self._known:
+            total: dict[Key, Fraction] = {}
+            if isinstance(item, Node):
+                for own in item.items:
+                    for key, value in self(own).items():
+                        total[key] = total.get(key, 0) + value
+            elif (each := self(item.body) if isinstance(item, Call) else self._each(item)) and (
+                runs := self._counts.runs(item)
+            ):
+                total = {key: value * runs for key, value in each.items() if value}
+            self._known[item] = total
+        return self._known[item]
+
+
+def _traffic(statement: Statement) -> Counter[bool]:
+    result: Counter[bool] = Counter()
+    for access in statement.accesses:
+        result[access.writes] += access.size * (access.is_float or access.array.is_bulk)
+    return result

@@ -1,0 +1,156 @@
+"""What kind of work a part of a program is: a product, a triangular solve, a factorisation or vector work.
+
+A statement `t += a * b` is in a product's nest if, by the ranks of the maps from its counters to the
+subscripts, one direction moves a and not b, one moves b and not a, and one moves both and not t.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.footprints import Footprints
+from ..polytopes import affine
+from ..tracing.tree import Access, Call, Item, Node, Statement, Update
+from .counts import Counts, Total
+
+Kind: TypeAlias = Literal["svd", "factor", "triangular", "matmul", "vector"]
+_OF_ROUTINE: dict[str, Kind] = {
+    "lapack_svd": "svd", "lapack_svdvals": "svd", "lapack_qr": "factor", "factor": "factor",
+    "triangular": "triangular", "matmul": "matmul",
+}  # fmt: skip
+_WIDE = 32
+"""Passes that can fill an accelerator, if each is long."""
+
+
+class Nest(NamedTuple):
+    kind: Kind
+    root: Node
+    """The outermost loop that it needs."""
+    flops: int
+    """Of one run of its statement."""
+
+
+class Kinds:
+    def __init__(self, counts: Counts, footprints: Footprints) -> None:
+        self._counts, self._footprints = counts, footprints
+        self._nests: dict[Statement, Nest] = {}
+        self._seen: set[Node] = set()
+        self.roots: set[Node] = set()
+        self.flops = Total(counts, self._flops)
+        """Those of the nests and routines, by kind."""
+        self.launches = functools.cache(self._launches)
+        self.has_sequence = functools.cache(self._has_sequence)
+
+    def scan(self, item: Item, loops: tuple[Node, ...] = ()) -> None:
+        """Find the nests. This comes before any question about `item`."""
+        if isinstance(item, Call):
+            self.scan(item.body)
+        elif isinstance(item, Statement):
+            for update in item.updates:
+                self._find(item, update, loops)
+        elif item not in self._seen:
+            self._seen.add(item)
+            for own in item.items:
+                if isinstance(own, Statement) and item.op in _OF_ROUTINE:
+                    self._nests[own] = Nest(_OF_ROUTINE[item.op], item, own.operations.total())
+                self.scan(own, (*loops, item) if item.counter else loops)
+
+    def of(self, item: Item) -> Kind:
+        flops, whole = self.flops(item), self._counts.flops(item)
+        first = (kind for kind in ("svd", "factor", "triangular") if kind in flops)
+        return next(first, "matmul" if flops.get("matmul", 0) >= whole / 2 > 0 else "vector")
+
+    def _flops(self, statement: Statement) -> dict[Kind, int]:
+        return {nest.kind: nest.flops} if (nest := self._nests.get(statement)) else {}
+
+    def _find(self, statement: Statement, update: Update, loops: tuple[Node, ...]) -> None:
+        if len(loops) < 3 or not self._counts.runs(statement):
+            return
+        for term in update.terms:
+            factors = [own for own in term if own.offset is not None and own.array in self._footprints.layouts]
+            for a, b in itertools.combinations(factors[:4], 2):
+                if found := self._nest(statement, update.target, a, b, loops):
+                    before = self._nests.get(statement)
+                    flops = sum(n for (kind, _), n in statement.operations.items() if kind in ("add", "multiply"))
+                    # A product's further multiplications are by scalars, which a library takes out of it.
+                    is_all = found[0] != "matmul" or before or len(update.terms) > 1 or flops <= 3
+                    self._nests[statement] = Nest(*found, flops if is_all else 2)
+                    self.roots.add(found[1])
+                    break
+
+    def _nest(
+        self, statement: Statement, target: Access | str, a: Access, b: Access, loops: tuple[Node, ...]
+    ) -> tuple[Kind, Node] | None:
+        counters = [loop.counter for loop in loops]
+        first, second = (self._steps(statement, own, counters) for own in (a, b))
+        if isinstance(target, str):
+            summed = np.eye(len(loops))[[own != target for own in counters]]
+        elif target.offset is None:
+            return None
+        else:
+            summed = self._steps(statement, target, counters)
+        for start in reversed(range(len(loops) - 2)):
+            if not _is_product(first[:, start:], second[:, start:], summed[:, start:]):
+                continue
+            free = [at for at in range(start, len(loops)) if not self._footprints.is_sequential(loops[at])]
+            if _is_product(first[:, free], second[:, free], summed[:, free]):
+                return "matmul", loops[start]
+            fed = [self._is_fed(statement, own, loops[start:]) for own in (a, b)]
+            ordered = [at for at in range(start, len(loops)) if at not in free]
+            if all(fed):
+                return "factor", loops[start]
+            if any(fed) and (second if fed[0] else first)[:, ordered].any():
+                return "triangular", loops[start]
+        return None
+
+    def _steps(self, statement: Statement, access: Access, counters: Sequence[str]) -> NDArray[np.float64]:
+        """How far each counter moves each subscript."""
+        assert access.offset is not None
+        layout, where = self._footprints.layouts[access.array], statement.where
+        axes = map(affine.slopes, layout.coordinates(layout.index(access.offset, where), where))
+        return np.array([[own.get(counter, 0) for counter in counters] for own in axes], dtype=np.float64)
+
+    def _is_fed(self, statement: Statement, access: Access, loops: Sequence[Node]) -> bool:
+        """Whether it reads what the nest writes."""
+        points = self._footprints.accessed(statement, access)
+        return not points.is_disjoint(self._footprints.of(loops[0], access.array, "written"))
+
+    def _has_sequence(self, item: Item) -> bool:
+        if isinstance(item, Call):
+            return self.has_sequence(item.body)
+        if isinstance(item, Statement):
+            return False
+        is_own = item.kind == "loop" and self._footprints.is_sequential(item)
+        return is_own or any(map(self.has_sequence, item.items))
+
+    def _launches(self, item: Item) -> float:
+        """Kernels that an accelerator would start, one after another."""
+        runs = float(self._counts.runs(item))
+        if isinstance(item, Call):
+            return runs * self.launches(item.body)
+        if isinstance(item, Statement):
+            return float(self._counts.points(item.starts) * item.weight)
+        if item.kind == "routine":
+            return runs
+        if item.kind == "function" or self._footprints.is_sequential(item):
+            return sum(map(self.launches, item.items))
+        if (trips := self._counts.trips(item)) < _WIDE and self.has_sequence(item):
+            return max(runs, sum(map(self.launches, item.items)) / max(1.0, trips))
+        return runs
+
+
+def _is_product(a: NDArray[np.float64], b: NDArray[np.float64], target: NDArray[np.float64]) -> bool:
+    def rank(*parts: NDArray[np.float64]) -> int:
+        whole = np.vstack(parts)
+        return int(np.linalg.matrix_rank(whole)) if whole.size else 0
+
+    both = rank(a, b)
+    return (
+        max(rank(a), rank(b)) < both < rank(a) + rank(b)
+        and rank(a, b, target) > rank(target)
+        and all(rank(own, target) > rank(own) for own in (a, b))
+    )

@@ -1,0 +1,161 @@
+"""Cut a program into pieces, each of which runs in one place, and list the tasks that they make up."""
+
+from dataclasses import dataclass, field, replace
+
+from ..data.flows import Time
+from ..data.footprints import Footprints
+from ..polytopes import affine
+from ..polytopes.affine import Integer
+from ..tracing.tree import Access, Array, Call, Item, Node, Statement, Update, walk
+from .counts import Counts
+from .kinds import Kinds
+
+USUAL_PIECES = 40
+"""Recursion is unfolded for as long as it gives no more, unless the user chooses the level."""
+MAX_PIECES = 300
+
+
+@dataclass(eq=False)
+class Part:
+    """A task: a function, a loop nest or a library call. Or the statements between two tasks."""
+
+    item: Node | Call
+    time: Time
+    label: Node
+    """What it is named after."""
+    is_task: bool = True
+    inner: list["Part"] = field(default_factory=list)
+
+    def walk(self) -> list["Part"]:
+        return [self, *(part for own in self.inner for part in own.walk())]
+
+    @property
+    def pieces(self) -> list["Part"]:
+        return [part for part in self.walk() if not part.inner]
+
+
+class Cutter:
+    def __init__(self, counts: Counts, footprints: Footprints, kinds: Kinds) -> None:
+        self._counts, self._footprints, self._kinds = counts, footprints, kinds
+        self._unfolded: dict[Call, Node] = {}
+        self._pieces, self._is_folded = 0, False
+
+    def cut(self, root: Node, levels: int | None) -> tuple[Part, int]:
+        """Also returns the levels of recursion that were unfolded."""
+        best = self._whole(root, 0)
+        if best is None:
+            raise ValueError(
+                f"{root.name} has more than {MAX_PIECES} loop nests and calls: choose a part of it with --entry"
+            )
+        level = 0
+        while self._is_folded and level != levels:
+            if (finer := self._whole(root, level + 1)) is None and levels is not None:
+                raise ValueError(f"that refinement gives more than {MAX_PIECES} tasks: the most is {2**level}")
+            if finer is None or (levels is None and level and len(finer.pieces) > USUAL_PIECES):
+                break
+            best, level = finer, level + 1
+        return best, level
+
+    def _whole(self, root: Node, levels: int) -> Part | None:
+        self._pieces, self._is_folded = 0, False
+        try:
+            return self._part(root, (), levels)
+        except OverflowError:
+            return None
+
+    def _part(self, item: Node | Call, time: Time, levels: int) -> Part:
+        node = item.body if isinstance(item, Call) else item
+        if self._is_atomic(node) or (node.recurs and not levels):
+            self._is_folded |= not self._is_atomic(node)
+            return self._piece(Part(item, time, node))
+        if isinstance(item, Call):
+            if item not in self._unfolded:
+                self._unfolded[item] = unfolded(item)
+                self._kinds.scan(self._unfolded[item])
+            node = self._unfolded[item]
+        whole, inside = Part(node, time, node), (*time, *[node.counter] * bool(node.counter))
+        groups: list[Node | Call | list[Statement]] = []
+        for own in filter(self._matters, node.items):
+            if not isinstance(own, Statement):
+                groups.append(own)
+            elif groups and isinstance(groups[-1], list):
+                groups[-1].append(own)
+            else:
+                groups.append([own])
+        for position, group in enumerate(groups):
+            if isinstance(group, list):
+                where = affine.union(own.starts for own in group)
+                between = Node("function", "statements", node.function, node.lines, where, node.weight, [*group])
+                between.pinned = node.pinned
+                whole.inner.append(self._piece(Part(between, (*inside, position), between, is_task=False)))
+            else:
+                whole.inner.append(self._part(group, (*inside, position), levels - node.recurs))
+        if node.kind == "function" and len(whole.inner) == 1 and not node.pinned:
+            (only,) = whole.inner
+            if only.label.kind == "loop" or not only.is_task:
+                return replace(whole, inner=only.inner)
+        return whole
+
+    def _piece(self, part: Part) -> Part:
+        self._pieces += 1
+        if self._pieces > MAX_PIECES:
+            raise OverflowError
+        return part
+
+    def _matters(self, item: Item) -> bool:
+        counts = self._counts
+        does = counts.operations(item) or self._footprints.arrays(item) or counts.unknowns(item)
+        return bool(counts.runs(item) and (does or counts.pinned(item)))
+
+    def _is_atomic(self, node: Node) -> bool:
+        kinds = self._kinds
+        if node.kind == "routine" or node in kinds.roots or all(isinstance(o, Statement) for o in node.items):
+            return True
+        if self._counts.pinned(node):
+            return False
+        if node.recurs:  # A product by halves is one product.
+            return kinds.flops(node).keys() == {"matmul"} and not kinds.has_sequence(node)
+        if node.kind == "function" or self._footprints.is_sequential(node):
+            return False
+        inner = [own for own in list(walk(node))[1:] if not isinstance(own, Statement)]
+        if not kinds.flops(node):
+            return all(isinstance(own, Node) and own.kind != "routine" for own in inner)
+        parts = [own for own in node.items if not isinstance(own, Statement)]
+        return kinds.flops(node).keys() == {"matmul"} and all(
+            isinstance(own, Node) and own.kind == "loop" and kinds.of(own) == "matmul" and self._is_atomic(own)
+            for own in parts
+        )
+
+
+def unfolded(call: Call) -> Node:
+    """A copy of the shared body, with this call's arrays and loops."""
+    copies: dict[Access, Access] = {}
+
+    def place(array: Array, offset: Integer) -> tuple[Array, Integer]:
+        actual, start = call.actuals.get(array, (array, 0))
+        return actual, affine.add(start, offset)
+
+    def access(own: Access) -> Access:
+        if own not in copies:
+            array, offset = place(own.array, 0 if own.offset is None else own.offset)
+            copies[own] = replace(own, array=array, offset=None if own.offset is None else offset)
+        return copies[own]
+
+    def update(own: Update) -> Update:
+        target = own.target if isinstance(own.target, str) else access(own.target)
+        return Update(own.steps, tuple(tuple(map(access, term)) for term in own.terms), target)
+
+    def copy(item: Item) -> Item:
+        item = replace(item, where=item.where.intersect(call.where), weight=item.weight * call.weight)
+        if isinstance(item, Statement):
+            item.accesses, item.updates = list(map(access, item.accesses)), list(map(update, item.updates))
+        elif isinstance(item, Call):
+            item.actuals = {formal: place(*actual) for formal, actual in item.actuals.items()}
+        else:
+            item.items = list(map(copy, item.items))
+            item.passes = None if item.passes is None else item.passes.intersect(call.where)
+        return item
+
+    result = copy(call.body)
+    assert isinstance(result, Node)
+    return result
