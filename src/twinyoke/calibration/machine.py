@@ -11,7 +11,7 @@ import torch
 
 from twinyoke.devices.torch_device import DTYPES, TorchDevice
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.planning.machine import SVD_CLASSES, DType, Engine, Host, Machine
+from twinyoke.planning.machine import LOOP_CLASSES, SVD_CLASSES, DType, Engine, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.threads import blas_threads
 
@@ -19,6 +19,7 @@ from .accelerators import measure_accelerator, memory_bandwidth, present
 from .attention import attention_experiments
 from .dense import lapack_experiments, overheads, tile_experiments
 from .fused import fused_experiments
+from .loops import loop_experiments
 from .svd import lapack_svd_experiments, stage_experiments
 from .timing import Experiment, Rates, run_in_rounds, typical
 
@@ -50,7 +51,7 @@ def calibrate(
         measure_accelerator(name, host, 0.4 * SECONDS / len(devices), stage(name)) for name in devices
     ]
     source = f"Measured on {llvm.get_host_cpu_name()} with {threads} threads, {datetime.date.today()}."
-    return Machine(format=3, name="local", source=source, host=host, accelerators=tuple(accelerators))
+    return Machine(format=4, name="local", source=source, host=host, accelerators=tuple(accelerators))
 
 
 def _second_level_cache() -> int | None:
@@ -76,6 +77,7 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
             experiments += stage_experiments(
                 rates, dtype, threads, lambda: typical([own for _, own in fixed])
             )
+    experiments += loop_experiments(rates, threads)
     experiments += [own for dtype in DTYPES for own in lapack_experiments(rates, dtype)]
     experiments += [own for dtype in _SVD_DTYPES for own in lapack_svd_experiments(rates, dtype)]
     experiments.append(Experiment(lambda: time.sleep(0.1)))  # LAPACK's threads spin for a while after a call.
@@ -94,7 +96,7 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
             "eager",
             *SVD_CLASSES,
         ),
-        "vector": rates.table("copy", "softmax", "outer", "elementwise"),
+        "vector": rates.table("copy", "softmax", "outer", "elementwise", *LOOP_CLASSES),
     }
     startup, dispatch = map(typical, zip(*fixed, strict=True))
     return Host(

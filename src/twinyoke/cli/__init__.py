@@ -5,6 +5,7 @@ import sys
 import typer
 
 from . import ggml, plan
+from .analyze import analyze
 from .calibrate import calibrate
 from .cholesky import cholesky
 from .convert import convert
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (convert, generate, evaluate, cholesky, solve, svd, pca, calibrate):
+for command in (convert, generate, evaluate, cholesky, solve, svd, pca, analyze, calibrate):
     app.command()(command)
 app.add_typer(plan.app, name="plan")
 app.add_typer(ggml.app, name="ggml")

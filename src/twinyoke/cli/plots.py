@@ -39,7 +39,7 @@ def plot_times(
     axes.set_title(title, fontsize="medium")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
-    _save(figure, path)
+    save(figure, path)
 
 
 @rc_context({"text.parse_math": False})
@@ -58,7 +58,7 @@ def plot_spectrum(path: Path, title: str, axis: str, values: list[float]) -> Non
     axes.set(xlabel="number", ylabel=axis)
     axes.set_title(title, fontsize="medium")
     axes.grid(alpha=0.3)
-    _save(figure, path)
+    save(figure, path)
 
 
 @rc_context({"text.parse_math": False})
@@ -82,9 +82,9 @@ def plot_timelines(path: Path, title: str, schedules: dict[str, Schedule]) -> No
     axes.set(xlabel="predicted seconds", xlim=0)
     figure.suptitle(title, fontsize="medium")
     figure.legend(loc="outside right upper")
-    _save(figure, path)
+    save(figure, path)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     with open_atomically(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())

@@ -114,8 +114,8 @@ def price(processor: Processor, work: Work, lowest: DType | None = None) -> Pric
     raise CannotRun(f"no engine of {processor.name} has {field}{only}")
 
 
-def transfer_seconds(link: Link, size: float) -> float:
-    return link.latency + size * link.streams / link.bandwidth
+def transfer_seconds(link: Link, size: float, messages: float = 1) -> float:
+    return messages * link.latency + size * link.streams / link.bandwidth
 
 
 def check_lowest(lowest: object) -> None:

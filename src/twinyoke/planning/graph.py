@@ -1,6 +1,7 @@
 """Work as a task graph. Tasks are listed in a valid order; their regions imply the dependencies."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from .cost import Work
@@ -33,6 +34,8 @@ class Task(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
     home: Region | None = None
     """The region that it should run beside, if that is not the one that it changes."""
+    makes: tuple[Region, ...] = ()
+    """Values that only it writes. They begin where it runs, and move only to a task that reads them."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Graph:
     """Each ends before the next begins. Within one, any two regions are equal or disjoint."""
     tiled: bool
     """Whether that holds across phases too, so that a region can stay on a device between them."""
+    item_bytes: int | None = None
+    """Of an element, if the tasks' type does not tell."""
+    messages: Mapping[Region, float] = field(default_factory=dict)
+    """The transfers that a region takes, where that is more than one."""
 
     @property
     def tasks(self) -> list[Task]:

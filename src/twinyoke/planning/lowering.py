@@ -4,7 +4,7 @@ Deciding these ahead lets the simulator price them, and lets an upload start as 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from .cost import ITEM_BYTES, CannotRun, transfer_seconds
@@ -18,7 +18,7 @@ Copy: TypeAlias = tuple[int, Region]
 
 def lower(graph: Graph, placement: Sequence[int], places: Places) -> Program:
     tasks = graph.tasks
-    builder = _Builder(places, ITEM_BYTES[tasks[0].work.dtype])
+    builder = _Builder(places, graph.item_bytes or ITEM_BYTES[tasks[0].work.dtype], graph.messages)
     where = iter(placement)
     phases = [[(task, next(where)) for task in phase] for phase in graph.phases if phase]
     for scope in [phases] if graph.tiled else [[phase] for phase in phases]:
@@ -39,8 +39,9 @@ def lanes_of(places: Places) -> dict[str, int]:
 
 
 class _Builder:
-    def __init__(self, places: Places, item_bytes: int) -> None:
-        self.places, self.item_bytes = places, item_bytes
+    def __init__(self, places: Places, item_bytes: int, messages: Mapping[Region, float]) -> None:
+        self.places, self.item_bytes, self.messages = places, item_bytes, messages
+        self.made: set[Region] = set()
         self.steps: list[Step] = []
         self.bytes_moved = 0
         self.barrier: list[int] = []
@@ -58,6 +59,9 @@ class _Builder:
         placed = [pair for phase in phases for pair in phase]
         last_change = {task.changes: number for number, (task, _) in enumerate(placed)}
         for number, (task, place) in enumerate(placed):
+            for region in task.makes:  # Up front, since a task that stands for a loop's passes may read it.
+                self.made.add(region)
+                self.current[region] = {place}
             if place != HOST:
                 for region in {task.changes, *task.reads}:
                     self.uses[place, region].append(number)
@@ -105,7 +109,7 @@ class _Builder:
 
     def _bring(self, region: Region, place: int) -> None:
         current = self.current.setdefault(region, {HOST})
-        if place in current:
+        if place in current or not region.elements:
             return
         if HOST not in current:
             (owner,) = current
@@ -119,7 +123,7 @@ class _Builder:
         self, kind: Literal["upload", "download"], region: Region, place: int, after: tuple[int, ...]
     ) -> None:
         accelerator, size = self.places.accelerators[place], region.elements * self.item_bytes
-        seconds = transfer_seconds(accelerator.link, size)
+        seconds = transfer_seconds(accelerator.link, size, self.messages.get(region, 1))
         self.steps.append(Step(kind, after, f"{accelerator.name} {kind}", seconds, place, region))
         self.bytes_moved += size
 
@@ -140,7 +144,7 @@ class _Builder:
 
     def _evict(self, region: Region, place: int) -> None:
         """Frees form a chain that later uploads wait for, so no order of running can overfill a device."""
-        if self.current[region] == {place}:
+        if self.current[region] == {place} and region.elements and region not in self.made:
             self._bring(region, HOST)
         after = tuple({*self._after((place, region), ()), *self.last_free[place]})
         self.last_free[place] = [len(self.steps)]

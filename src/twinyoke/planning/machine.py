@@ -4,16 +4,19 @@ from typing import Annotated, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-FORMAT = 3
-"""Format 2 lacks `buffer_bytes` and the op classes from "fused" on. Format 1 also lacks "sdpa"."""
+FORMAT = 4
+"""Format 3 lacks LOOP_CLASSES; 2 also `buffer_bytes` and the op classes from "fused" on; 1 also "sdpa"."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
     "matmul", "triangular", "factor", "lapack_factor", "lapack_solve", "linear", "chunked",
     "elementwise", "copy", "softmax", "sdpa", "outer", "fused", "eager",
+    "loop_arithmetic", "loop_chain", "loop_divide", "loop_function", "loop_stream", "loop_stride",
+    "loop_conflict",
     "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
     "lapack_svd", "lapack_svdvals", "lapack_qr",
 ]  # fmt: skip
+LOOP_CLASSES: tuple[OpClass, ...] = tuple(own for own in get_args(OpClass) if own.startswith("loop_"))
 SVD_CLASSES: tuple[OpClass, ...] = get_args(OpClass)[get_args(OpClass).index("reflect") :]
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
@@ -109,7 +112,7 @@ class Accelerator(Processor):
 
 
 class Machine(_Record):
-    format: Literal[1, 2, 3]
+    format: Literal[1, 2, 3, 4]
     name: str
     source: str = ""
     host: Host | None = None

@@ -56,7 +56,10 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
         problem.compute_flow().get_full_must_dependence().foreach_map(maps.append)
         read_by: defaultdict[int, list[tuple[int, isl.Set]]] = defaultdict(list)
         for own in maps:  # writer -> [reader -> element]
-            names = own.get_tuple_name(isl.dim_type.in_), own.range().unwrap().get_tuple_name(isl.dim_type.in_)
+            names = (
+                own.get_tuple_name(isl.dim_type.in_),
+                own.range().unwrap().get_tuple_name(isl.dim_type.in_),
+            )
             writer, reader = (int(name[1:]) if name[0] == "p" else OUTSIDE for name in names)
             if writer != reader:
                 read_by[writer].append((reader, own.range_factor_range().wrap().flatten().coalesce()))
@@ -88,7 +91,9 @@ def _relation(name: str, counters: list[str], points: isl.Set) -> isl.UnionMap:
     points = points.align_params(isl.Set(f"[{', '.join(counters)}] -> {{ : }}").get_space())
     points = points.project_out(PARAM, len(counters), points.dim(PARAM) - len(counters))
     relation = isl.Map.from_range(points).move_dims(isl.dim_type.in_, 0, PARAM, 0, len(counters))
-    return isl.UnionMap.from_map(relation.set_tuple_name(isl.dim_type.in_, name).set_tuple_name(DIM, "element"))
+    return isl.UnionMap.from_map(
+        relation.set_tuple_name(isl.dim_type.in_, name).set_tuple_name(DIM, "element")
+    )
 
 
 def _partition(sets: Iterable[tuple[int, isl.Set]]) -> dict[frozenset[int], int]:

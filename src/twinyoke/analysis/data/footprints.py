@@ -28,6 +28,8 @@ class Footprints:
         self.root, self.layouts, self.coarse = root, layouts, coarse
         self.arrays = functools.cache(self._arrays)
         self.of = functools.cache(self._of)
+        self.distinct_bytes = functools.cache(self._distinct_bytes)
+        self.summed_bytes = functools.cache(self._summed_bytes)
         self.is_sequential = functools.cache(self._is_sequential)
         self._points: dict[tuple[Statement, Layout, str, int], isl.Set] = {}
 
@@ -101,7 +103,7 @@ class Footprints:
             points = layout.stretch(0, -(-size // layout.unit)) if size else layout.stretch()
             return self._without(points.intersect_params(where), statement.extra)
         if (key := (statement, layout, str(access.offset), access.size)) not in self._points:
-            index = layout.index(access.offset, where)
+            index = layout.element(access.offset, where)
             if access.size > layout.unit:
                 index = affine.add(index, part := affine.symbol("part"))
                 where = where.intersect(affine.between(0, part, access.size // layout.unit))
@@ -125,7 +127,7 @@ class Footprints:
                 continue
             for part in points.get_basic_sets():
                 index, where = layout.as_index(isl.Set.from_basic_set(part))
-                index = affine.add(index, layout.index(offset, call.where))
+                index = affine.add(index, layout.element(offset, call.where))
                 own = (f"y{axis}" for axis in range(len(layout.strides)))
                 yield self._at(layout, index, where.intersect(call.where), own)
 
@@ -152,10 +154,10 @@ class Footprints:
         points = self._union(array, (self.of(item, array, use) for use in uses))
         return self.bounded(simplified(points.project_out_all_params()), array)
 
-    def distinct_bytes(self, item: Item, array: Array, *uses: Use) -> int:
+    def _distinct_bytes(self, item: Item, array: Array, *uses: Use) -> int:
         return count(self.ever(item, array, *uses)) * self.layouts[array].unit
 
-    def summed_bytes(self, item: Item, *uses: Use) -> float:
+    def _summed_bytes(self, item: Item, *uses: Use) -> float:
         """The distinct bytes of each run, over all arrays and runs."""
         total = 0
         for array in self.arrays(item):

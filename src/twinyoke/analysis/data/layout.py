@@ -29,7 +29,7 @@ class Layout(NamedTuple):
             index = affine.subtract(index, affine.scale(own, stride))
         return result
 
-    def index(self, offset: Integer, where: isl.Set) -> Integer:
+    def element(self, offset: Integer, where: isl.Set) -> Integer:
         return affine.floor_divide(affine.within(offset, where), self.unit)
 
     def points(self, index: Integer, where: isl.Set) -> isl.Set:
@@ -114,13 +114,18 @@ def _divisor(offset: Integer) -> int:
 _VARIABLES = affine.PARAM, isl.dim_type.div
 
 
+def _is_near(step: int, length: int) -> bool:
+    """Whole rows, or a step along a diagonal."""
+    return not step % length or (length > 16 and abs(step - length) == 1)
+
+
 def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, ...]:
     """`hints` are the numbers that some counter was multiplied by, in elements or in bytes."""
     lengths = {own for own in hints | {own // unit for own in hints if not own % unit} if own > 1}
     votes: Counter[int] = Counter()
     for offset in offsets:
         for step in (abs(own) // unit for own in affine.slopes(offset).values()):
-            if step and (length := max((own for own in lengths if not step % own), default=0)):
+            if step and (length := max((own for own in lengths if _is_near(step, own)), default=0)):
                 votes[length] += 4 if length == step else length > 16
     strides: list[int] = []
     for length in sorted(+votes, key=lambda own: (-votes[own], -own)):

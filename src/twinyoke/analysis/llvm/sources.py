@@ -30,7 +30,7 @@ def read_entry(path: Path, entry: str | None, include: Sequence[str], define: Se
         raise ValueError(
             f"{path} is not C, C++, LLVM IR or Python: its name must end in .c, .cpp, .ll or .py"
         )
-    _check_size(path, str(path))
+    check_size(path, str(path))
     if not language:
         if include or define:
             raise ValueError(f"-I and -D are for C and C++, and {path} is LLVM IR")
@@ -63,7 +63,7 @@ def _compile(path: Path, language: str, flags: list[str]) -> bytes:
         out = Path(folder) / "out.ll"
         command = [*compiler(language), *_FLAGS, *flags, "-o", str(out), "-x", language, str(path.absolute())]
         _run(command, b"", f"clang cannot compile {path}")
-        _check_size(out, f"the IR of {path}")
+        check_size(out, f"the IR of {path}")
         return out.read_bytes()
 
 
@@ -76,7 +76,7 @@ def module_of(ir: bytes, name: str) -> Module:
     return Module(_run(program, ir, f"LLVM cannot read {name}").decode())
 
 
-def _check_size(path: Path, name: str) -> None:
+def check_size(path: Path, name: str) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"{name} is not a file")
     if path.stat().st_size > MAX_IR_BYTES:

@@ -23,6 +23,8 @@ class Counts:
         """By class and precision."""
         self.traffic = Total(self, _traffic)
         """The bytes of all loads (False) and stores (True)."""
+        self.passes = functools.cache(self._passes)
+        """For the function and line of each loop: its runs, and the passes of them all."""
         self.unknowns = functools.cache(self._unknowns)
         self.pinned = functools.cache(self._pinned)
 
@@ -36,11 +38,21 @@ class Counts:
 
     def trips(self, loop: Node) -> float:
         """The mean number of whole passes in a run."""
-        if not loop.counter:
-            return 1.0
-        passes = [self.points(own.where) for own in loop.items if not getattr(own, "extra", ())]
-        assert loop.passes is not None
-        return max(passes or [self.points(loop.passes)]) / max(1, self.points(loop.where))
+        return self.points(loop.passes) / max(1, self.points(loop.where)) if loop.counter else 1.0
+
+    def _passes(self, item: Item) -> dict[tuple[str, int], tuple[Fraction, Fraction]]:
+        if isinstance(item, Statement) or not (runs := self.runs(item)):
+            return {}
+        if isinstance(item, Call):
+            return {key: (own * runs, passes * runs) for key, (own, passes) in self.passes(item.body).items()}
+        total = {}
+        if item.kind == "loop":
+            passes = self.points(item.passes) * item.weight if item.counter else runs * item.listed
+            total[item.function, item.lines[0]] = runs, passes
+        for key, (own, passes) in (pair for inner in item.items for pair in self.passes(inner).items()):
+            before = total.get(key, (0, 0))
+            total[key] = before[0] + own, before[1] + passes
+        return total
 
     def flops(self, item: Item) -> Fraction:
         return sum((own for (kind, _), own in self.operations(item).items() if kind in FLOPS), Fraction(0))
@@ -64,7 +76,7 @@ class Counts:
 class Total(Generic[Key]):
     """Sums what one run of each statement has."""
 
-    def __init__(self, counts: Counts, each: Callable[[Statement], Mapping[Key, int]]) -> None:
+    def __init__(self, counts: Counts, each: Callable[[Statement], Mapping[Key, int | Fraction]]) -> None:
         self._counts, self._each = counts, each
         self._known: dict[Item, dict[Key, Fraction]] = {}
 

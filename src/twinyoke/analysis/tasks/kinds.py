@@ -7,6 +7,7 @@ subscripts, one direction moves a and not b, one moves b and not a, and one move
 import functools
 import itertools
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,8 @@ class Nest(NamedTuple):
     """The outermost loop that it needs."""
     flops: int
     """Of one run of its statement."""
+    folded: int = 0
+    """Further multiplications by a scalar, which a library takes out of a product."""
 
 
 class Kinds:
@@ -42,6 +45,7 @@ class Kinds:
         self.roots: set[Node] = set()
         self.flops = Total(counts, self._flops)
         """Those of the nests and routines, by kind."""
+        self._folded = Total(counts, lambda own: {"": self._nests[own].folded} if own in self._nests else {})
         self.launches = functools.cache(self._launches)
         self.has_sequence = functools.cache(self._has_sequence)
 
@@ -62,7 +66,12 @@ class Kinds:
     def of(self, item: Item) -> Kind:
         flops, whole = self.flops(item), self._counts.flops(item)
         first = (kind for kind in ("svd", "factor", "triangular") if kind in flops)
-        return next(first, "matmul" if flops.get("matmul", 0) >= whole / 2 > 0 else "vector")
+        return next(
+            first, "matmul" if flops.get("matmul", 0) >= (whole - self.folded(item)) / 2 > 0 else "vector"
+        )
+
+    def folded(self, item: Item) -> Fraction:
+        return self._folded(item).get("", Fraction(0))
 
     def _flops(self, statement: Statement) -> dict[Kind, int]:
         return {nest.kind: nest.flops} if (nest := self._nests.get(statement)) else {}
@@ -71,14 +80,18 @@ class Kinds:
         if len(loops) < 3 or not self._counts.runs(statement):
             return
         for term in update.terms:
-            factors = [own for own in term if own.offset is not None and own.array in self._footprints.layouts]
+            factors = [
+                own for own in term if own.offset is not None and own.array in self._footprints.layouts
+            ]
             for a, b in itertools.combinations(factors[:4], 2):
                 if found := self._nest(statement, update.target, a, b, loops):
-                    before = self._nests.get(statement)
-                    flops = sum(n for (kind, _), n in statement.operations.items() if kind in ("add", "multiply"))
-                    # A product's further multiplications are by scalars, which a library takes out of it.
-                    is_all = found[0] != "matmul" or before or len(update.terms) > 1 or flops <= 3
-                    self._nests[statement] = Nest(*found, flops if is_all else 2)
+                    adds, multiplies = (
+                        sum(n for (kind, _), n in statement.operations.items() if kind == name)
+                        for name in ("add", "multiply")
+                    )
+                    self._nests[statement] = Nest(
+                        *found, 2 * min(adds, multiplies), max(0, multiplies - adds)
+                    )
                     self.roots.add(found[1])
                     break
 
@@ -111,7 +124,7 @@ class Kinds:
         """How far each counter moves each subscript."""
         assert access.offset is not None
         layout, where = self._footprints.layouts[access.array], statement.where
-        axes = map(affine.slopes, layout.coordinates(layout.index(access.offset, where), where))
+        axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, where), where))
         return np.array([[own.get(counter, 0) for counter in counters] for own in axes], dtype=np.float64)
 
     def _is_fed(self, statement: Statement, access: Access, loops: Sequence[Node]) -> bool:

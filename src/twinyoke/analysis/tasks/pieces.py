@@ -10,7 +10,7 @@ from ..tracing.tree import Access, Array, Call, Item, Node, Statement, Update, w
 from .counts import Counts
 from .kinds import Kinds
 
-USUAL_PIECES = 40
+USUAL_PIECES = 100
 """Recursion is unfolded for as long as it gives no more, unless the user chooses the level."""
 MAX_PIECES = 300
 
@@ -24,7 +24,16 @@ class Part:
     label: Node
     """What it is named after."""
     is_task: bool = True
+    is_folded: bool = False
+    """Whether it is a recursion that a further level would unfold."""
     inner: list["Part"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        label = self.label
+        if not self.is_task:
+            return f"statements of {label.function}"
+        return f"loop at line {label.lines[0]}" if label.kind == "loop" else label.name
 
     def walk(self) -> list["Part"]:
         return [self, *(part for own in self.inner for part in own.walk())]
@@ -45,12 +54,14 @@ class Cutter:
         best = self._whole(root, 0)
         if best is None:
             raise ValueError(
-                f"{root.name} has more than {MAX_PIECES} loop nests and calls: choose a part of it with --entry"
+                f"{root.name} has more than {MAX_PIECES} loop nests and calls: choose a part with --entry"
             )
         level = 0
         while self._is_folded and level != levels:
             if (finer := self._whole(root, level + 1)) is None and levels is not None:
-                raise ValueError(f"that refinement gives more than {MAX_PIECES} tasks: the most is {2**level}")
+                raise ValueError(
+                    f"that refinement gives more than {MAX_PIECES} tasks: the most is {2**level}"
+                )
             if finer is None or (levels is None and level and len(finer.pieces) > USUAL_PIECES):
                 break
             best, level = finer, level + 1
@@ -66,8 +77,8 @@ class Cutter:
     def _part(self, item: Node | Call, time: Time, levels: int) -> Part:
         node = item.body if isinstance(item, Call) else item
         if self._is_atomic(node) or (node.recurs and not levels):
-            self._is_folded |= not self._is_atomic(node)
-            return self._piece(Part(item, time, node))
+            self._is_folded |= (is_folded := not self._is_atomic(node))
+            return self._piece(Part(item, time, node, is_folded=is_folded))
         if isinstance(item, Call):
             if item not in self._unfolded:
                 self._unfolded[item] = unfolded(item)
@@ -85,7 +96,9 @@ class Cutter:
         for position, group in enumerate(groups):
             if isinstance(group, list):
                 where = affine.union(own.starts for own in group)
-                between = Node("function", "statements", node.function, node.lines, where, node.weight, [*group])
+                between = Node(
+                    "function", "statements", node.function, node.lines, where, node.weight, [*group]
+                )
                 between.pinned = node.pinned
                 whole.inner.append(self._piece(Part(between, (*inside, position), between, is_task=False)))
             else:
@@ -122,7 +135,10 @@ class Cutter:
             return all(isinstance(own, Node) and own.kind != "routine" for own in inner)
         parts = [own for own in node.items if not isinstance(own, Statement)]
         return kinds.flops(node).keys() == {"matmul"} and all(
-            isinstance(own, Node) and own.kind == "loop" and kinds.of(own) == "matmul" and self._is_atomic(own)
+            isinstance(own, Node)
+            and own.kind == "loop"
+            and kinds.of(own) == "matmul"
+            and self._is_atomic(own)
             for own in parts
         )
 
@@ -153,7 +169,7 @@ def unfolded(call: Call) -> Node:
             item.actuals = {formal: place(*actual) for formal, actual in item.actuals.items()}
         else:
             item.items = list(map(copy, item.items))
-            item.passes = None if item.passes is None else item.passes.intersect(call.where)
+            item.passes = item.passes.intersect(call.where)
         return item
 
     result = copy(call.body)

@@ -115,7 +115,7 @@ class Frame:
         return self._branch(label, last, guard, region)
 
     def _named(self, own: Instruction, value: Value) -> Value:
-        """An allocation takes its variable's name. Outside loops, the user may give what is read at run time."""
+        """An allocation takes its variable's name. Outside loops, the user may give a value that is read."""
         if isinstance(value, Pointer) and value.array.name.startswith("memory@"):
             variable = self.function.variables.get(own.name, "")
             value.array.name = self.function.module.debug.field(variable, "name") or value.array.name

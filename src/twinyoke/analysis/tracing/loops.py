@@ -24,7 +24,7 @@ def run_loop(frame: Frame, loop: Region, entries: list[Edge], guard: Guard) -> l
     recorder.blamed.discard(counter)
     node, exits = _symbolic(frame, loop, first, guard, counter)
     beyond = affine.less(MAX_PASSES, affine.symbol(counter))
-    if counter in recorder.blamed and node.passes is not None and node.passes.is_disjoint(beyond):
+    if counter in recorder.blamed and node.passes.is_disjoint(beyond):
         memory.undo(mark)
         if not (unrolled := _unrolled(frame, loop, first, guard)):
             memory.undo(mark)
@@ -68,7 +68,11 @@ def _symbolic(
         carries = True
     node.counter, node.carries = counter, node.carries or carries
     exits = [edge for edge in edges if edge.target != loop.header]
-    return node, _close(frame, loop, node, exits, guard)
+    result = _close(frame, loop, node, exits, guard)
+    latches = {edge.source for edge in back}
+    whole = affine.union(edge.guard.where for edge in edges if edge.source in latches)
+    node.passes = node.passes.intersect(whole).coalesce()
+    return node, result
 
 
 def _note_carried(
@@ -151,7 +155,7 @@ def _restrict(node: Node, passes: isl.Set) -> None:
 
     for item in list(walk(node))[1:]:
         item.where = restricted(item.where)
-        if isinstance(item, Node) and item.passes is not None:
+        if isinstance(item, Node):
             item.passes = restricted(item.passes)
 
 
@@ -169,7 +173,7 @@ def _unrolled(
                 return None
             if not (back := [edge for edge in edges if edge.target == loop.header]):
                 break
-            first = frame.arriving(loop.header, back)
+            first, node.listed = frame.arriving(loop.header, back), node.listed + 1
             guard = guard._replace(where=affine.union(edge.guard.where for edge in back))
         else:
             return None

@@ -2,22 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ..llvm.control import Control
 from ..llvm.module import Function
 from .calls import Calls
 from .frame import Frame
+from .inputs import Inputs
 from .library import call_unknown
 from .loops import run_loop
 from .recorder import Recorder
 from .settings import Settings
 from .tree import Node
-from .values import Real, Value
+from .values import Value
 
 MAX_BLOCKS = 100_000
 """Visits to blocks, which bounds the time of a trace."""
+
+
+Arguments: TypeAlias = Callable[[Inputs], list[Value]]
 
 
 class Trace(NamedTuple):
@@ -26,8 +30,8 @@ class Trace(NamedTuple):
     """Numbers that a counter was multiplied by."""
 
 
-def trace(entry: Function, settings: Settings, given: dict[str, Value] | None = None) -> Trace:
-    """`given` holds arguments by register, in place of what the settings say."""
+def trace(entry: Function, settings: Settings, given: Arguments | None = None) -> Trace:
+    """`given` makes the arguments, in place of what the settings say."""
     recorder, control_of, visits = Recorder(entry, settings), functools.cache(Control), itertools.count()
 
     def tick() -> None:
@@ -53,6 +57,7 @@ def trace(entry: Function, settings: Settings, given: dict[str, Value] | None = 
         return node, result
 
     calls = Calls(recorder, follow)
-    root, _ = calls.enter(entry, [recorder.inputs.argument(own) for own in entry.parameters])
+    inputs = recorder.inputs
+    root, _ = calls.enter(entry, given(inputs) if given else list(map(inputs.argument, entry.parameters)))
     settings.check_complete()
-    return Trace(root, recorder.inputs.strides)
+    return Trace(root, inputs.strides)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .values import Opaque
 
-Setting: TypeAlias = int | float | str
+Setting: TypeAlias = Any
+"""A number, or its text; a function's name; or for numba, an array or its description."""
 _KINDS = ("loop", "branch", "call", "bytes")
 
 
@@ -41,9 +42,12 @@ class Settings:
             pass
         raise ValueError(f"--set {name} must be a number, not {value!r}")
 
-    def text(self, name: str) -> str | None:
+    def given(self, name: str) -> Setting | None:
         self._used.add(name)
-        return str(self._given[name]) if name in self._given else None
+        return self._given.get(name)
+
+    def text(self, name: str) -> str | None:
+        return None if (value := self.given(name)) is None else str(value)
 
     def number(self, name: str) -> Fraction | None:
         return None if self.text(name) is None else self._number(name)

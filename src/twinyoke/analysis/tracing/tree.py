@@ -16,7 +16,7 @@ import islpy as isl
 
 from twinyoke.planning.machine import OpClass
 
-from ..polytopes.affine import Integer, project
+from ..polytopes.affine import NEVER, Integer, project
 
 FLOPS = ("add", "multiply", "divide", "sqrt", "function", "external")
 """The classes of operation that count as floating-point ones. Others are compare, convert and integer."""
@@ -106,8 +106,10 @@ class Node:
     items: list[Item] = field(default_factory=list)
     counter: str = ""
     """Of a loop, unless its passes are listed one after another."""
-    passes: isl.Set | None = None
-    """The values that the counter takes."""
+    passes: isl.Set = field(default_factory=lambda: NEVER)
+    """The values of the counter for which the body runs to its end."""
+    listed: int = 0
+    """How many passes are, if it has no counter."""
     carries: bool = False
     """Whether a register makes each pass wait for the one before."""
     recurs: bool = False

@@ -1,0 +1,83 @@
+"""A machine as the two sides between which a program is split. Each runs one task at a time, on all units."""
+
+import sys
+from collections.abc import Iterator
+
+from twinyoke.planning.machine import LOOP_CLASSES, Accelerator, Engine, Host, Machine, OpClass, Rate
+from twinyoke.planning.profiles import as_used, assumed_machine, host_of, with_assumed
+
+_LIBRARY: tuple[OpClass, ...] = ("lapack_factor", "lapack_solve", "lapack_svd", "lapack_svdvals", "lapack_qr")
+
+
+def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
+    """A loop has one core, and a library call has all. Also returns the classes whose rates are assumed."""
+    host, assumed = as_used(host_of(machine)), set[OpClass]()
+    for dtype in ("float32", "float64"):
+        host, missing = with_assumed(host, _LIBRARY, dtype)
+        assumed.update(missing)
+    loops = _loop_rates(host)
+    assumed.update(own for own in LOOP_CLASSES if own not in loops)
+    rates = {op: {"float64": rate} for op, rate in (_loop_rates(host_of(assumed_machine())) | loops).items()}
+    engines = [
+        own.model_copy(
+            update={"units": 1, "rates": {op: rate for op, rate in own.rates.items() if op not in rates}}
+        )
+        for own in host.engines
+    ]
+    engines.append(Engine.model_validate({"name": "loops", "kind": "vector", "rates": rates}))
+    fields = {"engines": tuple(engines), "shared_cores": True, "startup": 0.0, "dispatch": 0.0}
+    return host.model_copy(update=fields), assumed
+
+
+def _loop_rates(host: Host) -> dict[OpClass, Rate]:
+    """Of one core. Data that is smaller than any measured is no slower."""
+
+    def one(rate: Rate, units: int) -> Rate:
+        return _scaled({1: rate[min(rate)], **rate} if isinstance(rate, dict) else rate, 1 / units)
+
+    return {
+        op: one(rate, engine.units)
+        for engine in host.engines
+        for op in LOOP_CLASSES
+        if (rate := engine.rates.get(op, {}).get("float64"))
+    }
+
+
+def _scaled(rate: Rate, factor: float) -> Rate:
+    return {size: own * factor for size, own in rate.items()} if isinstance(rate, dict) else rate * factor
+
+
+def gangs(machine: Machine, most: int) -> Iterator[tuple[Accelerator, int]]:
+    """Each kind of accelerator, with each number of it that is worth trying. The last may be repeated."""
+    kinds: dict[str, list[Accelerator]] = {}
+    for own in machine.accelerators:
+        kinds.setdefault(own.model_dump_json(exclude={"name"}), []).append(own)
+    for alike in kinds.values():
+        added = max(0, most - len(machine.accelerators)) * (machine.accelerators[-1] in alike)
+        limit = min(most, len(alike) + added)
+        for number in sorted({limit, *(2**power for power in range(limit.bit_length()))} - {0}):
+            yield alike[0], number
+
+
+def device_side(accelerator: Accelerator, number: int) -> Accelerator:
+    """`number` of them share each task evenly, behind one link. The selection sees to their memory."""
+    engines = tuple(
+        engine.model_copy(
+            update={
+                "units": 1,
+                "rates": {
+                    op: {dtype: _scaled(rate, number) for dtype, rate in own.items()}
+                    for op, own in engine.rates.items()
+                },
+            }
+        )
+        for engine in accelerator.engines
+    )
+    return accelerator.model_copy(
+        update={
+            "engines": engines,
+            "memory_bytes": sys.float_info.max,
+            "memory_bandwidth": number * accelerator.memory_bandwidth,
+            "link": accelerator.link.model_copy(update={"streams": 1}),
+        }
+    )

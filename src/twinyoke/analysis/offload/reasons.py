@@ -1,0 +1,39 @@
+"""Why each task runs where it does."""
+
+from ..tasks.pieces import Part
+from .split import Split
+
+
+def reason_for(part: Part, split: Split) -> str:
+    program, problem = split.program, split.problem
+    inside = program.inside(part)
+    if part in split.chosen:
+        return "chosen"
+    if holder := next((own for own in split.chosen if part in own.walk()), None):
+        return f"it is part of {holder.name}"
+    if inside <= split.offloaded:
+        return "each of its parts is chosen"
+    if split.accelerator is None:
+        return "there is no accelerator to use"
+    if pinned := program.counts.pinned(part.item):
+        return pinned
+    if refused := [at for at in sorted(inside) if at in split.refusals]:
+        refusal = split.refusals[refused[0]]
+        return refusal if not part.inner else f"of its part {program.pieces[refused[0]].name}: {refusal}"
+    if not part.is_task:
+        return "statements go only with the task around them"
+    pieces = split.offloaded | inside
+    if (held := problem.held(pieces)) > problem.memory:
+        return f"with it, the device would hold {held:,} bytes, and the budget is {problem.memory:,.0f}"
+    replaced = [at for at in split.selection.chosen if problem.candidates[at].pieces <= inside]
+    saved = sum(problem.candidates[at].change for at in replaced)
+    saved -= problem.candidates[split.candidates.index(part)].change
+    if saved <= 0:
+        launches = sum(program.kinds.launches(own.item) for own in part.pieces)
+        cause = (
+            f": its steps wait for each other, and need {launches:,.0f} launches" if launches > 100 else ""
+        )
+        return ("the rest of it" if replaced else "it") + f" is no faster on {split.accelerator.name}{cause}"
+    if (moving := problem.moving(pieces) - problem.moving(split.offloaded)) >= saved:
+        return f"moving its data would take {moving:.2g} s, and it would save {saved:.2g} s"
+    return "the search stopped before it was tried"

@@ -1,0 +1,113 @@
+"""Choose the best set of candidates exactly, by branch and bound.
+
+With x for each candidate, and y[p] the sum of x over the candidates that hold piece p:
+
+    minimise   sum of x * change + sum over transfers of z * seconds
+    such that  y <= 1;  z >= |y[writer] - y[reader]| for each reader;  m >= y for each piece of a share;
+               sum of m * bytes <= memory
+
+HiGHS does the search, bounding each branch by its linear relaxation.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+
+class Candidate(NamedTuple):
+    pieces: frozenset[int]
+    change: float
+    """Its time on the device, less its time on the host."""
+
+
+class Transfer(NamedTuple):
+    """It is paid once, unless its pieces are all on one side. One that no candidate holds is on the host."""
+
+    writer: int
+    readers: frozenset[int]
+    seconds: float
+
+
+class Problem(NamedTuple):
+    candidates: Sequence[Candidate]
+    transfers: Sequence[Transfer]
+    shares: Mapping[frozenset[int], int]
+    """Bytes that the device holds if it has any of these pieces."""
+    memory: float
+
+    def pieces(self, chosen: Collection[int]) -> set[int]:
+        return {piece for number in chosen for piece in self.candidates[number].pieces}
+
+    def moving(self, pieces: set[int]) -> float:
+        cut = (own for own in self.transfers if len({p in pieces for p in (own.writer, *own.readers)}) > 1)
+        return sum(own.seconds for own in cut)
+
+    def held(self, pieces: set[int]) -> int:
+        return sum(size for users, size in self.shares.items() if users & pieces)
+
+    def change(self, chosen: Collection[int]) -> float:
+        return sum(self.candidates[number].change for number in chosen) + self.moving(self.pieces(chosen))
+
+
+class Selection(NamedTuple):
+    chosen: list[int]
+    change: float
+    bound: float
+    """No set has a smaller change. It equals `change` unless the search was stopped."""
+
+
+def select(problem: Problem, seconds: float) -> Selection:
+    """The search stops after `seconds`, with the best set so far."""
+    # One that loses more than all could gain is never chosen, and would spoil the scale of the rest.
+    most = sum(min(0.0, own.change) for own in problem.candidates)
+    if not most:
+        return Selection([], 0.0, 0.0)
+    count, scale = len(problem.candidates), 1e7 / -most
+    costs = [min(own.change, -2 * most) for own in problem.candidates]
+    holders: dict[int, list[int]] = {}
+    for number, own in enumerate(problem.candidates):
+        for piece in own.pieces:
+            holders.setdefault(piece, []).append(number)
+    rows: list[tuple[list[tuple[int, float]], float]] = []
+
+    def on_device(piece: int, sign: float) -> list[tuple[int, float]]:
+        return [(number, sign) for number in holders.get(piece, ())]
+
+    rows += [(on_device(piece, 1), 1) for piece in holders]
+    for transfer in problem.transfers:
+        for reader, sign in ((reader, sign) for reader in transfer.readers for sign in (1, -1)):
+            rows.append(([*on_device(transfer.writer, sign), *on_device(reader, -sign), (len(costs), -1)], 0))
+        costs.append(min(transfer.seconds, -2 * most))
+    if problem.held(set(holders)) > problem.memory:
+        total = []
+        for users, size in problem.shares.items():
+            rows += [([*on_device(piece, 1), (len(costs), -1)], 0) for piece in users if piece in holders]
+            total.append((len(costs), min(2.0, size / problem.memory) * 1e4))
+            costs.append(0.0)
+        rows.append((total, 1e4))
+
+    while True:
+        entries = [(at, column, value) for at, (row, _) in enumerate(rows) for column, value in row]
+        places, columns, values = zip(*entries, strict=True)
+        matrix = coo_array((values, (places, columns)), shape=(len(rows), len(costs))).tocsr()
+        result = milp(
+            np.array(costs) * scale,
+            constraints=LinearConstraint(matrix, ub=[limit for _, limit in rows]),
+            integrality=np.arange(len(costs)) < count,
+            bounds=Bounds(0, 1),
+            options={"time_limit": seconds, "mip_rel_gap": 0, "presolve": False},
+        )
+        chosen = [] if result.x is None else [at for at in range(count) if result.x[at] > 0.5]
+        if problem.held(problem.pieces(chosen)) <= problem.memory:
+            break
+        # It is a few bytes over, within the solver's tolerance.
+        rows.append(([(number, 1) for number in chosen], len(chosen) - 1))
+    chosen = chosen if problem.change(chosen) < 0 else []
+    change = problem.change(chosen)
+    if result.status == 0:
+        return Selection(chosen, change, change)
+    bound = most if result.mip_dual_bound is None else max(most, result.mip_dual_bound / scale)
+    return Selection(chosen, change, min(change, bound))

@@ -1,0 +1,29 @@
+"""A limit on isl's work, which can be exponential in the size of a set's description."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import islpy as isl
+
+from .counting import TooIntricate
+
+_LOCK = threading.RLock()
+"""All sets belong to one context, which is not safe to share."""
+
+
+@contextmanager
+def limited(operations: int) -> Iterator[None]:
+    context = isl.DEFAULT_CONTEXT
+    with _LOCK:
+        before = context.get_max_operations()
+        context.reset_operations()
+        context.set_max_operations(operations)
+        try:
+            yield
+        except isl.Error as error:
+            if "maximal number of operations" not in str(error):
+                raise
+            raise TooIntricate("its bounds or subscripts are too intricate") from None
+        finally:
+            context.set_max_operations(before)

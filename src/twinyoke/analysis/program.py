@@ -1,0 +1,63 @@
+"""All that is known of a program before an accelerator is considered."""
+
+import functools
+from collections import Counter
+
+from twinyoke.planning.machine import Host
+from twinyoke.planning.placement import Places
+from twinyoke.planning.program import HOST
+
+from .data.flows import OUTSIDE, Flow, flows_between, shares_of
+from .data.footprints import Footprints
+from .data.layout import layouts_of
+from .tasks.counts import Counts
+from .tasks.kinds import Kinds
+from .tasks.loop_costs import LoopCosts
+from .tasks.pieces import Cutter, Part
+from .tasks.work import Works
+from .tracing.program import Trace
+
+
+class Program:
+    def __init__(self, trace: Trace, host: Host, levels: int | None, coarse: bool) -> None:
+        self.root, self.host, self.counts = trace.root, host, Counts()
+        self.footprints = footprints = Footprints(trace.root, layouts_of(*trace), coarse)
+        self.kinds = Kinds(self.counts, footprints)
+        self.kinds.scan(self.root)
+        self.top, self.levels = Cutter(self.counts, footprints, self.kinds).cut(self.root, levels)
+        self.pieces = self.top.pieces
+        self.tasks = [part for part in self.top.walk() if part.is_task]
+        self._numbers = {piece: number for number, piece in enumerate(self.pieces)}
+        self.flows = flows_between([(own.item, own.time) for own in self.pieces], footprints)
+
+        places = Places(host, [])
+        loops = LoopCosts(self.counts, footprints, lambda work: places.price(HOST, work).seconds)
+        for part in self.top.walk():
+            loops.scan(part.item)
+        self.works = Works(self.counts, footprints, self.kinds, loops)
+        self.host_seconds, self.library_seconds = (
+            [sum(places.price(HOST, work).seconds for work in way(own.item)) for own in self.pieces]
+            for way in (self.works.on_host, self.works.by_library)
+        )
+        self.data_bytes = self.distinct_bytes(self.top)
+
+    def inside(self, part: Part) -> frozenset[int]:
+        return frozenset(self._numbers[own] for own in part.pieces)
+
+    def runs(self, part: Part) -> float:
+        return float(self.counts.runs(part.item))
+
+    def distinct_bytes(self, part: Part) -> int:
+        arrays = self.footprints.arrays(part.item)
+        return sum(self.footprints.distinct_bytes(part.item, own, "read", "written") for own in arrays)
+
+    def messages(self, flow: Flow) -> float:
+        """Values are sent when they are made, or when they are needed if that is less often."""
+        made, *needed = (
+            1.0 if own == OUTSIDE else self.runs(self.pieces[own]) for own in (flow.writer, *flow.readers)
+        )
+        return max(1.0, min(made, max(needed), flow.bytes / self.footprints.layouts[flow.array].unit))
+
+    @functools.cached_property
+    def shares(self) -> Counter[frozenset[int]]:
+        return shares_of([own.item for own in self.pieces], self.footprints)

@@ -1,0 +1,119 @@
+"""Write a split program up as an analysis."""
+
+from collections import defaultdict
+
+from twinyoke.planning.machine import DType, Machine
+
+from .data.flows import OUTSIDE
+from .offload.calls import calls_for
+from .offload.reasons import reason_for
+from .offload.split import Split
+from .program import Program
+from .results import Analysis, Flow, Footprint, Loop, Task, Total
+from .tasks.pieces import Part
+
+
+def report(split: Split, machine: Machine, lowest: DType | None, least: float, notes: list[str]) -> Analysis:
+    program = split.program
+    root, footprints, unknowns = program.root, program.footprints, program.counts.unknowns(program.root)
+    ids = {part: number for number, part in enumerate(program.top.walk())}
+
+    def id_of(piece: int) -> int | None:
+        return None if piece == OUTSIDE else ids[program.pieces[piece]]
+
+    holders = {inner: ids[part] for part in ids for inner in part.inner}
+    calls = dict(calls_for(program.top, split, lowest))
+    tasks = [_task(split, part, ids[part], holders.get(part), calls.get(part)) for part in ids]
+    seconds, host_seconds = split.schedule.seconds, sum(program.host_seconds)
+    lowered = {(own.task.work.dtype, own.precision) for own in split.schedule.program.steps if own.task}
+    notes = notes + [
+        f"products of {dtype} are computed in {used}, as allowed, and are only as accurate as that"
+        for dtype, used in sorted((dtype, used) for dtype, used in lowered if used)
+    ]
+    return Analysis(
+        entry=root.name,
+        machine=machine.name,
+        source=machine.source,
+        exact=not unknowns and not footprints.coarse,
+        total=tasks[0].total,
+        arrays=[
+            Footprint(
+                array=own.name,
+                bytes_read=footprints.distinct_bytes(root, own, "read"),
+                bytes_written=footprints.distinct_bytes(root, own, "written"),
+                bytes=footprints.distinct_bytes(root, own, "read", "written"),
+            )
+            for own in sorted(footprints.arrays(root), key=lambda own: own.number)
+        ],
+        loops=[
+            Loop(function=function, line=line, runs=round(runs), passes=round(passes))
+            for (function, line), (runs, passes) in program.counts.passes(root).items()
+        ],
+        tasks=sorted(tasks, key=lambda own: -own.host_seconds),
+        flows=[
+            Flow(
+                array=own.array.name,
+                writer=id_of(own.writer),
+                readers=[id_of(reader) for reader in sorted(own.readers)],
+                bytes=own.bytes,
+                is_moved=len({at in split.offloaded for at in (own.writer, *own.readers)}) > 1,
+            )
+            for own in program.flows
+        ],
+        refinement=2**program.levels,
+        chosen=[ids[own] for own in split.chosen],
+        accelerator=split.accelerator.name if split.accelerator and split.chosen else None,
+        accelerators=split.number * bool(split.chosen),
+        bytes_moved=split.schedule.program.bytes_moved - len(split.chosen),  # Each start is a byte.
+        host_seconds=host_seconds,
+        library_seconds=sum(program.library_seconds),
+        seconds=seconds,
+        least_seconds=min(seconds, least),
+        speedup=host_seconds / seconds if split.chosen else 1.0,
+        bound=split.bound(),
+        unknowns=list(unknowns),
+        notes=notes,
+        graph=split.graph()[0],
+    )
+
+
+def _task(split: Split, part: Part, number: int, within: int | None, call: str | None) -> Task:
+    program, label = split.program, part.label
+    inside = program.inside(part)
+    lanes: dict[str, float] = defaultdict(float)
+    for work in (work for at in inside & split.offloaded for work in split.works[at]):
+        lanes[split.places.price(0, work).lane] += work.operations
+    is_offloaded = inside <= split.offloaded
+    return Task(
+        id=number,
+        name=part.name,
+        function=label.function,
+        lines=label.lines,
+        within=within,
+        kind=program.kinds.of(part.item) if part.is_task else "statements",
+        runs=round(program.runs(part)),
+        total=_total(program, part),
+        host_seconds=sum(program.host_seconds[at] for at in inside),
+        device_seconds=split.device_seconds(part) if part in split.candidates else None,
+        place="device" if is_offloaded else "both" if inside & split.offloaded else "host",
+        engine=max(lanes, key=lanes.__getitem__) if is_offloaded else None,
+        reason=reason_for(part, split),
+        call=call,
+    )
+
+
+def _total(program: Program, part: Part) -> Total:
+    counts, footprints, item = program.counts, program.footprints, part.item
+    operations: dict[str, dict[str, int]] = {}
+    for (name, precision), own in sorted(counts.operations(item).items()):
+        operations.setdefault(precision, {})[name] = round(own)
+    flops, traffic = round(counts.flops(item)), counts.traffic(item)
+    return Total(
+        flops=None if any(own.counted == "left out" for own in counts.unknowns(item)) else flops,
+        counted_flops=flops,
+        operations=operations,
+        bytes_read=sum(footprints.distinct_bytes(item, own, "read") for own in footprints.arrays(item)),
+        bytes_written=sum(footprints.distinct_bytes(item, own, "written") for own in footprints.arrays(item)),
+        bytes_loaded=round(traffic.get(False, 0)),
+        bytes_stored=round(traffic.get(True, 0)),
+    )

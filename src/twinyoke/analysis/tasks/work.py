@@ -1,0 +1,117 @@
+"""A piece of a program as the work that the cost model prices."""
+
+import functools
+from collections import Counter
+from typing import cast
+
+from twinyoke.planning.cost import MANTISSA_BITS, CannotRun, Work
+from twinyoke.planning.machine import DType, OpClass
+from twinyoke.planning.placement import Places
+
+from ..data.footprints import Footprints
+from ..tracing.arithmetic import STEPS
+from ..tracing.tree import Call, Item, Node
+from .counts import Counts
+from .kinds import Kinds
+from .loop_costs import LoopCosts
+
+_THREADED: dict[str, OpClass] = {"factor": "lapack_factor", "triangular": "lapack_solve", "svd": "lapack_svd"}
+_WORDS = {
+    "factor": "a factorisation",
+    "triangular": "a triangular solve",
+    "svd": "an SVD",
+    "matmul": "a product",
+}
+_THIN = 8
+"""A routine of a smaller size, such as a product with a vector, is bound by memory."""
+
+
+class Works:
+    def __init__(self, counts: Counts, footprints: Footprints, kinds: Kinds, loops: LoopCosts) -> None:
+        self._counts, self._footprints, self._kinds, self._loops = counts, footprints, kinds, loops
+        self._bytes = footprints.summed_bytes
+        self._routines = functools.cache(self._find_routines)
+
+    def on_host(self, item: Item) -> list[Work]:
+        """As it is written."""
+        return self._loops.of(item) + self._routines(item)
+
+    def by_library(self, item: Item) -> list[Work]:
+        """On the host, with a tuned library in place of the loops that it has a routine for."""
+        kind = self._kinds.of(item)
+        if kind == "vector" or self._routines(item) or self._precision(item) not in ("float32", "float64"):
+            return self.on_host(item)
+        flops = float(sum(self._kinds.flops(item).values()))
+        return [self._work(item, _THREADED.get(kind, "matmul"), flops)]
+
+    def on_device(self, item: Item, places: Places) -> list[Work]:
+        """Raises CannotRun with the reason, if the first accelerator cannot do it."""
+        kind, device, dtype = self._kinds.of(item), places[0], self._precision(item)
+        if reason := self._counts.pinned(item):
+            raise CannotRun(reason)
+        if dtype not in MANTISSA_BITS:
+            raise CannotRun(f"no accelerator computes in {dtype}")
+        calls = max(0, round(self._kinds.launches(item)) - 1)
+        operations = self._counts.operations(item)
+        vector = float(sum(STEPS.get(name, 1) * own for (name, _), own in operations.items()))
+        choices = [[self._work(item, "elementwise", vector, calls)]]
+        if kind == "matmul":
+            flops = float(self._kinds.flops(item)["matmul"])
+            rest = max(0.0, vector - float(self._kinds.folded(item)) - flops)
+            product = self._work(item, "matmul", flops, calls)
+            after = [Work("elementwise", product.dtype, rest, 1)] if rest else []
+            choices[:0] = [[product, *after], [product._replace(operations=flops + rest)]]
+        elif kind != "vector":  # An accelerator that has a rate for it has a routine for it.
+            op = "lapack_svd" if kind == "svd" else kind
+            runs = round(self._counts.runs(item))
+            choices = [[self._work(item, op, float(self._counts.flops(item)), max(0, runs - 1))]]
+        for works in choices:
+            if all(places.can(0, own) for own in works):
+                return works
+        first = choices[0][0]
+        offered = sorted({own for engine in device.engines for own in engine.rates.get(first.op, ())})
+        what = _WORDS.get(kind, "vector work")
+        if not offered:
+            raise CannotRun(f"it is {what}, which {device.name} has no engine for")
+        hint = "; --lowest-precision allows a lower one" * (kind == "matmul")
+        raise CannotRun(f"it is {what} in {dtype}, which {device.name} does in {' or '.join(offered)}{hint}")
+
+    def _precision(self, item: Item) -> str:
+        """The widest that a tenth of its floating-point operations have. Other work is priced as float32."""
+        used: Counter[str] = Counter()
+        for (name, precision), own in self._counts.operations(item).items():
+            used[precision] += round(own) * (name != "integer")
+        common = [name for name, own in used.items() if own and 10 * own >= used.total()]
+        return max(common, key=lambda name: MANTISSA_BITS.get(cast(DType, name), 100), default="float32")
+
+    def _work(self, item: Item, op: OpClass, operations: float, calls: int = 0) -> Work:
+        runs, moved = float(self._counts.runs(item)), self._bytes(item, "read") + self._bytes(item, "written")
+        dtype = cast(DType, self._precision(item))
+        elements = self._bytes(item, "read", "written") / (8 if dtype == "float64" else 4)
+        # The harmonic mean of a product's sides; or the order of a square matrix.
+        size = 1.5 * operations / max(1.0, elements)
+        if op.removeprefix("lapack_") in ("factor", "svd", "svdvals", "qr"):
+            size = (operations / runs * (3 if "factor" in op else 3 / 8)) ** (1 / 3)
+        return Work(op, dtype, operations, max(1.0, size), moved, calls)
+
+    def _find_routines(self, item: Item) -> list[Work]:
+        if isinstance(item, Call):
+            runs = float(self._counts.runs(item))
+            inner = self._routines(item.body)
+            return [own._replace(operations=own.operations * runs, bytes=own.bytes * runs) for own in inner]
+        if not isinstance(item, Node) or not self._counts.runs(item):
+            return []
+        if item.op:
+            work = self._work(item, _THREADED.get(item.op, item.op), float(self._counts.flops(item)))
+            if item.op == "elementwise" or (work.size < _THIN and item.op in ("matmul", "triangular")):
+                size = work.bytes / float(self._counts.runs(item))
+                return [Work("loop_stream", "float64", work.bytes, max(1.0, size))]
+            return [work]
+        merged: dict[tuple[OpClass, DType, int], Work] = {}
+        for own in (work for inner in item.items for work in self._routines(inner)):
+            key = own.op, own.dtype, round(own.size)
+            other = merged.get(key, own._replace(operations=0.0, bytes=0.0))
+            merged[key] = own._replace(
+                operations=own.operations + other.operations, bytes=own.bytes + other.bytes
+            )
+        return list(merged.values())
