@@ -1,12 +1,8 @@
 /* Kernels of the PolyBench kind. Each takes an order n and up to five arrays of n * n numbers. */
-#ifndef REAL
 #include <math.h>
-#define REAL double
-#endif
-typedef REAL real;
 
-void gemm(int n, real *A, real *B, real *C) {
-    real alpha = 1.5, beta = 1.2;
+void gemm(int n, double *A, double *B, double *C) {
+    double alpha = 1.5, beta = 1.2;
     for (int i = 0; i < n; i++) {
         for (int j = 0; j < n; j++)
             C[i * n + j] *= beta;
@@ -16,7 +12,7 @@ void gemm(int n, real *A, real *B, real *C) {
     }
 }
 
-void two_mm(int n, real A[n][n], real B[n][n], real C[n][n], real D[n][n], real T[n][n]) {
+void two_mm(int n, double A[n][n], double B[n][n], double C[n][n], double D[n][n], double T[n][n]) {
     for (int i = 0; i < n; i++)
         for (int j = 0; j < n; j++) {
             T[i][j] = 0.0;
@@ -31,7 +27,7 @@ void two_mm(int n, real A[n][n], real B[n][n], real C[n][n], real D[n][n], real 
         }
 }
 
-void syrk(int n, real A[n][n], real C[n][n]) {
+void syrk(int n, double A[n][n], double C[n][n]) {
     for (int i = 0; i < n; i++) {
         for (int j = 0; j <= i; j++)
             C[i][j] *= 1.2;
@@ -41,7 +37,7 @@ void syrk(int n, real A[n][n], real C[n][n]) {
     }
 }
 
-void trmm(int n, real A[n][n], real B[n][n]) {
+void trmm(int n, double A[n][n], double B[n][n]) {
     for (int i = 0; i < n; i++)
         for (int j = 0; j < n; j++) {
             for (int k = i + 1; k < n; k++)
@@ -50,7 +46,7 @@ void trmm(int n, real A[n][n], real B[n][n]) {
         }
 }
 
-void trsm(int n, real *L, real *B) {
+void trsm(int n, double *L, double *B) {
     for (int i = 0; i < n; i++) {
         for (int k = 0; k < i; k++)
             for (int j = 0; j < n; j++)
@@ -60,7 +56,7 @@ void trsm(int n, real *L, real *B) {
     }
 }
 
-void cholesky(int n, real A[n][n]) {
+void cholesky(int n, double A[n][n]) {
     for (int i = 0; i < n; i++) {
         for (int j = 0; j < i; j++) {
             for (int k = 0; k < j; k++)
@@ -73,17 +69,17 @@ void cholesky(int n, real A[n][n]) {
     }
 }
 
-void lu(int n, real *A) {
+void lu(int n, double *A) {
     for (int k = 0; k < n; k++)
         for (int i = k + 1; i < n; i++) {
-            real factor = A[i * n + k] / A[k * n + k];
+            double factor = A[i * n + k] / A[k * n + k];
             A[i * n + k] = factor;
             for (int j = k + 1; j < n; j++)
                 A[i * n + j] -= factor * A[k * n + j];
         }
 }
 
-void jacobi_2d(int n, real A[n][n], real B[n][n]) {
+void jacobi_2d(int n, double A[n][n], double B[n][n]) {
     for (int t = 0; t < 20; t++) {
         for (int i = 1; i < n - 1; i++)
             for (int j = 1; j < n - 1; j++)
@@ -94,16 +90,16 @@ void jacobi_2d(int n, real A[n][n], real B[n][n]) {
     }
 }
 
-void seidel_2d(int n, real *A) {
+void seidel_2d(int n, double *A) {
     for (int t = 0; t < 10; t++)
         for (int i = 1; i <= n - 2; i++)
             for (int j = 1; j <= n - 2; j++) {
-                real *p = A + i * n + j;
+                double *p = A + i * n + j;
                 *p = (p[-n - 1] + p[-n] + p[-n + 1] + p[-1] + p[0] + p[1] + p[n - 1] + p[n] + p[n + 1]) / 9.0;
             }
 }
 
-void covariance(int n, real data[n][n], real cov[n][n], real *mean) {
+void covariance(int n, double data[n][n], double cov[n][n], double *mean) {
     for (int j = 0; j < n; j++) {
         mean[j] = 0.0;
         for (int i = 0; i < n; i++)
@@ -115,18 +111,18 @@ void covariance(int n, real data[n][n], real cov[n][n], real *mean) {
             data[i][j] -= mean[j];
     for (int i = 0; i < n; i++)
         for (int j = i; j < n; j++) {
-            real sum = 0.0;
+            double sum = 0.0;
             for (int k = 0; k < n; k++)
                 sum += data[k][i] * data[k][j];
             cov[j][i] = cov[i][j] = sum / (n - 1);
         }
 }
 
-void atax(int n, real *A, real *x, real *y) {
+void atax(int n, double *A, double *x, double *y) {
     for (int j = 0; j < n; j++)
         y[j] = 0.0;
     for (int i = 0; i < n; i++) {
-        real sum = 0.0;
+        double sum = 0.0;
         for (int j = 0; j < n; j++)
             sum += A[i * n + j] * x[j];
         for (int j = 0; j < n; j++)
@@ -134,9 +130,9 @@ void atax(int n, real *A, real *x, real *y) {
     }
 }
 
-void gram_schmidt(int n, real A[n][n], real R[n][n], real Q[n][n]) {
+void gram_schmidt(int n, double A[n][n], double R[n][n], double Q[n][n]) {
     for (int k = 0; k < n; k++) {
-        real norm = 0.0;
+        double norm = 0.0;
         for (int i = 0; i < n; i++)
             norm += A[i][k] * A[i][k];
         R[k][k] = sqrt(norm);
@@ -152,9 +148,9 @@ void gram_schmidt(int n, real A[n][n], real R[n][n], real Q[n][n]) {
     }
 }
 
-void softmax(int n, real *X, real *Y) {
+void softmax(int n, double *X, double *Y) {
     for (int i = 0; i < n; i++) {
-        real sum = 0.0;
+        double sum = 0.0;
         for (int j = 0; j < n; j++) {
             Y[i * n + j] = exp(X[i * n + j] * 0.001);
             sum += Y[i * n + j];
@@ -164,7 +160,7 @@ void softmax(int n, real *X, real *Y) {
     }
 }
 
-void tiled_gemm(int n, real *A, real *B, real *C) {
+void tiled_gemm(int n, double *A, double *B, double *C) {
     for (int ii = 0; ii < n; ii += 16)
         for (int kk = 0; kk < n; kk += 16)
             for (int i = ii; i < (ii + 16 < n ? ii + 16 : n); i++)

@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from numba.core.dispatcher import Dispatcher
-from numba.core.errors import NumbaError
+from numba.core.errors import NumbaError, NumbaWarning
 
 from .llvm.module import Function
 from .llvm.sources import check_size, module_of
@@ -74,7 +75,8 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
         )
     copy, signature = _unoptimised(function, {}), tuple(own.type for own in arguments)
     try:
-        copy.compile(signature)
+        with warnings.catch_warnings(action="ignore", category=NumbaWarning):  # They are about the copy.
+            copy.compile(signature)
     except NumbaError as error:
         raise ValueError(f"numba cannot compile {function.py_func.__name__}:\n{error}") from None
     module = module_of(copy.inspect_llvm(signature).encode(), function.py_func.__name__)

@@ -43,7 +43,7 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
                 bytes_written=footprints.distinct_bytes(root, own, "written"),
                 bytes=footprints.distinct_bytes(root, own, "read", "written"),
             )
-            for own in sorted(footprints.arrays(root), key=lambda own: own.number)
+            for own in sorted(footprints.data(root), key=lambda own: own.number)
         ],
         loops=[
             Loop(function=function, line=line, runs=round(runs), passes=round(passes))
@@ -112,8 +112,8 @@ def _total(program: Program, part: Part) -> Total:
         flops=None if any(own.counted == "left out" for own in counts.unknowns(item)) else flops,
         counted_flops=flops,
         operations=operations,
-        bytes_read=sum(footprints.distinct_bytes(item, own, "read") for own in footprints.arrays(item)),
-        bytes_written=sum(footprints.distinct_bytes(item, own, "written") for own in footprints.arrays(item)),
+        bytes_read=sum(footprints.distinct_bytes(item, own, "read") for own in footprints.data(item)),
+        bytes_written=sum(footprints.distinct_bytes(item, own, "written") for own in footprints.data(item)),
         bytes_loaded=round(traffic.get(False, 0)),
         bytes_stored=round(traffic.get(True, 0)),
     )

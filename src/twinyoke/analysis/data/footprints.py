@@ -44,6 +44,10 @@ class Footprints:
             pairs = [pair for own in item.items for pair in self.arrays(own).items()]
         return {array: False for array, _ in pairs} | {array: True for array, writes in pairs if writes}
 
+    def data(self, item: Item) -> list[Array]:
+        """Its arrays, but for single numbers of the program's own that are kept in memory."""
+        return [own for own in self.arrays(item) if own.is_bulk or own.is_input]
+
     def _of(self, item: Item, array: Array, use: Use) -> isl.Set:
         writes = self.arrays(item).get(array)
         if writes is None or (not writes and use in ("written", "replaced")):

@@ -1,7 +1,7 @@
 """Check IR, and bring it into the form that is analysed: variables in registers, and small helpers inlined.
 
 A program of its own, from standard input to standard output, because LLVM may abort on a damaged file.
-No pass here removes, merges or reorders arithmetic.
+No pass here removes, merges or reorders arithmetic, but for numba's results that nothing uses.
 """
 
 import re
@@ -9,7 +9,7 @@ import sys
 
 import llvmlite.binding as llvm
 
-_STANDARD = re.compile(r"_ZN?K?(St|Sa|9__gnu_cxx)|_ZN5numba")
+_STANDARD = re.compile(r"_ZN?K?(St|Sa|9__gnu_cxx)|_ZN5numba(?!.*int_power_impl.*E[df]x$)")
 _LABEL = re.compile(r'(?:[-\w$.]+|"[^"]*"):')
 
 
@@ -49,6 +49,9 @@ def prepare(text: str) -> str:
     passes.add_sroa_pass()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
+    if "NumbaEnv" in text:  # numba keeps each iterator's state behind an address in a struct.
+        passes.add_instruction_combine_pass()
+        passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return str(module)
 

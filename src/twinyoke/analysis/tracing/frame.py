@@ -14,7 +14,7 @@ from ..polytopes import affine
 from ..polytopes.affine import Integer
 from .arithmetic import CLASSES, evaluate, unknown_of
 from .calls import Calls
-from .library import call_library, call_unknown
+from .library import REPLACED, call_library, call_unknown
 from .recorder import Recorder
 from .tree import Unknown
 from .values import (
@@ -145,7 +145,7 @@ class Frame:
             return self._allocate(own, values[0] if values else 1)
         if opcode in ("call", "invoke"):
             callee, *arguments = values
-            if isinstance(callee, Function) and not callee.symbol.startswith("@NRT_"):
+            if isinstance(callee, Function) and not REPLACED.match(callee.symbol[1:]):
                 return self._calls.call(callee, own.type, arguments)
             if isinstance(callee, str | Function):
                 return call_library(

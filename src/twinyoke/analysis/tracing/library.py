@@ -40,6 +40,8 @@ _ALLOCATORS = {
     "posix_memalign": 2,
     "calloc": 0,
 }
+REPLACED = re.compile(r"NRT_|(_ZN5numba.*int_power_impl.*E[df]x$)")
+"""numba's own functions that are not followed, though the module defines them."""
 _NUMBA_DATA = 24
 """Where numba's record of an allocation keeps its address."""
 
@@ -59,6 +61,15 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
     kind = _CLASS.get(base, _CLASS.get(base[:-1]) if base.endswith(("f", "l")) else None)
     if kind is not None:
         return _mathematics(recorder, kind, base, call, arguments)
+    if (found := REPLACED.match(name)) and found[1]:  # x ** n, by squaring.
+        result, _, _, power = arguments
+        floats = call.operands[3].type
+        if isinstance(power, int):
+            recorder.count("multiply", floats.name, max(0, power.bit_length() + power.bit_count() - 2))
+        if not isinstance(power, int) or power < 0:
+            recorder.count("divide" if isinstance(power, int) else "function", floats.name)
+        recorder.store(result, floats, Real())
+        return 0
     if re.fullmatch("__div[sd]c3", name):
         for kind, count in (("multiply", 6), ("add", 3), ("divide", 2)):
             recorder.count(kind, call.operands[1].type.name, count)

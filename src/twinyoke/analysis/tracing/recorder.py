@@ -17,7 +17,7 @@ from .values import DATA, Carried, Either, Guard, Opaque, Path, Pointer, Real, V
 
 _FORWARDING = 2
 """The latency of reading what was just stored, in additions."""
-_LARGEST_STRUCT = 256
+_LARGEST_STRUCT, _LARGEST_SHAPE = 256, 64
 
 
 class Recorder:
@@ -100,7 +100,10 @@ class Recorder:
             self.node.unknowns.append(Unknown(self.function.name, self.line, what, "", "no size"))
             return None
         array, offset = address
-        array.is_bulk |= not isinstance(offset, int)
+        if isinstance(offset, Integer) and not is_float and 0 < (array.size or 0) <= _LARGEST_SHAPE:
+            self.blamed |= affine.symbols(offset)  # It may hold sizes, which only single passes can read.
+        else:
+            array.is_bulk |= not isinstance(offset, int)
         if isinstance(offset, Opaque):
             self.needs(offset)
             array.size = self.settings.whole(f"bytes:{array.name}") or array.size
