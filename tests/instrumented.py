@@ -53,9 +53,8 @@ def build(source, folder):
         """The operations; and for each array, the bytes read and the bytes written."""
         memory, marks = np.ones((arrays, _ROOM)), np.zeros((arrays, _ROOM), np.uint8)
         start = memory.ctypes.data
-        for name, value in dict(
-            flops=0, first=start, last=start + memory.nbytes, marks=marks.ctypes.data
-        ).items():
+        variables = {"flops": 0, "first": start, "last": start + memory.nbytes, "marks": marks.ctypes.data}
+        for name, value in variables.items():
             ctypes.c_long.in_dll(library, name).value = value
         getattr(library, entry)(ctypes.c_long(n), *(ctypes.c_void_p(own.ctypes.data) for own in memory))
         used = [(8 * np.count_nonzero(own & 1), 8 * np.count_nonzero(own & 2)) for own in marks]

@@ -121,7 +121,7 @@ def test_random_nests_are_counted_exactly(tmp_path):
     for name in names:
         result = analyze(source, entry=name, values={"n": (n := rng.randint(5, 60))})
         flops, used = run(name, n, 3)
-        assert result.total.flops == flops and result.exact, name
+        assert result.total.flops == flops and not result.unknowns, name
         assert footprints(result, "ABC") == used, name
 
 

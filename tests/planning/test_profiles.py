@@ -20,7 +20,7 @@ def test_a_shipped_machine_plans_both_jobs_and_survives_saving(name, tmp_path):
     assert plan_cholesky(2000, machine=machine, plan=Plan(refinement=4)).chosen.seconds > 0
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_every_format_loads_whole(number):
     path = STORED.with_name(f"machine_format_{number}.json")
     assert json.loads(load_machine(path).model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
@@ -70,8 +70,8 @@ def test_a_missing_rate_is_named_when_work_needs_it(tmp_path):
 def test_unknown_newer_and_damaged_profiles(tmp_path):
     with pytest.raises(ValueError, match=r"'gaudi9' is no file.*gaudi1"):
         load_machine("gaudi9")
-    with pytest.raises(ValueError, match=r"format 4.*upgrade"):
-        load_machine(edited(tmp_path, "format", 4))
+    with pytest.raises(ValueError, match=r"format 5.*upgrade"):
+        load_machine(edited(tmp_path, "format", 5))
     for content, cause in (("{", "not JSON"), ("[]", "not a JSON object"), (" " * (2 << 20), "larger than")):
         (tmp_path / "m.json").write_text(content)
         with pytest.raises(ValueError, match=cause):

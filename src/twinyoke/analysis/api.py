@@ -128,9 +128,10 @@ def _notes(program: Program, settings: Settings, assumed: set[OpClass]) -> list[
             f"recursion is unfolded into {2**program.levels} parts, which still hold products: "
             "a larger --refinement can offload more"
         )
-    if program.footprints.coarse:
+    if program.footprints.coarse or program.has_coarse_flows:
+        bounded = "bytes" if program.footprints.coarse else "the bytes that pass between tasks"
         notes.append(
             "the subscripts are too intricate to follow, so each stands for all between its least and its "
-            "greatest value: operations are exact, and bytes are at their most"
+            f"greatest value: operations are exact, and {bounded} are at their most"
         )
     return notes

@@ -3,6 +3,8 @@
 import functools
 from collections import Counter
 
+import islpy as isl
+
 from twinyoke.planning.machine import Host
 from twinyoke.planning.placement import Places
 from twinyoke.planning.program import HOST
@@ -10,6 +12,7 @@ from twinyoke.planning.program import HOST
 from .data.flows import OUTSIDE, Flow, flows_between, shares_of
 from .data.footprints import Footprints
 from .data.layout import layouts_of
+from .polytopes.counting import TooIntricate
 from .tasks.counts import Counts
 from .tasks.kinds import Kinds
 from .tasks.loop_costs import LoopCosts
@@ -28,7 +31,12 @@ class Program:
         self.pieces = self.top.pieces
         self.tasks = [part for part in self.top.walk() if part.is_task]
         self._numbers = {piece: number for number, piece in enumerate(self.pieces)}
-        self.flows = flows_between([(own.item, own.time) for own in self.pieces], footprints)
+        timed, self.has_coarse_flows = [(own.item, own.time) for own in self.pieces], False
+        try:
+            self.flows = flows_between(timed, footprints)
+        except (TooIntricate, isl.Error):
+            self.flows = flows_between(timed, Footprints(self.root, footprints.layouts, coarse=True))
+            self.has_coarse_flows = True
 
         places = Places(host, [])
         loops = LoopCosts(self.counts, footprints, lambda work: places.price(HOST, work).seconds)
@@ -37,7 +45,7 @@ class Program:
         self.works = Works(self.counts, footprints, self.kinds, loops)
         self.host_seconds, self.library_seconds = (
             [sum(places.price(HOST, work).seconds for work in way(own.item)) for own in self.pieces]
-            for way in (self.works.on_host, self.works.by_library)
+            for way in (self.works.on_host, functools.partial(self.works.by_library, places=places))
         )
         self.data_bytes = self.distinct_bytes(self.top)
 

@@ -34,7 +34,7 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
         entry=root.name,
         machine=machine.name,
         source=machine.source,
-        exact=not unknowns and not footprints.coarse,
+        exact=not (unknowns or footprints.coarse or program.has_coarse_flows),
         total=tasks[0].total,
         arrays=[
             Footprint(

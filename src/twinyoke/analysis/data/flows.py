@@ -90,6 +90,7 @@ def _relation(name: str, counters: list[str], points: isl.Set) -> isl.UnionMap:
     """From a piece's runs to the elements of each."""
     points = points.align_params(isl.Set(f"[{', '.join(counters)}] -> {{ : }}").get_space())
     points = points.project_out(PARAM, len(counters), points.dim(PARAM) - len(counters))
+    points = points.detect_equalities().coalesce()
     relation = isl.Map.from_range(points).move_dims(isl.dim_type.in_, 0, PARAM, 0, len(counters))
     return isl.UnionMap.from_map(
         relation.set_tuple_name(isl.dim_type.in_, name).set_tuple_name(DIM, "element")

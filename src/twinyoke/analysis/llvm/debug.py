@@ -53,8 +53,9 @@ class Debug:
     def member(self, node: str, offset: int) -> Member | None:
         """What lies `offset` bytes into a struct."""
         node = self._plain(node)
-        if self.field(node, "name").startswith("vector<"):
-            element = self.field(self.items(self.field(node, "templateParams"))[0], "type")
+        parameters = self.items(self.field(node, "templateParams"))
+        if parameters and self.field(node, "name").startswith("vector<"):
+            element = self.field(parameters[0], "type")
             return Member("", element, (offset, self.size(element)))
         if self.field(node, "tag") == "DW_TAG_array_type":
             element = self.field(node, "baseType")

@@ -14,14 +14,9 @@ MAX_IR_BYTES = 16 << 20
 MAX_SECONDS = 60
 LANGUAGES = {".c": "c", ".h": "c", **dict.fromkeys((".C", ".cc", ".cpp", ".cxx", ".c++", ".hpp"), "c++")}
 _FLAGS = (
-    "-S",
-    "-emit-llvm",
-    "-O0",
-    "-g",
-    "-fno-discard-value-names",
-    "-fno-sanitize=all",
+    "-S", "-emit-llvm", "-O0", "-g", "-fstandalone-debug", "-fno-discard-value-names", "-fno-sanitize=all",
     "-fno-stack-protector",
-)
+)  # fmt: skip
 
 
 def read_entry(path: Path, entry: str | None, include: Sequence[str], define: Sequence[str]) -> Function:

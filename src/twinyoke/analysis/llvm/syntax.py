@@ -14,48 +14,14 @@ _FLOATS = {
     "x86_fp80": ("float80", 16), "fp128": ("float128", 16), "ppc_fp128": ("float128", 16),
 }  # fmt: skip
 _WORDS = {"true": 1, "false": 0, "null": 0, "zeroinitializer": 0}
-CASTS = frozenset(
-    [
-        "trunc",
-        "zext",
-        "sext",
-        "fptrunc",
-        "fpext",
-        "fptoui",
-        "fptosi",
-        "uitofp",
-        "sitofp",
-        "ptrtoint",
-        "ptrtoaddr",
-        "inttoptr",
-        "bitcast",
-        "addrspacecast",
-    ]
-)
-BINARY = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "udiv",
-        "sdiv",
-        "urem",
-        "srem",
-        "shl",
-        "lshr",
-        "ashr",
-        "and",
-        "or",
-        "xor",
-        "fadd",
-        "fsub",
-        "fmul",
-        "fdiv",
-        "frem",
-        "icmp",
-        "fcmp",
-    ]
-)
+CASTS = frozenset({
+    "trunc", "zext", "sext", "fptrunc", "fpext", "fptoui", "fptosi", "uitofp", "sitofp", "ptrtoint",
+    "ptrtoaddr", "inttoptr", "bitcast", "addrspacecast",
+})  # fmt: skip
+BINARY = frozenset({
+    "add", "sub", "mul", "udiv", "sdiv", "urem", "srem", "shl", "lshr", "ashr", "and", "or", "xor",
+    "fadd", "fsub", "fmul", "fdiv", "frem", "icmp", "fcmp",
+})  # fmt: skip
 
 
 class Group(NamedTuple):

@@ -13,8 +13,9 @@ def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
     """A loop has one core, and a library call has all. Also returns the classes whose rates are assumed."""
     host, assumed = as_used(host_of(machine)), set[OpClass]()
     for dtype in ("float32", "float64"):
-        host, missing = with_assumed(host, _LIBRARY, dtype)
-        assumed.update(missing)
+        if any(dtype in own.rates.get("matmul", ()) for own in host.engines):
+            host, missing = with_assumed(host, _LIBRARY, dtype)
+            assumed.update(missing)
     loops = _loop_rates(host)
     assumed.update(own for own in LOOP_CLASSES if own not in loops)
     rates = {op: {"float64": rate} for op, rate in (_loop_rates(host_of(assumed_machine())) | loops).items()}

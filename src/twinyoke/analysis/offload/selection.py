@@ -2,11 +2,11 @@
 
 With x for each candidate, and y[p] the sum of x over the candidates that hold piece p:
 
-    minimise   sum of x * change + sum over transfers of z * seconds
-    such that  y <= 1;  z >= |y[writer] - y[reader]| for each reader;  m >= y for each piece of a share;
-               sum of m * bytes <= memory
+    minimise   the sum of x * change, plus the sum over transfers of (high - low) * seconds
+    such that  y <= 1;  low <= y <= high for each piece of a transfer;  y <= held for each piece of a share;
+               the sum of held * bytes <= memory
 
-HiGHS does the search, bounding each branch by its linear relaxation.
+HiGHS does the search. It branches on x and y, and bounds each branch by its linear relaxation.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -67,26 +67,29 @@ def select(problem: Problem, seconds: float) -> Selection:
         return Selection([], 0.0, 0.0)
     count, scale = len(problem.candidates), 1e7 / -most
     costs = [min(own.change, -2 * most) for own in problem.candidates]
-    holders: dict[int, list[int]] = {}
-    for number, own in enumerate(problem.candidates):
-        for piece in own.pieces:
-            holders.setdefault(piece, []).append(number)
     rows: list[tuple[list[tuple[int, float]], float]] = []
 
-    def on_device(piece: int, sign: float) -> list[tuple[int, float]]:
-        return [(number, sign) for number in holders.get(piece, ())]
+    def variable(cost: float) -> int:
+        costs.append(cost)
+        return len(costs) - 1
 
-    rows += [(on_device(piece, 1), 1) for piece in holders]
+    y = {piece: variable(0.0) for piece in sorted(problem.pieces(range(count)))}
+    for piece, column in y.items():
+        holders = [number for number, own in enumerate(problem.candidates) if piece in own.pieces]
+        rows += [([(column, sign), *((number, -sign) for number in holders)], 0) for sign in (1, -1)]
+    integers = len(costs)
     for transfer in problem.transfers:
-        for reader, sign in ((reader, sign) for reader in transfer.readers for sign in (1, -1)):
-            rows.append(([*on_device(transfer.writer, sign), *on_device(reader, -sign), (len(costs), -1)], 0))
-        costs.append(min(transfer.seconds, -2 * most))
-    if problem.held(set(holders)) > problem.memory:
+        ends, cost = {transfer.writer, *transfer.readers}, min(transfer.seconds, -2 * most)
+        high = variable(cost)
+        rows += [([(y[piece], 1), (high, -1)], 0) for piece in ends & y.keys()]
+        if ends <= y.keys():
+            low = variable(-cost)
+            rows += [([(low, 1), (y[piece], -1)], 0) for piece in ends]
+    if problem.held(set(y)) > problem.memory:
         total = []
         for users, size in problem.shares.items():
-            rows += [([*on_device(piece, 1), (len(costs), -1)], 0) for piece in users if piece in holders]
-            total.append((len(costs), min(2.0, size / problem.memory) * 1e4))
-            costs.append(0.0)
+            total.append((held := variable(0.0), min(2.0, size / problem.memory) * 1e4))
+            rows += [([(y[piece], 1), (held, -1)], 0) for piece in users & y.keys()]
         rows.append((total, 1e4))
 
     while True:
@@ -96,7 +99,7 @@ def select(problem: Problem, seconds: float) -> Selection:
         result = milp(
             np.array(costs) * scale,
             constraints=LinearConstraint(matrix, ub=[limit for _, limit in rows]),
-            integrality=np.arange(len(costs)) < count,
+            integrality=np.arange(len(costs)) < integers,
             bounds=Bounds(0, 1),
             options={"time_limit": seconds, "mip_rel_gap": 0, "presolve": False},
         )

@@ -21,9 +21,7 @@ def limited(operations: int) -> Iterator[None]:
         context.set_max_operations(operations)
         try:
             yield
-        except isl.Error as error:
-            if "maximal number of operations" not in str(error):
-                raise
-            raise TooIntricate("its bounds or subscripts are too intricate") from None
+        except isl.Error as error:  # Once past the limit, any call may fail, with any message.
+            raise TooIntricate("its bounds or subscripts are too intricate") from error
         finally:
             context.set_max_operations(before)

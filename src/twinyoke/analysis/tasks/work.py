@@ -7,6 +7,7 @@ from typing import cast
 from twinyoke.planning.cost import MANTISSA_BITS, CannotRun, Work
 from twinyoke.planning.machine import DType, OpClass
 from twinyoke.planning.placement import Places
+from twinyoke.planning.program import HOST
 
 from ..data.footprints import Footprints
 from ..tracing.arithmetic import STEPS
@@ -36,13 +37,14 @@ class Works:
         """As it is written."""
         return self._loops.of(item) + self._routines(item)
 
-    def by_library(self, item: Item) -> list[Work]:
+    def by_library(self, item: Item, places: Places) -> list[Work]:
         """On the host, with a tuned library in place of the loops that it has a routine for."""
         kind = self._kinds.of(item)
         if kind == "vector" or self._routines(item) or self._precision(item) not in ("float32", "float64"):
             return self.on_host(item)
         flops = float(sum(self._kinds.flops(item).values()))
-        return [self._work(item, _THREADED.get(kind, "matmul"), flops)]
+        work = self._work(item, _THREADED.get(kind, "matmul"), flops)
+        return [work] if places.can(HOST, work) else self.on_host(item)
 
     def on_device(self, item: Item, places: Places) -> list[Work]:
         """Raises CannotRun with the reason, if the first accelerator cannot do it."""
