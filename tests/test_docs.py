@@ -24,6 +24,7 @@ def blocks(page, language):
         "docs/planning.md",
         "docs/fused.md",
         "docs/training.md",
+        "docs/analysis.md",
     ],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):

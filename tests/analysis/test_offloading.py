@@ -129,6 +129,7 @@ def test_host_time_follows_the_profile_of_the_host():
     """One core does a quarter of these 4e9 dependent additions a second."""
     machine = load_machine(Path(__file__).parents[1] / "planning" / "machine_format_4.json")
     result = analyze(KERNELS, entry="cholesky", values={"n": 600}, machine=machine)
-    assert result.host_seconds == pytest.approx(600**3 / 6 / 1e9, rel=0.02)
+    chains, divisions = (600**3 - 600) / 6 / 1e9, 600**2 / 2 * 1e-8  # No division takes 10 ns there.
+    assert chains < result.host_seconds < chains + divisions
     assert not any("assumed" in own for own in result.notes)
     assert any("assumed" in own for own in pipeline().notes)
