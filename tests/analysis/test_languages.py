@@ -135,3 +135,64 @@ def test_a_routine_is_counted_and_its_call_is_given(entry, kind, flops, call, an
     result = analyzed(LAPACK, options={"entry": entry}, n=500)
     assert result.total.flops == pytest.approx(flops * 500**3, rel=0.01)
     assert (result.tasks[0].kind, result.tasks[0].call) == (kind, f"twinyoke.linalg.{call}")
+
+
+@pytest.mark.parametrize(
+    ("call", "ours"),
+    [
+        ("LAPACKE_dpotrf(101, 'U', n, a, n)", "cholesky(a, lower=False)"),
+        ("LAPACKE_dposv(101, 'L', n, 2, a, n, b, 2)", 'solve(a, b, lower=True, assume_a="pos")'),
+        (
+            "cblas_dtrsm(101, 141, 121, 112, 132, n, n, 2.0, a, n, b, n)",
+            'solve_triangular(a, alpha * b, lower=False, trans="T", unit_diagonal=True)',
+        ),
+        ("cblas_dtrsm(101, 142, 121, 111, 131, n, n, 1.0, a, n, b, n)", None),
+    ],
+)
+def test_a_routines_options_are_in_its_call(call, ours, analyzed):
+    result = analyzed(
+        f"int {call.partition('(')[0]}(); void f(int n, double *a, double *b) {{ {call}; }}", n=99
+    )
+    assert [own.call for own in result.tasks if own.call] == [f"twinyoke.linalg.{ours}"] * bool(ours)
+
+
+@pytest.mark.parametrize(
+    ("text", "suffix", "operations"),
+    [
+        (
+            """void dgeqrf_(int *, int *, double *, int *, double *, double *, int *, int *);
+            void f(int n, double *a) { int lwork = -1, info; double size;
+                dgeqrf_(&n, &n, a, &n, a, &size, &lwork, &info); }""",
+            ".c",
+            {},
+        ),
+        (
+            "void f(int n, unsigned *x) { unsigned h = x[n / 2] + (unsigned)*(float *)x; "
+            "for (int i = 0; i < n; i++) h = h * 31 ^ 7; *x = h; }",
+            ".c",
+            {"float32": {"convert": 1}, "int32": {"integer": 1 + 2 * 600}},
+        ),
+        (
+            "void f(int n, float *x) { for (int i = 0; i < n; i++) if ((unsigned char)i == 0) x[i]++; }",
+            ".c",
+            {"float32": {"add": 3}},
+        ),
+        (
+            """struct m { int rows, columns; float *x; };
+            static struct m made(int n, float *x) { struct m own = {n, 2, x}; return own; }
+            void f(int n, float *x) { struct m a = made(n, x); for (int i = 0; i < a.rows; i++) a.x[i]++; }""",
+            ".c",
+            {"float32": {"add": 600}},
+        ),
+        (
+            """struct Step { virtual float of(float x) { return x + 1; } };
+            void f(int n, float *x) { Step step; for (int i = 0; i < n; i++) x[i] = step.of(x[i]); }""",
+            ".cpp",
+            {"float32": {"add": 600}},
+        ),
+    ],
+    ids=["a workspace query", "integers", "a byte wraps", "a struct by value", "a virtual table"],
+)
+def test_less_usual_code_is_counted(text, suffix, operations, analyzed):
+    result = analyzed(text, suffix, n=600)
+    assert result.total.operations == operations and result.exact

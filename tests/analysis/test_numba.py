@@ -84,3 +84,14 @@ def test_bad_arguments_are_named(values, message):
 def test_a_plain_function_is_refused():
     with pytest.raises(TypeError, match=r"numba\.njit"):
         analyze(cholesky.py_func)
+
+
+def test_buffers_that_change_places_are_followed_for_any_number_of_steps():
+    @numba.njit
+    def smooth(a, b, steps):
+        for _ in range(steps):
+            for i in range(1, len(a)):
+                b[i] = a[i - 1] + a[i]
+            a, b = b, a
+
+    assert analyze(smooth, values={"a": "[50]", "b": "[50]", "steps": 1000}).total.flops == 49_000

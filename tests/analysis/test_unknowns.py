@@ -124,3 +124,33 @@ def test_without_a_compiler_it_says_how_to_get_one(analyzed, monkeypatch):
 
 def test_a_setting_that_is_not_needed_is_noted(analyzed):
     assert "--set m was not needed" in analyzed(SCALE, n=3, m=4).notes
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("if (x[i] < 0) exit(0);", "loop:3"),
+        ("if (x[i] < 0) x[i] = 0;", "branch:4"),
+        ('if (x[i] < 0) puts("negative");', "branch:4"),
+        ("if (x[i] < 0) exit(1);", None),
+    ],
+)
+def test_only_a_check_that_ends_in_an_error_is_taken_to_pass(line, option, analyzed):
+    text = "void exit(int); int puts(const char *);\nvoid f(int n, float *x) {\nfor (int i = 0; i < n; i++)\n"
+    result = analyzed(f"{text}{line}\n}}", n=9)
+    assert [own.option.split()[1].partition("=")[0] for own in result.unknowns] == [option] * bool(option)
+
+
+def test_sizes_that_the_program_refuses_are_an_error(analyzed):
+    with pytest.raises(ValueError, match="stops with an error at line 2"):
+        analyzed("void exit(int);\nvoid f(int n) { if (n > 9) exit(1); }", n=10)
+
+
+def test_recursion_over_indices_is_refused_past_its_limit(analyzed):
+    text = """static float sum(float *x, int low, int high) {
+        return high - low == 1 ? x[low] : sum(x, low, (low + high) / 2) + sum(x, (low + high) / 2, high);
+    }
+    float f(int n, float *x) { return sum(x, 0, n); }"""
+    assert analyzed(text, options={"refinement": 2}, n=100).total.flops == 99
+    with pytest.raises(ValueError, match="pass addresses and lengths"):
+        analyzed(text, n=10**6)

@@ -52,7 +52,10 @@ def print_analysis(result: Analysis) -> None:
     console.print(f"Bound by {result.bound}.")
     for name, line, call in dict.fromkeys((own.function, own.lines[0], own.call) for own in result.tasks):
         if call:
-            console.print(f"twinyoke has a routine for the work at line {line} of {name}:\n  {call}")
+            console.print(
+                f"The work at line {line} of {name} has the counts of this call; "
+                f"check its triangle and signs:\n  {call}"
+            )
     for own in result.unknowns:
         counted = {"no size": "its array has no known size"}.get(own.counted, f"it is {own.counted}")
         option = f" Supply it with {own.option}" if own.option else ""

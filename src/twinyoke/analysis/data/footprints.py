@@ -56,14 +56,14 @@ class Footprints:
             return self.of(item, array, "read")
         if isinstance(item, Call):
             return self._union(array, self._called(item, array, use))
-        points = self._once(item, array, use)
+        points = self.once(item, array, use)
         if isinstance(item, Statement) or not item.counter:
             return points
         if use in _KILLED_BY and not points.is_empty():
             points = points.subtract(self._earlier(item, array, _KILLED_BY[use]))
         return self._union(array, [affine.project(points, item.counter)])
 
-    def _once(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
+    def once(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
         """Of a loop, in one pass."""
 
         def parts(use: Use) -> Iterator[isl.Set]:
@@ -85,7 +85,7 @@ class Footprints:
     def _earlier(self, loop: Node, array: Array, use: Use) -> isl.Set:
         """In the passes before the one that the counter names."""
         before = affine.less(affine.symbol("earlier"), affine.symbol(loop.counter))
-        points = affine.rename(self._once(loop, array, use), loop.counter, "earlier")
+        points = affine.rename(self.once(loop, array, use), loop.counter, "earlier")
         return affine.project(points.intersect_params(before), "earlier").coalesce()
 
     def _is_sequential(self, loop: Node) -> bool:
@@ -94,7 +94,7 @@ class Footprints:
             loop.carries
             or not loop.counter
             or any(
-                not self._once(loop, array, "needed").is_disjoint(self._earlier(loop, array, "written"))
+                not self.once(loop, array, "needed").is_disjoint(self._earlier(loop, array, "written"))
                 for array, writes in self.arrays(loop).items()
                 if writes
             )

@@ -41,8 +41,16 @@ class Control:
                     later, other = sorted((common, other), key=rank.__getitem__, reverse=True)
                     common = self.dominator[later]
             self.dominator[label] = common
-        self.returning = self._leading_to([label for label in order if blocks[label][-1].opcode == "ret"], "")
-        """From other blocks, the program can only abort."""
+        self.returning = self._leading_to(
+            [label for label in order if any(map(_ends_well, blocks[label]))], ""
+        )
+        """From other blocks, the program can only fail."""
+        self._readers: dict[object, set[str]] = {}
+        for label in order:
+            for name in (
+                one.value for own in blocks[label] for one in own.operands if isinstance(one.value, str)
+            ):
+                self._readers.setdefault(name, set()).add(label)
         self.is_tangled = False
         """Whether a jump enters a loop in its middle."""
         self.body = Region(order[0], set(order))
@@ -93,8 +101,11 @@ class Control:
         marked = next(filter(None, (function.module.debug.loop_line(own.loop) for own in latches)), 0)
         first = marked or function.line_of(region.header, function.blocks[region.header][-1])
         region.lines = first or min(lines, default=0), max(lines, default=0)
-        outside = (own for label in self._before.keys() - region.blocks for own in function.blocks[label])
-        read = {
-            operand.value for own in outside for operand in own.operands if isinstance(operand.value, str)
+        region.results = {
+            own.name for _, own in inside if not region.blocks.issuperset(self._readers.get(own.name, ()))
         }
-        region.results = {own.name for _, own in inside} & read
+
+
+def _ends_well(own: Instruction) -> bool:
+    called = [operand.value for operand in own.operands] if own.opcode == "call" else []
+    return own.opcode == "ret" or called in (["@exit", 0], ["@_exit", 0], ["@_Exit", 0])

@@ -31,6 +31,7 @@ def _block_lines(text: str) -> dict[str, list[int]]:
 
 def prepare(text: str) -> str:
     unmarked = re.sub(r"(?m)^attributes #.*", lambda own: re.sub(r" (optnone|noinline)\b", "", own[0]), text)
+    unmarked = re.sub(r", inrange (?=i32 )", ", ", unmarked)  # As clang wrote virtual tables before 19.
     module = llvm.parse_assembly(re.sub(r"(?m)^(attributes #\d+ = \{) \}", r"\1 nounwind }", unmarked))
     module.verify()
     lines = _block_lines(text)

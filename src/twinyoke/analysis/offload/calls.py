@@ -1,6 +1,7 @@
 """Recognise the tasks that twinyoke implements, by their counts, and write the call that does each."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from twinyoke.planning.machine import DType
@@ -8,7 +9,6 @@ from twinyoke.planning.refinement import MAX_REFINEMENT
 
 from ..program import Program
 from ..tasks.pieces import Part
-from ..tracing.tree import Node, walk_all
 from .split import Split
 
 
@@ -30,17 +30,26 @@ def _routine(part: Part, program: Program) -> str:
     if not runs or counts.pinned(item) or any(own.counted == "left out" for own in counts.unknowns(item)):
         return ""
     kind, flops = program.kinds.of(item), float(counts.flops(item)) / runs
-    if kind == "svd" and len(part.pieces) == 1:
-        is_whole = any(isinstance(own, Node) and own.op == "lapack_svd" for own in walk_all(item))
-        return "svd(a" if is_whole else "svdvals(a"
+    if part.label.op:
+        return part.label.call
+    if any(
+        own.label.op and counts.flops(own.item) > 0.9 * flops * runs and program.runs(own) == runs
+        for own in part.pieces
+    ):
+        return ""  # That routine speaks for itself.
     footprints, sizes = program.footprints, {"float32": 4, "float64": 8}
     operations = counts.operations(item)
     if not (size := max((sizes.get(precision, 0) for _, precision in operations), default=0)):
         return ""
+    each: dict[str, float] = defaultdict(float)
+    for (name, _), own in operations.items():
+        each[name] += float(own) / runs
+    if each["function"] or each["compare"] > flops / 100:
+        return ""
     written = footprints.summed_bytes(item, "written") / runs / size
     if kind == "factor":
-        n = float(sum(own for (name, _), own in operations.items() if name == "sqrt")) / runs
-        if n > 1 and _is_near(flops, n**3 / 3, 3 / n) and written <= n * n + 2 * n:
+        n = each["sqrt"]
+        if each["divide"] >= n - 1 > 0 and _is_near(flops, n**3 / 3, 3 / n) and written <= n * n + 2 * n:
             return "cholesky(a, lower=True"
     elif kind == "triangular":
         n = math.sqrt(2 * (footprints.summed_bytes(item, "read", "written") / runs / size - written))

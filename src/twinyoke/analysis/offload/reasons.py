@@ -22,6 +22,8 @@ def reason_for(part: Part, split: Split) -> str:
         return refusal if not part.inner else f"of its part {program.pieces[refused[0]].name}: {refusal}"
     if not part.is_task:
         return "statements go only with the task around them"
+    if any(own.counted == "left out" for own in program.counts.unknowns(part.item)):
+        return "some of its work is unknown, and the rest does not pay"
     pieces = split.offloaded | inside
     if (held := problem.held(pieces)) > problem.memory:
         return f"with it, the device would hold {held:,} bytes, and the budget is {problem.memory:,.0f}"
@@ -31,7 +33,9 @@ def reason_for(part: Part, split: Split) -> str:
     if saved <= 0:
         launches = sum(program.kinds.launches(own.item) for own in part.pieces)
         cause = (
-            f": its steps wait for each other, and need {launches:,.0f} launches" if launches > 100 else ""
+            f": its steps wait for each other, and need {launches:,.0f} launches"
+            if launches > 10 * program.runs(part)
+            else ""
         )
         return ("the rest of it" if replaced else "it") + f" is no faster on {split.accelerator.name}{cause}"
     if (moving := problem.moving(pieces) - problem.moving(split.offloaded)) >= saved:

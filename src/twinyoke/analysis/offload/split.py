@@ -113,5 +113,5 @@ class Split:
         for step in self.schedule.program.steps:
             what = f"{step.name} on {step.lane}" if step.task else "transfers"
             seconds[what] += step.seconds
-        what = max(seconds, key=seconds.__getitem__)
-        return f"{what}, {seconds[what] / (self.schedule.seconds or 1.0):.0%} of the time"
+        what, whole = max(seconds, key=seconds.__getitem__), self.schedule.seconds
+        return f"{what}, {seconds[what] / whole:.0%} of the time" if whole else "nothing that was counted"

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.footprints import Footprints
+from ..data.layout import Layout
 from ..polytopes import affine
-from ..tracing.tree import Access, Call, Item, Node, Statement, Update
+from ..tracing.tree import Access, Call, Factor, Item, Node, Statement, Update
 from .counts import Counts, Total
 
 Kind: TypeAlias = Literal["svd", "factor", "triangular", "matmul", "vector"]
@@ -23,6 +24,7 @@ _OF_ROUTINE: dict[str, Kind] = {
     "lapack_svd": "svd", "lapack_svdvals": "svd", "lapack_qr": "factor", "factor": "factor",
     "triangular": "triangular", "matmul": "matmul",
 }  # fmt: skip
+_MOST_FACTORS = 6
 _WIDE = 32
 """Passes that can fill an accelerator, if each is long."""
 
@@ -79,12 +81,10 @@ class Kinds:
     def _find(self, statement: Statement, update: Update, loops: tuple[Node, ...]) -> None:
         if len(loops) < 3 or not self._counts.runs(statement):
             return
-        for term in update.terms:
-            factors = [
-                own for own in term if own.offset is not None and own.array in self._footprints.layouts
-            ]
-            for a, b in itertools.combinations(factors[:4], 2):
-                if found := self._nest(statement, update.target, a, b, loops):
+        for term in (own for own in update.terms if len(own) <= _MOST_FACTORS):
+            for a, b in itertools.combinations(term, 2):
+                others = [own for own in term if own is not a and own is not b]
+                if found := self._nest(statement, update.target, [a, b, *others], loops):
                     adds, multiplies = (
                         sum(n for (kind, _), n in statement.operations.items() if kind == name)
                         for name in ("add", "multiply")
@@ -96,24 +96,33 @@ class Kinds:
                     break
 
     def _nest(
-        self, statement: Statement, target: Access | str, a: Access, b: Access, loops: tuple[Node, ...]
+        self, statement: Statement, target: Access | str, factors: Sequence[Factor], loops: tuple[Node, ...]
     ) -> tuple[Kind, Node] | None:
-        counters = [loop.counter for loop in loops]
-        first, second = (self._steps(statement, own, counters) for own in (a, b))
+        """With the first two factors as the matrices. Each other must scale one of them, or the result."""
+        counters, footprints = [loop.counter for loop in loops], self._footprints
+        loads = [own for factor in factors for own in factor] + [target] * isinstance(target, Access)
+        if any(isinstance(own, Access) and own.offset is None for own in loads):
+            return None
+        first, second, *others = (
+            np.vstack([self._steps(statement, own, counters) for own in factor]) for factor in factors
+        )
         if isinstance(target, str):
             summed = np.eye(len(loops))[[own != target for own in counters]]
-        elif target.offset is None:
-            return None
-        else:
-            summed = self._steps(statement, target, counters)
+        else:  # A buffer that each pass of a loop starts afresh stands for one of its own in each.
+            points = footprints.accessed(statement, target)
+            afresh = [not points.is_disjoint(footprints.once(own, target.array, "replaced")) for own in loops]
+            summed = np.vstack([self._steps(statement, target, counters), np.eye(len(loops))[afresh]])
+
+        def is_product(used: Sequence[int]) -> bool:
+            return _is_product(*(own[:, used] for own in (first, second, summed, *others)))
+
         for start in reversed(range(len(loops) - 2)):
-            if not _is_product(first[:, start:], second[:, start:], summed[:, start:]):
+            if not is_product(inner := range(start, len(loops))):
                 continue
-            free = [at for at in range(start, len(loops)) if not self._footprints.is_sequential(loops[at])]
-            if _is_product(first[:, free], second[:, free], summed[:, free]):
+            ordered = [at for at in inner if footprints.is_sequential(loops[at])]
+            if is_product([at for at in inner if at not in ordered]):
                 return "matmul", loops[start]
-            fed = [self._is_fed(statement, own, loops[start:]) for own in (a, b)]
-            ordered = [at for at in range(start, len(loops)) if at not in free]
+            fed = [any(self._is_fed(statement, own, loops[start]) for own in one) for one in factors[:2]]
             if all(fed):
                 return "factor", loops[start]
             if any(fed) and (second if fed[0] else first)[:, ordered].any():
@@ -123,14 +132,16 @@ class Kinds:
     def _steps(self, statement: Statement, access: Access, counters: Sequence[str]) -> NDArray[np.float64]:
         """How far each counter moves each subscript."""
         assert access.offset is not None
-        layout, where = self._footprints.layouts[access.array], statement.where
+        layout, where = self._footprints.layouts.get(access.array, Layout(1, (1,))), statement.where
         axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, where), where))
         return np.array([[own.get(counter, 0) for counter in counters] for own in axes], dtype=np.float64)
 
-    def _is_fed(self, statement: Statement, access: Access, loops: Sequence[Node]) -> bool:
+    def _is_fed(self, statement: Statement, access: Access, root: Node) -> bool:
         """Whether it reads what the nest writes."""
-        points = self._footprints.accessed(statement, access)
-        return not points.is_disjoint(self._footprints.of(loops[0], access.array, "written"))
+        footprints = self._footprints
+        return access.array in footprints.layouts and not footprints.accessed(statement, access).is_disjoint(
+            footprints.of(root, access.array, "written")
+        )
 
     def _has_sequence(self, item: Item) -> bool:
         if isinstance(item, Call):
@@ -156,7 +167,9 @@ class Kinds:
         return runs
 
 
-def _is_product(a: NDArray[np.float64], b: NDArray[np.float64], target: NDArray[np.float64]) -> bool:
+def _is_product(
+    a: NDArray[np.float64], b: NDArray[np.float64], target: NDArray[np.float64], *scales: NDArray[np.float64]
+) -> bool:
     def rank(*parts: NDArray[np.float64]) -> int:
         whole = np.vstack(parts)
         return int(np.linalg.matrix_rank(whole)) if whole.size else 0
@@ -166,4 +179,5 @@ def _is_product(a: NDArray[np.float64], b: NDArray[np.float64], target: NDArray[
         max(rank(a), rank(b)) < both < rank(a) + rank(b)
         and rank(a, b, target) > rank(target)
         and all(rank(own, target) > rank(own) for own in (a, b))
+        and all(any(rank(own, scale) == rank(own) for own in (a, b, target)) for scale in scales)
     )

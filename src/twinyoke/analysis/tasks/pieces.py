@@ -159,7 +159,9 @@ def unfolded(call: Call) -> Node:
 
     def update(own: Update) -> Update:
         target = own.target if isinstance(own.target, str) else access(own.target)
-        return Update(own.steps, tuple(tuple(map(access, term)) for term in own.terms), target)
+        return Update(
+            own.steps, tuple(tuple(tuple(map(access, one)) for one in term) for term in own.terms), target
+        )
 
     def copy(item: Item) -> Item:
         item = replace(item, where=item.where.intersect(call.where), weight=item.weight * call.weight)

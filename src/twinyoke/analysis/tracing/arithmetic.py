@@ -9,11 +9,13 @@ import islpy as isl
 from ..llvm.syntax import CASTS, Instruction, Type
 from ..polytopes import affine
 from ..polytopes.affine import Integer
+from .tree import Access, Array
 from .values import (
     DATA,
     Condition,
     Either,
     Opaque,
+    Path,
     Pointer,
     Real,
     Value,
@@ -70,7 +72,7 @@ def evaluate(instruction: Instruction, values: Sequence[Value], where: isl.Set, 
         return _cast(instruction, values[0])
     if own.kind == "vector" or len(values) != 2:
         reals = [value for value in values if isinstance(value, Real) and value.sources]
-        return reals[0] if len(reals) == 1 else blended(reals, 0, True) if reals else unknown_of(own)
+        return reals[0] if len(reals) == 1 else blended(reals, 0, "") if reals else unknown_of(own)
     a, b = values
     if opcode == "icmp":
         return _compare(instruction.words[instruction.words[0] == "samesign"], a, b, where)
@@ -106,8 +108,8 @@ def times(a: Value, b: Value, strides: set[int]) -> Integer | Opaque:
     return affine.scale(a, b)
 
 
-def product(a: Real, b: Real) -> Real:
-    return Real(blended([a, b], 1, False).sources, a.factors + b.factors)
+def product(a: Real, b: Real, steps: int = 1) -> Real:
+    return Real(blended([a, b], steps, None).sources, a.as_factors + b.as_factors)
 
 
 def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
@@ -120,16 +122,16 @@ def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
     if opcode in ("fptosi", "fptoui"):
         return int(known[0]) if known and math.isfinite(known[0]) else DATA
     if opcode in ("sitofp", "uitofp"):
+        if isinstance(values[0], isl.PwAff):  # It varies as an element of a table would.
+            return Real({Access(Array("", -1), values[0], 0, False): Path(0, True)})
         return Real(constant=float(values[0]) if isinstance(values[0], int) else None)
     if len(reals) == 1:
         return Real(constant=-known[0]) if known and opcode == "fneg" else reals[0]
     if len(known) == 2 and opcode in _FLOAT:
         return Real(constant=_FLOAT[opcode](*known))
-    if opcode == "fmul":
-        return product(*reals)
-    if opcode == "fdiv":  # A quotient is its numerator, scaled.
-        return Real(blended(reals, STEPS["divide"], False).sources, reals[0].factors)
-    return blended(reals, STEPS[CLASSES[opcode]], CLASSES[opcode] == "add")
+    if opcode in ("fmul", "fdiv"):
+        return product(reals[0], reals[1], STEPS[CLASSES[opcode]])
+    return blended(reals, STEPS[CLASSES[opcode]], "add" if CLASSES[opcode] == "add" else None)
 
 
 def _aggregate(instruction: Instruction, values: Sequence[Value]) -> Value:
@@ -169,6 +171,10 @@ def _cast(instruction: Instruction, value: Value) -> Value:
         return merged([(value.yes, true), (value.no, 0)], value.doubt or DATA)
     if isinstance(value, Integer) and target.name == "int1":
         return affine.modulo(value, 2)
+    is_narrow = 1 in (source.size, target.size) and "int1" not in (source.name, target.name)
+    if isinstance(value, isl.PwAff) and is_narrow and instruction.opcode in ("zext", "trunc"):
+        half = 128 * (instruction.opcode == "trunc")
+        return affine.subtract(affine.modulo(affine.add(value, half), 256), half)
     if isinstance(value, int) and target.kind == "int" and source.kind == "int":
         if source.name == "int1":
             return -value if instruction.opcode == "sext" else value

@@ -231,10 +231,34 @@ _NUMBA = {
     "numba_xxgemm": ("gemm", "kind ta tb m n k alpha a lda b ldb beta c ldc"),
     "numba_xxgemv": ("gemv", "kind ta m n alpha a lda x beta y"),
     "numba_xxdot": ("dot", "kind conjugate n x y"),
+    "numba_xxnrm2": ("nrm2", "kind n x incx"),
     "numba_xxpotrf": ("potrf", "kind uplo n a lda"),
     "numba_xgesv": ("gesv", "kind n k a lda pivots b ldb"),
     "numba_ez_gesdd": ("gesdd", "kind jobu m n a lda s b ldb c ldc"),
 }
+
+
+def _is_query(recorder: Recorder, routine: str, rest: Sequence[Value]) -> bool:
+    """A call with lwork = -1 only asks how much workspace it would need."""
+    at = {"geqrf": 2, "gesvd": 1, "gesdd": 1}.get(routine, len(rest))
+    lwork = rest[at] if at < len(rest) else None
+    if isinstance(lwork, Pointer):
+        size = 8 if lwork.array.size == 8 else 4
+        lwork = recorder.load(lwork, Type("int", f"int{8 * size}", size))
+    return isinstance(lwork, int) and lwork == -1
+
+
+def _own_call(routine: str, call: _Call) -> str:
+    """The start of the call of `twinyoke.linalg` that does the same, if one does."""
+    lower, alpha = f"lower={call.has('uplo', 'L')}", call.values.get("alpha")
+    if routine in ("trsm", "trsv") and not call.has("side", "R"):
+        is_scaled = isinstance(alpha, Real) and alpha.constant != 1
+        options = ', trans="T"' * (not call.has("ta", "N")) + ", unit_diagonal=True" * call.has("diag", "U")
+        return f"solve_triangular(a, {'alpha * ' * is_scaled}b, {lower}{options}"
+    if routine in ("gesvd", "gesdd"):
+        is_thin = call.has("jobu", "S")
+        return "svdvals(a" if call.recorder.node.op == "lapack_svdvals" else "svd(a" + ", False" * is_thin
+    return {"potrf": f"cholesky(a, {lower}", "posv": f'solve(a, b, {lower}, assume_a="pos"'}.get(routine, "")
 
 
 def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) -> bool:
@@ -250,6 +274,8 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
     values = dict(zip(names.split(), arguments, strict=False))
     if len(values) < len(names.split()):
         return False
+    if _is_query(recorder, routine, arguments[len(values) :]) and interface != "numba":
+        return True
     for key in values.keys() & {*_LETTERS, *_SIZES}:
         value = values[key]
         if isinstance(value, Pointer):  # Fortran passes everything by address.
@@ -273,7 +299,8 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
     recorder.node.items.append(node)
     with recorder.inside(node):
         recorder.admit_doubts()
-        _ROUTINES[routine][2](_Call(recorder, letter, values))
+        _ROUTINES[routine][2](call := _Call(recorder, letter, values))
+        node.call = _own_call(routine, call)
     if isinstance(info := values.get("info"), Pointer):
         recorder.memory.store(cell_at(info, info.array.size or 4), recorder.guard, 0)
     if isinstance(pivots := values.get("pivots"), Pointer):

@@ -12,7 +12,7 @@ from .recorder import Recorder
 from .tree import Array, Call, Node, Statement
 from .values import DATA, Guard, Opaque, Pointer, Real, Value, opaque, same
 
-MAX_DEPTH = 100
+MAX_DEPTH, MAX_BODIES = 100, 1000
 Follow = Callable[[Function, Sequence[Value]], tuple[Node, Value]]
 
 
@@ -82,6 +82,11 @@ class Calls:
                 recorder, function.name, f"{function.name}, which recurs {cause}", own, arguments
             )
         if not ((shared := self._shared.get(key)) and all(map(self._still_holds, shared.reads))):
+            if len(self._shared) > MAX_BODIES:
+                raise ValueError(
+                    f"{function.name} recurs with more than {MAX_BODIES:,} different sets of integers: "
+                    "choose a smaller size, or pass addresses and lengths in place of first and last indices"
+                )
             marks = len(memory.journal), len(memory.reads), len(recorder.inputs.arrays)
             formals = [
                 recorder.inputs.new_array(value.array.name, is_input=False) for value in movable.values()

@@ -165,11 +165,13 @@ class Frame:
             if kind := next((CLASSES[word] for word in own.words if word in CLASSES), ""):
                 recorder.count(kind, own.type.name)
             return unknown_of(own.type) if opcode != "cmpxchg" else DATA
+        if opcode == "and" and own.operands[0].value is None:  # How fields are packed into an empty register.
+            return 0
         result = evaluate(own, values, recorder.guard.where, recorder.inputs.strides)
         if opcode in CLASSES:
             floats = own.type if "float" in own.type.name else own.operands[0].type
             recorder.count(CLASSES[opcode], floats.name, floats.lanes)
-        elif opcode in BINARY and result is DATA:
+        elif opcode in BINARY and isinstance(result, Opaque) and result.is_data:
             recorder.count("integer", own.type.name, own.type.lanes)
         return result
 

@@ -6,7 +6,21 @@ from ..polytopes import affine
 from ..polytopes.affine import Integer
 from .arithmetic import evaluate, moved, unknown_of
 from .frame import Frame
-from .values import DATA, Carried, Either, Guard, Opaque, Path, Pointer, Real, Value, merged, opaque, pointing
+from .values import (
+    DATA,
+    Carried,
+    Either,
+    Guard,
+    Opaque,
+    Path,
+    Pointer,
+    Real,
+    Value,
+    merged,
+    opaque,
+    pointing,
+    same,
+)
 
 _PURE = BINARY | CASTS | {"getelementptr", "select", "freeze"}
 
@@ -56,6 +70,11 @@ def inductions(
             if isinstance(step, int):
                 frame.recorder.inputs.strides.update([abs(step)] * isinstance(start, Pointer))
                 values[name] = moved(start, affine.scale(number, step))
+            elif any(
+                same(probes[own], after) and same(following[own], probe) and same(first[own], start)
+                for own in following
+            ):  # Two equal sizes change places with their buffers.
+                values[name] = start
             else:
                 why = (
                     step

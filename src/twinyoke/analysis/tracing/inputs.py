@@ -25,6 +25,8 @@ class Inputs:
         """Those that a size or an address was read from."""
         self._globals: dict[str, Value] = {}
         self._initial: dict[Array, Operand] = {}
+        self._locals: set[Array] = set()
+        """Functions' static variables."""
         self._found: dict[tuple[Array, int], Array] = {}
 
     def new_array(
@@ -74,6 +76,8 @@ class Inputs:
                 array.text = variable.value
             elif variable.value:
                 self._initial[array] = variable.value
+                if "." in symbol or symbol.startswith("@_ZZ"):
+                    self._locals.add(array)
             self._globals[symbol] = Pointer(array, 0)
         return self._globals[symbol]
 
@@ -90,7 +94,11 @@ class Inputs:
         if (whole := self._initial.get(array)) and (own.kind == "ptr" or self.settings.text(name) is None):
             part = _part(whole, offset)
             # Zero is what a global holds until `main` has set it.
-            if part and part.type == own and (part.value or self._entry.name == "main"):
+            if (
+                part
+                and part.type == own
+                and (part.value or self._entry.name == "main" or array in self._locals)
+            ):
                 return self.constant(part)
         return self.pointer_in(array, offset) if own.kind == "ptr" else self._number(name, own)
 

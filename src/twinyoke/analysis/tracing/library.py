@@ -51,8 +51,10 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
     base = name.split(".")[1] if name.startswith("llvm.") else name
     if _SILENT.match(name):
         return unknown_of(own)
-    if name in ("__assert_fail", "__assert_rtn", "abort") and not recorder.guard.doubts:
-        raise ValueError(f"with these values, the program aborts at line {recorder.line}")
+    fails = name == "exit" and isinstance(arguments[0], int) and arguments[0] != 0
+    fails |= name in ("__assert_fail", "__assert_rtn", "abort")
+    if fails and not (recorder.guard.doubts or recorder.counters):
+        raise ValueError(f"with these values, the program stops with an error at line {recorder.line}")
     if base in ("memcpy", "memmove", "memset"):
         recorder.fill(*arguments[:3])
         return arguments[0]
@@ -125,11 +127,11 @@ def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequ
     if base in ("fmuladd", "fma"):
         recorder.count("multiply", own.name, own.lanes)
         recorder.count("add", own.name, own.lanes)
-        return blended([product(*reals[:2]), reals[2]], 1, is_sum=True) if len(reals) == 3 else Real()
+        return blended([product(reals[0], reals[1]), reals[2]], 1, "add") if len(reals) == 3 else Real()
     if name.startswith("llvm.vector.reduce.") and reals:
         kind = {"fadd": "add", "fmul": "multiply"}.get(name.split(".")[3], "compare")
         recorder.count(kind, own.name, call.operands[-1].type.lanes)
-        return blended(reals, 1, is_sum=True)
+        return blended(reals, 1, "")
     if base in ("expect", "threadlocal", "launder"):
         return arguments[0]
     if base == "abs":
@@ -165,7 +167,7 @@ def _mathematics(
         return Real(constant=float(exact(known)))
     if call.type.kind not in ("float", "vector"):
         return unknown_of(call.type)
-    return blended(reals, STEPS.get(kind, 0), is_sum=kind == "compare")
+    return blended(reals, STEPS.get(kind, 0), "compare" if kind == "compare" else None)
 
 
 def _allocate(recorder: Recorder, name: str, arguments: Sequence[Value]) -> Value:

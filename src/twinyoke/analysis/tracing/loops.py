@@ -19,6 +19,7 @@ MAX_PASSES = 64
 def run_loop(frame: Frame, loop: Region, entries: list[Edge], guard: Guard) -> list[Edge]:
     recorder, memory = frame.recorder, frame.recorder.memory
     recorder.guard, recorder.line = guard, loop.lines[0]
+    recorder.admit_doubts()
     first, mark = frame.arriving(loop.header, entries), len(memory.journal)
     counter = f"c{len(recorder.counters)}"
     recorder.blamed.discard(counter)

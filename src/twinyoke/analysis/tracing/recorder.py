@@ -73,6 +73,7 @@ class Recorder:
         return Unknown(self.function.name, self.line, what, f"--set {option}", counted)
 
     def pin(self, reason: str) -> None:
+        self.admit_doubts()
         self.node.pinned = self.node.pinned or f"{reason} at line {self.line}"
 
     def needs(self, value: Opaque) -> None:
@@ -104,6 +105,8 @@ class Recorder:
             self.blamed |= affine.symbols(offset)  # It may hold sizes, which only single passes can read.
         else:
             array.is_bulk |= not isinstance(offset, int)
+        if writes and not isinstance(offset, int):
+            self.admit_doubts()
         if isinstance(offset, Opaque):
             self.needs(offset)
             array.size = self.settings.whole(f"bytes:{array.name}") or array.size
@@ -120,7 +123,7 @@ class Recorder:
             return [self.load(moved(address, offset), part) for offset, part in _parts(own)]
         access = self.touch(address, own.size, False, "float" in own.name)
         if "float" in own.name:
-            return Real({access: Path(0, True)}, (access,)) if access else Real()
+            return Real({access: Path(0, True)}, ((access,),)) if access else Real()
         if not isinstance(address, Pointer) or own.kind not in ("int", "ptr"):
             return unknown_of(own)
         array, offset = address

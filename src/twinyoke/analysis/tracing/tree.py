@@ -67,11 +67,15 @@ class Access:
     """Whether it is the read or the write of a value that is only added to."""
 
 
+Factor: TypeAlias = tuple[Access, ...]
+"""The loads that one factor of a product is computed from."""
+
+
 class Update(NamedTuple):
     """A value that is computed from its own earlier one."""
 
     steps: int
-    terms: tuple[tuple[Access, ...], ...]
+    terms: tuple[tuple[Factor, ...], ...]
     """If it is a sum: the products that are added."""
     target: Access | str
     """Its place in memory, or the counter of the loop that carries it in a register."""
@@ -116,6 +120,8 @@ class Node:
     """Whether it is a call of a recursive function."""
     op: OpClass | None = None
     """Of a BLAS or LAPACK routine."""
+    call: str = ""
+    """Of such a routine, if twinyoke has one like it: the call, without its closing bracket."""
     pinned: str = ""
     """Why it can run nowhere but on the host, if so."""
     unknowns: list[Unknown] = field(default_factory=list)

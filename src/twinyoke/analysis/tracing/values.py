@@ -12,7 +12,7 @@ import islpy as isl
 from ..llvm.module import Function
 from ..polytopes import affine
 from ..polytopes.affine import ALWAYS, NEVER, Integer
-from .tree import Access, Array, Unknown
+from .tree import Access, Array, Factor, Unknown
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Path(NamedTuple):
     """Its latency, in additions."""
     is_sum: bool
     """Whether the earlier one was only added to, or compared and kept."""
+    by: str = ""
+    """Which of the two, "add" or "compare". A mix of them is no reduction."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +74,16 @@ class Real:
     """A float's history, as far as it shows reductions and products."""
 
     sources: dict[Access | Carried, Path] = field(default_factory=dict)
-    factors: tuple[Access, ...] = ()
-    """The loads that it is the product of."""
-    terms: tuple[tuple[Access, ...], ...] = ()
+    factors: tuple[Factor, ...] = ()
+    """If it is a product."""
+    terms: tuple[tuple[Factor, ...], ...] = ()
     """The products that it is the sum of."""
     constant: float | None = None
+
+    @property
+    def as_factors(self) -> tuple[Factor, ...]:
+        loads = tuple(own for own in self.sources if isinstance(own, Access))
+        return self.factors or (loads,) * bool(loads)
 
 
 Value: TypeAlias = Integer | Opaque | Pointer | Either | Condition | Real | Function | str | list["Value"]
@@ -169,7 +176,9 @@ def merged(ways: Sequence[tuple[isl.Set, Value]], doubt: Opaque = DATA) -> Value
     if all(same(value, values[0]) for value in values):
         return values[0]
     if reals := [value for value in values if isinstance(value, Real)]:
-        return blended(reals, 0, is_sum=True)
+        carried = [{own for own in real.sources if isinstance(own, Carried)} for real in reals]
+        is_choice = any(own != carried[0] for own in carried) and not _are_apart(ways)
+        return blended(reals, 0, "compare" * is_choice)
     if len(lists := [value for value in values if isinstance(value, list)]) == len(values):
         sets = [where for where, _ in ways]
         return [merged(list(zip(sets, own, strict=True)), doubt) for own in zip(*lists, strict=True)]
@@ -197,17 +206,17 @@ def _are_apart(ways: Sequence[tuple[isl.Set, Value]]) -> bool:
     return all(a.is_disjoint(b) or same(x, y) for i, (a, x) in enumerate(ways) for b, y in ways[:i])
 
 
-def blended(values: Sequence[Real], steps: int, is_sum: bool) -> Real:
-    """The result of an operation of that latency."""
+def blended(values: Sequence[Real], steps: int, by: str | None) -> Real:
+    """The result of an operation of that latency. `by` is its kind of reduction, "" for any, or None."""
     sources: dict[Access | Carried, Path] = {}
     for value in values:
         for source, path in value.sources.items():
             other = sources.get(source, Path(0, True))
-            sources[source] = Path(
-                max(other.steps, path.steps + steps), other.is_sum and path.is_sum and is_sum
-            )
+            kinds = {by, path.by, other.by} - {""}
+            is_sum = other.is_sum and path.is_sum and by is not None and len(kinds) < 2
+            sources[source] = Path(max(other.steps, path.steps + steps), is_sum, by or path.by or other.by)
     terms = (own for value in values for own in (*value.terms, value.factors) if len(own) > 1)
-    return Real(sources, (), tuple(dict.fromkeys(terms)) if is_sum else ())
+    return Real(sources, (), tuple(dict.fromkeys(terms)) if by in ("", "add") else ())
 
 
 def pointing(array: Array, offset: Value) -> Pointer:
