@@ -28,7 +28,8 @@ CUBE = "FOR(i, 0, n) FOR(j, 0, n) FOR(k, 0, n)"
             "vector",
         ),
         (
-            "FOR(i, 0, n) FOR(j, 0, n) { FOR(k, 0, i) b[i][j] += a[i][k] * b[k][j]; b[i][j] = tanh(b[i][j]); }",
+            "FOR(i, 0, n) FOR(j, 0, n) { FOR(k, 0, i) b[i][j] += a[i][k] * b[k][j];"
+            "b[i][j] = tanh(b[i][j]); }",
             "triangular",
         ),
     ],

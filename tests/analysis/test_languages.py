@@ -134,7 +134,7 @@ void values(int n, double *a, double *s) { LAPACKE_dgesdd(101, 'N', n, n, a, n, 
 def test_a_routine_is_counted_and_its_call_is_given(entry, kind, flops, call, analyzed):
     result = analyzed(LAPACK, options={"entry": entry}, n=500)
     assert result.total.flops == pytest.approx(flops * 500**3, rel=0.01)
-    assert (result.tasks[0].kind, result.tasks[0].call) == (kind, f"twinyoke.linalg.{call}")
+    assert [(own.kind, own.call) for own in result.tasks] == [(kind, None), (kind, f"twinyoke.linalg.{call}")]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,8 @@ def test_a_routines_options_are_in_its_call(call, ours, analyzed):
         (
             """struct m { int rows, columns; float *x; };
             static struct m made(int n, float *x) { struct m own = {n, 2, x}; return own; }
-            void f(int n, float *x) { struct m a = made(n, x); for (int i = 0; i < a.rows; i++) a.x[i]++; }""",
+            void f(int n, float *x) { struct m a = made(n, x);
+                for (int i = 0; i < a.rows; i++) a.x[i]++; }""",
             ".c",
             {"float32": {"add": 600}},
         ),
