@@ -22,6 +22,7 @@ def read(folder, content):
         '\ufeffReviews\r\n\r\nLabel\t Text \t\r\n1.0\t"""Good,"" he said"\t\r\n\t\t\r\nNegative\tbad\t\r\n',
         'idx;SENTENCE;label\n7;"""Good,"" he said";1,0\n8;bad;0E+00',
         'text,label\n"""Good,"" he said",tench\nbad,0\n\n',
+        'Question 1,,\nReviews, text, 2024\nlabel, text\n1, """Good,"" he said"\n0, "bad"\n',
     ],
 )
 def test_a_table_as_people_save_it(tmp_path, content):
@@ -59,6 +60,13 @@ def test_linked_folders_are_followed_once_and_an_image_with_no_class_is_named(tm
     assert read_images(tmp_path / "images", CONFIG).labels == [1]
     (tmp_path / "images/stray.png").touch()
     assert read_images(tmp_path / "images", CONFIG).labels is None and "stray.png" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"), [('"a\nb"\t1\nc\t0\n', ["a\nb", "c"]), ('"a\t1\nb"\t0\n', ['"a', 'b"'])]
+)
+def test_between_tabs_quotes_may_hold_a_line_break_but_no_row(tmp_path, rows, texts):
+    assert read(tmp_path, "text\tlabel\n" + rows) == (texts, [1, 0])
 
 
 def test_pairs_keep_their_order_and_labels_are_optional(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import os
@@ -15,6 +16,7 @@ from .inputs import read_text
 
 _TEXTS = ("sentence", "sentence1", "sentence2", "text", "text1", "text2", "question", "question1",
           "question2", "premise", "hypothesis")  # fmt: skip
+_LABELS = ("label", "labels", "class")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 
 
@@ -88,12 +90,13 @@ def read_images(folder: Path, config: Any) -> Labelled:
     return Labelled(paths, labels if len(labels) == len(paths) else None)
 
 
-def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """Each with its line. GLUE's files have loose quotes, so between tabs only a whole field is unquoted."""
+def _split(text: str, separator: str, *, quotes: bool = True) -> list[tuple[int, list[str]]]:
+    """The rows that hold something, each with its line."""
     reader = csv.reader(
         io.StringIO(text),
         delimiter=separator,
-        quoting=csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=True,
         strict=True,
     )
     rows: list[tuple[int, list[str]]] = []
@@ -104,29 +107,39 @@ def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
         raise csv.Error(
             f"{error}, in the row from line {rows[-1][0] + 1 if rows else 1}; check its quotes"
         ) from None
-    if separator == "\t":
-        quoted = re.compile(r'"((?:[^"]|"")*+)"')
-        rows = [
-            (line, [own[1].replace('""', '"') if (own := quoted.fullmatch(cell)) else cell for cell in row])
-            for line, row in rows
-        ]
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """Between tabs, quotes may be loose, as in GLUE's files: they pair badly, or across a tab."""
+    if separator != "\t":
+        return _split(text, separator)
+    with contextlib.suppress(csv.Error):
+        rows = _split(text, separator)
+        if not any("\t" in cell for _, row in rows for cell in row):
+            return rows
+    quoted = re.compile(r'"((?:[^"]|"")*+)"')
+    rows = [
+        (line, [own[1].replace('""', '"') if (own := quoted.fullmatch(cell)) else cell for cell in row])
+        for line, row in _split(text, separator, quotes=False)
+    ]
     return [(line, row) for line, row in rows if any(row)]
 
 
 def read_table(path: Path, config: Any) -> Labelled:
     text = read_text(path)
-    lines = text.split("\n", 20)[:20]
+    # A title may hold a column's name too, so the header is the first line with the most of them.
     starts = [
-        (number, -line.count(separator), separator)
-        for number, line in enumerate(lines)
+        (-len(known), number, -line.count(separator), separator)
+        for number, line in enumerate(text.split("\n", 20)[:20])
         for separator in "\t,;|"
-        if {_plain(cell) for cell in line.split(separator)} & set(_TEXTS)
+        if (known := set(map(_plain, line.split(separator))) & {*_TEXTS, *_LABELS}) & set(_TEXTS)
     ]
     if not starts:
         raise ValueError(
             f"{path} has no header that names a column of text, such as sentence, or sentence1 and sentence2"
         )
-    skipped, separators, separator = min(starts)
+    _, skipped, separators, separator = min(starts)
     if not separators and path.suffix.lower() == ".csv":
         separator = "\x1f"  # One column: quotes hold, and commas are text.
     try:
@@ -139,7 +152,7 @@ def read_table(path: Path, config: Any) -> Labelled:
         raise ValueError(
             f"{path} must have one or two columns of text, and some rows: its header is {header}"
         )
-    labelled = next((i for i, name in enumerate(names) if name in ("label", "labels", "class")), None)
+    labelled = next((i for i, name in enumerate(names) if name in _LABELS), None)
     examples = []
     for line, row in rows:
         if any(row[len(header) :]) or len(row) <= max(*columns, labelled or 0):
