@@ -4,6 +4,7 @@ import csv
 import logging
 import math
 import re
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,8 @@ from .table_layout import MISSING, Row, find_layout, is_number, number
 log = logging.getLogger("twinyoke")
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_GROUPED = re.compile(r"(?:[+-]?(?:0|[1-9]\d{0,2}(?:\.\d{3})?) )*+")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum|mean|average", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*#(?!\d*[,;]|N/A|[A-Z/0]+[!?])")
 
 
@@ -37,7 +40,7 @@ def parse_delimited(
         for place, line in enumerate(text.replace("\N{MINUS SIGN}", "-").splitlines(), 1)
         if line.strip(' \t,;|"') and not _COMMENT.match(line)
     ]
-    sample = [line for _, line in lines[-9:]]
+    sample = [re.sub(r'"[^"]*"', "", line) for _, line in lines[-9:]]
     separator = next((own for own in "\t;|," if 2 * sum(own in line for line in sample) > len(sample)), " ")
 
     def split(place: int, line: str) -> Row:
@@ -82,7 +85,13 @@ def parse_delimited(
     if expected and len(rows) == expected + 1 and np.array_equal(rows[0], np.arange(width)):
         start, rows = start + 1, rows[1:]
     unused = range(width + labelled, min(len(names), top.written))
-    for doubt in (*doubts, *(f"the column{_called(own, names)} is empty" for own in unused)):
+    doubts += [f"the column{_called(own, names)} is empty" for own in unused]
+    if height != "square":
+        doubts += _totals(split(*lines[-1]), names)
+        doubts += _lone_column(lines[start:], names)
+    if separator in ";\t":
+        doubts += _thousands_points(split(*line).cells[labelled:] for line in lines[start:])
+    for doubt in doubts:
         log.warning("twinyoke: %s: %s", name, doubt)
     skipped = [f"everything above line {lines[start][0]}"] * (start > 0)
     skipped += [f"the first column{_called(0, names)}"] * labelled
@@ -100,6 +109,34 @@ def _called(column: int, names: list[str]) -> str:
 
 def _place(row: Row, column: int, names: list[str]) -> str:
     return f"line {row.line}, value {column + 1}{_called(column, names)}"
+
+
+def _totals(last: Row, names: list[str]) -> list[str]:
+    places = {f"line {last.line}": last.cells[0], "the last column": names[-1] if len(names) > 2 else ""}
+    return [
+        f"{place} ({label!r}) is read as data; delete it if it sums up the others"
+        for place, label in places.items()
+        if _TOTAL.fullmatch(label)
+    ]
+
+
+def _lone_column(lines: list[tuple[int, str]], names: list[str]) -> list[str]:
+    """A spreadsheet saves one column with decimal commas with no separator, and so with no quotes."""
+    if sum(map(bool, names)) > 1 or not all(re.fullmatch(r"-?\d+,\d+", line) for _, line in lines):
+        return []
+    return [f"line {lines[0][0]}, {lines[0][1]!r} is read as two values; if it is one, write a decimal point"]
+
+
+def _thousands_points(rows: Iterator[list[str]]) -> list[str]:
+    """Whole numbers below 1,000, beside others whose points all stand before three digits."""
+    example, has_whole = "", False
+    for cells in rows:
+        if not _GROUPED.fullmatch(" ".join([*cells, ""])):
+            return []
+        example = example or next((cell for cell in cells if "." in cell), "")
+        has_whole = has_whole or any("." not in cell for cell in cells)
+    doubt = f"the point in {example!r} is read as a decimal mark; remove it if it separates thousands"
+    return [doubt] if example and has_whole else []
 
 
 class _Commas:
@@ -126,7 +163,7 @@ def _numbers(row: Row, labels: int, names: list[str], commas: _Commas, gaps: boo
         commas.surely_decimal |= not all(map(_THOUSANDS.fullmatch, marked))
         cells = [cell.replace(",", ".") for cell in cells]
     try:
-        return np.array(list(map(float, cells)))
+        return np.array(list(map(number if "_" in joined else float, cells)))
     except ValueError:
         values = []
         for column, cell in enumerate(cells, labels):

@@ -62,7 +62,8 @@ def _banner(line: str) -> tuple[bool, str, str]:
             if field in _VALUES and symmetry in ("general", *_MIRRORS) and (sparse or field != "pattern"):
                 return sparse, field, symmetry
     raise ValueError(
-        f"it starts with {line.strip()[:80]!r}, not a banner like '%%MatrixMarket matrix array real general'"
+        f"it starts with {line.strip()[:80]!r}, "
+        "not a banner like '%%MatrixMarket matrix array real general' in UTF-8"
     )
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-MISSING = re.compile(r"|NA|N/A|#N/A|#[A-Z/0]+[!?]")
-"""What R and spreadsheets write where there is no value."""
+MISSING = re.compile(r"|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]")
+"""What R, databases and spreadsheets write where there is no value."""
 _OTHER_SPELLINGS = re.compile(r"(?<=[\d.])(?:[dD](?=[+-]?\d)|(?P<imaginary>i)$)")
 """Fortran's exponent, and the imaginary unit of R and MATLAB."""
 
@@ -38,6 +38,8 @@ class Layout(NamedTuple):
 
 
 def number(cell: str) -> float | complex:
+    if "_" in cell:
+        raise ValueError("Python would take the label 1_2 for 12")
     cell = _OTHER_SPELLINGS.sub(lambda found: "j" if found["imaginary"] else "e", cell)
     # `complex` would take the label j for 1j, and an accountant's negative (1.5) for 1.5.
     return complex(cell) if "j" in cell.lower() and cell.lower().strip("+-") != "j" else float(cell)
@@ -76,7 +78,8 @@ def find_layout(
         elif below and _may_name(row(start), below):
             doubts.append(f"line {row(start).line} is read as data; pass --header if it names the columns")
     if start == count:
-        raise ValueError("it holds no rows of numbers")
+        last = f"; line {row(count - 1).line} is {row(count - 1).text[:60]!r}" if count else ""
+        raise ValueError(f"it holds no rows of numbers{last}")
     first = row(start)
     labelled, lacking = index or _has_labels(above, first), len(first.cells) - len(above)
     if not (labelled or sized) and len(first.cells) > 1 and count - start > 2:
