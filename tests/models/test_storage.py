@@ -71,8 +71,8 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:100], "not valid JSON"),
-        (lambda text: "[" * 100_000, "not valid JSON"),
+        (lambda text: text[:100], "not JSON"),
+        (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "not a JSON object"),
         (lambda text: text.replace('"format": 2', '"format": 3'), "format 3.*upgrade"),
         (lambda text: text.replace('"format": 2,', ""), "format: Field required"),

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from twinyoke.attention.heads import Full, Head, Linear, Window
+from twinyoke.files import read_record
 
 from .learned import Learned
 
@@ -96,31 +97,15 @@ def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
     """Also the SHA-256 of the learned weights, which the plan does not hold yet."""
 
     def damaged(cause: object) -> ValueError:
-        return ValueError(f"the plan {path} is damaged: {cause}")
+        return ValueError(f"the plan {path} is not valid: {cause}")
 
-    if path.stat().st_size > MAX_PLAN_BYTES:
-        raise damaged(f"it is larger than {MAX_PLAN_BYTES >> 20} MB")
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(f"it is not valid JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise damaged("it is not a JSON object")
-    if isinstance(version := content.get("format"), int) and version > FORMAT:
-        raise ValueError(
-            f"the plan {path} has format {version}, and this twinyoke reads up to {FORMAT}: upgrade it"
-        )
-    try:
-        file = _File.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    file = read_record(path, _File, "plan", FORMAT, MAX_PLAN_BYTES)
     if len(file.layers) != file.model.layers or any(len(layer) != file.model.heads for layer in file.layers):
         raise damaged(f"it does not list {file.model.layers} layers of {file.model.heads} heads")
 
     def head(layer: int, number: int) -> Head:
         fields = dict(file.layers[layer][number])
-        name = str(fields.pop("kind", None))
+        name = str(fields.pop("kind", ""))
         if name.lower() not in _KINDS:
             raise damaged(f"layer {layer}, head {number}: the kind {name!r} is none of {', '.join(_KINDS)}")
         try:

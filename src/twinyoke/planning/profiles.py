@@ -1,15 +1,12 @@
 """Find, read and write machine profiles."""
 
 import functools
-import json
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from twinyoke.files import cache_folder, write_atomically
+from twinyoke.files import cache_folder, read_record, write_atomically
 
 from .cost import Work, price, real_type
 from .machine import FORMAT, DType, Host, Machine, OpClass
@@ -94,27 +91,7 @@ def with_assumed(host: Host, ops: Sequence[OpClass], dtype: DType) -> tuple[Host
 
 
 def read_profile(path: Path) -> Machine:
-    def invalid(cause: object) -> ValueError:
-        return ValueError(f"the profile {path} is not valid: {cause}")
-
-    if path.stat().st_size > MAX_PROFILE_BYTES:
-        raise invalid(f"it is larger than {MAX_PROFILE_BYTES >> 20} MB")
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"it is not JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise invalid("it is not a JSON object")
-    if isinstance(version := content.get("format"), int) and version > FORMAT:
-        raise ValueError(
-            f"the profile {path} has format {version}, and this twinyoke reads up to {FORMAT}: upgrade it"
-        )
-    try:
-        return Machine.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(str(part) for part in first["loc"] if part != "" and not str(part).startswith("["))
-        raise invalid(f"{field or 'it'}: {first['msg'].removeprefix('Value error, ')}") from None
+    return read_record(path, Machine, "profile", FORMAT, MAX_PROFILE_BYTES)
 
 
 def write_profile(machine: Machine, path: Path) -> None:
