@@ -26,6 +26,14 @@ _USABLE_SHARE = 0.8
 """Of free memory, for tiles. The rest is for torch's workspaces and its allocator's rounding."""
 
 
+def present() -> list[str]:
+    """The accelerators that torch sees."""
+    import torch
+
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+
+
 def usable_device(device: str | torch.device) -> torch.device:
     """With its index, once a tensor has been there and back."""
     import torch
@@ -53,6 +61,10 @@ class TorchDevice:
 
     def __repr__(self) -> str:
         return f"TorchDevice({str(self._device)!r}, memory_bytes={self._memory_bytes})"
+
+    def _named(self) -> tuple[str, int | None]:
+        """What another process needs to make the same."""
+        return str(self._device), self._memory_bytes
 
     def _profile(self) -> Accelerator:
         """Calibrated if it has been, and assumed if not; with the memory that it has now."""

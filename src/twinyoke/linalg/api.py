@@ -2,7 +2,7 @@
 
 In all of them, `devices` lists torch devices that may take work, and `plan` is a `Plan` or the name of a
 computation model. Only the triangle named is read. NaN and inf raise ValueError whatever
-`check_finite` says, because looking for them costs next to nothing.
+`check_finite` says, because looking for them costs next to nothing. Dask arrays give lazy Dask arrays.
 """
 
 import math
@@ -17,12 +17,24 @@ from twinyoke.planning.refinement import Plan
 
 from . import operands
 from .factoring import factor
-from .operands import all_finite, as_array, converted, like, require_finite, require_finite_triangle, square
+from .operands import (
+    all_finite,
+    as_array,
+    converted,
+    is_lazy,
+    like,
+    require_finite,
+    require_finite_solution,
+    require_finite_triangle,
+    square,
+)
 from .running import announce, setup_for
 from .substitution import substitute, substitute_twice
 from .systems import solve_positive
 
 _TRANSPOSITIONS: dict[int | str, int] = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
+_POSITIVE = "pos", "positive definite"
+_REAL_ONLY = "transposed=True is for real matrices only, as in SciPy"
 
 
 def cholesky(
@@ -38,6 +50,10 @@ def cholesky(
 
     Raises LinAlgError, naming the leading minor, if `a` is not positive definite.
     """
+    if is_lazy(a):
+        from .cluster import systems
+
+        return systems.cholesky(a, bool(lower), devices, plan)
     setup, matrix = setup_for(devices, plan, a), square(as_array(a, "a"), "a")
     dtype = operands.common_type(matrix)
     in_place = (
@@ -82,6 +98,10 @@ def cho_solve(
         if np.any(lower) != np.all(lower) and np.size(lower):
             raise ValueError("the factors of a batch must be all lower or all upper")
         lower = np.any(lower)
+    if is_lazy(c, b):
+        from .cluster import systems
+
+        return systems.solve(c, b, bool(lower), devices, plan, is_factor=True)
     setup = setup_for(devices, plan, c)
 
     def one(t: Array, x: Array) -> None:
@@ -108,6 +128,11 @@ def solve_triangular(
     """x with a x = b. `trans` is 0 or "N"; 1 or "T" for a^T x = b; 2 or "C" for a^H x = b."""
     if trans not in _TRANSPOSITIONS:
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    if is_lazy(a, b):
+        from .cluster import systems
+
+        how = _TRANSPOSITIONS[trans]
+        return systems.solve_triangular(a, b, how, bool(lower), bool(unit_diagonal), devices, plan)
     setup, unit = setup_for(devices, plan, a), bool(unit_diagonal)
 
     def one(t: Array, x: Array) -> None:
@@ -134,20 +159,28 @@ def solve(
     plan: Plan | str | None = None,
 ) -> Any:
     """x with a x = b, for a positive definite `a` (`assume_a="pos"`). SciPy solves any other kind."""
-    if assume_a not in ("pos", "positive definite"):
+    if is_lazy(a, b):
+        from .cluster import systems
+
+        if assume_a not in _POSITIVE:
+            raise ValueError(f"Dask arrays need assume_a='pos', not {assume_a!r}")
+        if transposed and (np.iscomplexobj(a) or np.iscomplexobj(b)):
+            raise NotImplementedError(_REAL_ONLY)
+        return systems.solve(a, b, bool(lower), devices, plan, is_factor=False)
+    if assume_a not in _POSITIVE:
         if devices or plan:
             raise ValueError(f"devices and plan need assume_a='pos', not {assume_a!r}")
         arrays = as_array(a, "a"), as_array(b, "b")
         operands.check_size(arrays[0].shape, arrays[0].size * operands.common_type(*arrays).itemsize)
         announce("SciPy solves this system, because only assume_a='pos' is planned")
         x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
-        _check_solution(x)
+        require_finite_solution(x)
         return like(x, a, b)
     setup = setup_for(devices, plan, a)
 
     def one(matrix: Array, x: Array) -> None:
         if transposed and x.dtype.kind == "c":
-            raise NotImplementedError("transposed=True is for real matrices only, as in SciPy")
+            raise NotImplementedError(_REAL_ONLY)
         solve_positive(matrix, x, bool(lower), overwrite_a, setup)
 
     return _solved(one, a, "a", b, overwrite_b, factors=1)
@@ -166,11 +199,6 @@ def _proves_finite(x: Array) -> bool:
     That saves a pass over the triangle, which costs as much as the solve."""
     first = x[:, 0]
     return np.count_nonzero(first) == len(x) and all_finite(first)
-
-
-def _check_solution(x: Array) -> None:
-    if not all_finite(x):
-        raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}, or the matrix holds infs or NaNs")
 
 
 def _solved(
@@ -204,7 +232,7 @@ def _solved(
         x = given.astype(dtype, "F", copy=not reuse)
         require_finite(x, "b")
         one(converted(own, dtype), x)
-        _check_solution(x)
+        require_finite_solution(x)
         return x
 
     if batch and matrix.ndim == 2:

@@ -37,9 +37,12 @@ def factor(a: Array, lower: bool, overwrite: bool, setup: Setup) -> Array:
         minor = failure.minor
     if not overwrite:
         require_finite_triangle(a, lower, "a")
-    lowest = setup.resources.plan.lowest_precision if setup.devices else None
+    raise not_positive_definite(minor, setup.resources.plan.lowest_precision if setup.devices else None)
+
+
+def not_positive_definite(minor: int, lowest: str | None) -> np.linalg.LinAlgError:
     hint = f" (products as coarse as {lowest} were allowed, which may be the cause)" if lowest else ""
-    raise np.linalg.LinAlgError(f"{minor}-th leading minor of the array is not positive definite{hint}")
+    return np.linalg.LinAlgError(f"{minor}-th leading minor of the array is not positive definite{hint}")
 
 
 def attempt(

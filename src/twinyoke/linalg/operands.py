@@ -27,17 +27,31 @@ def as_array(given: Any, name: str) -> Array:
     if type(given) is not np.ndarray:
         if is_tensor(given):
             given = _from_tensor(given, name)
+        elif is_lazy(given):
+            raise ValueError(
+                f"{name} is a Dask array, which this would gather in one process; compute it first"
+            )
         elif isinstance(given, np.ma.MaskedArray) or hasattr(given, "toarray"):
             raise ValueError(f"{name} is sparse or masked; pass a dense array")
         given = np.asarray(given)
-    if given.dtype.char not in _COMPUTED_AS:
-        raise ValueError(f"{name} must hold numbers, not {given.dtype}")
+    require_numbers(given, name)
     array: Array = given
     return array
 
 
+def require_numbers(a: Array, name: str) -> None:
+    if a.dtype.char not in _COMPUTED_AS:
+        raise ValueError(f"{name} must hold numbers, not {a.dtype}")
+
+
 def is_tensor(given: Any) -> bool:
     return "torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor)
+
+
+def is_lazy(*given: Any) -> bool:
+    """Whether any is a Dask array."""
+    arrays = sys.modules.get("dask.array")
+    return arrays is not None and any(isinstance(own, arrays.Array) for own in given)
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
@@ -97,6 +111,11 @@ def all_finite(a: Array) -> bool:
 def require_finite(a: Array, name: str) -> None:
     if not all_finite(a):
         raise ValueError(f"{name} must not contain infs or NaNs")
+
+
+def require_finite_solution(x: Array) -> None:
+    if not all_finite(x):
+        raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}, or the matrix holds infs or NaNs")
 
 
 def require_finite_triangle(a: Array, lower: bool, name: str, *, unit: bool = False) -> None:

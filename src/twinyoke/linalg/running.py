@@ -100,18 +100,24 @@ def announce(message: str) -> None:
     recording.note(message, logging.DEBUG)
 
 
+def as_plan(plan: Plan | str | None) -> Plan:
+    if not isinstance(plan, Plan | str | None):
+        raise TypeError(f"plan must be a Plan or the name of a model, not {plan!r}")
+    return Plan(model=plan) if isinstance(plan, str) else plan or _FREE  # type: ignore[arg-type]
+
+
+def as_list(devices: Any) -> Sequence[Any]:
+    return devices if isinstance(devices, Sequence) and not isinstance(devices, str) else [devices]
+
+
 class Setup:
     def __init__(self, devices: Any, plan: Plan | str | None) -> None:
-        if not isinstance(plan, Plan | str | None):
-            raise TypeError(f"plan must be a Plan or the name of a model, not {plan!r}")
-        plan = Plan(model=plan) if isinstance(plan, str) else plan or _FREE  # type: ignore[arg-type]
+        plan = as_plan(plan)
         self.devices: dict[str, Attached] = {}
         profiles: list[Accelerator] = []
         if devices is not None:
             seen: Counter[str] = Counter()
-            for own in (
-                devices if isinstance(devices, Sequence) and not isinstance(devices, str) else [devices]
-            ):
+            for own in as_list(devices):
                 device = Attached(own if isinstance(own, TorchDevice) else TorchDevice(own))
                 seen[name := device.profile.name] += 1
                 name += f" #{seen[name]}" if seen[name] > 1 else ""

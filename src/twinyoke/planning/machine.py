@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypeAlias, get_args
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 FORMAT = 4
-"""Format 3 lacks LOOP_CLASSES; 2 also `buffer_bytes` and the op classes from "fused" on; 1 also "sdpa"."""
+"""Format 3 lacks `network` and LOOP_CLASSES; 2 also `buffer_bytes` and the classes from "fused"; 1 "sdpa"."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
@@ -117,6 +117,7 @@ class Machine(_Record):
     source: str = ""
     host: Host | None = None
     accelerators: tuple[Accelerator, ...] = Field(default=(), max_length=64)
+    network: Link | None = None
 
     @model_validator(mode="after")
     def _check_processors(self) -> Self:

@@ -115,6 +115,12 @@ class _Dense:
         """A nearby problem that stands for this one, so that one search serves many sizes."""
         return replace(self, size=round_size(self.size))
 
+    def graph(self, model: Model, refinement: int, crew: Crew) -> Graph:
+        return self.graph_over(cut((0, self.size), refinement), model, crew)
+
+    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+        raise NotImplementedError
+
     def _update(self, c: Region, a: Region, b: Region) -> Task:
         rows, columns, depth = _length(c.rows), _length(c.columns), _length(a.columns)
         operations = rows * columns * depth * (1 if a == b else 2) * self._weight
@@ -141,9 +147,8 @@ class Factorization(_Dense):
     def whole(self) -> Work:
         return Work("lapack_factor", self.dtype, self.size**3 / 3 * self._weight, self.size)
 
-    def graph(self, model: Model, refinement: int, crew: Crew) -> Graph:
-        tiles, tiled = cut((0, self.size), refinement), model in ("blocked", "overlap")
-        if tiled:
+    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+        if tiled := model in ("blocked", "overlap"):
             phases = [[self._copy(rows, own) for i, own in enumerate(tiles) for rows in tiles[i:]]]
         else:
             strips = cut((0, self.size), 1 if crew.threads == 1 else 2 * crew.threads)
@@ -202,8 +207,8 @@ class Substitution(_Dense):
     def rounded(self) -> Self:
         return replace(super().rounded(), sides=round_size(self.sides))
 
-    def graph(self, model: Model, refinement: int, crew: Crew) -> Graph:
-        tiles, tiled = cut((0, self.size), refinement), model in ("blocked", "overlap")
+    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+        tiled = model in ("blocked", "overlap")
         # Right-hand sides are independent: a strip for each thread, and more if tiles would be tall.
         count = min(max(1, self.sides // _length(tiles[0]) // crew.threads), 4) * crew.threads
         strips = cut((0, self.sides), max(1, min(count, self.sides // _ALIGNMENT)))

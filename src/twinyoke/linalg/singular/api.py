@@ -15,7 +15,7 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.planning.report import check_count
 from twinyoke.planning.svd.shapes import Shape
 
-from ..operands import NAMES, as_array, check_size, common_type, converted, like, require_finite
+from ..operands import NAMES, as_array, check_size, common_type, converted, is_lazy, like, require_finite
 from ..running import Setup, announce, setup_for
 from .lapack import by_lapack
 from .routes import route_for
@@ -46,6 +46,12 @@ def svd(
     """(U, s, Vh) with a = U diag(s) Vh and s falling; or s alone, unless `compute_uv`."""
     if lapack_driver not in ("gesdd", "gesvd"):
         raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
+    if is_lazy(a):
+        from ..cluster import singular
+
+        if lapack_driver == "gesvd":
+            raise ValueError("lapack_driver='gesvd' is one call of LAPACK, which cannot take a Dask array")
+        return singular.svd(a, bool(full_matrices), bool(compute_uv), devices, plan)
     setup, matrix = setup_for(devices, plan, a), as_array(a, "a")
     if matrix.ndim < 2:
         raise ValueError(f"expected a matrix, but a has shape {matrix.shape}")

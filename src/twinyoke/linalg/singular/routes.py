@@ -60,12 +60,15 @@ def _extents(program: Program) -> Extents:
     return extents
 
 
-def _laid_out(shape: Shape, resources: Resources, choice: Choice, notes: tuple[str, ...]) -> Route:
+def laid_out(
+    shape: Shape, resources: Resources, choice: Choice, notes: tuple[str, ...], *, only_middle: bool = False
+) -> Route:
+    """The middle is from the band to the bidiagonal's vectors."""
     planner = _planner(shape, resources)
     if choice == LAPACK:
         return Route(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
     stages, programs = planner.stages(choice), {}
-    for stage in stages.in_order():
+    for stage in (stages.chasing, stages.bidiagonal) if only_middle else stages.in_order():
         own = choice.of(stage)
         program = planner.program(stage, own.accelerators)
         used = tuple(accelerator.name for accelerator in planner.usable[: own.accelerators])
@@ -76,6 +79,6 @@ def _laid_out(shape: Shape, resources: Resources, choice: Choice, notes: tuple[s
 @functools.lru_cache(maxsize=32)
 def route_for(shape: Shape, resources: Resources) -> Route:
     try:
-        return _laid_out(shape, resources, *_search(shape.rounded(), resources))
+        return laid_out(shape, resources, *_search(shape.rounded(), resources))
     except CannotRun:  # What fits depends on the exact size.
-        return _laid_out(shape, resources, *_search(shape, resources))
+        return laid_out(shape, resources, *_search(shape, resources))

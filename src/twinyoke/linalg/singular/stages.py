@@ -9,7 +9,7 @@ import numpy as np
 from twinyoke.devices import householder
 from twinyoke.devices.blas import Array
 from twinyoke.devices.products import parts_of
-from twinyoke.planning.svd.banding import Banding
+from twinyoke.planning.graph import Region
 from twinyoke.planning.svd.dividing import Dividing
 from twinyoke.planning.svd.search import Stages
 from twinyoke.planning.svd.shapes import SIDES, Stage
@@ -28,7 +28,7 @@ class Factors(NamedTuple):
     right: Array | None
 
 
-class _Runner:
+class Runner:
     def __init__(self, route: Route, setup: Setup) -> None:
         self.route, self.setup = route, setup
 
@@ -49,7 +49,7 @@ class _Runner:
 
 def decompose(a: Array, route: Route, setup: Setup) -> Factors:
     """The values are float64, and fall."""
-    stages, run, exponent = route.stages, _Runner(route, setup), _exponent(a)
+    stages, run, exponent = route.stages, Runner(route, setup), exponent_of(a)
     assert stages
     scale, blocks = math.ldexp(1.0, -exponent), []
     for level in stages.compressing:
@@ -66,7 +66,7 @@ def decompose(a: Array, route: Route, setup: Setup) -> Factors:
     return Factors(left, np.ldexp(values, exponent), right)
 
 
-def _exponent(a: Array) -> int:
+def exponent_of(a: Array) -> int:
     """Of the largest entry. Dividing by a power of two is exact, and then no square overflows."""
     extremes = [own for part in householder.planes_of(a) for own in (float(part.max()), -float(part.min()))]
     if not all(map(math.isfinite, extremes)):
@@ -82,7 +82,7 @@ def _completed(vectors: int, known: int, length: int, dtype: np.dtype[Any]) -> A
     return rows
 
 
-def _two_stages(a: Array, scale: float, stages: Stages, run: _Runner) -> Factors:
+def _two_stages(a: Array, scale: float, stages: Stages, run: Runner) -> Factors:
     banding = stages.banding
     panels = {
         group.array: householder.workspace(group.rows[1], group.columns[1], a.dtype)
@@ -90,14 +90,16 @@ def _two_stages(a: Array, scale: float, stages: Stages, run: _Runner) -> Factors
         for group in banding.groups(side)
     }
     run(banding, {"source": a, **panels}, scale)
-    band = _band(banding, panels)
-    sweeps = run(stages.chasing, {}, chase=band.chase)
-    d, e = band.diagonal(0), band.diagonal(-1)
-    if not isinstance(stages.bidiagonal, Dividing):
-        return Factors(None, _values(np.abs(d), np.abs(e), stages.bidiagonal, run), None)
-    assert stages.restoring
+
+    def triangle(panel: Region) -> Array:
+        lower: Array = parts_of(panels[panel.array][slice(*panel.rows), slice(*panel.columns)])[2]
+        return lower
+
+    values, spread, sweeps = from_band(triangle, stages, run)
+    if not stages.restoring:
+        return Factors(None, values, None)
+    assert spread
     unchasing, unbanding = stages.restoring
-    values, spread = _vectors(d, e, stages.bidiagonal, run)
     shapes = zip(SIDES, unbanding.vectors, a.shape, strict=True)
     vectors = {side: _completed(count, len(a), length, a.dtype) for side, count, length in shapes}
     run(unchasing, vectors | sweeps, spread=spread)
@@ -106,23 +108,25 @@ def _two_stages(a: Array, scale: float, stages: Stages, run: _Runner) -> Factors
     return Factors(vectors["left"], values, vectors["right"])
 
 
-def _band(banding: Banding, panels: Mapping[str, Array]) -> householder.Band:
+def from_band(
+    triangle: Callable[[Region], Array], stages: Stages, run: Runner
+) -> tuple[Array, Callable[..., None] | None, dict[str, Array]]:
+    """From each panel's triangle to the values, the op that writes their vectors, and the reflectors."""
+    banding = stages.banding
     band = householder.Band(banding.rows, banding.band, np.dtype(banding.dtype))
-
-    def triangle(side: str, number: int) -> Array:
-        array, rows, columns = banding.panel(side, number)
-        lower: Array = parts_of(panels[array][slice(*rows), slice(*columns)])[2]
-        return lower
-
     for number in range(banding.rounds + 1):
         corner = number * banding.band
-        band.put(corner, corner, triangle("right", number))
+        band.put(corner, corner, triangle(banding.panel("right", number)))
         if number:
-            band.put(corner, corner - banding.band, triangle("left", number - 1).conj().T)
-    return band
+            band.put(corner, corner - banding.band, triangle(banding.panel("left", number - 1)).conj().T)
+    sweeps = run(stages.chasing, {}, chase=band.chase)
+    d, e = band.diagonal(0), band.diagonal(-1)
+    if isinstance(stages.bidiagonal, Dividing):
+        return *_vectors(d, e, stages.bidiagonal, run), sweeps
+    return _values(np.abs(d), np.abs(e), stages.bidiagonal, run), None, sweeps
 
 
-def _values(d: Array, e: Array, stage: Stage, run: _Runner) -> Array:
+def _values(d: Array, e: Array, stage: Stage, run: Runner) -> Array:
     values, notes = np.empty((1, len(d))), list[str]()
     run(
         stage,
@@ -142,7 +146,7 @@ def _phases(d: Array, e: Array) -> tuple[Array, Array]:
     return p, turns[0] / p
 
 
-def _vectors(d: Array, e: Array, stage: Dividing, run: _Runner) -> tuple[Array, Callable[..., None]]:
+def _vectors(d: Array, e: Array, stage: Dividing, run: Runner) -> tuple[Array, Callable[..., None]]:
     """The sorted values, and the op that writes their vectors."""
     conquest = Conquest(np.abs(d), np.abs(e), np.dtype(stage.dtype))
     operations = {own.__name__: own for own in (conquest.leaf, conquest.secular, conquest.arrange)}

@@ -1,0 +1,1 @@
+"""Linear algebra on Dask arrays, from the same tile graphs as on one machine."""

@@ -1,0 +1,64 @@
+"""From a call's Dask arrays, `devices=` and `plan=`, and the cluster in use, to a graph's builder."""
+
+import math
+import sys
+from typing import Any
+
+import dask.array as da
+from dask.system import CPU_COUNT
+from dask.tokenize import tokenize
+
+from twinyoke.devices.torch_device import TorchDevice
+from twinyoke.planning.machine import DType
+from twinyoke.planning.network import Cluster
+from twinyoke.planning.refinement import Plan
+from twinyoke.runtime.cluster.building import Builder
+from twinyoke.runtime.cluster.tiles import Offer
+
+from ..operands import as_array, is_lazy, require_numbers
+from ..running import as_list, as_plan
+
+_ROOM = 1 / 8
+"""Of a thread's memory."""
+
+
+def as_lazy(given: Any, name: str, *dimensions: int) -> da.Array:
+    array: da.Array = given if is_lazy(given) else da.from_array(as_array(given, name))
+    require_numbers(array._meta, name)
+    if array.ndim not in dimensions:
+        raise ValueError(f"{name} has shape {array.shape}, and Dask arrays are taken one matrix at a time")
+    if any(math.isnan(own) for own in array.shape):
+        raise ValueError(f"the chunks of {name} have unknown sizes: call its compute_chunk_sizes() first")
+    as_array(array._meta, name)  # Refuses sparse and masked chunks.
+    return array
+
+
+def plan_of(plan: Plan | str | None) -> Plan:
+    plan = as_plan(plan)
+    if plan.model not in (None, "overlap"):
+        raise ValueError(
+            f"on Dask a task waits only for its inputs, so the model is overlap, not {plan.model}"
+        )
+    return plan
+
+
+def cluster_in_use() -> Cluster:
+    """That of the default client, or else this machine's threads."""
+    try:
+        workers = sys.modules["distributed"].get_client().scheduler_info(n_workers=-1)["workers"].values()
+    except (KeyError, ValueError):
+        workers = []
+    rooms = (own["memory_limit"] / own["nthreads"] for own in workers if own["memory_limit"])
+    return Cluster(sum(own["nthreads"] for own in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf))
+
+
+def builder_for(dtype: DType, devices: Any, plan: Plan, room: float, *identity: object) -> Builder:
+    """`identity` is all else that the result depends on."""
+    named = None
+    if devices is not None or plan.accelerators == 0:
+        named = tuple(
+            own._named() if isinstance(own, TorchDevice) else (str(own), None)
+            for own in as_list(devices or ())[: plan.accelerators]
+        )
+    offer = Offer(named, bool(plan.accelerators or plan.model), plan.lowest_precision)
+    return Builder(tokenize(dtype, tuple(offer), room, *identity), dtype, offer, room)

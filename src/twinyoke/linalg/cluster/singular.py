@@ -1,0 +1,156 @@
+"""The SVD. Stages with products run in strips. Those from the band to the bidiagonal's vectors are one task.
+
+Of a matrix whose shorter side is m, that task holds the band, about 3 m b elements; and with vectors also the
+chase's reflectors and the bidiagonal's vectors, about 6 m^2.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from twinyoke.devices import householder
+from twinyoke.devices.blas import Array
+from twinyoke.devices.host import has_kernels
+from twinyoke.devices.products import parts_of
+from twinyoke.planning.cost import ITEM_BYTES, real_type
+from twinyoke.planning.graph import Region
+from twinyoke.planning.profiles import assumed_machine, host_of
+from twinyoke.planning.refinement import Plan
+from twinyoke.planning.svd.compressing import levels
+from twinyoke.planning.svd.search import Choice, Planner
+from twinyoke.planning.svd.shapes import SIDES, Shape, steps_of
+from twinyoke.planning.tilings import Crew
+from twinyoke.runtime.cluster.building import Builder, Held, Key, Result, spans_of
+
+from ..operands import NAMES, check_size, common_type
+from ..running import Setup
+from ..singular.routes import laid_out
+from ..singular.stages import Runner, exponent_of, from_band
+from .setup import as_lazy, builder_for, cluster_in_use, plan_of
+
+_BAND = 64
+"""Each round of stage 1 waits for the scheduler five times, so a band is wider than on one machine."""
+_STRIP_BYTES = 64 << 20
+
+
+def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str | None) -> Any:
+    a, plan, cluster = as_lazy(given, "a", 2), plan_of(plan), cluster_in_use()
+    dtype, (small, large), is_tall = NAMES[common_type(a._meta).char], sorted(a.shape), len(a) > a.shape[1]
+    if not small:
+        raise ValueError(f"a has shape {a.shape}, which is empty")
+    if not has_kernels():
+        raise ValueError("the SVD of a Dask array needs a processor with AVX2 or NEON")
+    shape = Shape(small, large, dtype, *((small, large if full else small) if compute_uv else (0, 0)))
+    room = min(_STRIP_BYTES, cluster.room)
+    builder = builder_for(dtype, devices, plan, room, "svd", a.name, repr(shape), repr(plan), cluster.threads)
+    builder.take("source", a, transposed=is_tall)
+    rows, columns = map(spans_of, a.chunks[:: -1 if is_tall else 1])
+    chunks = [Region("source", one, other) for one in rows for other in columns]
+    exponents = [builder.read("exponent", _exponent, own) for own in chunks if own.elements]
+    exponent = builder.call("exponent", _largest, *exponents)
+    scaling = {("load", "scale"): builder.call("scale", _scale, exponent)}
+
+    # Blocks of a long matrix shrink it first. A single block would gather a triangle, and is left out.
+    crew, compressing, blocks = Crew(cluster.threads, cluster.threads), [], []
+    for level in (own for own in levels(shape) if own.blocks > 1):
+        builder.add(level.graph(crew).tasks, householder.OPERATIONS, scaling)
+        builder.arrays["source"], scaling = builder.arrays.pop("triangles"), {}
+        blocks.append({name: builder.arrays.pop(name) for name in list(builder.arrays) if "block" in name})
+        compressing.append(level)
+    width = compressing[-1].blocks * small if compressing else large
+    core = Shape(small, width, dtype, shape.left, min(shape.right, width))
+    planner = Planner(core, host_of(assumed_machine()), (), plan)
+    strips = plan.refinement or max(2, cluster.threads, math.ceil(small * width * ITEM_BYTES[dtype] / room))
+    choice = Choice("blocked", plan.band or min(_BAND, max(1, small // 4)), planner.depths()[0], strips)
+    stages = planner.stages(choice)
+    banding = stages.banding
+    builder.add(banding.graph(crew).tasks, householder.OPERATIONS, scaling)
+
+    panels = [banding.panel(side, at) for side in SIDES for at in range(banding.rounds + (side == "right"))]
+    triangles = [builder.read("triangle", _triangle, own) for own in panels]
+    middle = builder.call(
+        "bidiagonal", functools.partial(_middle, core, choice, panels), *triangles, seconds=1.0
+    )
+    small_values = builder.call("values", functools.partial(_taken, "values", slice(None)), middle)
+    scaled = functools.partial(_values, real_type(dtype)), [small_values, exponent]
+    values = Result("values", {(0,): scaled}, ((small,),), real_type(dtype))
+    if not stages.restoring:
+        return builder.finish(values)[0]
+
+    unchasing, unbanding = stages.restoring
+    tasks = unchasing.graph(crew).tasks
+    _scatter(builder, middle, list(dict.fromkeys(one for own in tasks for one in (own.changes, *own.reads))))
+    builder.add((own for own in tasks if own.op != "spread"), householder.OPERATIONS)
+    if rest := [(small + top, small + stop) for top, stop in steps_of(core.right - small, 1024)]:
+        diagonal = {
+            Region("right", own, own): builder.call("identity", functools.partial(np.eye, own[1] - own[0]))
+            for own in rest
+        }
+        builder.arrays["right"].append(Held.of(diagonal))
+    builder.add(unbanding.graph(crew).tasks, householder.OPERATIONS)
+    for level in reversed(compressing):
+        builder.arrays |= {"short": builder.arrays.pop("right"), **blocks.pop()}
+        builder.add(level.undone(shape.right).graph(crew).tasks, householder.OPERATIONS)
+        builder.arrays["right"] = builder.arrays.pop("long")
+
+    builder.mirror("short side", "left", transposed=not is_tall, conjugated=True)
+    builder.mirror("long side", "right", transposed=is_tall, conjugated=False)
+    short = builder.result("short side", (small, small))
+    long = builder.result("long side", (large, shape.right) if is_tall else (shape.right, large))
+    return tuple(builder.finish(*((long, values, short) if is_tall else (short, values, long))))
+
+
+def _scatter(builder: Builder, middle: Key, regions: list[Region]) -> None:
+    for name in dict.fromkeys(own.array for own in regions):
+        keys = {
+            own: builder.call("scatter", functools.partial(_taken, name, slice(*own.rows)), middle)
+            for own in regions
+            if own.array == name
+        }
+        builder.arrays[name] = [Held.of(keys)]
+
+
+def _exponent(chunk: Array) -> int | None:
+    return exponent_of(chunk) if chunk.any() else None
+
+
+def _largest(*exponents: int | None) -> int:
+    return max((own for own in exponents if own is not None), default=0)
+
+
+def _scale(exponent: int) -> float:
+    return math.ldexp(1.0, -exponent)
+
+
+def _triangle(panel: Array) -> Array:
+    return np.array(parts_of(panel)[2])
+
+
+def _middle(shape: Shape, choice: Choice, panels: list[Region], *triangles: Array) -> dict[str, Array]:
+    size, setup = shape.rows, Setup(None, None)
+    if shape.left:
+        check_size((size, size), 6 * size * size * ITEM_BYTES[shape.dtype])
+    route = laid_out(shape, setup.resources, choice, (), only_middle=True)
+    assert route.stages
+    with np.errstate(all="ignore"):
+        values, spread, arrays = from_band(
+            dict(zip(panels, triangles, strict=True)).__getitem__, route.stages, Runner(route, setup)
+        )
+        for side, name in enumerate(SIDES if spread else ()):
+            assert spread
+            spread(arrays.setdefault(name, np.empty((size, size), shape.dtype)), rows=(0, size), side=side)
+    return arrays | {"values": values}
+
+
+def _taken(name: str, rows: slice, arrays: dict[str, Array]) -> Array:
+    return np.array(arrays[name][rows])
+
+
+def _values(dtype: str, values: Array, exponent: int) -> Array:
+    with np.errstate(all="ignore"):
+        result: Array = np.ldexp(values, exponent).astype(dtype)
+    if not math.isfinite(result[0]):
+        raise np.linalg.LinAlgError(f"the largest singular value overflows {dtype}")
+    return result

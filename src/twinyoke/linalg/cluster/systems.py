@@ -1,0 +1,163 @@
+"""Cholesky and the solves that follow it."""
+
+import functools
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from twinyoke.devices import host
+from twinyoke.devices.blas import Array
+from twinyoke.devices.device import NotPositiveDefinite
+from twinyoke.planning.cost import ITEM_BYTES
+from twinyoke.planning.graph import Span, Task
+from twinyoke.planning.machine import DType
+from twinyoke.planning.refinement import Plan
+from twinyoke.planning.tilings import Crew, Factorization, Substitution, cut
+from twinyoke.runtime.cluster.building import spans_of
+
+from ..factoring import not_positive_definite
+from ..operands import (
+    NAMES,
+    all_finite,
+    common_type,
+    require_finite,
+    require_finite_solution,
+    require_finite_triangle,
+)
+from ..substitution import CONJUGATED, PLAIN
+from .setup import as_lazy, builder_for, cluster_in_use, plan_of
+
+_MOST_CHAINED = 4
+"""Updates of a tile in one Dask task. More save copies, and fewer shorten the critical path."""
+
+
+class _System:
+    def __init__(
+        self, a: da.Array, dtype: np.dtype[Any], devices: Any, plan: Plan | str | None, *identity: object
+    ) -> None:
+        self.size, self.dtype, self.plan = len(a), NAMES[dtype.char], plan_of(plan)
+        if a.shape[0] != a.shape[1]:
+            raise ValueError(f"expected a square matrix, but it has shape {a.shape}")
+        if self.plan.has_stages:
+            raise ValueError("a plan's band and depth are for the SVD alone")
+        cluster = cluster_in_use()
+        side, own = (
+            cluster.tile_side(self.size, self.dtype),
+            [o for o in spans_of(a.chunks[0]) if o[0] < o[1]],
+        )
+        self.tiles: list[Span] = cluster.tiles(self.size, self.dtype) if self.size else []
+        if self.plan.refinement:
+            self.tiles = cut((0, self.size), self.plan.refinement)
+        elif max(a.chunks[0]) <= 1.5 * side and len(own) <= 2 * len(self.tiles):
+            self.tiles = own  # Then each tile comes from one chunk.
+        chained = max(1, min(_MOST_CHAINED, len(self.tiles) ** 2 // (8 * cluster.threads)))
+        room = 2 * chained * (self.size / max(1, len(self.tiles))) ** 2 * ITEM_BYTES[self.dtype]
+        self.builder = builder_for(self.dtype, devices, self.plan, room, a.name, self.tiles, *identity)
+
+    def factor(self, a: da.Array, lower: bool) -> None:
+        """The array "factor" becomes L, with a = L L^H."""
+        self.builder.take("source", a, transposed=not lower, conjugated=not lower)
+        graph = Factorization(self.size, self.dtype).graph_over(self.tiles, "overlap", Crew(1, 1))
+        factor = functools.partial(_factor, lowest=self.plan.lowest_precision)
+        self.builder.add(graph.tasks, {"copy": _copy, "factor": factor})
+
+    def substitute(self, sides: int, triangle: str, lower: bool, how: int, unit: bool = False) -> None:
+        """With the conjugates of the right-hand sides in the rows of "x", solve with op(triangle)."""
+        self.builder.mirror("t", triangle, transposed=how != PLAIN, conjugated=how == CONJUGATED)
+        problem = Substitution(self.size, self.dtype, sides, lower == (how == PLAIN))
+        strips = max(1, sides // (self.tiles[0][1] * 4))
+        graph = problem.graph_over(self.tiles, "overlap", Crew(strips, 1))
+        self.builder.add(map(_with_offset, graph.tasks), {"solve": functools.partial(_solve, unit=unit)})
+
+    def take_sides(self, b: da.Array) -> int:
+        if len(b) != self.size:
+            raise ValueError(f"the shapes of a {(self.size, self.size)} and b {b.shape} are incompatible")
+        columns = b[:, None] if b.ndim == 1 else b
+        checked = columns.map_blocks(_finite_sides, meta=columns._meta)
+        self.builder.take("x", checked, transposed=True, conjugated=True)
+        return int(columns.shape[1])
+
+    def solution(self, b: da.Array, sides: int) -> da.Array:
+        self.builder.mirror("solution", "x", transposed=True, conjugated=True)
+        (x,) = self.builder.finish(self.builder.result("solution", (self.size, sides), _finite_solution))
+        return x[:, 0] if b.ndim == 1 else x
+
+
+def cholesky(given: Any, lower: bool, devices: Any, plan: Plan | str | None) -> da.Array:
+    a = as_lazy(given, "a", 2)
+    system = _System(a, common_type(a._meta), devices, plan, "cholesky", lower)
+    if not a.size:
+        return a.astype(system.dtype)
+    system.factor(a, lower)
+    system.builder.mirror("cholesky", "factor", transposed=not lower, conjugated=not lower)
+    return system.builder.finish(system.builder.result("cholesky", (system.size, system.size)))[0]
+
+
+def solve(
+    given: Any, sides: Any, lower: bool, devices: Any, plan: Plan | str | None, is_factor: bool
+) -> da.Array:
+    """`given` is the positive definite matrix, or its factor."""
+    a, b = as_lazy(given, "c" if is_factor else "a", 2), as_lazy(sides, "b", 1, 2)
+    are_whole = not is_factor and a.dtype.kind in "biu" and b.dtype.kind in "biu"
+    dtype = np.dtype(np.float64) if are_whole else common_type(a._meta, b._meta)
+    system = _System(a, dtype, devices, plan, "solve", b.name, lower, is_factor)
+    count = system.take_sides(b)
+    if not b.size:
+        return b.astype(dtype)
+    if is_factor:
+        system.builder.take("factor", a, transposed=not lower, conjugated=not lower)
+    else:
+        system.factor(a, lower)
+    for how in (PLAIN, CONJUGATED):
+        system.substitute(count, "factor", True, how)
+    return system.solution(b, count)
+
+
+def solve_triangular(
+    given: Any, sides: Any, how: int, lower: bool, unit: bool, devices: Any, plan: Plan | str | None
+) -> da.Array:
+    a, b = as_lazy(given, "a", 2), as_lazy(sides, "b", 1, 2)
+    system = _System(a, common_type(a._meta, b._meta), devices, plan, "triangular", b.name, how, lower, unit)
+    count = system.take_sides(b)
+    if not b.size:
+        return b.astype(system.dtype)
+    system.builder.take("triangle", a, transposed=False)
+    system.substitute(count, "triangle", lower, how, unit)
+    return system.solution(b, count)
+
+
+def _copy(into: Array, source: Array, *, diagonal: int | None) -> None:
+    host.copy(into, source, diagonal=diagonal)
+    require_finite(into, "a")
+
+
+def _factor(a: Array, *, offset: int, lowest: DType | None) -> None:
+    try:
+        host.factor(a, offset=offset)
+    except NotPositiveDefinite as failure:
+        raise not_positive_definite(failure.minor, lowest) from None
+    if not all_finite(diagonal := a.diagonal()):
+        raise not_positive_definite(offset + int(np.isfinite(diagonal).argmin()) + 1, lowest)
+
+
+def _with_offset(task: Task) -> Task:
+    options = (*task.options, ("offset", task.changes.columns[0]))
+    return task._replace(options=options) if task.op == "solve" else task
+
+
+def _solve(x: Array, t: Array, *, lower: bool, unit: bool, offset: int) -> None:
+    require_finite_triangle(t, lower, "the matrix", unit=unit)
+    if not unit and len(zeros := np.flatnonzero(t.diagonal() == 0)):
+        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {offset + zeros[0]}")
+    host.solve(x, t, lower=lower, unit=unit)
+
+
+def _finite_sides(b: Array) -> Array:
+    require_finite(b, "b")
+    return b
+
+
+def _finite_solution(x: Array) -> Array:
+    require_finite_solution(x)
+    return x

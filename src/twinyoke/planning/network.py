@@ -1,0 +1,146 @@
+"""A cluster: copies of a machine's host, each behind one more link. All that it gives is predicted."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .cost import ITEM_BYTES, transfer_seconds
+from .graph import Graph, Span
+from .head_split import Heads, schedule_of
+from .lowering import lower
+from .machine import Accelerator, DType, Link, Machine, Processor
+from .placement import Places
+from .profiles import as_used, host_of, load_machine
+from .program import Program, Step, in_turn
+from .refinement import MAX_REFINEMENT, check_dtype
+from .report import Report, check_count
+from .simulator import Schedule, simulate
+from .tilings import Crew, Factorization, cut
+
+MAX_NODES = 64
+ASSUMED_NETWORK = Link(bandwidth=1.25e9, latency=1e-4)
+_SCHEDULING = 2e-4
+"""The seconds that a cluster's scheduler is assumed to spend on a task or a transfer."""
+_SMALLEST, _LARGEST = 256, 2048
+"""Sides of tiles: one that repays its scheduling, and one beyond which products get no faster."""
+_MOST_TILES = 256
+"""Along a side. More would take minutes to schedule."""
+
+
+class Cluster(NamedTuple):
+    threads: int
+    room: float = math.inf
+    """The bytes that one task may read: a small share of a thread's memory, since the rest holds results."""
+
+    def tile_side(self, size: int, dtype: DType) -> int:
+        """Such that each thread has several tiles to update in most rounds, and a task has room for eight."""
+        side = min(
+            _LARGEST, size / (6 * math.sqrt(self.threads)), math.sqrt(self.room / 8 / ITEM_BYTES[dtype])
+        )
+        return max(1, min(size, round(max(side, _SMALLEST, size / _MOST_TILES))))
+
+    def tiles(self, size: int, dtype: DType) -> list[Span]:
+        return cut((0, size), -(-size // self.tile_side(size, dtype)))
+
+
+@dataclass(frozen=True)
+class Scale:
+    nodes: int
+    seconds: float
+    speedup: float
+    bytes_moved: int
+    bound: str
+
+
+def scale_cholesky(
+    n: int,
+    nodes: int,
+    *,
+    dtype: DType = "float64",
+    machine: Machine | str | os.PathLike[str] | None = None,
+    network: Link | None = None,
+    refinement: int | None = None,
+) -> Report[Scale]:
+    """Tiles are dealt to a grid of nodes in turn. Each arrives over the network, and leaves by it."""
+    check_count("n", n, 1, 10**8)
+    check_dtype(dtype)
+    machine = load_machine(machine)
+    link, notes = _network(machine, network, nodes)
+    host, problem = as_used(host_of(machine)), Factorization(int(n), dtype)
+    fields = host.model_dump(exclude={"startup", "dispatch"})
+    node = Accelerator.model_validate(fields | {"memory_bytes": 1e30, "link": link})  # It spills, if it must.
+    switch, schedules = host.model_copy(update={"startup": 0.0, "dispatch": _SCHEDULING}), {}
+    for count in _counts(nodes):
+        if (needed := n * (n + 1) // 2 * ITEM_BYTES[dtype]) > count * host.memory_bytes:
+            notes.append(f"on {count} of the nodes, the factor's {needed / 1e9:,.0f} GB would spill to disk")
+        parts = refinement or min(MAX_REFINEMENT, len(Cluster(count * host.units).tiles(n, dtype)))
+        tiles = {own: number for number, own in enumerate(cut((0, n), parts))}
+        tasks = [own for own in problem.graph("overlap", parts, Crew(1, 1)).tasks if own.op != "copy"]
+        rows = next(own for own in range(math.isqrt(count), 0, -1) if not count % own)
+        owners = [
+            tiles[own.changes.rows] % rows + rows * (tiles[own.changes.columns] % (count // rows))
+            for own in tasks
+        ]
+        every = [node.model_copy(update={"name": f"node {at + 1}"}) for at in range(count)]
+        schedules[count] = simulate(lower(Graph([tasks], True), owners, Places(switch, every)))
+    if machine.accelerators:
+        notes.append("each node is the machine's host alone: its accelerators are not counted")
+    return _report(str(problem), machine, schedules, notes)
+
+
+def scale_attention(
+    shape: Heads,
+    processor: Processor,
+    machine: Machine,
+    nodes: int,
+    *,
+    windows: int,
+    linears: int,
+    fulls: int,
+    window: int,
+    network: Link | None = None,
+    lowest: DType | None = None,
+) -> Report[Scale]:
+    """Each node takes an equal stretch of the tokens, and has so many heads of each kind."""
+    link, notes = _network(machine, network, nodes)
+    pair, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
+    for count in (own for own in _counts(nodes) if own <= shape.tokens):
+        stretch = -(-shape.tokens // count)
+        # The last node is the busiest. Its share of a window head is an even one, and of a full head a row.
+        works = [shape.window(windows / count, window), shape.linear(linears / count)]
+        share = (2 * count - 1) / count**2 if shape.causal else 1 / count
+        works.append(shape.window(fulls * share, 2 * shape.tokens))
+        sent = [
+            (windows * min(window - 1, shape.tokens - stretch) * pair, -(-window // stretch)),
+            (linears * (count - 1) * shape.dim * (shape.dim + 2) * 4, count - 1),
+            (fulls * (count - 1) * stretch * pair, count - 1),
+        ]
+        sent = [(size, messages) for size, messages in sent if size]
+        steps = [Step("upload", (), "network", transfer_seconds(link, *own)) for own in sent]
+        waiting = Program([*steps, Step("join", tuple(range(len(steps))))], {"network": 1})
+        program = in_turn([waiting, schedule_of(processor, works, lowest).program])
+        moved = count * sum(size for size, _ in sent)
+        schedules[count] = simulate(Program(program.steps, program.lanes, bytes_moved=moved))
+    heads = f"{windows} window, {linears} linear and {fulls} full heads of {shape.dim}"
+    return _report(f"attention, {heads}, {shape.tokens} tokens, {shape.dtype}", machine, schedules, notes)
+
+
+def _counts(nodes: int) -> list[int]:
+    return sorted({nodes, *(2**power for power in range(int(nodes).bit_length()))})
+
+
+def _network(machine: Machine, given: Link | None, nodes: int) -> tuple[Link, list[str]]:
+    check_count("nodes", nodes, 1, MAX_NODES)
+    link = given or machine.network or ASSUMED_NETWORK
+    how = "is assumed to have" if link is ASSUMED_NETWORK else "has"
+    return link, [f"each node's link {how} {link.bandwidth / 1e9:g} GB/s and {link.latency * 1e6:g} us"]
+
+
+def _report(work: str, machine: Machine, schedules: dict[int, Schedule], notes: list[str]) -> Report[Scale]:
+    scales = [
+        Scale(count, own.seconds, schedules[1].seconds / own.seconds, own.program.bytes_moved, own.bound())
+        for count, own in schedules.items()
+    ]
+    best = min(scales, key=lambda own: own.seconds)
+    return Report(work, machine, scales, best, notes, schedules[best.nodes])

@@ -1,0 +1,161 @@
+"""On a worker: make a tile from its parts, and run a chain of tasks on it.
+
+No input is ever changed, so that Dask may run any task again after it has lost a worker.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinyoke.devices import host
+from twinyoke.devices.blas import Array
+from twinyoke.devices.torch_device import Attached, TorchDevice, present
+from twinyoke.planning.cost import PRODUCTS, CannotRun
+from twinyoke.planning.graph import Graph, Region, Task
+from twinyoke.planning.lowering import lower
+from twinyoke.planning.machine import DType
+from twinyoke.planning.placement import Places
+from twinyoke.planning.profiles import host_of, local_machine
+from twinyoke.planning.program import HOST, Program
+from twinyoke.planning.simulator import simulate
+
+from ..executor import execute
+from ..recording import log
+
+TOPIC = "twinyoke"
+"""Of the events in which workers say what ran where."""
+_DRIVERS = "/dev/nvidiactl", "/dev/kfd"
+
+
+class Part(NamedTuple):
+    """A rectangle of one of a Dask task's arguments, and where it goes in a tile."""
+
+    argument: int
+    transposed: bool
+    conjugated: bool
+    taken: tuple[slice, slice]
+    into: tuple[slice, slice]
+
+
+class Tile(NamedTuple):
+    """Zeros, but for its parts. A later part covers an earlier one."""
+
+    shape: tuple[int, int]
+    parts: tuple[Part, ...]
+
+    def made(self, arguments: Sequence[Any], dtype: DType, *, fresh: bool) -> Array:
+        """Unless `fresh`, it may be a view of an argument."""
+        views = []
+        for part in self.parts:
+            view = np.asarray(arguments[part.argument])
+            view = (view.T if part.transposed else view)[part.taken]
+            if view.shape != tuple(own.stop - own.start for own in part.into):
+                raise ValueError("a chunk of the Dask array does not have the shape that the array gives it")
+            views.append(view.conj() if part.conjugated else view)
+        if len(views) == 1 and views[0].shape == self.shape:
+            if fresh:
+                return np.array(views[0], dtype, order="C")
+            return np.require(views[0], dtype, ["A", "C"] if dtype.startswith("complex") else ["A"])
+        tile = np.zeros(self.shape, dtype)
+        for part, view in zip(self.parts, views, strict=True):
+            tile[part.into] = view
+        return tile
+
+
+class Offer(NamedTuple):
+    """The devices that a worker may use."""
+
+    devices: tuple[tuple[str, int | None], ...] | None = None
+    """Each with its memory. None is whatever GPUs it has."""
+    forced: bool = False
+    """Whether products go there even if that is predicted to be slower."""
+    lowest: DType | None = None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Tasks that change one tile in turn. Their regions' arrays are numbers of `tiles`, and theirs is 0."""
+
+    tasks: tuple[Task, ...]
+    tiles: tuple[Tile, ...]
+    dtype: DType
+    operations: Mapping[str, Callable[..., None]]
+    offer: Offer
+    settings: tuple[tuple[str, str, int], ...]
+    """An op, its option, and the argument that gives it."""
+
+    def __call__(self, *arguments: Any) -> Array:
+        arrays = {str(at): own.made(arguments, self.dtype, fresh=not at) for at, own in enumerate(self.tiles)}
+        settings = {op: {option: arguments[at]} for op, option, at in self.settings}
+        if placed := _placed(self.tasks, self.offer):
+            execute(placed[0], arrays, [placed[1]], settings, operations=self.operations)
+            return arrays["0"]
+        for task in self.tasks:
+            operation = self.operations.get(task.op) or getattr(host, task.op)
+            tiles = (arrays[own.array] for own in (task.changes, *task.reads))
+            operation(*tiles, **dict(task.options), **settings.get(task.op, {}))
+        return arrays["0"]
+
+
+def numbered(number: int, region: Region) -> Region:
+    return Region(
+        str(number), (0, region.rows[1] - region.rows[0]), (0, region.columns[1] - region.columns[0])
+    )
+
+
+def _placed(tasks: tuple[Task, ...], offer: Offer) -> tuple[Program, Attached] | None:
+    """With the products on a device, if this worker has one that pays."""
+    if not (any(own.work.op in PRODUCTS for own in tasks) and (devices := _devices(offer.devices))):
+        return None
+    device, graph = devices[_turn() % len(devices)], Graph([list(tasks)], True)
+    places = Places(host_of(local_machine()).with_units(1), [device.profile], offer.lowest)
+    name = device.profile.name
+    try:
+        program = lower(graph, [0 if own.work.op in PRODUCTS else HOST for own in tasks], places)
+    except CannotRun as reason:
+        tell(f"products stay on the host: {reason}")
+        return None
+    on_host = lower(graph, [HOST] * len(tasks), places)
+    if not offer.forced and simulate(on_host).seconds <= simulate(program).seconds:
+        tell(f"some products stay on the host, which is predicted to be faster than {name}")
+        return None
+    lowered = {own.precision for own in program.steps if own.precision}
+    tell(f"products run on {name}" + "".join(f", in {own} as allowed" for own in lowered))
+    return program, device
+
+
+_turn = itertools.count().__next__
+
+
+@functools.cache
+def _devices(named: tuple[tuple[str, int | None], ...] | None) -> list[Attached]:
+    if named is None:  # torch takes seconds and much memory to import, so look for a driver first.
+        has_driver = (
+            any(Path(own).exists() for own in _DRIVERS) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+        )
+        named = tuple((name, None) for name in present()) if has_driver else ()
+    devices = []
+    for name, memory in named:
+        try:
+            devices.append(Attached(TorchDevice(name, memory_bytes=memory)))
+        except ValueError as reason:
+            tell(f"no work goes to {name}: {reason}")
+    return devices
+
+
+@functools.lru_cache(maxsize=256)
+def tell(message: str) -> None:
+    """Once: to the worker's log, and to the cluster's events."""
+    log.warning("twinyoke: %s", message)
+    if distributed := sys.modules.get("distributed"):
+        with contextlib.suppress(ValueError):  # This is no worker.
+            worker = distributed.get_worker()
+            worker.log_event(TOPIC, f"worker {worker.name}: {message}")
