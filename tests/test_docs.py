@@ -25,6 +25,7 @@ def blocks(page, language):
         "docs/fused.md",
         "docs/training.md",
         "docs/analysis.md",
+        "docs/cluster.md",
     ],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):

@@ -40,6 +40,10 @@ Accelerators = Annotated[int | None, typer.Option(help="How many to use; the mac
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")
 ]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, whose workers read .npy or .zarr."),
+]
 Trace = Annotated[Path | None, typer.Option(help="Write a timeline as Chrome trace JSON, for Perfetto.")]
 
 

@@ -12,6 +12,7 @@ from .display import open_console
 from .inputs import Accelerators, AsJson, LowestPrecision, Model, Refinement, Trace, lowered
 from .plan_svd import svd
 from .predictions import MachineName, Plot, check_files, marked_time, print_plan, save_files
+from .scaling import Network, Nodes, link_of, show_scaling
 from .timelines import timeline_lines
 
 app = typer.Typer(help="Predict what work costs on a machine, and explain the choice.", no_args_is_help=True)
@@ -30,18 +31,28 @@ def attention(
     ] = None,
     machine: MachineName = "local",
     lowest_precision: LowestPrecision = None,
+    nodes: Nodes = None,
+    network: Network = None,
+    full_heads: Annotated[int, typer.Option(help="With --nodes: further heads, which see every key.")] = 0,
     plot: Plot = None,
     trace: Trace = None,
     as_json: AsJson = False,
 ) -> None:
     """Balance window heads on the vector engine against linear heads on the matrix engine."""
     from twinyoke.planning import plan_attention
+    from twinyoke.planning.network import scale_attention
 
     check_files(plot, trace, machine)
-    report = plan_attention(
-        heads=heads, dim=dim, tokens=tokens, window=window, causal=causal, batch=batch,
-        dtype=lowered(dtype), machine=machine, lowest_precision=lowered(lowest_precision),
-    )  # fmt: skip
+    work: dict[str, Any] = {
+        "heads": heads, "dim": dim, "tokens": tokens, "window": window, "causal": causal, "batch": batch,
+        "dtype": lowered(dtype), "machine": machine, "lowest_precision": lowered(lowest_precision),
+    }  # fmt: skip
+    link = link_of(nodes, network)
+    if nodes is not None:
+        return show_scaling(scale_attention(nodes, link, full_heads, **work), plot, trace, as_json)
+    if full_heads:
+        raise ValueError("--full-heads needs --nodes")
+    report = plan_attention(**work)
     chosen, splits = report.chosen, report.candidates
     rows = [
         [
@@ -74,12 +85,15 @@ def cholesky(
     refinement: Refinement = None,
     accelerators: Accelerators = None,
     lowest_precision: LowestPrecision = None,
+    nodes: Nodes = None,
+    network: Network = None,
     plot: Plot = None,
     trace: Trace = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare computation models, refinement levels and numbers of accelerators."""
     from twinyoke.planning import Plan, plan_cholesky
+    from twinyoke.planning.network import scale_cholesky
     from twinyoke.planning.refinement import Choice
 
     if (size is None) == (n is None):
@@ -91,6 +105,12 @@ def cholesky(
         accelerators=accelerators,
         lowest_precision=lowered(lowest_precision),
     )
+    link = link_of(nodes, network)
+    if nodes is not None:
+        if plan != Plan(model=plan.model and "overlap", refinement=refinement):
+            raise ValueError("with --nodes, the model is overlap and only the hosts compute")
+        scaling = scale_cholesky(size or n or 0, nodes, link, lowered(dtype), machine, refinement)
+        return show_scaling(scaling, plot, trace, as_json)
     report = plan_cholesky(size or n or 0, dtype=lowered(dtype), machine=machine, plan=plan)
     series: dict[str, dict[int, Any]] = {}
     for own in report.candidates:

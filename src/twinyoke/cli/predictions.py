@@ -77,7 +77,7 @@ def print_plan(
         print(json.dumps(content | (more or {})))
         return
     console, candidates = open_console(), table(columns, rows)
-    console.width = max(console.width, 16 * len(columns))
+    console.width = max(console.width, 16 * len(columns), 120)
     console.print(f"Predicted for {machine.name}: {report.work}\nProfile: {machine.source}")
     console.print(candidates, soft_wrap=False)
     console.print(f"Chosen (*): {summary}; {duration(chosen.seconds)}, predicted.\nBound by {chosen.bound}.")

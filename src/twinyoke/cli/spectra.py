@@ -6,19 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from twinyoke.devices.blas import Array
-from twinyoke.files import open_atomically
 
 from . import inputs
-from .matrix_files import check_suffix, read_matrix, write_matrix
+from .matrix_files import check_suffix, reader, write_archive, write_matrix
 
 SHOWN = 10
 
 
-def read_finite(path: Path, header: bool | None, index: bool) -> Array:
-    """A vector is one column."""
-    a = read_matrix(path, header=header, index=index)
+def read_finite(path: Path, header: bool | None, index: bool, lazily: bool = False) -> Array:
+    """A vector is one column. A lazy matrix is checked as it is used."""
+    a: Array = reader(lazily)(path, header=header, index=index)
     a = a[:, None] if a.ndim == 1 else a
-    if not (finite := np.isfinite(a)).all():
+    if not lazily and not (finite := np.isfinite(a)).all():
         row, column = np.unravel_index(finite.argmin(), a.shape)
         raise ValueError(
             f"{path} must not contain infs or NaNs, and "
@@ -42,8 +41,7 @@ def output_paths(
 def write_results(paths: dict[str, Path], results: dict[str, Array]) -> None:
     for path in dict.fromkeys(paths.values()):
         if path.suffix.lower() == ".npz":
-            with open_atomically(path) as file:
-                np.savez(file, allow_pickle=False, **results)
+            write_archive(path, results)
         else:
             write_matrix(path, next(results[name] for name in paths if paths[name] == path))
 

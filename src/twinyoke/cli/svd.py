@@ -30,6 +30,7 @@ def svd(
     depth: inputs.Depth = None,
     refinement: inputs.Strips = None,
     lowest_precision: inputs.LowestPrecision = None,
+    scheduler: inputs.Scheduler = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the values to a .png, .svg or .pdf file.")] = None,
     trace: inputs.Trace = None,
     as_json: inputs.AsJson = False,
@@ -39,7 +40,7 @@ def svd(
 
     from twinyoke import linalg
 
-    from . import spectra, watching
+    from . import cluster, spectra, watching
 
     if full and vectors is False:
         raise ValueError("--full asks for vectors, and --values-only for none")
@@ -48,23 +49,28 @@ def svd(
     inputs.check_plot(plot)
     paths = spectra.output_paths(out, names, [plot, trace], file)
     options = watching.options(
-        device, device_memory, model, refinement, lowest_precision, band=band, depth=depth
+        device, device_memory, model, refinement, lowest_precision, bool(scheduler), band=band, depth=depth
     )
-    a = spectra.read_finite(file, header, index)
-    result, report = watching.watch(lambda: linalg.svd(a, full, vectors, **options), trace)
-    results = dict(zip(("u", "s", "vh"), result, strict=True)) if vectors else {"s": result}
-    s, lines = results["s"], []
-    rank = int(np.count_nonzero(s > s.max(initial=0) * (max(a.shape) * np.finfo(a.dtype).eps)))
-    report |= {"shape": a.shape, "dtype": str(a.dtype), "rank": rank, "values": s.tolist()}
-    if vectors and rank:
-        # Random vectors give the Frobenius norms to a few percent. Their scale keeps both ends in range.
-        root = np.sqrt(s[0])
-        probes = np.random.default_rng(0).standard_normal((a.shape[1], 32)).astype(s.dtype) / root
-        image = a @ probes / root
-        ours = results["u"][:, : len(s)] @ ((s / root)[:, None] * (results["vh"][: len(s)] @ probes))
-        report["residual"] = float(np.linalg.norm(image - ours) / np.linalg.norm(image))
-        lines.append(f"Relative residual |A - U S Vh| / |A|, on 32 random vectors: {report['residual']:.2g}")
-    spectra.write_results(paths, results)
+    with cluster.connected(scheduler, trace):
+        a = spectra.read_finite(file, header, index, bool(scheduler))
+        remote = scheduler and f"svd, {a.shape[0]} x {a.shape[1]}, {a.dtype}"
+        result, report = watching.watch(lambda: linalg.svd(a, full, vectors, **options), trace, remote)
+        results = dict(zip(("u", "s", "vh"), result, strict=True)) if vectors else {"s": result}
+        s, lines = np.asarray(results["s"]), []
+        rank = int(np.count_nonzero(s > s.max(initial=0) * (max(a.shape) * np.finfo(a.dtype).eps)))
+        report |= {"shape": a.shape, "dtype": str(a.dtype), "rank": rank, "values": s.tolist()}
+        if vectors and rank:
+            # Random vectors give the Frobenius norms to a few percent. Their scale keeps both ends in range.
+            root = np.sqrt(s[0])
+            probes = np.random.default_rng(0).standard_normal((a.shape[1], 32)).astype(s.dtype) / root
+            image = np.asarray(a @ probes) / root
+            right = (s / root)[:, None] * np.asarray(results["vh"][: len(s)] @ probes)
+            ours = np.asarray(results["u"][:, : len(s)] @ right)
+            report["residual"] = float(np.linalg.norm(image - ours) / np.linalg.norm(image))
+            lines.append(
+                f"Relative residual |A - U S Vh| / |A|, on 32 random vectors: {report['residual']:.2g}"
+            )
+        spectra.write_results(paths, results)
     if plot:
         from .plots import plot_spectrum
 

@@ -11,6 +11,7 @@ from twinyoke.devices import TorchDevice
 from twinyoke.linalg import Plan
 from twinyoke.runtime import record
 
+from .cluster import computed
 from .display import duration, open_console, progress_bars
 from .inputs import lowered
 
@@ -23,6 +24,7 @@ def options(
     model: str | None,
     refinement: int | None,
     lowest: str | None,
+    remote: bool = False,
     **stages: int | None,
 ) -> dict[str, Any]:
     if memory is not None and not (devices and 1e-9 <= memory < 1e9):
@@ -30,11 +32,18 @@ def options(
     limit = None if memory is None else int(memory * 1e9)
     return {
         "plan": Plan(model=lowered(model), refinement=refinement, lowest_precision=lowered(lowest), **stages),
-        "devices": [TorchDevice(name, memory_bytes=limit) for name in devices or ()],
+        "devices": [TorchDevice(name, memory_bytes=limit) for name in devices or ()]
+        if not remote
+        else devices and [(name, limit) for name in devices],
     }
 
 
-def watch(function: Callable[[], Result], trace: Path | None) -> tuple[Result, dict[str, Any]]:
+def watch(
+    function: Callable[[], Result], trace: Path | None, remote: str | None = None
+) -> tuple[Result, dict[str, Any]]:
+    """`remote` names the work, if it is for a cluster."""
+    if remote:
+        return computed(function, remote)
     seen: list[str] = []
     with progress_bars() as update:
 
@@ -69,11 +78,10 @@ def print_runs(report: dict[str, Any]) -> Console:
     for run in report["runs"]:
         alike.setdefault((run["work"], run["plan"]), []).append(run)
     for (work, plan), runs in alike.items():
-        measured, predicted = (
-            duration(sum(run[key] for run in runs)) for key in ("seconds", "predicted_seconds")
-        )
+        keys = {"seconds": "measured", "predicted_seconds": "predicted"}
+        figures = (f"{duration(sum(run[key] for run in runs))} {keys[key]}" for key in keys if key in runs[0])
         times = f", {len(runs)} times" if len(runs) > 1 else ""
-        console.print(f"{work}{times}\n  {plan}: {measured} measured, {predicted} predicted")
+        console.print(f"{work}{times}\n  {plan}: {', '.join(figures)}")
     for message in report["notes"]:
         console.print(f"Note: {message}.")
     return console

@@ -135,9 +135,7 @@ def plan_attention(
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     check_lowest(lowest_precision)
     machine = load_machine(machine)
-    shapes = [Heads(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)]
-    processor, shape, notes = _where(machine, shapes, lowest_precision)
-    processor = as_used(processor) if isinstance(processor, Host) else processor
+    processor, shape, notes = place_heads(machine, dim, tokens, causal, dtype, lowest_precision)
     if (needed := shape.linear(heads * batch).bytes) > processor.memory_bytes:
         notes.append(f"inputs and output take {needed / 1e9:,.1f} GB, more than {processor.name} holds")
     try:
@@ -173,9 +171,11 @@ def plan_attention(
     return Report(work, machine, [split for split, _ in results], chosen, notes, schedule)
 
 
-def _where(machine: Machine, shapes: list[Heads], lowest: DType | None) -> tuple[Processor, Heads, list[str]]:
+def place_heads(
+    machine: Machine, dim: int, tokens: int, causal: bool, dtype: DType | None, lowest: DType | None
+) -> tuple[Processor, Heads, list[str]]:
     """The first processor, accelerators first, that can run both kinds of head."""
-    notes = []
+    shapes, notes = [Heads(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)], []
     for processor in machine.processors:
         reasons = []
         for shape in shapes:
@@ -187,6 +187,6 @@ def _where(machine: Machine, shapes: list[Heads], lowest: DType | None) -> tuple
                 reasons.append(str(reason))
                 continue
             notes += [f"{processor.name} computes in {own}, as allowed" for own in used - {shape.dtype}]
-            return processor, shape, notes
+            return as_used(processor) if isinstance(processor, Host) else processor, shape, notes
         notes.append(reasons[0])
     raise CannotRun(f"{machine.name} cannot run this attention: {'; '.join(notes)}")

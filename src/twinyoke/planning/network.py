@@ -1,15 +1,14 @@
 """A cluster: copies of a machine's host, each behind one more link. All that it gives is predicted."""
 
 import math
-import os
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .cost import ITEM_BYTES, transfer_seconds
 from .graph import Graph, Span
-from .head_split import Heads, schedule_of
+from .head_split import place_heads, plan_attention, schedule_of
 from .lowering import lower
-from .machine import Accelerator, DType, Link, Machine, Processor
+from .machine import Accelerator, DType, Link, Machine
 from .placement import Places
 from .profiles import as_used, host_of, load_machine
 from .program import Program, Step, in_turn
@@ -24,7 +23,7 @@ _SCHEDULING = 2e-4
 """The seconds that a cluster's scheduler is assumed to spend on a task or a transfer."""
 _SMALLEST, _LARGEST = 256, 2048
 """Sides of tiles: one that repays its scheduling, and one beyond which products get no faster."""
-_MOST_TILES = 256
+_MOST_TILES = 128
 """Along a side. More would take minutes to schedule."""
 
 
@@ -35,10 +34,9 @@ class Cluster(NamedTuple):
 
     def tile_side(self, size: int, dtype: DType) -> int:
         """Such that each thread has several tiles to update in most rounds, and a task has room for eight."""
-        side = min(
-            _LARGEST, size / (6 * math.sqrt(self.threads)), math.sqrt(self.room / 8 / ITEM_BYTES[dtype])
-        )
-        return max(1, min(size, round(max(side, _SMALLEST, size / _MOST_TILES))))
+        wanted = size / min(MAX_REFINEMENT, 6 * math.sqrt(self.threads))
+        side = min(wanted, _LARGEST, math.sqrt(self.room / 8 / ITEM_BYTES[dtype]))
+        return max(1, min(size, math.ceil(max(side, _SMALLEST, size / _MOST_TILES))))
 
     def tiles(self, size: int, dtype: DType) -> list[Span]:
         return cut((0, size), -(-size // self.tile_side(size, dtype)))
@@ -56,11 +54,10 @@ class Scale:
 def scale_cholesky(
     n: int,
     nodes: int,
-    *,
-    dtype: DType = "float64",
-    machine: Machine | str | os.PathLike[str] | None = None,
-    network: Link | None = None,
-    refinement: int | None = None,
+    network: Link | None,
+    dtype: DType,
+    machine: Machine | str | None,
+    refinement: int | None,
 ) -> Report[Scale]:
     """Tiles are dealt to a grid of nodes in turn. Each arrives over the network, and leaves by it."""
     check_count("n", n, 1, 10**8)
@@ -89,21 +86,18 @@ def scale_cholesky(
     return _report(str(problem), machine, schedules, notes)
 
 
-def scale_attention(
-    shape: Heads,
-    processor: Processor,
-    machine: Machine,
-    nodes: int,
-    *,
-    windows: int,
-    linears: int,
-    fulls: int,
-    window: int,
-    network: Link | None = None,
-    lowest: DType | None = None,
-) -> Report[Scale]:
-    """Each node takes an equal stretch of the tokens, and has so many heads of each kind."""
+def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: Any) -> Report[Scale]:
+    """With the heads of `plan_attention(**work)`, and full ones. Each node has an equal stretch of tokens."""
+    check_count("full heads", full_heads, 0, 1024)
+    split = plan_attention(**work)
+    machine, window, lowest = split.machine, work["window"], work["lowest_precision"]
     link, notes = _network(machine, network, nodes)
+    processor, shape, _ = place_heads(
+        machine, work["dim"], work["tokens"], work["causal"], work["dtype"], lowest
+    )
+    windows, linears, fulls = (
+        work["batch"] * own for own in (split.chosen.window_heads, split.chosen.linear_heads, full_heads)
+    )
     pair, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
     for count in (own for own in _counts(nodes) if own <= shape.tokens):
         stretch = -(-shape.tokens // count)

@@ -52,13 +52,17 @@ def cluster_in_use() -> Cluster:
     return Cluster(sum(own["nthreads"] for own in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf))
 
 
+def _named(device: Any) -> tuple[str, int | None]:
+    """A name and a limit on its memory. This process need not have the device."""
+    if isinstance(device, TorchDevice):
+        return device._named()
+    return (str(device[0]), device[1]) if isinstance(device, tuple) else (str(device), None)
+
+
 def builder_for(dtype: DType, devices: Any, plan: Plan, room: float, *identity: object) -> Builder:
     """`identity` is all else that the result depends on."""
     named = None
     if devices is not None or plan.accelerators == 0:
-        named = tuple(
-            own._named() if isinstance(own, TorchDevice) else (str(own), None)
-            for own in as_list(devices or ())[: plan.accelerators]
-        )
+        named = tuple(map(_named, as_list(devices or ())[: plan.accelerators]))
     offer = Offer(named, bool(plan.accelerators or plan.model), plan.lowest_precision)
     return Builder(tokenize(dtype, tuple(offer), room, *identity), dtype, offer, room)

@@ -14,7 +14,7 @@ from twinyoke.planning.graph import Span, Task
 from twinyoke.planning.machine import DType
 from twinyoke.planning.refinement import Plan
 from twinyoke.planning.tilings import Crew, Factorization, Substitution, cut
-from twinyoke.runtime.cluster.building import spans_of
+from twinyoke.runtime.cluster.building import Prioritised, spans_of
 
 from ..factoring import not_positive_definite
 from ..operands import (
@@ -81,7 +81,8 @@ class _System:
     def solution(self, b: da.Array, sides: int) -> da.Array:
         self.builder.mirror("solution", "x", transposed=True, conjugated=True)
         (x,) = self.builder.finish(self.builder.result("solution", (self.size, sides), _finite_solution))
-        return x[:, 0] if b.ndim == 1 else x
+        x = x[:, 0] if b.ndim == 1 else x
+        return Prioritised(x.dask, x.name, x.chunks, meta=x._meta)
 
 
 def cholesky(given: Any, lower: bool, devices: Any, plan: Plan | str | None) -> da.Array:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -188,8 +189,19 @@ class Builder:
             }
             whole = HighLevelGraph({**graph.layers, name: own}, {**graph.dependencies, name: {self.name}})
             meta = np.empty((0,) * len(result.chunks), result.dtype)
-            arrays.append(da.Array(whole, name, result.chunks, meta=meta))
+            arrays.append(Prioritised(whole, name, result.chunks, meta=meta))
         return arrays
+
+
+class Prioritised(da.Array):  # type: ignore[misc]
+    """Dask's fusing of tasks would drop their priorities, so it is left out when this array is computed."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def __dask_optimize__(graph: HighLevelGraph, keys: list[Key], **options: Any) -> HighLevelGraph:
+        with dask.config.set({"optimization.fuse.active": False}):
+            return da.Array.__dask_optimize__(graph, keys, **options)
 
 
 class Result(NamedTuple):

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+from toy_machines import toy
+
+from twinyoke.planning.machine import Link
+from twinyoke.planning.network import Cluster, scale_cholesky
+
+INSTANT = Link(bandwidth=1e30, latency=0.0)
+
+
+def test_tiles_shrink_for_more_threads_and_for_less_memory():
+    sides = [own.tile_side(12_000, "float64") for own in (Cluster(2), Cluster(32), Cluster(2, 16e6))]
+    assert sides == [1415, 354, 500]
+    assert len(Cluster(10_000).tiles(100_000, "float64")) == 64
+
+
+def test_with_a_free_network_time_falls_from_the_sum_of_the_tasks_to_the_critical_path():
+    report = scale_cholesky(4096, 64, INSTANT, "float64", toy(host=1.0, accelerators=0), 4)
+    assert [own.nodes for own in report.candidates] == [1, 2, 4, 8, 16, 32, 64]
+    assert report.candidates[0].seconds == pytest.approx(4 + 6 + 10, abs=0.05)
+    assert report.candidates[-1].seconds == pytest.approx(4 + 3 * 2, abs=0.05)
+
+
+def test_a_slow_network_is_the_bound():
+    machine = toy(accelerators=0).model_copy(update={"network": Link(bandwidth=1e6, latency=0.0)})
+    one, _, four = scale_cholesky(4096, 4, None, "float64", machine, 8).candidates
+    assert one.bytes_moved == 2 * 36 * 512**2 * 8 < four.bytes_moved
+    assert "load" in four.bound
+
+
+def test_the_command_labels_its_figures(cli):
+    status, out, _ = cli("plan cholesky --n 8000 --nodes 6 --network 10 --plot p.svg")
+    assert status == 0 and "Predicted for" in out and "10 GB/s" in out
+    content = json.loads(cli("plan attention --tokens 65536 --nodes 64 --machine gaudi1 --json")[1])
+    assert content["figures"] == "predicted" and "assumed to have" in content["notes"][0]
+    assert content["candidates"][-1]["nodes"] == 64
+
+
+def test_only_full_heads_send_more_for_a_longer_input(cli):
+    def moved(tokens, full):
+        command = f"plan attention --machine gaudi1 --window 64 --tokens {tokens} --full-heads {full}"
+        return json.loads(cli(f"{command} --nodes 4 --json")[1])["candidates"][-1]["bytes_moved"]
+
+    assert moved(65536, 0) == moved(655360, 0) > 0
+    assert moved(655360, 1) - moved(655360, 0) == 10 * (moved(65536, 1) - moved(65536, 0)) > 0
+
+
+@pytest.mark.parametrize("options", ["--nodes 65", "--nodes 0", "--network 1", "--nodes 2 --model lapack"])
+def test_bad_options_are_named(options, cli):
+    status, _, err = cli(f"plan cholesky --n 1000 {options}")
+    assert status == 1 and "nodes" in err
