@@ -89,7 +89,7 @@ def parse_delimited(
     if height != "square":
         doubts += _totals(split(*lines[-1]), names)
         doubts += _lone_column(lines[start:], names)
-    if separator in ";\t":
+    if separator in ";\t" and commas.points:
         doubts += _thousands_points(split(*line).cells[labelled:] for line in lines[start:])
     for doubt in doubts:
         log.warning("twinyoke: %s: %s", name, doubt)
