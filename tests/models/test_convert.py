@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from twinyoke.attention import Full, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, conversion, convert, sensitivity
-from twinyoke.models.conversion import Trial, search
+from twinyoke.models.chain import Trial, search
 from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
 from twinyoke.models.frontier import Frontier, frontier

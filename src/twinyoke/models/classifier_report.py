@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from .classifiers import logits_for
 from .conversion import Progress
 from .examples import Example, Feeder
-from .integration import install, plan_of, plan_restored, remove
+from .integration import plan_of, plan_restored, switch_to
 from .quality import evaluating
 
 
@@ -44,10 +44,7 @@ def before_and_after(
         for done, batch in enumerate(batches):
             inputs = feeder.batch(batch)
             for variant, seconds, own in zip(plans, times, predictions, strict=True):
-                if variant:
-                    install(model, variant)
-                else:
-                    remove(model)
+                switch_to(model, variant)
                 if not done:  # Keep compiling out of the timing.
                     logits_for(model, inputs)
                 start = time.perf_counter()

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from twinyoke.attention.heads import Full, Head, Window
 
-from .conversion import Chain, Progress, Trial, check_gradients, scoring_heads, search
+from .chain import Chain, Trial, search
+from .conversion import Progress, check_gradients, scoring_heads
 from .examples import Example, Feeder
 from .families import layers_of
 from .integration import apply, plan_restored

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,9 +14,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from twinyoke.attention.heads import Full, Head, Window
 
-from .costs import head_scores, head_seconds, work_share
+from .chain import Chain, Kinds, Trial, search
+from .costs import work_share
 from .families import family_of, head_counts, layers_of
-from .frontier import Frontier, frontier
 from .integration import install, plan_restored
 from .learned import Learned
 from .plan import Conversion, Plan
@@ -27,17 +26,12 @@ from .stretches import Stretch, with_pass_keys
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with a stage's name, its steps done, and its steps in all. A remark may follow a colon."""
-Kinds: TypeAlias = tuple[tuple[Head, ...], ...]
 
 SINKS = 4
 SMALLEST_WINDOW = 32
 CALIBRATION_TOKENS = 4096
 CHECK_TOKENS = 8192
 MOST_STRETCHES = 8
-TRIALS = 3
-"""Plans to measure, once one has passed."""
-CLOSE_ENOUGH = 0.02
-"""A saving, as a share of the original attention's cost, that is not worth another trial."""
 ROUNDS = 4
 """Of refining a plan, each on about CALIBRATION_TOKENS of its own."""
 LEAST_HARM = 0.3
@@ -85,33 +79,6 @@ def stretches_wanted(context: int, rounds: int = 1) -> list[int]:
     """For calibration, and for the check."""
     counts = (rounds * max(1, CALIBRATION_TOKENS // context), max(2, CHECK_TOKENS // context))
     return [min(count, MOST_STRETCHES) for count in counts]
-
-
-class Chain:
-    """Ever cheaper plans for a model. `harms` is [layers, heads, options]. Cost is time, or else scores."""
-
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        options: Sequence[Head],
-        harms: Tensor,
-        context: int,
-        by_scores: bool = False,
-    ) -> None:
-        self.harms, self._options, self._heads = harms, options, harms.shape[1]
-        costs = (head_scores if by_scores else head_seconds)(model, options, context).repeat(self._heads, 0)
-        # A gradient that overflowed says nothing, so it counts as a harm that is never accepted.
-        self.frontier = frontier(costs, harms.flatten(0, 1).nan_to_num(1e30, 1e30).numpy())
-
-    def kinds(self, number: int) -> Kinds:
-        chosen, heads = [self._options[option] for option in self.frontier.choices(number)], self._heads
-        return tuple(tuple(chosen[first : first + heads]) for first in range(0, len(chosen), heads))
-
-    def first_within(self, percent: float) -> int:
-        return min(int((self.frontier.cost > percent / 100).sum()), len(self.frontier.moves))
-
-    def stage(self, number: int) -> str:
-        return f"Checking a plan with {self.frontier.cost[number]:.0%} of the cost"
 
 
 def windows_for(context: int, halfway_too: bool = False) -> list[Window]:
@@ -242,46 +209,9 @@ def find_plan(
         return searching.best(searching.chain([Full(), *windows_for(len(check[0].tokens))], {}), {})
 
 
-@dataclass(frozen=True)
-class Trial:
-    rise: float
-    """Of the mean loss, in nats."""
-    error: float
-    """The standard error of that."""
-    keeps_keys: bool
-
-
 def _compare(quality: Quality, original: Quality) -> Trial:
     rises = quality.losses - original.losses
     # Neighbouring tokens are not independent, so the error is taken over long runs of them.
     runs = torch.stack([run.mean() for run in rises.chunk(16)])
     error = float(runs.std()) / math.sqrt(len(runs))
     return Trial(float(rises.mean()), error, quality.keys_found >= original.keys_found)
-
-
-def search(
-    chain: Frontier, budget: float, try_plan: Callable[[int], Trial], aim: float | None = None
-) -> tuple[int, Trial]:
-    """The cheapest plan tried that passed: it keeps the keys, and its rise plus one error is in budget.
-
-    Measured loss is close to proportional to estimated harm, so each trial rescales the estimate to aim
-    the next. The first aims at `aim`, or at the budget. Plan 0 is the original, which needs no trial.
-    """
-    passed, best, failed = 0, Trial(0.0, 0.0, True), len(chain.cost)
-    aim, trials = budget if aim is None else aim, 0
-    while failed - passed > 1 and (trials < TRIALS or (passed == 0 and trials < 3 * TRIALS)):
-        number = min(chain.last_within(aim), failed - 1)
-        if number <= passed or (passed and chain.cost[passed] - chain.cost[number] < CLOSE_ENOUGH):
-            break
-        trial = try_plan(number)
-        trials += 1
-        bound = trial.rise + trial.error
-        if trial.keeps_keys and bound <= budget:
-            passed, best = number, trial
-        else:
-            failed = number
-        factor = min(0.93 * budget / bound, 8.0) if bound > 0 else 8.0
-        aim = chain.harm[number] * (factor if trial.keeps_keys else min(factor, 0.4))
-        if failed < len(chain.cost) and not chain.harm[passed] < aim < chain.harm[failed]:
-            aim = (chain.harm[passed] + chain.harm[failed]) / 2
-    return passed, best

@@ -18,8 +18,9 @@ from transformers import PreTrainedModel
 from twinyoke.attention.heads import Full, Head, Linear, Window, learned_features
 
 from . import conversion, imitation
+from .chain import Kinds
 from .checkpoint import Checkpoint
-from .conversion import Goal, Kinds, Progress, Search
+from .conversion import Goal, Progress, Search
 from .costs import work_share
 from .families import family_of, head_counts, head_size, layers_of
 from .imitation import Candidates

@@ -119,6 +119,13 @@ def remove(model: PreTrainedModel) -> None:
         _set_implementation(model, first.stock_implementation)
 
 
+def switch_to(model: PreTrainedModel, plan: Plan | None) -> None:
+    if plan is None:
+        remove(model)
+    else:
+        install(model, plan)
+
+
 def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """By function, because a hook's handle does not follow a deep copy of the model."""
     for key in [key for key, own in module._forward_pre_hooks.items() if own is hook]:
@@ -137,10 +144,7 @@ def plan_restored(model: PreTrainedModel) -> Iterator[None]:
     try:
         yield
     finally:
-        if plan is None:
-            remove(model)
-        else:
-            install(model, plan)
+        switch_to(model, plan)
 
 
 def confine(kind: Head, local_window: int | None) -> Head:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .cache import cache_bytes
 from .conversion import Progress
-from .integration import install, plan_of, plan_restored, remove
+from .integration import plan_of, plan_restored, switch_to
 from .plan import Plan
 from .quality import Quality, evaluating, score
 from .stretches import Stretch, with_pass_keys
@@ -53,10 +53,7 @@ def before_and_after(
     with plan_restored(model), evaluating(model):
         for stretch in inputs:
             for variant, own in zip(plans, runs, strict=True):
-                if variant:
-                    install(model, variant)
-                else:
-                    remove(model)
+                switch_to(model, variant)
                 if not own:  # Keep compiling out of the timing.
                     _run(model, Stretch(stretch.tokens[:32], stretch.is_text[:32]))
                 own.append(_run(model, stretch))
