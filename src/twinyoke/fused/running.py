@@ -23,10 +23,6 @@ from .lowering import Launch, layout_of, lower
 from .nodes import leaf
 
 
-def is_for_cpu_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" and gpu.DEVICE_TYPE != "cpu"
-
-
 def why_no_kernels(device: torch.device) -> str | None:
     if device.type == "meta":
         return None
@@ -34,13 +30,13 @@ def why_no_kernels(device: torch.device) -> str | None:
         return "a dispatch mode, such as make_fx or FlopCounterMode, must see each op"
     if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
         return "autocast is on"
-    if is_for_cpu_kernels(device):
+    if gpu.is_for_cpu_kernels(device):
         return None if host_target() else "the kernels need a CPU with AVX2 or NEON"
     return gpu.why_no_kernels(device)
 
 
 def why_not_in(device: torch.device, dtypes: set[torch.dtype]) -> str | None:
-    if torch.float64 in dtypes and device.type != "meta" and not is_for_cpu_kernels(device):
+    if torch.float64 in dtypes and device.type != "meta" and not gpu.is_for_cpu_kernels(device):
         return "the GPU kernels have no float64"
     return None
 
@@ -61,7 +57,7 @@ def empty_results(launch: Launch) -> list[Tensor]:
 
 def _forward(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
     results = empty_results(launch)
-    if is_for_cpu_kernels(launch.device):
+    if gpu.is_for_cpu_kernels(launch.device):
         weights = {op.value for op in launch.operator.ops if op.name == "weight"}
         tensors = [along_depth(x, keep_packed) if i in weights else x for i, x in enumerate(launch.tensors)]
         for result in results:

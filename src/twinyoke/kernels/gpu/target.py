@@ -15,6 +15,10 @@ _INTERPRETER_MULTIPROCESSORS = 8
 _INTERPRETER_SHARED_BYTES = 1 << 20
 
 
+def is_for_cpu_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and DEVICE_TYPE != "cpu"
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     if device.type != DEVICE_TYPE:
         return f"there are no kernels for {device.type} devices"
