@@ -19,11 +19,6 @@ from .timing import Experiment, Rates, median_seconds, run_in_rounds, typical
 _HALVES: tuple[DType, ...] = ("float16", "bfloat16")
 
 
-def present() -> list[str]:
-    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
-
-
 def memory_bandwidth(device: str) -> float:
     """Bytes read and written each second by a copy that no cache holds."""
     source, into = (torch.ones(32 << 20, device=device) for _ in range(2))

@@ -9,13 +9,13 @@ import llvmlite.binding as llvm
 import psutil
 import torch
 
-from twinyoke.devices.torch_device import DTYPES, TorchDevice
+from twinyoke.devices.torch_device import DTYPES, TorchDevice, present
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.planning.machine import LOOP_CLASSES, SVD_CLASSES, DType, Engine, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.threads import blas_threads
 
-from .accelerators import measure_accelerator, memory_bandwidth, present
+from .accelerators import measure_accelerator, memory_bandwidth
 from .attention import attention_experiments
 from .dense import lapack_experiments, overheads, tile_experiments
 from .fused import fused_experiments
