@@ -1,13 +1,14 @@
+import json
 import math
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from .display import note
 from .hardware import DeviceName, DTypeName, choose_hardware
-from .inputs import ModelName, open_description, open_model, read_text
+from .inputs import AsJson, ModelName, open_description, open_model
+from .prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 _COLDEST = 1e-6
@@ -16,26 +17,19 @@ _COLDEST = 1e-6
 
 def generate(
     name: ModelName,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
-    prompt_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A UTF-8 file that holds it.")
-    ] = None,
-    max_new_tokens: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")
-    ] = 128,
+    prompt: Prompt = None,
+    prompt_file: PromptFile = None,
+    max_new_tokens: MaxNewTokens = 128,
     temperature: Annotated[float, typer.Option(help="0 picks the likeliest token; above 0 samples.")] = 0.0,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     device: DeviceName = None,
     dtype: DTypeName = None,
+    as_json: AsJson = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    if (prompt is None) == (prompt_file is None):
-        raise typer.BadParameter("give exactly one of --prompt and --prompt-file")
     if not 0 <= temperature < math.inf:
         raise typer.BadParameter("--temperature must be 0 or more")
-    text = read_text(prompt_file) if prompt_file else prompt
-    if not text:
-        raise ValueError("the prompt is empty")
+    text = read_prompt(prompt, prompt_file)
 
     import torch
     from transformers import TextStreamer
@@ -72,7 +66,7 @@ def generate(
         max_new_tokens=max_new_tokens,
         logits_processor=[refuse_overflow],
         pad_token_id=tokenizer.eos_token_id,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=None if as_json else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **(
             {"do_sample": True, "temperature": temperature}
             if temperature > _COLDEST
@@ -80,10 +74,19 @@ def generate(
         ),
     )
     seconds = time.perf_counter() - start
-    note(
-        f"{len(tokens)} prompt tokens and {output.shape[1] - len(tokens)} new ones in {seconds:.1f} s "
-        f"({model.device}, {str(model.dtype).removeprefix('torch.')})"
-    )
+    new, dtype = output[0, len(tokens) :], str(model.dtype).removeprefix("torch.")
+    if as_json:
+        report = {
+            "model": name,
+            "text": tokenizer.decode(new, skip_special_tokens=True),
+            "prompt_tokens": len(tokens),
+            "new_tokens": len(new),
+            "seconds": seconds,
+            "device": str(model.device),
+            "dtype": dtype,
+        }
+        print(json.dumps(report))
+    note(f"{len(tokens)} prompt tokens and {len(new)} new ones in {seconds:.1f} s ({model.device}, {dtype})")
 
 
 def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:

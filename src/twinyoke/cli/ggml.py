@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import functools
+import json
 import math
 import sys
 import time
@@ -12,7 +14,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .display import note
+from .exits import FAULT_FOUND
 from .ggml_display import print_diff, print_json, print_report
+from .inputs import AsJson
+from .prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
 
 if TYPE_CHECKING:
     from twinyoke.ggml.runners import Runner
@@ -21,10 +26,14 @@ app = typer.Typer(
     help="Run llama.cpp on our kernels or another device, and check that device.", no_args_is_help=True
 )
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL.gguf", show_default=False)]
+ModelFile = Annotated[
+    Path, typer.Argument(metavar="MODEL.gguf", help="A model for llama.cpp.", show_default=False)
+]
 DeviceName = Annotated[
     str,
-    typer.Option("--device", metavar="D", help="host, tile, a torch device such as cuda, or a Python file."),
+    typer.Option(
+        "--device", metavar="NAME", help="host, tile, a torch device such as cuda, or a Python file."
+    ),
 ]
 Only = Annotated[
     str | None, typer.Option("--only", metavar="OPS", help="Offload only these, such as MUL_MAT,ADD.")
@@ -36,8 +45,10 @@ Layers = Annotated[
         metavar="N", min=0, max=9999, help="Layers to offload, as llama.cpp's -ngl.", show_default="all"
     ),
 ]
-Threads = Annotated[int | None, typer.Option(metavar="N", min=1, max=512, show_default="one for each core")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Threads = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, max=512, help="Threads on the CPU.", show_default="one for each core"),
+]
 
 
 def _open(path: Path, device: str, only: str | None, exclude: str | None, layers: int | None) -> Runner:
@@ -52,34 +63,36 @@ def _open(path: Path, device: str, only: str | None, exclude: str | None, layers
 
 
 @app.command()
-def library() -> None:
+def library(as_json: AsJson = False) -> None:
     """Build the library for GGML_BACKEND_PATH, and print its path."""
     from twinyoke.ggml.library import build_library
 
-    print(build_library())
+    path = build_library()
+    print(json.dumps({"path": str(path)}) if as_json else path)
 
 
 @app.command()
 def run(
     model: ModelFile,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
+    prompt: Prompt = None,
+    prompt_file: PromptFile = None,
     device: DeviceName = "host",
     only: Only = None,
     exclude: Except = None,
     layers: Layers = None,
-    max_new_tokens: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")
-    ] = 128,
+    max_new_tokens: MaxNewTokens = 128,
     threads: Threads = None,
+    as_json: AsJson = False,
 ) -> None:
     """Continue a prompt with the likeliest tokens, printing the text as it comes."""
     from twinyoke.ggml.model import Model
 
-    if not prompt:
-        raise ValueError("the prompt is empty")
+    text = read_prompt(prompt, prompt_file)
+    pieces: list[str] = []
+    write = pieces.append if as_json else functools.partial(print, end="", flush=True)
     runner = _open(model, device, only, exclude, layers)
     with Model(model, runner, layers=layers, threads=threads) as loaded:
-        tokens = loaded.encode(prompt)
+        tokens = loaded.encode(text)
         if not 0 < len(tokens) < loaded.limit:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, and this model takes 1 to {loaded.limit - 1}"
@@ -102,8 +115,19 @@ def run(
                 fed = [int(logits.argmax())]
                 if loaded.is_end(fed[0]):
                     break
-                print(decoder.decode(loaded.piece(fed[0])), end="", flush=True)
-    print(decoder.decode(b"", final=True), flush=True)
+                write(decoder.decode(loaded.piece(fed[0])))
+    write(decoder.decode(b"", final=True))
+    report = {
+        "model": str(model),
+        "text": "".join(pieces),
+        "prompt_tokens": len(tokens),
+        "new_tokens": len(times),
+        "seconds": sum(times),
+        "prefill_seconds": times[0],
+        "device": runner.device.name,
+        "emulated": runner.device.emulated,
+    }
+    print(json.dumps(report) if as_json else "", flush=True)
     note(f"Device {runner.device.name}{', emulated' * runner.device.emulated}.")
     _note_speed("Prompt", len(tokens), times[0], ran[0])
     if steps := times[1:]:
@@ -143,17 +167,21 @@ def diff(
     only: Only = None,
     exclude: Except = None,
     layers: Layers = None,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", show_default="three sentences")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to feed.", show_default="three sentences")
+    ] = None,
+    prompt_file: PromptFile = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Run against ggml's CPU, and name the first tensor that diverges. Exits with 3 if one does."""
     from twinyoke.ggml.diff import PROMPT, diff
 
-    runner, text = _open(model, device, only, exclude, layers), PROMPT if prompt is None else prompt
+    text = PROMPT if prompt is None and prompt_file is None else read_prompt(prompt, prompt_file)
+    runner = _open(model, device, only, exclude, layers)
     result = diff(
         model, runner, text, layers=layers, threads=threads, progress=lambda stage: note(f"{stage} ...")
     )
     (print_json if as_json else print_diff)(result)
     if result.diverges:
-        sys.exit(3)
+        sys.exit(FAULT_FOUND)

@@ -37,6 +37,7 @@ class Hardware(NamedTuple):
 
 
 def choose_hardware(device: str | None, dtype: str | None, config: Any) -> Hardware:
+    """`config` is that of the model to run, if there is one."""
     import torch
 
     from twinyoke.devices.torch_device import usable_device
@@ -46,7 +47,7 @@ def choose_hardware(device: str | None, dtype: str | None, config: Any) -> Hardw
         # Every CPU multiplies float32 quickly. GPUs that lack bfloat16 overflow in float16 on many models.
         if place.type != "cuda":
             return Hardware(place, torch.float32)
-        if config.dtype == torch.float16:
+        if config and config.dtype == torch.float16:
             return Hardware(place, torch.float16)
         return Hardware(
             place, torch.bfloat16 if torch.cuda.get_device_capability(place)[0] >= 8 else torch.float32

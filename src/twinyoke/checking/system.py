@@ -1,0 +1,115 @@
+"""The processor, the devices, and twinyoke's own files. Each question imports only what it needs."""
+
+import importlib.metadata
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+
+from .findings import Finding
+
+
+def software() -> Iterator[Finding]:
+    yield Finding("twinyoke", "ok", importlib.metadata.version("twinyoke"))
+    yield Finding("python", "ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+
+
+def processor() -> Iterator[Finding]:
+    import llvmlite.binding as llvm
+    import psutil
+
+    from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_targets
+
+    memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB"
+    yield Finding("cpu", "ok", f"{llvm.get_host_cpu_name()}, {os.cpu_count()} logical cores, {memory}")
+    features = dict.fromkeys(name for own in host_targets(TARGETS + BYTE_TARGETS) for name in own.features)
+    yield Finding("cpu features", "ok" if features else "slow", " ".join(features) or "none that kernels use")
+
+
+def kernel_target() -> Finding:
+    from twinyoke.kernels.cpu.target import host_target, host_targets
+
+    if not (target := host_target()):
+        return Finding("cpu kernels", "slow", "none", "this CPU can run no kernel target")
+    names = ", ".join(own.name for own in host_targets())
+    why = "TWINYOKE_CPU names it" if os.environ.get("TWINYOKE_CPU") else "the best"
+    return Finding("cpu kernels", "ok", target.name, f"{why}, of {names}")
+
+
+def torch_threads() -> Finding:
+    import torch
+
+    return Finding("torch threads", "ok", str(torch.get_num_threads()), "for attention, `fuse` and models")
+
+
+def blas() -> Iterator[Finding]:
+    import scipy.linalg  # noqa: F401  (It loads the BLAS that is asked.)
+    import threadpoolctl
+
+    from twinyoke.planning.threads import blas_threads
+
+    yield Finding("blas threads", "ok", str(blas_threads()), "for linear algebra")
+    libraries = dict.fromkeys(
+        " ".join(filter(None, (own["internal_api"], own["version"], own.get("architecture"))))
+        for own in threadpoolctl.threadpool_info()
+        if own["user_api"] == "blas"
+    )
+    yield Finding("blas", "ok", ", ".join(libraries) or "not identified")
+
+
+def accelerators() -> list[str]:
+    import torch
+
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def no_accelerator() -> Finding:
+    import torch
+
+    built = torch.accelerator.current_accelerator()
+    why = f"torch is built for {built.type}, and sees no such device" if built else "torch is a CPU build"
+    return Finding("accelerator", "missing", "none", why)
+
+
+def accelerator(name: str) -> Finding:
+    import torch
+
+    from twinyoke.devices.torch_device import usable_device
+
+    if (device := usable_device(name)).type != "cuda":
+        return Finding(name, "ok", f"a torch device of type {device.type}")
+    own = torch.cuda.get_device_properties(device)
+    size = f"{own.total_memory / 1e9:.0f} GB"
+    return Finding(name, "ok", f"{own.name}, compute capability {own.major}.{own.minor}, {size}")
+
+
+def cache() -> Finding:
+    from twinyoke.files import cache_folder
+
+    folder = cache_folder().absolute()
+    try:
+        nearest = next(own for own in (folder / "kernels", folder, *folder.parents) if own.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        why = f"it cannot be written ({error.strerror}), so every run compiles; set TWINYOKE_CACHE to another"
+        return Finding("cache", "broken", str(folder), why)
+    sizes = [file.stat().st_size for file in folder.glob("kernels/*.bin")]
+    content = f"compiled kernels: {len(sizes)}, in {sum(sizes) / 1e6:.1f} MB"
+    return Finding("cache", "ok", str(folder), f"{content}; it is safe to delete")
+
+
+def profile() -> Finding:
+    from twinyoke.planning import profiles
+
+    path, machine = profiles.local_profile_path(), profiles.local_machine()
+    if machine is not profiles.assumed_machine():
+        return Finding("profile", "ok", str(path), machine.source)
+    if not path.exists():
+        return Finding("profile", "missing", "assumed rates", "`twinyoke calibrate` measures this machine's")
+    try:
+        profiles.read_profile(path)
+        cause = f"the profile {path} has no host"
+    except (ValueError, OSError) as error:
+        cause = str(error)
+    return Finding("profile", "broken", "assumed rates", f"{cause}; `twinyoke calibrate` writes a new one")
