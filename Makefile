@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LLAMA := $(CURDIR)/build/llama
 
-.PHONY: setup run test test-avx2 test-old-triton llama test-llama lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-old-triton test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -30,6 +30,13 @@ test-avx2: setup
 test-old-triton: setup
 	test -d build/old-triton || $(BIN)/python -m pip install --quiet --no-deps --target build/old-triton triton==3.6.0
 	PYTHONPATH=$(CURDIR)/build/old-triton $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
+
+# Each installs into a new environment outside the checkout, and runs the commands there.
+test-wheel: setup
+	$(BIN)/python tests/installed.py wheel
+
+test-git-install: setup
+	$(BIN)/python tests/installed.py git
 
 # It needs cmake and a C++ compiler.
 llama: setup
