@@ -14,9 +14,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# convert never overwrites, so each run gets a folder of its own.
+# convert never overwrites, so each run gets a folder of its own. OPTIONS are convert's.
 run: setup
-	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
 test: setup
 	$(BIN)/python -m pytest

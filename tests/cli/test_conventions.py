@@ -204,7 +204,7 @@ def test_a_closed_pipe(line):
 def test_a_full_disk():
     with Path("/dev/full").open("w") as full, start("--version", stdout=full) as process:
         err = process.communicate(timeout=60)[1]
-    assert (process.returncode, err) == (1, "error: [Errno 28] No space left on device\n")
+    assert (process.returncode, err) == (1, "error: No space left on device\n")
 
 
 def test_ctrl_c(tmp_path):

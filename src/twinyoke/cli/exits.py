@@ -56,6 +56,8 @@ def _message(error: BaseException, causes: list[BaseException]) -> str | None:
         return f"{piece.name} is not installed. It is needed {piece.advice}"
     if isinstance(error, ImportError):
         return f"{error}; `twinyoke doctor` checks the installation"
+    if isinstance(error, OSError) and error.strerror and not error.filename2:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, ValueError | OSError | MemoryError):  # What the library raises for a user's mistake.
         return str(error) or "there is not enough memory"
     if isinstance(error, getattr(torch, "OutOfMemoryError", ())):
