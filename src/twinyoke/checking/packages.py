@@ -62,10 +62,18 @@ def piece_of(module: str | None) -> Piece | None:
     return next((own for own in OPTIONAL if top in (name.partition(".")[0] for name in own.modules)), None)
 
 
+def version_of(distribution: str, module: str) -> str:
+    """A module may come from PYTHONPATH, or from a distribution of another name, as Triton's nightlies do."""
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return str(getattr(importlib.import_module(module.partition(".")[0]), "__version__", "unknown"))
+
+
 def required(name: str) -> Finding:
     try:
         importlib.import_module(REQUIRED[name])
-        return Finding(name, "ok", importlib.metadata.version(name))
+        return Finding(name, "ok", version_of(name, REQUIRED[name]))
     except Exception as error:  # A damaged library raises every class.
         advice = f"pip install --force-reinstall {name}"
         return Finding(name, "broken", "cannot be imported", f"{cause_of(error)}; try: {advice}")
@@ -85,7 +93,7 @@ def optional(piece: Piece) -> Finding:
         from twinyoke.ggml.bindings import in_process
 
         in_process()  # Refuses a llama.cpp that the backend does not know.
-    return Finding(piece.name, "ok", importlib.metadata.version(piece.name), f"for {piece.serves}")
+    return Finding(piece.name, "ok", version_of(piece.name, piece.modules[0]), f"for {piece.serves}")
 
 
 def _clang() -> Finding:

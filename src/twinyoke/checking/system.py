@@ -1,16 +1,16 @@
 """The processor, the devices, and twinyoke's own files. Each question imports only what it needs."""
 
-import importlib.metadata
 import os
 import platform
 import tempfile
 from collections.abc import Iterator
 
 from .findings import Finding
+from .packages import version_of
 
 
 def software() -> Iterator[Finding]:
-    yield Finding("twinyoke", "ok", importlib.metadata.version("twinyoke"))
+    yield Finding("twinyoke", "ok", version_of("twinyoke", "twinyoke"))
     yield Finding("python", "ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
 
 
@@ -58,10 +58,9 @@ def blas() -> Iterator[Finding]:
 
 
 def accelerators() -> list[str]:
-    import torch
+    from twinyoke.devices.torch_device import present
 
-    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+    return present()
 
 
 def no_accelerator() -> Finding:

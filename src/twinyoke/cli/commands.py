@@ -31,9 +31,9 @@ app.add_typer(ggml.app, name="ggml")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        import importlib.metadata
+        from twinyoke.checking.packages import version_of
 
-        print(f"twinyoke {importlib.metadata.version('twinyoke')}")
+        print(f"twinyoke {version_of('twinyoke', 'twinyoke')}")
         raise typer.Exit
 
 
