@@ -50,11 +50,16 @@ def attend(
     """
     check_tensors(q, k, v, key_mask, causal)
     kinds = per_head(heads, q.shape[1])
+    scale = check_scale(scale, q.shape[3])
+    return attend_checked(q, k, v, kinds, bool(causal), scale, key_mask, None, feature_map)
+
+
+def check_scale(scale: float | None, dim: int) -> float:
     if scale is None:
-        scale = q.shape[3] ** -0.5
+        scale = dim**-0.5
     elif not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
-    return attend_checked(q, k, v, kinds, bool(causal), float(scale), key_mask, None, feature_map)
+    return float(scale)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, causal: bool) -> None:

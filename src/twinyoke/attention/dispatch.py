@@ -26,14 +26,14 @@ def _is_differentiated(problem: Problem) -> bool:
     return needs_gradients(problem.q, problem.k, problem.v, *(problem.states or {}).values())
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def _why_no_fused_gradients(problem: Problem) -> str | None:
     if not _is_differentiated(problem):
         return None
-    if _is_transformed():
+    if is_transformed():
         return "the kernels' gradients do not serve torch.func or forward mode"
     has_linear = any(isinstance(route.kind, Linear) for route in problem.routes)
     if not problem.is_whole or (has_linear and problem.states is not None):
@@ -62,7 +62,7 @@ def _why_no_cpu_kernels(problem: Problem) -> str | None:
 
 def has_tail_kernel(problem: Problem, *weights: Tensor) -> bool:
     """It has no backward pass."""
-    if _is_differentiated(problem) or needs_gradients(problem.out, *weights) or _is_transformed():
+    if _is_differentiated(problem) or needs_gradients(problem.out, *weights) or is_transformed():
         return False
     return is_for_cpu_kernels(problem.q.device) and not _why_no_cpu_kernels(problem)
 
@@ -92,6 +92,11 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     return _why_no_fused_gradients(problem)
 
 
+def why_no_kernels(problem: Problem) -> str | None:
+    why_not = _why_no_cpu_kernels if is_for_cpu_kernels(problem.q.device) else _why_no_gpu_kernels
+    return why_not(problem)
+
+
 def path_name(device: torch.device) -> str:
     """Of the kernels that serve ordinary calls there."""
     if is_for_cpu_kernels(device):
@@ -104,8 +109,8 @@ def solve(problem: Problem) -> None:
     if problem.out.numel() == 0:
         return
     on_cpu = is_for_cpu_kernels(problem.q.device)
-    reason = _why_no_cpu_kernels(problem) if on_cpu else _why_no_gpu_kernels(problem)
-    may_use_sdpa = not on_cpu and problem.logs is None and not _is_transformed()
+    reason = why_no_kernels(problem)
+    may_use_sdpa = not on_cpu and problem.logs is None and not is_transformed()
     if may_use_sdpa and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
         sdpa.run(problem)
     elif reason:
@@ -125,8 +130,7 @@ def solve(problem: Problem) -> None:
 
 def trace(problem: Problem) -> None:
     """`solve` for torch.compile, where gradients are needed."""
-    why_not = _why_no_cpu_kernels if is_for_cpu_kernels(problem.q.device) else _why_no_gpu_kernels
-    if problem.out.numel() == 0 or why_not(problem):
+    if problem.out.numel() == 0 or why_no_kernels(problem):
         portable.run(problem)
     else:
         gradients.run(problem)

@@ -6,8 +6,8 @@ No branch depends on a tensor's values, so nothing here waits for a device.
 import functools
 import logging
 import math
-from contextlib import nullcontext
-from typing import NamedTuple, TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from twinyoke.kernels.cpu.attention.operands import FLOOR
 from twinyoke.kernels.cpu.vector import LOG2_E
 
-from .features import directions, feature_count, input_scales
 from .heads import Full, Linear, Window, reach
 from .problem import Problem
+from .sums import Sums, absorb, log2_features, read, relative
 
 QUERY_BLOCK = 256
 CHUNK = 1024
@@ -35,13 +35,16 @@ def announce(reason: str) -> None:
     log.warning("twinyoke: attention takes the slower portable path, because %s", reason)
 
 
+def without_autocast(device: str) -> AbstractContextManager[object]:
+    # torch 2.11 cannot trace the question.
+    can_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return torch.autocast(device, enabled=False) if can_autocast else nullcontext()
+
+
 def run(problem: Problem) -> None:
     precision = torch.promote_types(problem.q.dtype, torch.float32)
     kinds = [route.kind for route in problem.routes]
-    device = problem.q.device.type
-    # torch 2.11 cannot trace the question.
-    can_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
-    with torch.autocast(device, enabled=False) if can_autocast else nullcontext():
+    with without_autocast(problem.q.device.type):
         for kind in [kind for number, kind in enumerate(kinds) if kind not in kinds[:number]]:
             heads = [route.head for route in problem.routes if route.kind == kind]
             kv_heads = [route.kv_head for route in problem.routes if route.kind == kind]
@@ -112,36 +115,7 @@ def _joined(parts: list[_Result]) -> _Result:
     return torch.cat([out for out, _ in parts], 2), torch.cat([logs for _, logs in parts], 2).squeeze(3)
 
 
-class _Sums(NamedTuple):
-    """`sums` * 2^`exponent`. Values carry a last column of ones, whose sum is the denominator."""
-
-    sums: Tensor
-    exponent: Tensor
-
-    def plus(self, other: "_Sums") -> "_Sums":
-        exponent = torch.maximum(self.exponent, other.exponent)
-        mine, theirs = (self.exponent - exponent).exp2(), (other.exponent - exponent).exp2()
-        return _Sums(self.sums * mine + other.sums * theirs, exponent)
-
-
-def _relative(logs: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """2^logs, divided by its largest along `dim`, and the log2 of that. The divisor cancels in the end."""
-    top = logs.detach().amax(dim, keepdim=True).clamp(min=FLOOR)
-    return (logs - top).exp2(), top
-
-
-def _absorb(log_k: Tensor, v: Tensor) -> _Sums:
-    """The state of these keys: sums [..., value dim + 1, features], with an exponent for each feature."""
-    features, offsets = _relative(log_k, -2)
-    return _Sums(v.mT @ features, offsets)
-
-
-def _read(log_q: Tensor, state: _Sums) -> _Sums:
-    features, exponent = _relative(log_q + state.exponent, -1)
-    return _Sums(features @ state.sums.mT, exponent)
-
-
-def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> _Sums:
+def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> Sums:
     """Causal attention as a sum of rectangles: each token with itself, then for blocks of 2, 4, 8, ...
     tokens, the second half's queries with the first half's keys.
 
@@ -150,80 +124,53 @@ def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> _Sums:
     tokens = log_q.shape[2]
     padded = 1 << (tokens - 1).bit_length()
     log_q, log_k, v = (F.pad(x, (0, 0, 0, padded - tokens)) for x in (log_q, log_k, v))
-    weights, exponent = _relative(log_q + log_k, -1)
-    total = _Sums(weights.sum(-1, keepdim=True) * v, exponent)
+    weights, exponent = relative(log_q + log_k, -1)
+    total = Sums(weights.sum(-1, keepdim=True) * v, exponent)
 
     def half(x: Tensor, which: int, size: int) -> Tensor:
         return torch.unflatten(x, 2, (-1, 2, size))[:, :, :, which]
 
     for level in range(padded.bit_length() - 1):
         size = 1 << level
-        b, offsets = _relative(half(log_k, 0, size), -2)
-        a, exponent = _relative(half(log_q, 1, size) + offsets, -1)
+        b, offsets = relative(half(log_k, 0, size), -2)
+        a, exponent = relative(half(log_q, 1, size) + offsets, -1)
         values = half(v, 0, size)
         sums = (a @ b.mT) @ values if size <= a.shape[-1] else a @ (b.mT @ values)
-        late = _Sums(half(total.sums, 1, size), half(total.exponent, 1, size)).plus(_Sums(sums, exponent))
-        total = _Sums(
+        late = Sums(half(total.sums, 1, size), half(total.exponent, 1, size)).plus(Sums(sums, exponent))
+        total = Sums(
             torch.stack([half(total.sums, 0, size), late.sums], 3).flatten(2, 4),
             torch.stack([half(total.exponent, 0, size), late.exponent], 3).flatten(2, 4),
         )
-    return _Sums(total.sums[:, :, :tokens], total.exponent[:, :, :tokens])
-
-
-@torch.library.custom_op("twinyoke::directions", mutates_args=())
-def _directions(features: int, dim: int, seed: int) -> Tensor:
-    """An operator, so that torch.compile does not trace into NumPy's random numbers."""
-    return torch.tensor(directions(features, dim, seed), device="cpu")
-
-
-@_directions.register_fake
-def _(features: int, dim: int, seed: int) -> Tensor:
-    return torch.empty(features, dim, dtype=torch.float64, device="cpu")
-
-
-def _log2_features(kind: Linear, q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    if kind.feature_map == "elu":
-        q, k = (torch.where(x > 0, x.clamp(min=0).log1p(), x) for x in (q, k))
-    if kind.feature_map != "favor":
-        return q * LOG2_E, k * LOG2_E
-    omega = _directions(feature_count(kind, q.shape[3]), q.shape[3], kind.seed).to(q.dtype).to(q.device).T
-    q_scale, k_scale = input_scales(scale)
-    q, k = q * q_scale, k * k_scale
-    # The query's norm is a factor of both numerator and denominator, so it is left out.
-    return q @ omega * LOG2_E, (k @ omega - k.square().sum(3, keepdim=True) / 2) * LOG2_E
+    return Sums(total.sums[:, :, :tokens], total.exponent[:, :, :tokens])
 
 
 def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, source: list[int]) -> _Result:
     """`source` gives, for each head of q, its head of k and v."""
-    log_q, log_k = _log2_features(kind, q, k, problem.scale)
+    log_q, log_k = log2_features(kind, q, k, problem.scale)
     if problem.key_mask is not None:
         log_k = log_k.masked_fill(~problem.key_mask[:, None, :, None], -math.inf)
     v = F.pad(v, (0, 1), value=1.0)
 
     batch, groups, keys, features = log_k.shape
-    state = _Sums(
+    state = Sums(
         v.new_zeros(batch, groups, v.shape[3], features), v.new_full((batch, groups, 1, features), FLOOR)
     )
     if problem.states and kind in problem.states:
         stored = problem.states[kind]
-        state = _Sums(stored[:, :, :-1], stored[:, :, -1:].detach())
+        state = Sums(stored[:, :, :-1], stored[:, :, -1:].detach())
     prefix = keys - q.shape[2] if problem.causal else keys
     if prefix:
-        state = state.plus(_absorb(log_k[:, :, :prefix], v[:, :, :prefix]))
+        state = state.plus(absorb(log_k[:, :, :prefix], v[:, :, :prefix]))
 
     outputs = []
     for first in range(0, q.shape[2], CHUNK):
         own_q = log_q[:, :, first : first + CHUNK]
-        total = _read(own_q, _Sums(state.sums[:, source], state.exponent[:, source]))
+        total = read(own_q, Sums(state.sums[:, source], state.exponent[:, source]))
         if problem.causal:
             own_k, own_v = (x[:, :, prefix + first : prefix + first + CHUNK] for x in (log_k, v))
             total = total.plus(_within_chunk(own_q, own_k[:, source], own_v[:, source]))
-            state = state.plus(_absorb(own_k, own_v))
-        numerator, denominator = total.sums[..., :-1], total.sums[..., -1:]
-        blind = denominator == 0
-        denominator = denominator.masked_fill(blind, 1)
-        logs = (denominator.log2() + total.exponent).masked_fill(blind, math.inf)
-        outputs.append((numerator / denominator, logs))
+            state = state.plus(absorb(own_k, own_v))
+        outputs.append(total.normalised())
     if problem.states is not None:
         problem.states[kind] = torch.cat([state.sums, state.exponent], 2)
     return _joined(outputs)
