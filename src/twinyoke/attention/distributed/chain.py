@@ -1,0 +1,81 @@
+"""Linear heads: states are summed along the chain of ranks, and their gradients along the way back.
+
+A rank's queries attend to its own keys through the kernels, and to all others through one state. A state
+carries an exponent for each feature, the largest among its keys. If causal, those are keys of earlier ranks
+alone, so the stabiliser leaks nothing from the future.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from twinyoke.kernels.cpu.attention.operands import FLOOR
+
+from ..heads import Linear
+from ..sums import Sums, absorb, log2_features, read
+from .local import Block, Gradients, Heads, Result, at_sums, leaf, precise
+from .ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Chain:
+    """It works in at least float32: a 16-bit output's rounding would swamp the gradient."""
+
+    heads: Heads
+    ranks: Ranks
+    kind: Linear
+
+    def forward(self, q: Tensor, own: Block) -> tuple[Tensor, ...]:
+        q, own = precise(q), Block(precise(own.k), precise(own.v), own.mask)
+        log_q, state = self._features_and_state(q, own)
+        others = self._sum_of_others(state, 1)
+        total = self.heads.forward(q, own).sums().plus(self._read(log_q, others))
+        return *Result.of(total, q.dtype), *others
+
+    def backward(self, q: Tensor, own: Block, g: Tensor, *kept: Tensor) -> Gradients:
+        q, k, v, sums = map(leaf, (q, own.k, own.v, kept[2]))
+        whole, others, own = Result(*kept[:2]), Sums(sums, kept[3]), Block(k, v, own.mask)
+        with torch.enable_grad():
+            log_q, state = self._features_and_state(q, own)
+            remote = self._read(log_q, others)
+        far_q, at_others = torch.autograd.grad(remote.sums, (q, sums), at_sums(remote, whole, g))
+        # A gradient has the opposite exponent to its state. Every state that it comes from holds this
+        # rank's keys, so the factor below is at most 1.
+        at_state = self._sum_of_others(Sums(at_others, -others.exponent), -1)
+        factor = (at_state.exponent + state.exponent).exp2()
+        far_k, far_v = torch.autograd.grad(state.sums, (k, v), at_state.sums * factor)
+        dq, dk, dv = self.heads.backward(q, own, whole, precise(g))
+        return dq + far_q, dk + far_k, dv + far_v
+
+    def _features_and_state(self, q: Tensor, own: Block) -> tuple[Tensor, Sums]:
+        k, v, mask = own
+        if mask is not None:  # Padding may hold anything, NaN included.
+            k, v = (x.masked_fill(~mask[:, None, :, None], 0) for x in (k, v))
+        log_q, log_k = log2_features(self.kind, q, k, self.heads.scale)
+        if mask is not None:
+            log_k = log_k.masked_fill(~mask[:, None, :, None], -math.inf)
+        v = F.pad(v, (0, 1), value=1.0)
+        if not k.shape[2]:  # A maximum needs a term: one key of no weight.
+            log_k, v = F.pad(log_k, (0, 0, 0, 1), value=-math.inf), F.pad(v, (0, 0, 0, 1))
+        return log_q, absorb(log_k, v)
+
+    def _read(self, log_q: Tensor, state: Sums) -> Sums:
+        return read(log_q, Sums(state.sums[:, self.heads.source], state.exponent[:, self.heads.source]))
+
+    def _sum_of_others(self, own: Sums, direction: int) -> Sums:
+        """If causal, only of the ranks that come before this one in `direction`."""
+        total = self._scan(own, direction)
+        return total if self.heads.causal else total.plus(self._scan(own, -direction))
+
+    def _scan(self, own: Sums, direction: int) -> Sums:
+        ranks, message = self.ranks, torch.cat(own, 2).zero_().contiguous()
+        message[:, :, -1] = FLOOR
+        if 0 <= (before := ranks.own - direction) < ranks.count:
+            ranks.start(receives=[(before, [message])]).wait()
+        earlier = Sums(message[:, :, :-1], message[:, :, -1:])
+        if 0 <= (after := ranks.own + direction) < ranks.count:
+            ranks.start(sends=[(after, [torch.cat(earlier.plus(own), 2)])]).wait()
+        return earlier

@@ -1,0 +1,106 @@
+"""Sort heads by what they exchange, and run them as one node of autograd's graph.
+
+With one node, every rank sends and receives in the same order in the backward pass too.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..heads import Full, Linear, Route, Window, by_kind, reach
+from ..portable import without_autocast
+from ..problem import empty_output
+from .agreement import agree
+from .chain import Chain
+from .halo import Halo
+from .local import Block, Heads
+from .ranks import Ranks
+from .ring import Ring
+
+Exchange: TypeAlias = Ring | Halo | Chain
+"""`forward` returns tensors for `backward` to get again. The first starts with the heads' output."""
+
+
+def exchanges_of(routes: Sequence[Route], causal: bool, scale: float, ranks: Ranks) -> list[Exchange]:
+    """The windows that share a key/value head share one halo, which is wide enough for each."""
+    needs: dict[int, tuple[int, ...]] = {}
+    for _, kv_head, kind in routes:
+        if isinstance(kind, Window):
+            own = reach(kind, causal, ranks.stretches[-1].stop)
+            needs[kv_head] = tuple(map(max, own, needs.get(kv_head, own)))
+    windows: dict[tuple[int, ...], list[Route]] = {}
+    for route in routes:
+        if isinstance(route.kind, Window):
+            windows.setdefault(needs[route.kv_head], []).append(route)
+
+    found: list[Exchange] = [
+        Halo(Heads.of(own, causal, scale), ranks, *need) for need, own in windows.items()
+    ]
+    kinds = by_kind(routes)
+    for kind, sharing in kinds.items():
+        if isinstance(kind, Linear):
+            found.append(Chain(Heads.of(sharing, causal, scale), ranks, kind))
+    # Last, since a causal ring leaves the ranks out of step, and whatever followed would wait for it.
+    if Full() in kinds:
+        found.append(Ring(Heads.of(kinds[Full()], causal, scale), ranks))
+    return found
+
+
+@dataclass(frozen=True)
+class Call:
+    ranks: Ranks
+    exchanges: list[Exchange]
+    name: int
+    """The same on every rank, and unlike that of any other call."""
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, call: Call) -> Tensor:
+        out, kept = empty_output(q, v), []
+        with without_autocast(q.device.type):
+            for exchange in call.exchanges:
+                kept.append(exchange.forward(*_inputs(exchange.heads, q, k, v, mask)))
+                out[:, exchange.heads.heads] = kept[-1][0][:, :, : q.shape[2]].to(out.dtype)
+        ctx.call, ctx.counts = call, [len(own) for own in kept]
+        ctx.save_for_backward(q, k, v, mask, *itertools.chain(*kept))
+        return out.detach()  # A view made here could not be changed in place by the caller.
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        terms: dict[str, str] | Exception = {
+            "the pass to run": "a backward pass",
+            "which call to differentiate": f"call {call.name:x}",
+        }
+        try:
+            if torch.is_grad_enabled():
+                raise NotImplementedError("attend_distributed has no gradients of gradients (create_graph)")
+            q, k, v, mask, *saved = ctx.saved_tensors  # It raises if one was changed in place.
+        except RuntimeError as error:
+            terms = error
+        agree(call.ranks.group, terms, [0, 0, 0])
+
+        precision, rest = torch.promote_types(q.dtype, torch.float32), iter(saved)
+        dq, dk, dv = (empty_output(x, x, dtype=precision).zero_() for x in (q, k, v))
+        with without_autocast(q.device.type):
+            for exchange, count in zip(call.exchanges, ctx.counts, strict=True):
+                heads, kept = exchange.heads, itertools.islice(rest, count)
+                found = exchange.backward(*_inputs(heads, q, k, v, mask), _pick(g, heads.heads), *kept)
+                dq[:, heads.heads] = found[0].to(precision)
+                dk[:, heads.kv_heads] += found[1]
+                dv[:, heads.kv_heads] += found[2]
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), None, None
+
+
+def _inputs(heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Block]:
+    return _pick(q, heads.heads), Block(_pick(k, heads.kv_heads), _pick(v, heads.kv_heads), mask)
+
+
+def _pick(x: Tensor, heads: list[int]) -> Tensor:
+    """Heads that follow each other need no copy."""
+    return x.narrow(1, heads[0], len(heads)) if heads[-1] - heads[0] < len(heads) else x[:, heads]
