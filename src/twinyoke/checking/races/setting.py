@@ -11,8 +11,8 @@ from torch import Tensor
 class Sizes:
     tokens: int = 4096
     """For attention. Fused operators and models get half."""
-    order: int = 3000
-    svd_order: int = 1000
+    order: int = 4000
+    svd_order: int = 1500
 
 
 @dataclass(frozen=True)
