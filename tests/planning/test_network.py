@@ -4,7 +4,7 @@ import pytest
 from toy_machines import toy
 
 from twinyoke.planning.machine import Link
-from twinyoke.planning.network import Cluster, scale_cholesky
+from twinyoke.planning.network import Cluster, scale_attention, scale_cholesky
 
 INSTANT = Link(bandwidth=1e30, latency=0.0)
 
@@ -50,3 +50,12 @@ def test_only_full_heads_send_more_for_a_longer_input(cli):
 def test_bad_options_are_named(options, cli):
     status, _, err = cli(f"plan cholesky --n 1000 {options}")
     assert status == 1 and "nodes" in err
+
+
+def test_bytes_are_those_that_the_ranks_send():
+    """By the table in docs/distributed.md, which the ranks' own tests hold to."""
+    work = {"heads": 16, "dim": 64, "tokens": 4096, "window": 64, "causal": True, "batch": 1}
+    report = scale_attention(4, None, 1, **work, dtype="float32", machine="gaudi1", lowest_precision=None)
+    token, state = 2 * 64 * 4, 66 * 64 * 4
+    assert "5 window, 11 linear and 1 full" in report.work
+    assert report.candidates[-1].bytes_moved == 3 * (5 * 63 * token + 11 * state + 4096 * token // 2)

@@ -98,6 +98,7 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
     windows, linears, fulls = (
         work["batch"] * own for own in (split.chosen.window_heads, split.chosen.linear_heads, full_heads)
     )
+    state_bytes = shape.dim * (shape.dim + 2) * 4
     pair, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
     for count in (own for own in _counts(nodes) if own <= shape.tokens):
         stretch = -(-shape.tokens // count)
@@ -105,16 +106,15 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
         works = [shape.window(windows / count, window), shape.linear(linears / count)]
         share = (2 * count - 1) / count**2 if shape.causal else 1 / count
         works.append(shape.window(fulls * share, 2 * shape.tokens))
-        sent = [
-            (windows * min(window - 1, shape.tokens - stretch) * pair, -(-window // stretch)),
-            (linears * (count - 1) * shape.dim * (shape.dim + 2) * 4, count - 1),
-            (fulls * (count - 1) * stretch * pair, count - 1),
-        ]
-        sent = [(size, messages) for size, messages in sent if size]
-        steps = [Step("upload", (), "network", transfer_seconds(link, *own)) for own in sent]
+        halo, state = windows * min(window - 1, shape.tokens - stretch) * pair, linears * state_bytes
+        ring, others = fulls * (count - 1) * stretch * pair, count - 1
+        # The last node waits for its halo, for a state to pass every node, and for all other keys.
+        awaited = (halo, 2 * -(-window // stretch)), (others * state, others), (ring, 8 * others)
+        steps = [Step("upload", (), "network", transfer_seconds(link, *own)) for own in awaited if own[0]]
         waiting = Program([*steps, Step("join", tuple(range(len(steps))))], {"network": 1})
         program = in_turn([waiting, schedule_of(processor, works, lowest).program])
-        moved = count * sum(size for size, _ in sent)
+        ways = 1 if shape.causal else 2
+        moved = others * (halo + ways * state) + count * ring * ways // 2
         schedules[count] = simulate(Program(program.steps, program.lanes, bytes_moved=moved))
     heads = f"{windows} window, {linears} linear and {fulls} full heads of {shape.dim}"
     return _report(f"attention, {heads}, {shape.tokens} tokens, {shape.dtype}", machine, schedules, notes)
