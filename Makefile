@@ -18,8 +18,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: setup
 	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
+# Two processes, each taking whole files, since a file's tests share kernels and workers.
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \

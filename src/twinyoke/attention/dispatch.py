@@ -7,10 +7,10 @@ from torch.autograd import forward_ad
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
+from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 
 from . import gradients, native, portable, sdpa
 from .features import feature_count
-from .gradients import is_for_cpu_kernels
 from .heads import Linear
 from .problem import Problem
 

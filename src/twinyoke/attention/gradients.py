@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.kernels.gpu import target
+from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 
 from . import native, native_backward, portable
 from .encoding import SCHEMA, encode, problem_of
 from .problem import Problem, empty_logs, empty_output
-
-
-def is_for_cpu_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" and target.DEVICE_TYPE != "cpu"
 
 
 def run(problem: Problem) -> None:

@@ -20,6 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON."
 MatrixFile = Annotated[
     Path, typer.Argument(metavar="A", help="A positive definite matrix: .npy, .mtx or .csv.")
 ]
+MatrixType = Annotated[str, typer.Option(help="float32, float64, complex64 or complex128.")]
 Triangle = Annotated[str | None, typer.Option(help="Read only A's lower or upper triangle.")]
 Devices = Annotated[list[str] | None, typer.Option(help="A torch device that may take work; repeatable.")]
 DeviceMemory = Annotated[float | None, typer.Option(help="GB that tiles may take on each device.")]
@@ -112,7 +113,10 @@ def open_description(name: str) -> tuple[Any, Any]:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        raise ValueError(f"cannot read the config of {name}: {' '.join(str(error).split())}") from None
+        folder = "" if is_local else "there is no such folder, and as a model's name: "
+        raise ValueError(
+            f"cannot read the config of {name}: {folder}{' '.join(str(error).split())}"
+        ) from None
     family = family_of(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")

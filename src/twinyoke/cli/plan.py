@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from .display import open_console
-from .inputs import Accelerators, AsJson, LowestPrecision, Model, Refinement, Trace, lowered
+from .inputs import Accelerators, AsJson, LowestPrecision, MatrixType, Model, Refinement, Trace, lowered
 from .plan_svd import svd
 from .predictions import MachineName, Plot, check_files, marked_time, print_plan, save_files
 from .scaling import Network, Nodes, link_of, show_scaling
@@ -22,10 +22,10 @@ app = typer.Typer(help="Predict what work costs on a machine, and explain the ch
 def attention(
     heads: Annotated[int, typer.Option(help="Heads to split into window and linear ones.")] = 16,
     dim: Annotated[int, typer.Option(help="The size of a head.")] = 64,
-    tokens: int = 4096,
+    tokens: Annotated[int, typer.Option(help="The length of the input.")] = 4096,
     window: Annotated[int, typer.Option(help="The size of a window.")] = 128,
-    causal: bool = True,
-    batch: int = 1,
+    causal: Annotated[bool, typer.Option(help="Whether a query sees only earlier keys.")] = True,
+    batch: Annotated[int, typer.Option(help="Inputs at once.")] = 1,
     dtype: Annotated[
         str | None, typer.Option(help="Default: the best that the machine has, from float32.")
     ] = None,
@@ -79,7 +79,7 @@ def attention(
 def cholesky(
     size: Annotated[int | None, typer.Argument(metavar="[N]", help="The matrix's order.")] = None,
     n: Annotated[int | None, typer.Option("--n", "-n", "--size", help="The same, as an option.")] = None,
-    dtype: str = "float64",
+    dtype: MatrixType = "float64",
     machine: MachineName = "local",
     model: Model = None,
     refinement: Refinement = None,

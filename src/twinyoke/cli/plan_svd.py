@@ -15,7 +15,7 @@ def svd(
     m: Annotated[int | None, typer.Option("--m", "-m", "--rows", help="Its rows. Default: N.")] = None,
     vectors: Annotated[bool, typer.Option("--vectors/--values-only")] = True,
     full: Annotated[bool, typer.Option("--full", help="Square U and Vh.")] = False,
-    dtype: str = "float64",
+    dtype: inputs.MatrixType = "float64",
     machine: MachineName = "local",
     model: inputs.SvdModel = None,
     band: inputs.Band = None,
