@@ -18,6 +18,7 @@ from matrices import (
 
 from twinyoke import linalg
 from twinyoke.linalg import Plan
+from twinyoke.runtime.cluster import tiles
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +87,13 @@ def test_the_svd_of_a_matrix_chunked_on_both_axes(shape, dtype, full, plan):
     assert svd_ratios(a, u, s, vh).max() < 50
     values = linalg.svdvals(chunked(a, 1), plan=plan).compute()
     assert np.abs(values - expected[1]).max() < 50 * np.finfo(dtype).eps * s[0]
+
+
+def test_the_svd_with_its_products_on_a_device(caplog):
+    tiles.tell.cache_clear()
+    a = normal((120, 90))
+    lazy = linalg.svd(chunked(a), False, devices=["cpu"], plan=Plan(band=8, accelerators=1))
+    assert svd_ratios(a, *dask.compute(*lazy)).max() < 50 and "products run on cpu" in caplog.text
 
 
 @pytest.mark.parametrize("scale", [0, 1e-300, 1e300])

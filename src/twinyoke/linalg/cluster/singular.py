@@ -61,7 +61,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
         compressing.append(level)
     width = compressing[-1].blocks * small if compressing else large
     core = Shape(small, width, dtype, shape.left, min(shape.right, width))
-    planner = Planner(core, host_of(assumed_machine()), (), plan)
+    planner = Planner(core, host_of(assumed_machine()), (), Plan(depth=plan.depth))
     strips = plan.refinement or max(2, cluster.threads, math.ceil(small * width * ITEM_BYTES[dtype] / room))
     choice = Choice("blocked", plan.band or min(_BAND, max(1, small // 4)), planner.depths()[0], strips)
     stages = planner.stages(choice)
