@@ -18,9 +18,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: setup
 	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
-# Two processes, each taking whole files, since a file's tests share kernels and workers.
+# Two processes, each taking whole files, since a file's tests share kernels and workers. Idle threads
+# must sleep: spinning for work, those of one process would take the other's core.
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
