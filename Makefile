@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LLAMA := $(CURDIR)/build/llama
 
-.PHONY: setup run test test-avx2 test-old-triton test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-triton test-old-triton test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -21,12 +21,17 @@ run: setup
 # Two processes, each taking whole files, since a file's tests share kernels and workers. Idle threads
 # must sleep: spinning for work, those of one process would take the other's core.
 test: setup
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
+		--ignore tests/kernels/test_ahead_of_time.py
 
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
 		tests/kernels tests/attention tests/devices tests/fused/test_results.py \
 		tests/linalg/test_svd_results.py
+
+# Every Triton kernel is compiled for two GPUs, which takes minutes.
+test-triton: setup
+	$(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
 
 # The oldest Triton supported, which comes with torch 2.11, accepts less than later ones.
 test-old-triton: setup

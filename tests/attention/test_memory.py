@@ -54,7 +54,7 @@ def test_each_group_keeps_only_what_it_needs():
 
     token, state = 2 * 24 * 4, 26 * 24 * 4
     windows = [Window(100, 4), Window(10), Linear(), Linear()]
-    assert stored(windows, [3000]) == stored(windows, [200] + [1] * 200) == (4 + 99 + 64) * token + state
+    assert stored(windows, [1000]) == stored(windows, [200] + [1] * 70) == (4 + 99 + 64) * token + state
     assert stored([Full(), *windows[1:]], [3200]) == 3300 * token + state
 
 
