@@ -3,15 +3,17 @@
 import importlib.util
 import json
 import socket
+import threading
 from pathlib import Path
 
 import clusters
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
 from matrices import factor_ratio, normal, only, positive_definite, solve_ratio, svd_ratios
 
-from twinyoke.cli import cluster
+from twinyoke.cli import cluster_client
 
 A = positive_definite(600)
 
@@ -70,15 +72,59 @@ def test_a_bad_matrix_is_named_and_nothing_is_written(place, value, message, run
 
 
 def test_an_unreachable_scheduler_and_one_with_no_workers(cli, monkeypatch):
-    monkeypatch.setattr(cluster, "PATIENCE", 0.5)
+    monkeypatch.setattr(cluster_client, "PATIENCE", 0.5)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         status, _, err = cli(f"svd a.npy --scheduler tcp://127.0.0.1:{closed.getsockname()[1]}")
     assert status == 1 and "cannot reach a Dask scheduler" in err
-    monkeypatch.setattr(cluster, "PATIENCE", 2)
+    monkeypatch.setattr(cluster_client, "PATIENCE", 2)
     with clusters.workers(0) as empty:
         status, _, err = cli(f"svd a.npy --scheduler {empty.scheduler.address}")
     assert status == 1 and "has no workers" in err
+
+
+@pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n"])
+def test_a_server_that_is_no_scheduler(answer, cli, monkeypatch):
+    monkeypatch.setattr(cluster_client, "PATIENCE", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        kept = []
+
+        def serve():
+            kept.append(server.accept()[0])
+            kept[0].sendall(answer)
+
+        threading.Thread(target=serve, daemon=True).start()
+        status, _, err = cli(f"svd a.npy --scheduler 127.0.0.1:{server.getsockname()[1]}")
+        kept[0].close()
+    assert status == 1 and "does not answer as one" in err
+
+
+def test_any_wait_ends_when_the_last_worker_has_left(monkeypatch):
+    monkeypatch.setattr(cluster_client, "PATIENCE", 2)
+    with (
+        clusters.workers(0) as empty,
+        cluster_client.client_of(empty.scheduler.address),
+        pytest.raises(ConnectionError, match="has no workers"),
+    ):
+        da.ones(3).sum().compute()
+
+
+def test_zarr_in_single_rows_and_with_a_damaged_chunk(run):
+    zarr.create_array("a.zarr", data=A, chunks=(1, 600))
+    assert run("cholesky a.zarr --out l.npy")[0] == 0 and factor_ratio(A, np.load("l.npy")) < 30
+    Path("a.zarr/c/1/0").write_bytes(b"junk")
+    status, _, err = run("svd a.zarr")
+    assert status == 1 and "cannot read chunk data of a.zarr" in err
+
+
+@pytest.mark.filterwarnings("error::numpy.exceptions.ComplexWarning")
+def test_each_run_reports_its_own_notes(run):
+    np.save("a.npy", positive_definite(600, "complex128"))
+    for number, device in enumerate(["--device cuda:99", "", "--device cuda:99"]):
+        notes = json.loads(run(f"cholesky a.npy --triangle upper --out {number}.npy --json {device}")[1])[
+            "notes"
+        ]
+        assert any("cuda:99" in own for own in notes) == bool(device)
 
 
 def test_what_is_missing_is_named(cli, monkeypatch):

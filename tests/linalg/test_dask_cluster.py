@@ -97,3 +97,9 @@ def test_a_worker_that_is_killed_halfway_changes_nothing(client, tmp_path):
     np.testing.assert_array_equal(held.compute(), expected)
     client.wait_for_workers(2)
     assert mark.exists() and set(client.run(os.getpid).values()) != before
+
+
+def test_vectors_that_no_worker_can_hold_are_refused_at_once():
+    a = da.ones((6000, 6000), chunks=2000)
+    with clusters.workers(1, memory_limit="1GB"), pytest.raises(MemoryError, match="1,728 MB on one worker"):
+        linalg.svd(a)

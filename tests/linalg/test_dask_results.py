@@ -18,6 +18,7 @@ from matrices import (
 
 from twinyoke import linalg
 from twinyoke.linalg import Plan
+from twinyoke.linalg.cluster import singular
 from twinyoke.runtime.cluster import tiles
 
 
@@ -89,9 +90,30 @@ def test_the_svd_of_a_matrix_chunked_on_both_axes(shape, dtype, full, plan):
     assert np.abs(values - expected[1]).max() < 50 * np.finfo(dtype).eps * s[0]
 
 
-def test_the_svd_with_its_products_on_a_device(caplog):
-    tiles.tell.cache_clear()
-    a = normal((120, 90))
+def test_no_task_of_the_svd_reads_much_more_than_a_strip(monkeypatch):
+    a = normal((256, 900))
+    monkeypatch.setattr(singular, "_STRIP_BYTES", a.nbytes // 16)
+    lazy = linalg.svdvals(da.from_array(a, 128), plan=Plan(band=8))
+    chains = [own.func for own in lazy.dask.values() if isinstance(getattr(own, "func", None), tiles.Chain)]
+    assert max(sum(np.prod(tile.shape) for tile in own.tiles) for own in chains) < a.size / 4
+    np.testing.assert_allclose(lazy.compute(), scipy.linalg.svdvals(a), atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0)])
+@pytest.mark.parametrize("full", [False, True])
+def test_the_svd_of_an_empty_matrix(shape, full):
+    a = np.zeros(shape, np.complex64)
+    for ours, theirs in zip(
+        dask.compute(*linalg.svd(da.from_array(a), full)), linalg.svd(a, full), strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert linalg.svdvals(da.from_array(a)).compute().shape == (0,)
+
+
+@pytest.mark.parametrize("shape", [(120, 90), (400, 400)])
+def test_the_svd_with_its_products_on_a_device(shape, caplog):
+    tiles.start_afresh()
+    a = normal(shape)
     lazy = linalg.svd(chunked(a), False, devices=["cpu"], plan=Plan(band=8, accelerators=1))
     assert svd_ratios(a, *dask.compute(*lazy)).max() < 50 and "products run on cpu" in caplog.text
 

@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 from .display import progress_bars
 
 Result = TypeVar("Result")
-PATIENCE = 5.0
-"""Seconds to wait for the scheduler, or for a worker."""
 
 
 def require(*modules: str) -> None:
@@ -30,16 +28,14 @@ def connected(address: str | None, trace: Path | None) -> Iterator[None]:
     require("dask", "distributed")
     from concurrent.futures import CancelledError
 
-    from distributed import Client, KilledWorker
+    from distributed import KilledWorker
+
+    from .cluster_client import client_of
 
     if trace:
         raise ValueError("--trace is for one machine; Dask's dashboard shows a cluster's timeline")
-    try:
-        client = Client(address, timeout=PATIENCE)
-    except (OSError, ValueError) as error:
-        raise ConnectionError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-    with client:
-        _wait_for_a_worker(client)
+    with client_of(address) as client:
+        client.wait_for_a_worker()
         ask = importlib.util.find_spec
         found = client.run(ask, "twinyoke") | {"the scheduler": client.run_on_scheduler(ask, "twinyoke")}
         if lacking := [name for name, own in found.items() if not own]:
@@ -54,22 +50,16 @@ def connected(address: str | None, trace: Path | None) -> Iterator[None]:
             raise ConnectionError(f"the scheduler at {address} was lost, or cancelled the work") from None
 
 
-def _wait_for_a_worker(client: Any) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not client.nthreads():
-        if time.monotonic() > deadline:
-            raise ConnectionError(f"the scheduler at {client.scheduler.address} has no workers")
-        time.sleep(0.1)
-
-
 def computed(function: Callable[[], Result], work: str) -> tuple[Result, dict[str, Any]]:
     """The lazy arrays that `function` returns, held in the workers' memory; and the report."""
     import dask
     from distributed import futures_of, get_client
 
-    from twinyoke.runtime.cluster.tiles import TOPIC
+    from twinyoke.runtime.cluster.tiles import TOPIC, start_afresh
 
-    client, start = get_client(), time.perf_counter()
+    client = get_client()
+    client.run(start_afresh)
+    earlier, start = set(client.get_events(TOPIC)), time.perf_counter()
     (result,) = dask.persist(function())
     futures = futures_of(result)
     with progress_bars() as update:
@@ -79,12 +69,12 @@ def computed(function: Callable[[], Result], work: str) -> tuple[Result, dict[st
                 if own.status in ("error", "cancelled"):
                     own.result()
             update(work, max(1, len(futures) - len(waiting)), len(futures))
-            _wait_for_a_worker(client)
+            client.wait_for_a_worker()
             time.sleep(0.1)
     seconds, threads = time.perf_counter() - start, client.nthreads()
     run = {
         "work": work,
         "plan": f"overlap, on {len(threads)} workers with {sum(threads.values())} threads in all",
     }
-    notes = list(dict.fromkeys(message for _, message in client.get_events(TOPIC)))
+    notes = list(dict.fromkeys(own[1] for own in client.get_events(TOPIC) if own not in earlier))
     return result, {"seconds": seconds, "runs": [run | {"seconds": seconds}], "notes": notes}

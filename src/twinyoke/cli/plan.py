@@ -107,7 +107,7 @@ def cholesky(
     )
     link = link_of(nodes, network)
     if nodes is not None:
-        if plan != Plan(model=plan.model and "overlap", refinement=refinement):
+        if accelerators or lowest_precision or plan.model not in (None, "overlap"):
             raise ValueError("with --nodes, the model is overlap and only the hosts compute")
         scaling = scale_cholesky(size or n or 0, nodes, link, lowered(dtype), machine, refinement)
         return show_scaling(scaling, plot, trace, as_json)

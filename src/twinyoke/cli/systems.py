@@ -62,15 +62,24 @@ def _not_hermitian(a: Array, path: Path, i: int, j: int) -> ValueError:
 def _lazy_hermitian(a: Any, path: Path, triangle: str | None) -> Any:
     import dask.array as da
 
-    a = a.rechunk((a.chunks[0],) * 2, method="tasks")
+    from .lazy_files import tiles_of
+
+    a = a.rechunk(tiles_of(a.shape, a.dtype), method="tasks")
     if triangle:
         lower = a if triangle == "lower" else a.T.conj()
-        a = da.tril(lower) + da.tril(lower, -1).T.conj()
+        a = da.map_blocks(_mirrored, lower, lower.T.conj(), meta=a._meta)
     roots = da.sqrt(abs(da.diagonal(a)))
-    differs = da.map_blocks(_differs, a, a.T, roots[:, None] * roots, dtype=bool)
+    differs = da.map_blocks(_differs, a, a.T, roots[:, None] * roots, meta=np.empty((0, 0), bool))
     if len(rows := np.flatnonzero(differs.any(1).compute())):
         raise _not_hermitian(a, path, int(differs[rows[0]].argmax().compute()), int(rows[0]))
     return a
+
+
+def _mirrored(lower: Array, upper: Array, block_id: tuple[int, int]) -> Array:
+    row, column = block_id
+    if row == column:
+        return np.where(np.tri(len(lower), dtype=bool), lower, upper)
+    return lower if row > column else upper
 
 
 def largest_entry(a: Array) -> float:

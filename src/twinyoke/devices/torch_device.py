@@ -184,7 +184,16 @@ def _algebra(precision: str | None) -> products.Algebra:
 
 
 def _unchase(
-    algebra: products.Algebra, x: torch.Tensor, chunk: torch.Tensor, *, first: int, size: int, band: int
+    algebra: products.Algebra, x: torch.Tensor, *chunks: torch.Tensor, first: int, size: int, band: int
+) -> None:
+    first += sum(map(len, chunks))
+    for chunk in reversed(chunks):
+        first -= len(chunk)
+        _unchase_one(algebra, x, chunk, first, size, band)
+
+
+def _unchase_one(
+    algebra: products.Algebra, x: torch.Tensor, chunk: torch.Tensor, first: int, size: int, band: int
 ) -> None:
     """As on the host, but with diamonds as high as the band is wide, and their empty corners multiplied."""
     import torch

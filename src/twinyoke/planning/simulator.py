@@ -44,7 +44,7 @@ class Schedule:
             ((workers - 1) * program.startup / whole, "starting threads, which takes"),
         ]
         share, what = max(bounds)
-        return f"{what} {share:.0%} of the time"
+        return f"{what} {min(share, 1):.0%} of the time"
 
     def _critical_kind(self) -> str:
         program = self.program

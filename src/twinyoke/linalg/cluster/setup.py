@@ -20,6 +20,8 @@ from ..running import as_list, as_plan
 
 _ROOM = 1 / 8
 """Of a thread's memory."""
+_USABLE = 0.8
+"""Of a worker's memory. Beyond it, Dask pauses the worker."""
 
 
 def as_lazy(given: Any, name: str, *dimensions: int) -> da.Array:
@@ -42,12 +44,26 @@ def plan_of(plan: Plan | str | None) -> Plan:
     return plan
 
 
+def _workers() -> list[dict[str, Any]]:
+    try:
+        return list(sys.modules["distributed"].get_client().scheduler_info(n_workers=-1)["workers"].values())
+    except (KeyError, ValueError):
+        return []
+
+
+def require_a_worker_for(needed_bytes: int, work: str) -> None:
+    """Dask would restart a worker that is too small, again and again."""
+    limit = max((own["memory_limit"] or math.inf for own in _workers()), default=math.inf)
+    if needed_bytes > _USABLE * limit:
+        raise MemoryError(
+            f"{work} needs {needed_bytes / 1e6:,.0f} MB on one worker, "
+            f"and the largest may use {_USABLE:.0%} of {limit / 1e6:,.0f} MB"
+        )
+
+
 def cluster_in_use() -> Cluster:
     """That of the default client, or else this machine's threads."""
-    try:
-        workers = sys.modules["distributed"].get_client().scheduler_info(n_workers=-1)["workers"].values()
-    except (KeyError, ValueError):
-        workers = []
+    workers = _workers()
     rooms = (own["memory_limit"] / own["nthreads"] for own in workers if own["memory_limit"])
     return Cluster(sum(own["nthreads"] for own in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf))
 

@@ -5,9 +5,12 @@ chase's reflectors and the bidiagonal's vectors, about 6 m^2.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from twinyoke.devices import householder
@@ -15,7 +18,8 @@ from twinyoke.devices.blas import Array
 from twinyoke.devices.host import has_kernels
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.cost import ITEM_BYTES, real_type
-from twinyoke.planning.graph import Region
+from twinyoke.planning.graph import Region, Task
+from twinyoke.planning.machine import DType
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.refinement import Plan
 from twinyoke.planning.svd.compressing import levels
@@ -28,7 +32,7 @@ from ..operands import NAMES, check_size, common_type
 from ..running import Setup
 from ..singular.routes import laid_out
 from ..singular.stages import Runner, exponent_of, from_band
-from .setup import as_lazy, builder_for, cluster_in_use, plan_of
+from .setup import as_lazy, builder_for, cluster_in_use, plan_of, require_a_worker_for
 
 _BAND = 64
 """Each round of stage 1 waits for the scheduler five times, so a band is wider than on one machine."""
@@ -39,7 +43,9 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     a, plan, cluster = as_lazy(given, "a", 2), plan_of(plan), cluster_in_use()
     dtype, (small, large), is_tall = NAMES[common_type(a._meta).char], sorted(a.shape), len(a) > a.shape[1]
     if not small:
-        raise ValueError(f"a has shape {a.shape}, which is empty")
+        return _of_nothing(a.shape, dtype, full) if compute_uv else da.zeros(0, dtype=real_type(dtype))
+    if compute_uv:
+        require_a_worker_for(_vector_bytes(small, dtype), "finding the singular vectors")
     if not has_kernels():
         raise ValueError("the SVD of a Dask array needs a processor with AVX2 or NEON")
     shape = Shape(small, large, dtype, *((small, large if full else small) if compute_uv else (0, 0)))
@@ -66,7 +72,8 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     choice = Choice("blocked", plan.band or min(_BAND, max(1, small // 4)), planner.depths()[0], strips)
     stages = planner.stages(choice)
     banding = stages.banding
-    builder.add(banding.graph(crew).tasks, householder.OPERATIONS, scaling)
+    summed = _with_sums_in_trees(banding.graph(crew).tasks, room / ITEM_BYTES[dtype])
+    builder.add(summed, {**householder.OPERATIONS, "add": _add}, scaling)
 
     panels = [banding.panel(side, at) for side in SIDES for at in range(banding.rounds + (side == "right"))]
     triangles = [builder.read("triangle", _triangle, own) for own in panels]
@@ -102,6 +109,36 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     return tuple(builder.finish(*((long, values, short) if is_tall else (short, values, long))))
 
 
+def _vector_bytes(size: int, dtype: DType) -> int:
+    return 6 * size * size * ITEM_BYTES[dtype]
+
+
+def _of_nothing(shape: tuple[int, int], dtype: DType, full: bool) -> tuple[da.Array, da.Array, da.Array]:
+    u, vh = (da.eye(own, dtype=dtype) if own and full else da.zeros((own, 0), dtype=dtype) for own in shape)
+    return u, da.zeros(0, dtype=real_type(dtype)), vh.T
+
+
+def _with_sums_in_trees(tasks: Iterable[Task], room: float) -> Iterator[Task]:
+    """Each round adds up a share from every strip. One task may read only `room` elements of them."""
+    names = (f"sum {number}" for number in itertools.count())
+    for task in tasks:
+        if task.op == "add_up":
+            right, *shares = task.reads
+            most = max(2, int(room // shares[0].elements))
+            while len(shares) > most:
+                groups = [tuple(shares[at : at + most]) for at in range(0, len(shares), most)]
+                shares = [own[0]._replace(array=next(names)) for own in groups]
+                for total, group in zip(shares, groups, strict=True):
+                    yield task._replace(op="add", changes=total, reads=group)
+            task = task._replace(reads=(right, *shares))
+        yield task
+
+
+def _add(total: Array, *shares: Array, left: int) -> None:
+    for own in shares:
+        total[:, left:] += own[:, left:]
+
+
 def _scatter(builder: Builder, middle: Key, regions: list[Region]) -> None:
     for name in dict.fromkeys(own.array for own in regions):
         keys = {
@@ -131,7 +168,7 @@ def _triangle(panel: Array) -> Array:
 def _middle(shape: Shape, choice: Choice, panels: list[Region], *triangles: Array) -> dict[str, Array]:
     size, setup = shape.rows, Setup(None, None)
     if shape.left:
-        check_size((size, size), 6 * size * size * ITEM_BYTES[shape.dtype])
+        check_size((size, size), _vector_bytes(size, shape.dtype))
     route = laid_out(shape, setup.resources, choice, (), only_middle=True)
     assert route.stages
     with np.errstate(all="ignore"):

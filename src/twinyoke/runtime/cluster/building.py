@@ -4,6 +4,7 @@ Tasks that change a tile in turn, with no other reading it between them, become 
 is the longest path from it to the end, which is the rule of the simulator and of the local runtime.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -119,9 +120,12 @@ class Builder:
 
         def joined(chain: _Open, region: Region) -> Region:
             if (version := (region, latest.get(region))) not in chain.numbers:
-                held = [Held.of({region: latest[region]})] if region in latest else self.arrays[region.array]
                 chain.numbers[version] = len(chain.tiles)
-                chain.tiles.append(self._tile(region, held, chain.arguments))
+                if region in latest:
+                    tile = _whole(region, chain.arguments.setdefault(latest[region], len(chain.arguments)))
+                else:
+                    tile = self._tile(region, self.arrays[region.array], chain.arguments)
+                chain.tiles.append(tile)
                 chain.elements += region.elements
             return numbered(chain.numbers[version], region)
 
@@ -139,8 +143,11 @@ class Builder:
             chain.tasks.append(task._replace(changes=changes, reads=tuple(reads), home=None))
         for region in list(growing):
             close(region)
-        for name in dict.fromkeys(own.array for own in latest):
-            self.arrays[name].append(Held.of({own: key for own, key in latest.items() if own.array == name}))
+        written = defaultdict[str, dict[Region, Key]](dict)
+        for region, key in latest.items():
+            written[region.array][region] = key
+        for name, keys in written.items():
+            self.arrays[name].append(Held.of(keys))
 
     @staticmethod
     def _tile(region: Region, writes: Sequence[Held], arguments: dict[Key, int]) -> Tile:
@@ -233,6 +240,13 @@ class _Priorities:
 
 def spans_of(chunks: Sequence[int]) -> list[Span]:
     return list(itertools.pairwise(itertools.accumulate(map(int, chunks), initial=0)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole(region: Region, argument: int) -> Tile:
+    shape = region.rows[1] - region.rows[0], region.columns[1] - region.columns[0]
+    everything = slice(0, shape[0]), slice(0, shape[1])
+    return Tile(shape, (Part(argument, False, False, everything, everything),))
 
 
 def _slices(edges: Array, top: int, left: int) -> tuple[slice, slice]:

@@ -159,3 +159,9 @@ def tell(message: str) -> None:
         with contextlib.suppress(ValueError):  # This is no worker.
             worker = distributed.get_worker()
             worker.log_event(TOPIC, f"worker {worker.name}: {message}")
+
+
+def start_afresh() -> None:
+    """So that this worker says again what it has said before."""
+    _devices.cache_clear()
+    tell.cache_clear()
