@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, load, save
-from twinyoke.models.integration import plan_of
+from twinyoke.models.integration import install, plan_of
 from twinyoke.models.plan import Conversion, Plan, read_plan
 
 FORMAT_1 = Path(__file__).with_name("plan_format_1.json")
+FORMAT_3 = Path(__file__).with_name("plan_format_3.json")
 PLAN = ((Window(5, sinks=2), Linear("elu"), Linear(features=8, seed=3), Full()), (Window(9),) * 4)
 
 
@@ -47,6 +48,18 @@ def test_format_1_stays_readable():
     assert weights is None
 
 
+def test_format_3_stays_readable():
+    conversion = Conversion(context=256, max_loss=None, checked_loss=0.25, max_kl=0.01, checked_kl=0.0075)
+    assert read_plan(FORMAT_3)[0] == Plan(PLAN, conversion, grows_after=256)
+
+
+def test_the_growth_and_the_budget_are_saved(tmp_path):
+    model, (plan, _, _) = tiny_model(), read_plan(FORMAT_3)
+    install(model, plan)
+    save(model, tmp_path)
+    assert plan_of(load(tmp_path)) == plan
+
+
 def test_a_folder_of_format_1_loads(folder):
     content = json.loads((path := folder / "twinyoke.json").read_text())
     path.write_text(json.dumps(json.loads(FORMAT_1.read_text()) | {"model": content["model"]}))
@@ -74,8 +87,11 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: text[:100], "not JSON"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "not a JSON object"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "format 3.*upgrade"),
-        (lambda text: text.replace('"format": 2,', ""), "format: Field required"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "format 4.*upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"grows_after": 0}), "grows_after: .* greater than 0"),
+        (lambda text: json.dumps(json.loads(text) | {"grows_after": True}), "grows_after: .* integer"),
+        (lambda text: json.dumps(json.loads(text) | {"grows_after": 9, "format": 2}), "needs format 3"),
+        (lambda text: text.replace('"format": 3,', ""), "format: Field required"),
         (lambda text: text.replace('"size": 5', '"size": -5'), "layer 0, head 0: Window's size"),
         (lambda text: text.replace('"size": 5', '"size": "5"'), "must be an integer"),
         (lambda text: text.replace('"sinks": 2', '"sink": 2'), "'sink'"),

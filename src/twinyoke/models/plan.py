@@ -14,7 +14,7 @@ from twinyoke.files import read_record
 from .learned import Learned
 
 PLAN_FILE = "twinyoke.json"
-FORMAT = 2
+FORMAT = 3
 MAX_PLAN_BYTES = 16 << 20
 
 _KINDS: dict[str, type[Head]] = {"full": Full, "window": Window, "linear": Linear}
@@ -38,6 +38,10 @@ class Conversion(_Record):
     checked_loss: float
     max_work: float | None = None
     distilled: Distilled | None = None
+    max_kl: float | None = None
+    """The budget for the mean KL divergence from the original's predictions, in nats."""
+    checked_kl: float | None = None
+    """The largest mean KL that was measured among those that the budget bounds."""
 
 
 class Identity(_Record):
@@ -56,6 +60,8 @@ class Plan:
     """A kind for each head of each layer."""
     conversion: Conversion | None = None
     learned: Learned = field(default_factory=dict, compare=False)
+    grows_after: int | None = None
+    """Past this many tokens, windows grow with the input: see `growth`. With None they never do."""
 
     def without_tails(self) -> "Plan":
         layers = tuple(
@@ -66,15 +72,16 @@ class Plan:
 
 
 class _File(_Record):
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     model: Identity
     conversion: Conversion | None = None
+    grows_after: int | None = Field(default=None, gt=0)
     weights: str | None = None
     layers: list[list[dict[str, Any]]]
 
 
 def head_to_json(kind: Head) -> dict[str, Any]:
-    fields = {name: own for name, own in dataclasses.asdict(kind).items() if own or name != "tail"}
+    fields = {name: value for name, value in dataclasses.asdict(kind).items() if value or name != "tail"}
     return {"kind": type(kind).__name__.lower(), **fields}
 
 
@@ -87,6 +94,7 @@ def plan_text(plan: Plan, identity: Identity, weights: str | None = None) -> str
         "format": str(FORMAT),
         "model": json.dumps(identity.model_dump()),
         "conversion": json.dumps(plan.conversion and plan.conversion.model_dump(exclude_defaults=True)),
+        "grows_after": json.dumps(plan.grows_after),
         "weights": json.dumps(weights),
         "layers": "[\n" + ",\n".join(f"    [\n{layer}\n    ]" for layer in layers) + "\n  ]",
     }
@@ -102,6 +110,8 @@ def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
     file = read_record(path, _File, "plan", FORMAT, MAX_PLAN_BYTES)
     if len(file.layers) != file.model.layers or any(len(layer) != file.model.heads for layer in file.layers):
         raise damaged(f"it does not list {file.model.layers} layers of {file.model.heads} heads")
+    if file.grows_after and file.format < 3:
+        raise damaged(f"grows_after needs format 3, and it has format {file.format}")
 
     def head(layer: int, number: int) -> Head:
         fields = dict(file.layers[layer][number])
@@ -114,4 +124,4 @@ def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
             raise damaged(f"layer {layer}, head {number}: {error}") from None
 
     layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
-    return Plan(layers, file.conversion), file.model, file.weights
+    return Plan(layers, file.conversion, grows_after=file.grows_after), file.model, file.weights
