@@ -12,7 +12,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from twinyoke.cli.inputs import bundled_text
+from twinyoke.io.text import bundled_text
 
 VOCABULARY = 600
 _LLAMA = {

@@ -7,11 +7,11 @@ import pytest
 import scipy.special
 from with_llama import EXAMPLE, smollm2
 
-from twinyoke.cli.inputs import bundled_text
 from twinyoke.ggml.model import Model
 from twinyoke.ggml.registration import open_runner
 from twinyoke.ggml.report import report
 from twinyoke.ggml.watching import error_of
+from twinyoke.io.text import bundled_text
 
 pytestmark = pytest.mark.llama
 LAYERS = 31

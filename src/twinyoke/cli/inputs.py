@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
-MAX_TEXT_BYTES = 256 << 20
 DEFAULT_CONTEXT = 4096
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or a folder.")]
@@ -70,30 +69,6 @@ def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
 def check_plot(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"the plot {path} must end in .png, .svg or .pdf")
-
-
-def read_text(path: Path, limit: int | None = None) -> str:
-    limit = limit or MAX_TEXT_BYTES
-    with path.open(encoding="utf-8-sig") as file:
-        try:
-            text = "" if path.stat().st_size > limit else file.read(limit + 1)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if max(len(text), path.stat().st_size) > limit:
-        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MB")
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
-    if not text.strip():
-        raise ValueError(f"{path} is empty")
-    return text
-
-
-def bundled_text() -> str:
-    """Python's help topics. Many quote one another, so repeats are dropped to keep held-out text unseen."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
 
 
 def open_description(name: str) -> tuple[Any, Any]:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from twinyoke.io.text import read_text
+
 from .display import note
-from .inputs import read_text
 
 _TEXTS = ("sentence", "sentence1", "sentence2", "text", "text1", "text2", "question", "question1",
           "question2", "premise", "hypothesis")  # fmt: skip

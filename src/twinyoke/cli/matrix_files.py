@@ -13,10 +13,10 @@ import scipy.io
 
 from twinyoke.devices.blas import Array
 from twinyoke.files import open_atomically
+from twinyoke.io.text import read_text
 from twinyoke.linalg.operands import check_size, common_type, is_lazy, require_numbers
 
 from .delimited import parse_delimited
-from .inputs import read_text
 from .matrix_market import read_matrix_market
 
 MAX_DELIMITED_BYTES = 1 << 30

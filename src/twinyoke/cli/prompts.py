@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .inputs import read_text
+from twinyoke.io.text import read_text
 
 Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")]
 PromptFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A text file that holds the prompt.")]
