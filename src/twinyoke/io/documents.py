@@ -54,7 +54,7 @@ def _message_of(item: object, origin: str) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         raise ValueError(f'{origin}: a message is an object with "role" and "content", not {kind_of(item)}')
     if field(item, "role", origin) is None:
-        item = {_SHAREGPT_KEYS.get(field_name(key), key): value for key, value in item.items()}
+        item = {_SHAREGPT_KEYS.get(field_name(key), str(key)): value for key, value in item.items()}
     role = checked_text(field(item, "role", origin), '"role"', origin).strip().lower()
     content = field(item, "content", origin)
     if isinstance(content, list):

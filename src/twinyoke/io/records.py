@@ -20,7 +20,9 @@ def json_records(
         try:
             return decoder.decode(source)
         except json.JSONDecodeError as error:
-            line, cause = line + error.lineno - 1, f"{error.msg}: column {error.colno}"
+            line += error.lineno - 1
+            near = source[max(error.pos - 15, 0) : error.pos + 15]
+            cause = f"{error.msg}: column {error.colno}, near {near!r}"
         except (ValueError, RecursionError):
             cause = "it is nested too deeply, or a number is too long"
         raise ValueError(f"{path}, line {line}: this is not valid JSON ({cause})")
