@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from support import KINDS, assert_near, qkv
 
 from twinyoke.attention import Full, Linear, Window
+from twinyoke.attention.growth import Growth, confine
 from twinyoke.attention.heads import routes_of
+from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.memory import Memory
 from twinyoke.attention.reference import attend_reference
 
@@ -14,12 +16,12 @@ pytestmark = pytest.mark.usefixtures("kernels")
 SCALE = 24**-0.5
 
 
-def feed(memory, tensors, portions, mask=None):
+def feed(memory, tensors, portions, mask=None, feature_map=None):
     outputs = []
     for count in portions:
         place = slice(memory.tokens, memory.tokens + count)
-        own_mask = None if mask is None or mask[:, place].all() else mask[:, place]
-        outputs.append(memory.attend(*(x[:, :, place] for x in tensors), own_mask, SCALE, None))
+        new_mask = None if mask is None or mask[:, place].all() else mask[:, place]
+        outputs.append(memory.attend(*(x[:, :, place] for x in tensors), new_mask, SCALE, None, feature_map))
     return torch.cat(outputs, 2)
 
 
@@ -97,3 +99,83 @@ def test_tokens_of_another_batch_are_refused():
     feed(memory, qkv(5, heads=5), [5])
     with pytest.raises(ValueError, match="the cache was filled with"):
         feed(memory, qkv(9, batch=3, heads=5), [1])
+
+
+def grown_reference(tensors, heads, growth, mask=None, feature_map=None):
+    """Each query's row, from attention over the whole sequence with that query's kinds."""
+    outputs, rows = {}, []
+    for i in range(tensors[0].shape[2]):
+        kinds = tuple(growth.kind_at(kind, i) for kind in heads)
+        if kinds not in outputs:
+            outputs[kinds] = attend_reference(*tensors, kinds, key_mask=mask, feature_map=feature_map)
+        rows.append(outputs[kinds][:, :, i])
+    return torch.stack(rows, 2)
+
+
+def growing(kinds):
+    return given(
+        heads=st.lists(st.sampled_from(kinds), min_size=4, max_size=4),
+        kv_heads=st.sampled_from([1, 2, 4]),
+        growth=st.builds(Growth, st.sampled_from([1, 41, 110]), st.sampled_from([None, None, 12, 50])),
+        portions=st.lists(st.sampled_from([1, 1, 3, 31, 40, 110]), min_size=2, max_size=5),
+        padding=st.sampled_from([0, 2, 105]),
+        holes=st.booleans(),
+    )
+
+
+def check_growth(heads, kv_heads, growth, portions, padding, holes):
+    heads = [confine(kind, growth.local_window) for kind in heads]
+    tensors, feature_map = qkv(sum(portions), heads=4, kv_heads=kv_heads), FeatureMap(4, 24, 16)
+    mask = torch.rand(2, sum(portions)) >= 0.2 * holes
+    mask[0, :padding] = False
+    with torch.no_grad():
+        out = feed(Memory(routes_of(heads, kv_heads), growth), tensors, portions, mask, feature_map)
+        assert_near(out, grown_reference(tensors, heads, growth, mask, feature_map))
+
+
+@settings(max_examples=40)
+@growing([*KINDS, Window(1), Window(2, 9)])
+def test_growing_in_any_portions(heads, kv_heads, growth, portions, padding, holes):
+    check_growth(heads, kv_heads, growth, portions, padding, holes)
+
+
+@pytest.mark.parametrize("kernels", ["host"])  # A GPU has none for learned features.
+@settings(max_examples=20)
+@growing([Window(7, 3), Window(5, 2, 16), Linear("learned", 16)])
+def test_learned_heads_turn_exact_in_any_portions(heads, kv_heads, growth, portions, padding, holes):
+    check_growth(heads, kv_heads, growth, portions, padding, holes)
+
+
+@pytest.mark.parametrize("local_window", [None, 50])
+@pytest.mark.parametrize("length", [110, 135, 200])
+def test_taking_tokens_back_across_a_step(length, local_window):
+    heads, tensors, growth = [Window(7, 2), Window(3)], qkv(240, batch=1), Growth(100, local_window)
+    memory = Memory(routes_of(heads, 2), growth)
+    feed(memory, tensors, [length - 1, 1])
+    memory.forget(32)
+    with pytest.raises(ValueError, match="cannot take back"):
+        memory.forget(memory.tokens - 60)
+    out = feed(memory, tensors, [1, 271 - length])
+    assert_near(out, grown_reference(tensors, heads, growth)[:, :, length - 32 :])
+
+
+def test_a_linear_head_takes_back_only_tokens_that_it_saw_exactly():
+    heads, tensors, growth = [Linear(), Window(3)], qkv(60, batch=1), Growth(40)
+    memory, expected = Memory(routes_of(heads, 2), growth), grown_reference(tensors, heads, growth)
+    feed(memory, tensors, [30, 30])
+    with pytest.raises(ValueError, match="Linear"):
+        memory.forget(21)
+    memory.forget(20)
+    assert_near(feed(memory, tensors, [20]), expected[:, :, 40:])
+    memory.forget(60)
+    assert_near(feed(memory, tensors, [30, 30]), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "local_window", "kept"),
+    [(Window(20, 4), None, 4 + 19 + 200 + 32), (Window(20, 4), 50, 4 + 49 + 32), (Linear(), None, 400)],
+)
+def test_what_a_growing_head_keeps(kind, local_window, kept):
+    memory = Memory(routes_of([kind], 1), Growth(200, local_window))
+    feed(memory, qkv(400, batch=1, heads=1), [400])
+    assert [x.shape[2] for x in memory.tensors()] == [kept + 32] * 2

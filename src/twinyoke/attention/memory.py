@@ -1,13 +1,15 @@
 """Causal attention over a stream of tokens, remembering only what each key/value head needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from . import learned
+from .api import attend_checked
 from .dispatch import needs_gradients, solve
-from .heads import Linear, Route, Window, reach
+from .growth import Growth, attend_runs, join_runs
+from .heads import Head, Linear, Route, Window, learned_features, reach
 from .learned import FeatureMap
 from .problem import MAX_TOKENS, Problem, empty_logs, empty_output
 
@@ -20,6 +22,10 @@ def _spare(tokens: int) -> int:
     return max(32, tokens // 32)
 
 
+def _has_state(kind: Head) -> bool:
+    return isinstance(kind, Linear) or bool(learned_features(kind))
+
+
 class _Store:
     """Keys and values of the heads that need the same tokens: their sinks, then the most recent ones.
 
@@ -27,18 +33,18 @@ class _Store:
     unmasked tokens are still first, and distances within the window are unchanged.
     """
 
-    def __init__(self, routes: list[Route], behind: int, sinks: int, k: Tensor, v: Tensor) -> None:
+    def __init__(
+        self, routes: list[Route], behind: int, sinks: int, growth: Growth | None, k: Tensor, v: Tensor
+    ) -> None:
         kv_heads = sorted({route.kv_head for route in routes})
-        routes = [route._replace(kv_head=kv_heads.index(route.kv_head)) for route in routes]
-        self.routes, self.learned_routes = (
-            tuple(map(learned.windowed, routes)),
-            learned.learned_routes(routes),
-        )
+        self._readers = [(route.head, kv_heads.index(route.kv_head)) for route in routes]
+        self.routes: tuple[Route, ...] = ()
+        self.learned_routes: tuple[Route, ...] = ()
         consecutive = kv_heads[-1] - kv_heads[0] + 1 == len(kv_heads)
         self.kv_heads: slice | Tensor = slice(kv_heads[0], kv_heads[-1] + 1)
         if not consecutive:  # Made on the device, since an upload would wait for it.
             self.kv_heads = torch.stack([k.new_full((), head, dtype=torch.long) for head in kv_heads])
-        self.behind, self.sinks = behind, sinks
+        self._behind, self.sinks, self._growth = behind, sinks, growth
         self.k, self.v = (x.new_empty(x.shape[0], len(kv_heads), 0, x.shape[3]) for x in (k, v))
         self.mask: Tensor | None = None
         """[batch, length], or None while every token is real."""
@@ -46,6 +52,19 @@ class _Store:
         self.has_gap = False
         self.tails: dict[Linear, Tensor] = {}
         """The state of its learned heads."""
+
+    def use(self, kinds: Sequence[Head]) -> None:
+        """Take the kinds of its heads from `kinds`, which has one for each head of the layer."""
+        routes = [Route(head, kv_head, kinds[head]) for head, kv_head in self._readers]
+        windowed = map(learned.windowed, routes)
+        self.routes = tuple(route for route in windowed if not isinstance(route.kind, Linear))
+        self.learned_routes = learned.learned_routes(routes)
+        if not self.learned_routes:
+            self.tails = {}
+
+    def behind(self, position: int) -> int:
+        """How many keys before `position` must be kept, besides the sinks."""
+        return self._growth.keys_behind(self._behind, position) if self._growth else self._behind
 
     def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         start, end = self.length, self.length + k.shape[2]
@@ -66,9 +85,9 @@ class _Store:
             )
         self.length = end
 
-    def trim(self) -> None:
+    def trim(self, position: int) -> None:
         """Drop the tokens between the sinks and the window, once the spare room is used up."""
-        recent = self.behind + ROLLBACK
+        recent = self.behind(position) + ROLLBACK
         kept = self.sinks + recent
         if self.length < kept + _spare(kept):
             return
@@ -94,18 +113,32 @@ class _Store:
 
 
 class Memory:
-    """One layer's past. Feeding it tokens in any portions gives what `attend` gives for all at once."""
+    """One layer's past. Feeding it tokens in any portions gives what `attend` gives for all at once.
 
-    def __init__(self, routes: tuple[Route, ...]) -> None:
-        self.routes = routes
-        self._windowed = tuple(map(learned.windowed, routes))
-        self._linear_routes = tuple(route for route in self._windowed if isinstance(route.kind, Linear))
-        self._has_learned = bool(learned.learned_routes(routes))
-        self.can_forget = not (self._linear_routes or self._has_learned)
+    With `growth`, each query has the kinds that its position gives it.
+    """
+
+    def __init__(self, routes: tuple[Route, ...], growth: Growth | None = None) -> None:
+        self.routes, self.growth = routes, growth
+        self._kinds = tuple(route.kind for route in routes)
+        self.can_forget = not any(map(_has_state, self._kinds))
         self.tokens = 0
         self._stores: list[_Store] = []
         self._states: dict[Linear, Tensor] = {}
         self._form: tuple[object, ...] = ()
+        self._use(self._kinds, 0)
+
+    def _use(self, kinds: Sequence[Head], position: int) -> None:
+        """Switch to the kinds of the query at `position`. They serve from `_start` to `_stop - 1`."""
+        self._start, self._stop = self.growth.step_at(position) if self.growth else (0, MAX_TOKENS)
+        routes = [route._replace(kind=kind) for route, kind in zip(self.routes, kinds, strict=True)]
+        self._windowed = tuple(map(learned.windowed, routes))
+        self._linear_routes = tuple(route for route in self._windowed if isinstance(route.kind, Linear))
+        self._has_learned = bool(learned.learned_routes(routes))
+        if not self._linear_routes:
+            self._states = {}
+        for store in self._stores:
+            store.use(kinds)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
@@ -115,14 +148,39 @@ class Memory:
         form = (*k.shape[:2], k.shape[3], v.shape[3], k.dtype, k.device)
         if self.tokens == 0:
             self._form, self._stores, self._states = form, self._new_stores(k, v), {}
+            self._use(self._kinds, 0)
         elif form != self._form:
             raise ValueError(
                 "the cache was filled with (batch, heads, key size, value size, dtype, device) = "
                 f"{self._form}, but the new tokens have {form}"
             )
-        if self.tokens + k.shape[2] > MAX_TOKENS:
+        past, end = self.tokens, self.tokens + k.shape[2]
+        if end > MAX_TOKENS:
             raise ValueError(f"a cache takes at most {MAX_TOKENS} tokens")
+        if self.growth is None or (self._start <= past and end <= self._stop):
+            return self._attend_run(q, k, v, mask, scale, softcap, feature_map)
 
+        runs = self.growth.runs(self._kinds, past, end)
+        if past == 0:  # One launch serves every head of a run, and no later query reads a state.
+            out = attend_runs(attend_checked, q, k, v, runs, scale, mask, softcap, feature_map)
+            for store in self._stores:
+                store.append(k, v, mask)
+                store.trim(end)
+            self.tokens = end
+            return out
+        outputs = []
+        for start, stop, kinds in runs:
+            self._use(kinds, max(start, stop - 1))
+            part = slice(start - past, stop - past)
+            inputs = q[:, :, part], k[:, :, part], v[:, :, part], None if mask is None else mask[:, part]
+            outputs.append(self._attend_run(*inputs, scale, softcap, feature_map))
+        return join_runs(outputs)
+
+    def _attend_run(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None,
+    ) -> Tensor:  # fmt: skip
+        """For new tokens that all have the kinds in use."""
         out, logs = empty_output(q, v), empty_logs(q) if self._has_learned else None
         # With no past, the new tokens are all there is, and one launch serves every head.
         if fresh := self._linear_routes if self.tokens else self._windowed:
@@ -132,20 +190,24 @@ class Memory:
             store.append(k, v, mask)
             keys, values = store.k.narrow(2, 0, store.length), store.v.narrow(2, 0, store.length)
             problem = Problem(q, keys, values, out, store.routes, True, scale, store.mask, softcap, logs=logs)
-            if self.tokens:
+            if self.tokens and store.routes:
                 solve(problem)
                 out, logs = problem.out, problem.logs
             if store.learned_routes:
                 assert feature_map
                 problem.routes, problem.states = store.learned_routes, store.tails
                 out = learned.add_tails(problem, feature_map, k.shape[2])
-            store.trim()
+            store.trim(self.tokens + k.shape[2])
         self.tokens += k.shape[2]
         return out
 
     def _new_stores(self, k: Tensor, v: Tensor) -> list[_Store]:
+        readers = list(self.routes)
+        if growth := self.growth:  # A head with a state turns exact, and then reads the keys themselves.
+            readers += [route._replace(kind=growth.kind_at(route.kind, growth.after)) for route in readers]
         needs: dict[int, tuple[int, int]] = {}
-        for _, kv_head, kind in self._windowed:
+        stored_heads = set()
+        for head, kv_head, kind in map(learned.windowed, readers):
             if not isinstance(kind, Linear):
                 behind, _, sinks = reach(kind, True, MAX_TOKENS)
                 if isinstance(kind, Window) and kind.tail:  # It reads the token that has just left.
@@ -153,19 +215,21 @@ class Memory:
                 most_behind, most_sinks = needs.get(kv_head, (0, 0))
                 behind = max(behind, most_behind)
                 needs[kv_head] = (behind, max(sinks, most_sinks) if behind < MAX_TOKENS else 0)
+                stored_heads.add(head)
         sharing: dict[tuple[int, int], list[Route]] = {}
         for route in self.routes:
-            if route not in self._linear_routes:
+            if route.head in stored_heads:
                 sharing.setdefault(needs[route.kv_head], []).append(route)
-        return [_Store(routes, *need, k, v) for need, routes in sharing.items()]
+        return [_Store(routes, *need, growth, k, v) for need, routes in sharing.items()]
 
     def forget(self, tokens: int) -> None:
         """Take back the last `tokens` tokens."""
         tokens = min(tokens, self.tokens)
         if 0 < tokens < self.tokens:
-            if not self.can_forget:
+            left = self.tokens - tokens
+            if not (self.can_forget or (self.growth and left >= self.growth.after)):
                 raise ValueError("tokens cannot be taken back out of a Linear head's state, or a tail's")
-            if any(s.has_gap and s.length - s.sinks - tokens < s.behind for s in self._stores):
+            if any(s.has_gap and s.length - s.sinks - tokens < s.behind(left) for s in self._stores):
                 raise ValueError(
                     f"cannot take back {tokens} tokens: Window heads keep only {ROLLBACK} beyond their window"
                 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
+from twinyoke.attention.growth import Growth
 from twinyoke.attention.heads import Route
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.memory import Memory
@@ -19,9 +20,9 @@ class PlannedLayer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, routes: tuple[Route, ...], checks_mask: bool) -> None:
+    def __init__(self, routes: tuple[Route, ...], growth: Growth | None, checks_mask: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.memory = Memory(routes)
+        self.memory = Memory(routes, growth)
         self.is_initialized = True
         self.is_croppable = self.memory.can_forget
         self.claimed = False
@@ -71,7 +72,7 @@ class PlannedLayer(CacheLayerMixin):
         return -1
 
     def reset(self) -> None:
-        self.memory, self._mask = Memory(self.memory.routes), None
+        self.memory, self._mask = Memory(self.memory.routes, self.memory.growth), None
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers: a negative number is how many to remove, a positive one how many to keep."""
@@ -95,14 +96,14 @@ class PlannedLayer(CacheLayerMixin):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...]) -> PlannedLayer:
+def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Growth | None) -> PlannedLayer:
     """The cache's layer `index`, for one call. An empty layer of transformers' own is replaced."""
     while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
         cache.layers.append(cache.layer_class_to_replicate())
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
     layer = cache.layers[index]
-    if not isinstance(layer, PlannedLayer) or layer.memory.routes != routes:
+    if not isinstance(layer, PlannedLayer) or (layer.memory.routes, layer.memory.growth) != (routes, growth):
         if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
             kind = "an offloaded cache" if cache.offloading else type(cache).__name__
             raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")
@@ -110,7 +111,7 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...]) -> PlannedL
         if layer.get_seq_length() > 0:
             raise ValueError("this cache was filled under another attention plan; start with an empty one")
         # One layer's check serves for all, and each would make a GPU wait.
-        cache.layers[index] = layer = PlannedLayer(routes, checks_mask=index == 0)
+        cache.layers[index] = layer = PlannedLayer(routes, growth, checks_mask=index == 0)
     layer.claimed = True
     return layer
 
@@ -119,4 +120,4 @@ def cache_bytes(cache: Cache) -> int:
     """The bytes that a cache holds, spare room included."""
     layers: list[Any] = list(cache.layers)
     tensors = [x.memory.tensors() if isinstance(x, PlannedLayer) else [x.keys, x.values] for x in layers]
-    return sum(tensor.nbytes for own in tensors for tensor in own if tensor is not None)
+    return sum(tensor.nbytes for of_layer in tensors for tensor in of_layer if tensor is not None)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from twinyoke.attention.growth import Growth, Run, confine
 from twinyoke.attention.heads import Full, Head, Linear, Window
 from twinyoke.planning.cost import CannotRun, price
 from twinyoke.planning.head_split import Heads, scores
@@ -15,7 +16,7 @@ from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .families import family_of, head_counts, head_size, layers_of
-from .integration import confine
+from .integration import growth_of
 from .plan import Plan
 
 
@@ -30,26 +31,42 @@ def _widths(config: Any, kind: Head, context: int) -> list[int]:
 
 def _by_layer(model: PreTrainedModel, kinds: Sequence[Sequence[Head]]) -> list[list[Head]]:
     pairs = zip(layers_of(model), kinds, strict=True)
-    return [[confine(kind, layer.local_window) for kind in own] for layer, own in pairs]
+    return [[confine(kind, layer.local_window) for kind in heads] for layer, heads in pairs]
 
 
-def _scores(model: PreTrainedModel, kinds: Sequence[Sequence[Head]], context: int) -> NDArray[np.float64]:
-    def count(kind: Head) -> int:
-        causal = family_of(model.config).causal
-        return sum(scores(context, width, causal) for width in _widths(model.config, kind, context))
+def _runs(kinds: Sequence[Head], context: int, causal: bool, growth: Growth | None) -> list[Run]:
+    if growth is None:
+        return [Run(0, context, tuple(kinds))]
+    if causal:
+        return growth.runs(kinds, 0, context)
+    return [Run(0, context, tuple(growth.bidirectional(kind, context) for kind in kinds))]
 
-    return np.array([[count(kind) for kind in own] for own in _by_layer(model, kinds)], np.float64)
+
+def _scores(model: PreTrainedModel, plan: Plan, context: int) -> NDArray[np.float64]:
+    """[layers, heads]"""
+    causal = family_of(model.config).causal
+
+    def count(kind: Head, tokens: int) -> int:
+        widths = _widths(model.config, kind, context) if tokens else []
+        return sum(scores(tokens, width, causal) for width in widths)
+
+    rows = []
+    for layer, kinds in zip(layers_of(model), _by_layer(model, plan.layers), strict=True):
+        runs = _runs(kinds, context, causal, growth_of(plan, layer.local_window))
+        by_run = [[count(kind, run.stop) - count(kind, run.start) for kind in run.kinds] for run in runs]
+        rows.append(np.sum(by_run, 0))
+    return np.array(rows, np.float64)
 
 
 def head_scores(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:
     """[layers, options]"""
-    return _scores(model, [options] * len(layers_of(model)), context)
+    return _scores(model, Plan((tuple(options),) * len(layers_of(model))), context)
 
 
 def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
-    """The plan's attention scores, as a share of the original's."""
-    original = [[Full()] * len(layer) for layer in plan.layers]
-    return float(_scores(model, plan.layers, context).sum() / _scores(model, original, context).sum())
+    """The plan's attention scores, as a share of the original's. Windows count as they have grown."""
+    original = Plan(tuple((Full(),) * len(layer) for layer in plan.layers))
+    return float(_scores(model, plan, context).sum() / _scores(model, original, context).sum())
 
 
 def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:
@@ -63,7 +80,7 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
             widths = _widths(config, kind, context)
             return sum(price(processor, shape.window(count, width)).seconds for width in widths) / count
 
-        return np.array([[seconds(kind) for kind in own] for own in layers])
+        return np.array([[seconds(kind) for kind in heads] for heads in layers])
 
     # Only ratios matter, so a GPU that has not been calibrated, or a CPU without kernels, borrows rates.
     for processor in local_machine().accelerators:

@@ -13,6 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
+from twinyoke.attention.growth import Growth, attend_runs
+from twinyoke.attention.growth import confine as confine
 from twinyoke.attention.heads import Full, Head, Route, Window, learned_features, per_head, routes_of
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.fused.tracing import current_trace
@@ -37,7 +39,7 @@ def attend_layer(
     """In an encoder the class token stays global: every window has it as a sink, and it attends exactly."""
     if causal or all(isinstance(kind, Full) for kind in heads):
         return attend_checked(q, k, v, heads, causal, scale, mask, softcap, feature_map)
-    heads = [Window(own.size, max(1, own.sinks)) if isinstance(own, Window) else own for own in heads]
+    heads = [Window(kind.size, max(1, kind.sinks)) if isinstance(kind, Window) else kind for kind in heads]
     out = attend_checked(q, k, v, heads, False, scale, mask, softcap, feature_map)
     out = out.clone() if out.requires_grad else out  # The backward pass needs it as it is.
     out[:, :, :1] = attend_checked(q[:, :, :1], k, v, [Full()] * len(heads), False, scale, mask, softcap)
@@ -55,8 +57,12 @@ class LayerPlan:
     stock_class: type[nn.Module]
     stock_implementation: str
     causal: bool
+    growth: Growth | None = None
     attend: Callable[..., Tensor] = attend_layer
-    """Serves calls without a cache. Calibration puts its probe here."""
+    """Serves calls without a cache. Calibration puts its probe here.
+
+    Past `growth.after` tokens a decoder calls it for each run of queries, with fewer queries than keys.
+    """
 
 
 def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]]) -> Model:
@@ -74,6 +80,7 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
     _check_feature_maps(model.config, plan)
+    growths = [growth_of(plan, layer.local_window) for layer in layers]
     remove(model)
     learned.attach(model, plan.learned)
     stock_implementation = model.config._attn_implementation
@@ -88,10 +95,16 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
         module = layer.attention
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
         module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
-        module.twinyoke = LayerPlan(index, plan, routes, type(module), stock_implementation, family.causal)
+        module.twinyoke = LayerPlan(
+            index, plan, routes, type(module), stock_implementation, family.causal, growths[index]
+        )
         fusing.install(layer.block)
         if family.stand_in:
             module.__class__ = family.stand_in
+
+
+def growth_of(plan: Plan, local_window: int | None) -> Growth | None:
+    return None if plan.grows_after is None else Growth(plan.grows_after, local_window)
 
 
 def _check_feature_maps(config: Any, plan: Plan) -> None:
@@ -128,7 +141,7 @@ def switch_to(model: PreTrainedModel, plan: Plan | None) -> None:
 
 def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """By function, because a hook's handle does not follow a deep copy of the model."""
-    for key in [key for key, own in module._forward_pre_hooks.items() if own is hook]:
+    for key in [key for key, found in module._forward_pre_hooks.items() if found is hook]:
         del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
@@ -147,13 +160,6 @@ def plan_restored(model: PreTrainedModel) -> Iterator[None]:
         switch_to(model, plan)
 
 
-def confine(kind: Head, local_window: int | None) -> Head:
-    """A softmax head that would see all of a local layer's window sees exactly that."""
-    if local_window and (isinstance(kind, Full) or (isinstance(kind, Window) and kind.size >= local_window)):
-        return Window(local_window)
-    return kind
-
-
 def _by_layer(heads: Any, layers: int, query_heads: int) -> tuple[tuple[Head, ...], ...]:
     if isinstance(heads, Sequence) and any(isinstance(item, (list, tuple)) for item in heads):
         if len(heads) != layers:
@@ -164,11 +170,11 @@ def _by_layer(heads: Any, layers: int, query_heads: int) -> tuple[tuple[Head, ..
 
 def _set_implementation(model: PreTrainedModel, name: str) -> None:
     """On a copy of the config, since other models may have been built from the same object."""
-    shared, own = model.config, copy.deepcopy(model.config)
-    own._attn_implementation = name
+    shared, private = model.config, copy.deepcopy(model.config)
+    private._attn_implementation = name
     for module in model.modules():
         if getattr(module, "config", None) is shared:
-            module.config = own  # type: ignore[assignment]
+            module.config = private  # type: ignore[assignment]
 
 
 def _refuse_attention_weights(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -194,7 +200,8 @@ def _pass_cache_on(
         )
     for value in (*args, *kwargs.values()):
         if isinstance(value, Cache):
-            layer = claim_layer(value, module.twinyoke.index, module.twinyoke.routes)
+            plan: LayerPlan = module.twinyoke
+            layer = claim_layer(value, plan.index, plan.routes, plan.growth)
             return args, {**kwargs, "twinyoke_cache": layer}
     return None
 
@@ -219,6 +226,20 @@ def _key_mask(
     if attention_mask is None or (not tracing and attention_mask.all()):
         return None
     return attention_mask
+
+
+def _attend_uncached(
+    plan: LayerPlan, q: Tensor, k: Tensor, v: Tensor,
+    scale: float, mask: Tensor | None, softcap: float | None, feature_map: FeatureMap | None,
+) -> Tensor:  # fmt: skip
+    kinds, tokens = [route.kind for route in plan.routes], k.shape[2]
+    if plan.growth is not None and tokens > plan.growth.after:
+        if plan.causal:
+            runs = plan.growth.runs(kinds, 0, tokens)
+            return attend_runs(plan.attend, q, k, v, runs, scale, mask, softcap, feature_map)
+        # Padding counts: the number of real tokens is on the device, and reading it would wait for that.
+        kinds = [plan.growth.bidirectional(kind, tokens) for kind in kinds]
+    return plan.attend(q, k, v, kinds, plan.causal, scale, mask, softcap, feature_map)
 
 
 def _attention(
@@ -266,8 +287,7 @@ def _attention(
     if twinyoke_cache:
         out = twinyoke_cache.attend(q, k, v, attention_mask, scale, softcap, feature_map)
     else:
-        kinds = [route.kind for route in plan.routes]
-        out = plan.attend(q, k, v, kinds, plan.causal, scale, attention_mask, softcap, feature_map)
+        out = _attend_uncached(plan, q, k, v, scale, attention_mask, softcap, feature_map)
     return out.transpose(1, 2), None
 
 

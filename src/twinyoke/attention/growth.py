@@ -1,0 +1,119 @@
+"""How a layer's heads change on inputs longer than their plan was checked at.
+
+A window leaves out more keys the later its query stands, and a plan says nothing about what that costs
+past the length C that it was checked at. So past C no query leaves out many more keys than were checked.
+
+Causal attention: the query at position i widens its window by B * floor(max(0, i - C) / B), for a step B of
+C / 8. The window's start then stays within B tokens of where it was at C, so a cache never needs a token that
+it has dropped. Linear heads and windows with a tail are exact for queries from C on. A query's kind depends
+on its position alone, padding included, so the result is the same however the tokens are split into calls.
+The queries of one step have the same kinds, and take one call of the kernels.
+
+Bidirectional attention: an input of n > C tokens widens every window by n - C on each side, and its linear
+heads are exact.
+
+In a layer that is local by design, no window grows beyond the layer's, and that window is what exact means.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .heads import Full, Head, Window
+from .learned import FeatureMap
+
+MIN_STEP = 32
+"""Shorter steps would cost more in launches than their narrower windows save."""
+
+
+def confine(kind: Head, local_window: int | None) -> Head:
+    """A softmax head that would see all of a local layer's window sees exactly that."""
+    if local_window and (isinstance(kind, Full) or (isinstance(kind, Window) and kind.size >= local_window)):
+        return Window(local_window)
+    return kind
+
+
+class Run(NamedTuple):
+    """The queries at positions `start` to `stop - 1`, and the kind that each head has for them."""
+
+    start: int
+    stop: int
+    kinds: tuple[Head, ...]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The rule for one layer. The kinds that it is given have been confined to `local_window`."""
+
+    after: int
+    local_window: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.after, bool) or not isinstance(self.after, int) or self.after < 1:
+            raise ValueError(f"grows_after must be a positive number of tokens, not {self.after!r}")
+
+    def step_at(self, position: int) -> tuple[int, int]:
+        """(start, stop) of the positions whose queries have the same kinds as this one's, in any layer."""
+        if position < self.after:
+            return 0, self.after
+        step = max(MIN_STEP, self.after // 8)
+        start = position - (position - self.after) % step
+        return start, start + step
+
+    def kind_at(self, kind: Head, position: int) -> Head:
+        """For a causal query."""
+        if position < self.after:
+            return kind
+        if isinstance(kind, Window) and not kind.tail:
+            start, _ = self.step_at(position)
+            return confine(Window(kind.size + start - self.after, kind.sinks), self.local_window)
+        return confine(Full(), self.local_window)
+
+    def runs(self, kinds: Sequence[Head], start: int, stop: int) -> list[Run]:
+        """The causal queries from `start` to `stop - 1`, in as few runs as there can be."""
+        runs: list[Run] = []
+        while start < stop or not runs:
+            _, end = self.step_at(start)
+            grown = tuple(self.kind_at(kind, start) for kind in kinds)
+            first = runs.pop().start if runs and runs[-1].kinds == grown else start
+            runs.append(Run(first, min(end, stop), grown))
+            start = end
+        return runs
+
+    def keys_behind(self, behind: int, position: int) -> int:
+        """How many keys before `position` the queries from there on may read, if at first it was `behind`."""
+        if position <= self.after:
+            return behind
+        behind += position - self.after
+        return min(behind, self.local_window - 1) if self.local_window else behind
+
+    def bidirectional(self, kind: Head, tokens: int) -> Head:
+        """For every query of an input that has `tokens` tokens."""
+        if tokens <= self.after:
+            return kind
+        if isinstance(kind, Window) and (size := kind.size + 2 * (tokens - self.after)) // 2 < tokens - 1:
+            return Window(size, kind.sinks)
+        return Full()
+
+
+def attend_runs(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run],
+    scale: float, mask: Tensor | None, softcap: float | None, feature_map: FeatureMap | None,
+) -> Tensor:  # fmt: skip
+    """Causal attention over a whole sequence, with one call for each run. `attend` is as `attend_checked`."""
+    outputs = []
+    for start, stop, kinds in runs:
+        inputs = q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop]
+        key_mask = None if mask is None else mask[:, :stop]
+        outputs.append(attend(*inputs, kinds, True, scale, key_mask, softcap, feature_map))
+    return join_runs(outputs)
+
+
+def join_runs(outputs: Sequence[Tensor]) -> Tensor:
+    """In memory as [batch, tokens, heads, dim], so that a model joins its heads without another copy."""
+    if len(outputs) == 1:
+        return outputs[0]
+    return torch.cat([out.transpose(1, 2) for out in outputs], 1).transpose(1, 2)
