@@ -2,85 +2,68 @@
 
     benchmarks/distill.py [MINUTES [RANK]]
 
-It converts on wiki.valid.raw, and measures on other text. By default it distils for 15 minutes with adapters
-of rank 8, and takes about 35 in all.
+It converts on wiki.valid.raw, and measures on Moby-Dick and the tasks of unseen_tasks.py. By default it
+distils for 6 minutes with adapters of rank 8, and takes about 20 in all.
 """
 
 import collections
-import copy
 import sys
 
+from budget import task_samples
 from harness import data_file, row, speed_row, start
-from smollm2 import NAME, speed, stock_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from twinyoke.attention import Full
-from twinyoke.models import apply, convert
+from twinyoke.models import convert
 from twinyoke.models.costs import work_share
-from twinyoke.models.integration import install, plan_of
-from twinyoke.models.quality import Quality, measure
-from twinyoke.models.stretches import cut, with_pass_keys
+from twinyoke.models.evaluate.corpus import cut
+from twinyoke.models.evaluate.language import measure
+from twinyoke.models.evaluate.report import variants_of
+from twinyoke.models.integration import plan_of
+from twinyoke.models.progress import Progress
 
-CONTEXT, WORK = 2048, 30
-LOSS_TARGETS = {"Untrained": 5, "Distilled": 2.5}
-
-
-def qualities(models, stretches):
-    """Each model's name, the original's quality, and its own."""
-    (_, original), *others = (
-        (name, Quality.total(measure(model, own) for own in stretches)) for name, model in models.items()
-    )
-    return [(name, original, own) for name, own in others]
+NAME, CONTEXT, WORK = "HuggingFaceTB/SmolLM2-135M", 2048, 30
 
 
-def perplexity_rows(models, stretches, file, targets):
-    for name, original, own in qualities(models, stretches):
-        rise, target = 100 * (own.perplexity / original.perplexity - 1), targets.get(name)
-        verdict = f"within {target}%" + ", missed" * (rise > target) if target else ""
-        cells = f"{original.perplexity:.2f}", f"{own.perplexity:.2f}", f"{rise:+.1f}%"
-        row(f"{name}: perplexity on {file}", "the original", *cells, verdict, f"{len(stretches)} stretches")
-
-
-def key_rows(models, stretches):
-    for name, original, own in qualities(models, stretches):
-        points = 100 * (own.keys_found - original.keys_found) / own.keys_asked
-        verdict = "within 5" + ", missed" * (points < -5) if name in LOSS_TARGETS else ""
-        cells = (f"{one.keys_found} of {one.keys_asked}" for one in (original, own))
-        row(f"{name}: pass keys", "the original", *cells, f"{points:+.1f} points", verdict, "")
-
-
-def main(minutes=15, rank=8):
+def main(minutes=6, rank=8):
     start()
-    tokenizer, stock = AutoTokenizer.from_pretrained(NAME), stock_model()
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
 
     def converted(**training):
         text = data_file("wikitext/wiki.valid.raw").read_text("utf-8")
-        return convert(copy.deepcopy(stock), tokenizer, text, context=CONTEXT, max_work=WORK, **training)
+        return plan_of(convert(model, tokenizer, text, context=CONTEXT, max_work=WORK, **training))
 
-    def stretches(file, count):
-        return cut(tokenizer, data_file(file).read_text("utf-8"), CONTEXT, [count])[0]
-
-    models = {"Original": apply(copy.deepcopy(stock), Full()), "Untrained": converted()}
-    models["Distilled"] = distilled = converted(distill=float(minutes), rank=int(rank))
-    models["Tails removed"], plan = copy.deepcopy(stock), plan_of(distilled)
-    install(models["Tails removed"], plan.without_tails())
+    untrained, distilled = converted(), converted(distill=float(minutes), rank=int(rank))
     kinds = collections.Counter(
-        "tail" if getattr(kind, "tail", 0) else type(kind).__name__ for layer in plan.layers for kind in layer
+        "tail" if getattr(kind, "tail", 0) else type(kind).__name__
+        for layer in distilled.layers
+        for kind in layer
     )
-    print(plan.conversion, dict(kinds), file=sys.stderr)
+    print(distilled.conversion, dict(kinds), file=sys.stderr)
 
-    test = stretches("wikitext/wiki.test.raw", 16)
-    perplexity_rows(models, test, "wiki.test.raw", LOSS_TARGETS)
-    key_rows(models, [with_pass_keys(tokenizer, own, i) for i, own in enumerate(test[:12])])
-    perplexity_rows(models, stretches("books/moby_dick.txt", 8), "moby_dick.txt", {})
-
-    del models["Tails removed"]
-    prefills, steps, sizes = speed([stock, *models.values()], test[0].tokens[None])
-    for number, (name, model) in enumerate(models.items(), 1):
-        note = f"{work_share(model, plan_of(model), CONTEXT):.1%} of the scores"
-        speed_row(f"{name}: prefill", "stock transformers", prefills[0], prefills[number], None, note)
-        note = f"a cache of {sizes[number] / 1e6:.0f} MB"
-        speed_row(f"{name}: decode step", "stock transformers", steps[0], steps[number], None, note)
+    plans = {
+        "Stock": None,
+        "Exact kernels": variants_of(untrained)["exact"],
+        "Untrained": untrained,
+        "Distilled": distilled,
+        "Tails removed": distilled.without_tails(),
+    }
+    book = data_file("books/moby_dick.txt").read_text("utf-8")
+    samples = [*cut(tokenizer, [[book]], CONTEXT, [3])[0], *task_samples(tokenizer, book, CONTEXT, 1)]
+    figures = measure(model, plans, samples, Progress())
+    stock, peer = figures.pop("Stock"), "stock transformers"
+    for name, ours in figures.items():
+        text, probes = ours.quality.text, ours.quality.probes.values()
+        perplexities = (f"{side.quality.text.perplexity:.2f}" for side in (stock, ours))
+        change = f"{ours.quality.loss_percent:+.1f}%"
+        row(f"{name}: perplexity", peer, *perplexities, change, "", f"KL {text.kl.value:.4f}")
+        right = (str(sum(probe.right for probe in side.quality.probes.values())) for side in (stock, ours))
+        largest = f"KL up to {max(probe.kl.value for probe in probes):.4f}"
+        row(f"{name}: right of {sum(probe.asked for probe in probes)} answers", peer, *right, "", "", largest)
+        note = f"{work_share(model, plans[name], CONTEXT):.1%} of the scores"
+        speed_row(f"{name}: prefill", peer, stock.prefill_seconds, ours.prefill_seconds, None, note)
+        note = f"a cache of {ours.cache_bytes / 1e6:.0f} MB"
+        speed_row(f"{name}: decode step", peer, stock.decode_seconds, ours.decode_seconds, None, note)
 
 
 if __name__ == "__main__":

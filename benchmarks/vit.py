@@ -14,10 +14,11 @@ from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassificatio
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, convert
-from twinyoke.models.classifier_report import before_and_after
 from twinyoke.models.costs import work_share
-from twinyoke.models.examples import Feeder
+from twinyoke.models.evaluate.classifiers import measure
+from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.integration import plan_of
+from twinyoke.models.progress import Progress
 
 REAL = "google/vit-base-patch16-224"
 
@@ -41,7 +42,8 @@ def real():
     processor = AutoImageProcessor.from_pretrained(REAL, size={"height": 384, "width": 384})
     convert(model, processor, given, max_loss=1.4)
     labels = [int(path.name.partition("_")[0]) for path in unseen]
-    before, after = before_and_after(model, Feeder(processor, model.config), unseen, labels, lambda *_: None)
+    variants, feeder = {"before": None, "after": plan_of(model)}, Feeder(processor, model.config)
+    before, after = measure(model, variants, feeder, unseen, labels, Progress()).values()
     share, count = work_share(model, plan_of(model), 577), len(unseen)
     lost = 100 * (before.right - after.right) / count
     row(

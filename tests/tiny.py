@@ -1,5 +1,6 @@
 """Small random models of each family, and a tokenizer for them. Nothing is downloaded."""
 
+import copy
 import functools
 
 import torch
@@ -82,6 +83,15 @@ def tiny_tokenizer():
     )
     tokenizer.train_from_iterator([text()], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+
+
+def chat_tokenizer():
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    return tokenizer
 
 
 ENCODERS = ["bert", "distilbert", "electra", "roberta", "xlm-roberta", "vit"]

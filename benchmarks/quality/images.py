@@ -15,8 +15,8 @@ from training import add_sizes, sizes, train
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
 from twinyoke.cli.labelled import read_images
-from twinyoke.models.classifiers import logits_for
-from twinyoke.models.examples import Feeder
+from twinyoke.models.evaluate.classifiers import logits_for
+from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.families import layers_of
 
 

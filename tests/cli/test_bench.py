@@ -11,7 +11,7 @@ import torch
 
 from twinyoke.checking.races import attention, setting, timing
 from twinyoke.checking.races.timing import Contender, Race
-from twinyoke.cli import hardware
+from twinyoke.models import loading
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def bench(cli, monkeypatch):
     clock = SimpleNamespace(perf_counter=partial(next, itertools.count()), sleep=lambda _: None)
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(setting, "Sizes", partial(setting.Sizes, tokens=200, order=90, svd_order=50))
-    monkeypatch.setattr(hardware, "default_device", lambda: "cpu")
+    monkeypatch.setattr(loading, "default_device", lambda: "cpu")
     monkeypatch.setattr(psutil, "cpu_percent", lambda _: 0.0)
     return lambda options: cli(f"bench --rounds 2 {options}")
 

@@ -1,4 +1,5 @@
 import json
+import re
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -6,19 +7,24 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import run_python
-from tiny import text, tiny_model, tiny_tokenizer
+from tiny import chat_tokenizer, text, tiny_model, tiny_tokenizer
+from transformers import LlamaModel
 
-from twinyoke.attention import Full, portable
-from twinyoke.cli import hardware, inputs
-from twinyoke.devices import torch_device
+from twinyoke.attention import Full, Window, portable
+from twinyoke.io import text as text_files
 from twinyoke.kernels.gpu import target
-from twinyoke.models import apply, conversion, load, save, storage
+from twinyoke.models import apply, load, loading, save
+from twinyoke.models.evaluate import probes
+from twinyoke.models.evaluate.probe_kinds import ALL_KINDS, SCORING_KINDS
+from twinyoke.models.integration import install, plan_of
+from twinyoke.models.plan import Conversion, Plan
+from twinyoke.models.search import language
 
 
 @pytest.fixture
 def twinyoke(cli, tmp_path, monkeypatch):
     """Runs in a folder that holds the model `stock` and `text.txt`, as on a machine with no GPU."""
-    monkeypatch.setattr(hardware, "default_device", lambda: "cpu")
+    monkeypatch.setattr(loading, "default_device", lambda: "cpu")
     tiny_model().bfloat16().save_pretrained("stock")
     tiny_tokenizer().save_pretrained("stock")
     (tmp_path / "text.txt").write_text(text(), encoding="utf-8")
@@ -37,17 +43,21 @@ def test_help_loads_no_torch():
 
 
 def test_convert_then_generate_and_evaluate(twinyoke):
-    status, out, err = twinyoke("convert stock --out fast --max-loss 50")
-    assert status == 0 and "pydoc_data" in err and "Scoring each head" in err
-    for words in (
-        "layers x heads",
-        "prefill time",
-        "cache size",
-        "perplexity",
-        "pass-key accuracy",
-        "512 tokens",
-    ):
-        assert words in out
+    status, out, err = twinyoke("convert stock --out fast --max-kl 1 --heads")
+    assert status == 0 and "pydoc_data" in err and "Scoring each head" in err and "left in all" in err
+    assert "the largest KL is" in err and out.startswith("Within the budget")
+    titles = [
+        "original",
+        "exact kernels",
+        "this plan",
+        "prefill",
+        "decode",
+        "memory",
+        "KL on text",
+        "agreement",
+    ]
+    titles += ["perplexity", *ALL_KINDS, "512 tokens", "layers x heads"]
+    assert re.search(".*".join(titles), out, re.DOTALL)
     original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
     assert all(saved[name].dtype == x.dtype and torch.equal(saved[name], x) for name, x in original.items())
 
@@ -79,9 +89,9 @@ def test_converting_in_16_bits_saves_the_weights_unrounded(twinyoke):
 
 
 def test_weights_that_were_not_rounded_are_not_read_again(twinyoke, monkeypatch):
-    monkeypatch.setattr(storage, "load_stock", Mock(wraps=storage.load_stock))
+    monkeypatch.setattr(loading, "load_stock", Mock(wraps=loading.load_stock))
     assert twinyoke("convert stock --out fast --context 256 --dtype bfloat16")[0] == 0
-    assert storage.load_stock.call_count == 1
+    assert loading.load_stock.call_count == 1
 
 
 @pytest.mark.parametrize("temperature", ["0", "1"])
@@ -98,11 +108,15 @@ def test_the_commands_on_the_gpu_path(twinyoke, monkeypatch):
     """Without the `triton` fixture's default device, which would hide a tensor left on the host."""
     pytest.importorskip("triton")
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(hardware, "default_device", lambda: device)
+    monkeypatch.setattr(loading, "default_device", lambda: device)
     monkeypatch.setattr(target, "DEVICE_TYPE", torch.device(device).type)
-    monkeypatch.setattr(conversion, "MOST_STRETCHES", 1)
+    monkeypatch.setattr(language, "MOST_TEXTS", 1)
+    monkeypatch.setattr(probes, "MOST_SAMPLES", 1)
+    for kinds in (ALL_KINDS, SCORING_KINDS):  # Triton's interpreter is slow.
+        for name in list(kinds)[1:]:
+            monkeypatch.delitem(kinds, name)
     monkeypatch.setattr(portable, "run", None)
-    report = json.loads(twinyoke("convert stock --out fast --context 192 --max-loss 50 --json")[1])
+    report = json.loads(twinyoke("convert stock --out fast --context 192 --max-kl 1 --json")[1])
     assert (report["device"], report["kernels"]) == (device, "triton") and report["work_share"] < 1
     assert report["dtype"] == ("float32" if device == "cpu" else "bfloat16")
     status, out, err = twinyoke("generate fast --prompt The --max-new-tokens 3")
@@ -117,10 +131,10 @@ def test_the_commands_on_the_gpu_path(twinyoke, monkeypatch):
 def test_a_gpu_is_the_default_with_a_dtype_that_it_has(stored, generation, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
-    monkeypatch.setattr(torch_device, "usable_device", torch.device)
+    monkeypatch.setattr(loading, "usable_device", torch.device)
     config = SimpleNamespace(dtype=stored)
-    assert hardware.choose_hardware(None, None, config) == (torch.device("cuda"), expected)
-    assert hardware.choose_hardware("cpu", None, config) == (torch.device("cpu"), torch.float32)
+    assert loading.choose_hardware(None, None, config) == (torch.device("cuda"), expected)
+    assert loading.choose_hardware("cpu", None, config) == (torch.device("cpu"), torch.float32)
 
 
 def test_a_full_device_is_reported_without_a_traceback(twinyoke, monkeypatch):
@@ -131,7 +145,8 @@ def test_a_full_device_is_reported_without_a_traceback(twinyoke, monkeypatch):
 
 def test_json_is_all_that_is_printed(twinyoke):
     report = json.loads(twinyoke("convert stock --out fast --text text.txt --context 256 --json")[1])
-    assert report["conversion"]["checked_loss"] <= report["conversion"]["max_loss"] == 5
+    assert report["conversion"]["checked_kl"] <= report["conversion"]["max_kl"] == 0.01
+    assert report["within_budget"] and report["conversion"]["max_loss"] is None
     assert [len(layer) for layer in report["plan"]] == [4, 4]
 
 
@@ -153,13 +168,16 @@ def test_generate_says_when_attention_is_stock_and_stops_at_the_limit(twinyoke, 
         ("evaluate stock --text text.txt --device meta", "cannot use the device 'meta'"),
         ("evaluate stock --text text.txt --dtype int8", "float32, bfloat16, float16, not 'int8'"),
         ("convert stock --out out --context 600", "limit of 512"),
-        ("convert stock --out out --context 16", "pass-key"),
+        ("convert stock --out out --context 16", "too short for the probe"),
         ("convert stock --out out --max-loss -3", "0 or more"),
-        ("convert stock --out out --text stock/config.json", "too short"),
+        ("convert stock --out out --text stock/config.json", 'line 1: the record has no "text"'),
         ("convert stock --out out --text missing.txt", "missing.txt"),
         ("convert stock --out out --text stock/model.safetensors", "not UTF-8"),
         ("convert ./missing --out out", "not a model folder"),
-        ("evaluate stock --text stock", "Is a directory"),
+        ("convert stock --out out --max-kl -1", "0 or more nats"),
+        ("convert stock --out out --max-kl 1 --max-work 50", "not both"),
+        ("convert stock --out out --lossless --max-kl 1", "takes no max_kl"),
+        ("convert stock --out out --questions text.txt", "text.txt"),
         ("generate stock --prompt-file text.txt", "limit of 512"),
         ("generate stock --prompt hi --chat", "chat template"),
     ],
@@ -184,7 +202,7 @@ def test_a_prompt_must_be_given_once(twinyoke):
 
 def test_text_as_windows_saves_it(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
-    assert inputs.read_text(tmp_path / "a.txt") == "café\nau lait\n"
+    assert text_files.read_text(tmp_path / "a.txt") == "café\nau lait\n"
 
 
 @pytest.mark.parametrize(
@@ -197,10 +215,10 @@ def test_text_as_windows_saves_it(tmp_path):
     ],
 )
 def test_text_that_cannot_be_used(tmp_path, monkeypatch, content, cause):
-    monkeypatch.setattr(inputs, "MAX_TEXT_BYTES", 50)
+    monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 50)
     (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
-        inputs.read_text(tmp_path / "a.txt")
+        text_files.read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(
@@ -220,15 +238,75 @@ def test_a_damaged_model_folder(twinyoke, tmp_path, file, change, cause):
     assert status == 1 and cause in err.splitlines()[-1]
 
 
-def test_weights_finer_than_the_config_says_are_not_rounded_and_no_budget_is_no_warning(twinyoke, tmp_path):
+def test_weights_finer_than_the_config_says_are_not_rounded_and_no_budget_keeps_every_head(
+    twinyoke, tmp_path
+):
     tiny_model().save_pretrained("fine")
     (tmp_path / "fine" / "model.safetensors").replace("stock/model.safetensors")
-    status, out, _ = twinyoke("convert stock --out fast --context 256 --max-loss 0")
+    status, out, _ = twinyoke("convert stock --out fast --context 256 --max-kl 0")
     original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
     assert status == 0 and all(torch.equal(saved[name], x) for name, x in original.items())
-    assert "No cheaper plan" not in out or "lost more" not in out
+    assert "No cheaper plan" in out and "convert again" not in out
 
 
 def test_a_tiny_temperature_is_greedy(twinyoke):
     command = "generate stock --prompt hi --max-new-tokens 5 --temperature"
     assert twinyoke(command, "1e-45")[:2] == twinyoke(command, "0")[:2]
+
+
+def test_lossless_reads_no_text_and_runs_no_model(twinyoke, monkeypatch):
+    monkeypatch.setattr(LlamaModel, "forward", None)
+    status, out, err = twinyoke("convert stock --out fast --lossless")
+    assert status == 0 and "Every head is exact" in out and "pydoc_data" not in err
+    assert {kind for layer in plan_of(load("fast")).layers for kind in layer} == {Full()}
+
+
+def test_lossless_with_text_is_measured(twinyoke):
+    report = json.loads(twinyoke("convert stock --out fast --lossless --text text.txt --json")[1])
+    assert report["work_share"] == 1 and report["largest_kl"] < 1e-5 and report["within_budget"] is None
+
+
+def test_several_texts_folders_chats_and_questions(twinyoke, tmp_path):
+    """No one of the three texts is long enough alone."""
+    chat_tokenizer().save_pretrained("stock")
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/a.md").write_text(text()[:800], "utf-8")
+    (tmp_path / "b.txt").write_text(text()[800:1600], "utf-8")
+    chat = {"messages": [{"role": "user", "content": text()[1600:2400]}]}
+    (tmp_path / "c.jsonl").write_text(json.dumps(chat), "utf-8")
+    records = [{"context": text()[:300], "question": f"Is it {i}?", "answer": "No"} for i in range(3)]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, records)), "utf-8")
+    data = "--text notes --text b.txt --text c.jsonl --questions q.jsonl --context 256 --json"
+    for command in ("convert stock --out fast --max-kl 1", "evaluate fast"):
+        status, out, err = twinyoke(f"{command} {data}")
+        assert status == 0, err
+        assert json.loads(out)["after"]["probes"]["your questions"]["asked"] == 3
+    assert "too short" in twinyoke("convert stock --out other --text notes --text b.txt --context 256")[2]
+    assert "your questions" in twinyoke("evaluate fast --questions q.jsonl --context 256")[1]
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "content", "cause"),
+    [
+        ("--text", "empty.txt", "", "empty.txt is empty"),
+        ("--text", "texts.jsonl", '{"text": "a"}\n\n{"title": "b"}', "texts.jsonl, line 3"),
+        ("--text", "chats.jsonl", '[{"role": "user", "content": "a"}]\n' * 2, "line 1 is a chat"),
+        ("--questions", "q.jsonl", '{"context": "a", "question": "b"}', 'q.jsonl, line 1: "answer"'),
+    ],
+)
+def test_bad_data_is_named_before_the_weights_are_read(twinyoke, tmp_path, option, name, content, cause):
+    (tmp_path / "stock/model.safetensors").unlink()
+    (tmp_path / name).write_text(content, "utf-8")
+    for command in ("convert stock --out fast", "evaluate stock"):
+        status, _, err = twinyoke(command, option, name)
+        assert status == 1 and cause in err.splitlines()[-1]
+
+
+def test_evaluate_says_first_that_a_plan_is_over_its_budget(twinyoke):
+    model = apply(tiny_model(), Window(3))
+    conversion = Conversion(context=256, max_loss=None, checked_loss=0.0, max_kl=0.01)
+    install(model, Plan(plan_of(model).layers, conversion))
+    save(model, "fast", tokenizer=tiny_tokenizer())
+    status, out, _ = twinyoke("evaluate fast --text text.txt")
+    assert status == 0 and out.startswith("OVER THE BUDGET") and "layers x heads" not in out
+    assert "gets no answer right in: pass keys" in out

@@ -18,7 +18,8 @@ import pytest
 import typer
 from tiny import text, tiny_model, tiny_tokenizer
 
-from twinyoke.cli import commands, exits, hardware
+from twinyoke.cli import commands, exits
+from twinyoke.models import loading
 
 ROOT = Path(__file__).parents[2]
 
@@ -95,7 +96,7 @@ def inputs(tmp_path_factory):
 
 @pytest.fixture
 def twinyoke(cli, inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "default_device", lambda: "cpu")
+    monkeypatch.setattr(loading, "default_device", lambda: "cpu")
     shutil.copytree(inputs, tmp_path, dirs_exist_ok=True)
     return cli
 

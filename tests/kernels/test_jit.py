@@ -38,7 +38,7 @@ def messages(cache):
 
 
 def test_code_is_compiled_once_with_a_message_and_again_if_damaged(tmp_path):
-    assert "compiling softmax attention" in messages(tmp_path)
+    assert "compiling kernels" in messages(tmp_path)
     assert messages(tmp_path) == ""
     (stored,) = (tmp_path / "kernels").iterdir()
     stored.write_bytes(stored.read_bytes()[:-100] + bytes(100))

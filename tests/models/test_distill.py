@@ -4,24 +4,26 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from stored_checkpoint import distil
 from support import assert_near
 from tiny import random_tokens, text, tiny_encoder, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import FeatureMap, Full, Linear, Window
 from twinyoke.attention.heads import learned_features
-from twinyoke.cli import hardware
-from twinyoke.models import apply, checkpoint, convert, distillation, fusing, imitation, load, save
+from twinyoke.models import apply, convert, fusing, load, loading, save
 from twinyoke.models.costs import work_share
+from twinyoke.models.distill import checkpoint, imitation, training
+from twinyoke.models.evaluate.running import evaluating, final_hidden
+from twinyoke.models.evaluate.sample import Sample
 from twinyoke.models.integration import install, plan_of
 from twinyoke.models.learned import new_adapters, read_weights, tensors_of
-from twinyoke.models.plan import Plan, plan_text, read_plan
-from twinyoke.models.quality import evaluating, final_hidden
-from twinyoke.models.stretches import Stretch
+from twinyoke.models.plan import Plan, read_plan
 
 LAYERS = ((Window(5, 2, 16), Linear("learned", 16), Window(9), Full()), (Window(9),) * 4)
 
@@ -29,7 +31,7 @@ LAYERS = ((Window(5, 2, 16), Linear("learned", 16), Window(9), Full()), (Window(
 @pytest.fixture(autouse=True)
 def _steps_take_six_seconds(monkeypatch):
     clocks = {name: itertools.count(step=6).__next__ for name in ("monotonic", "process_time")}
-    monkeypatch.setattr(distillation, "time", SimpleNamespace(**clocks))
+    monkeypatch.setattr(training, "time", SimpleNamespace(**clocks))
     monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0)
 
 
@@ -72,23 +74,23 @@ def test_tails_earn_their_place_and_the_weights_stay(family):
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_neo", "mistral"])
 def test_local_layers_and_16_bits(family):
-    model = distilled(diffuse(family).bfloat16(), max_work=None, max_loss=20, distill=0.4, rank=2)
+    model = distilled(diffuse(family).bfloat16(), max_work=None, max_loss=20, max_kl=0.2, distill=0.4, rank=2)
     assert plan_of(model).conversion.checked_loss <= 20 and divergence(model, diffuse(family)) < 0.1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_whole_model_learns_the_originals_predictions_and_not_the_labels(family):
-    original, stretch = tiny_model(family), Stretch(random_tokens(1, 300)[0], torch.arange(300) > 0)
+    original, sample = tiny_model(family), Sample.of_text(random_tokens(1, 300)[0])
     model = with_learned(tiny_model(family))
     learned = [weight for own in plan_of(model).learned.values() for weight in own.parameters()]
     with torch.no_grad():
-        hidden, wanted = final_hidden(original, stretch), original(stretch.tokens[None]).logits[0, :-1]
-    ours = model(stretch.tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
+        hidden, wanted = final_hidden(original, sample), original(sample.tokens[None]).logits[0, :-1]
+    ours = model(sample.tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
     loss = F.kl_div(ours, wanted.softmax(1), reduction="batchmean")
     with evaluating(model):
         for weight in learned:
             weight.requires_grad_()
-        assert imitation.match_predictions(model, stretch, hidden) == pytest.approx(loss.item(), rel=1e-4)
+        assert imitation.match_predictions(model, sample, hidden) == pytest.approx(loss.item(), rel=1e-4)
     for weight, gradient in zip(learned, torch.autograd.grad(loss, learned), strict=True):
         assert_near(weight.grad, gradient, 1e-3)
 
@@ -116,14 +118,14 @@ def test_an_interrupted_run_resumes_to_the_same_weights(name, calls, monkeypatch
 
 def test_a_pause_does_not_use_up_the_minutes():
     ticks = itertools.count(step=6)
-    distillation.time.monotonic = lambda: (now := next(ticks)) + 3600 * (now > 12)
+    training.time.monotonic = lambda: (now := next(ticks)) + 3600 * (now > 12)
     assert plan_of(distilled()).conversion.distilled.steps == 6  # Of 9: the paused one counts as four.
 
 
 def test_adapters_that_do_harm_are_dropped(monkeypatch):
-    monkeypatch.setattr(distillation, "_ADAPTERS_RATE", 1.0)
-    monkeypatch.setattr(distillation, "_RETUNING_RATE", 1.0)
-    monkeypatch.setattr(distillation, "_HEADS_SHARE", 0.5)
+    monkeypatch.setattr(training, "_ADAPTERS_RATE", 1.0)
+    monkeypatch.setattr(training, "_RETUNING_RATE", 1.0)
+    monkeypatch.setattr(training, "_HEADS_SHARE", 0.5)
     plan, without = plan_of(distilled(rank=2, distill=2)), plan_of(distilled(distill=1))
     assert plan.conversion.distilled.rank == 0 and plan.learned.keys() == without.learned.keys()
     for key, tensor in tensors_of(plan.learned).items():
@@ -228,9 +230,9 @@ def test_missing_or_damaged_learned_weights(tmp_path):
 
 def test_format_2_stays_readable():
     folder = Path(__file__).with_name("format_2")
-    plan, identity, digest = read_plan(folder / "twinyoke.json")
+    plan, _, digest = read_plan(folder / "twinyoke.json")
     assert plan.layers == LAYERS and plan.conversion.distilled.rank == 1
-    assert plan_text(plan, identity, digest) == (folder / "twinyoke.json").read_text()
+    assert plan.grows_after is None
     tensors = tensors_of(read_weights(folder, digest, tiny_model()))
     shapes = {
         "0/weight": (2, 4, 16, 16),
@@ -243,7 +245,7 @@ def test_format_2_stays_readable():
 
 
 def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(hardware, "default_device", lambda: "cpu")
+    monkeypatch.setattr(loading, "default_device", lambda: "cpu")
     diffuse().save_pretrained("stock")
     tiny_tokenizer().save_pretrained("stock")
     (tmp_path / "text.txt").write_text(text(), encoding="utf-8")
@@ -261,3 +263,10 @@ def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch
     report = json.loads(cli("evaluate fast --text text.txt --json")[1])
     assert len({report[own]["perplexity"] for own in ("before", "after", "without_tails")}) == 3
     assert cli("generate fast --prompt Hello --max-new-tokens 3")[0] == 0
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
+    """It holds 2 steps."""
+    shutil.copy(Path(__file__).with_name("checkpoint_format_1.safetensors"), path := tmp_path / "work")
+    monkeypatch.setattr(imitation, "match_heads", steps := Mock(wraps=imitation.match_heads))
+    assert plan_of(distil(path, 0.5)).conversion.distilled.steps == 4 and steps.call_count == 2

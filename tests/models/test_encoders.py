@@ -13,9 +13,9 @@ from transformers import AutoModel, ViTImageProcessorPil
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, convert, load, save
-from twinyoke.models.classifiers import changes
-from twinyoke.models.examples import open_image
+from twinyoke.models.evaluate.examples import open_image
 from twinyoke.models.integration import attend_layer, plan_of
+from twinyoke.models.search.classifiers import changes
 
 MIX = [Full(), Window(9), Linear(), Linear("elu")]
 
@@ -130,12 +130,12 @@ def vit(cli):
 
 def test_a_vit_is_converted_and_evaluated_at_another_size(cli, vit):
     status, out, err = cli("convert vit --images images --image-size 48 --max-loss 50 --out fast")
-    assert status == 0 and "up to 145 tokens" in out and "the budget was 50%" in out, err
+    assert status == 0 and "up to 145 tokens" in out and "the budget is 50%" in out, err
     report = json.loads(cli("evaluate fast --images images --json")[1])
     assert report["context"] == 145 and report["work_share"] < 1
     assert report["before"]["agreeing"] == report["after"]["examples"] == 24
     assert report["before"]["right"] is not None
-    assert "stock" in cli("evaluate vit --images images --examples 3")[1]
+    assert "is not converted" in cli("evaluate vit --images images --examples 3")[1]
 
 
 def test_the_image_size_holds_for_a_processor_that_crops(cli, vit):

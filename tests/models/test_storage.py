@@ -11,6 +11,7 @@ from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, load, save
 from twinyoke.models.integration import install, plan_of
 from twinyoke.models.plan import Conversion, Plan, read_plan
+from twinyoke.runtime import record
 
 FORMAT_1 = Path(__file__).with_name("plan_format_1.json")
 FORMAT_3 = Path(__file__).with_name("plan_format_3.json")
@@ -174,3 +175,13 @@ def test_a_private_folder_stays_private(tmp_path):
     (tmp_path / "out").mkdir(mode=0o700)
     save(apply(tiny_model(), Full()), tmp_path / "out")
     assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_load_computes_in_the_dtype_that_the_commands_do(tmp_path):
+    save(apply(tiny_model().bfloat16(), PLAN), tmp_path)
+    assert load(tmp_path).dtype == load(tmp_path, device_map="cpu").dtype == torch.float32
+    assert load(tmp_path, dtype="auto").dtype == torch.bfloat16
+    with record() as recording, torch.no_grad():
+        load(tmp_path)(random_tokens(1, 500))
+    assert any("blocks are" in note for note in recording.notes)
+    assert not any("no rates" in note for note in recording.notes)

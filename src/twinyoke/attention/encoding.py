@@ -9,7 +9,7 @@ from .heads import Full, Head, Linear, Route, Window, routes_of
 from .problem import MAX_TOKENS, Problem, empty_output
 
 SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, int[] heads, bool causal, float scale, Tensor? key_mask, float? softcap"
+    "Tensor q, Tensor k, Tensor v, SymInt[] heads, bool causal, float scale, Tensor? key_mask, float? softcap"
 )
 """The arguments of `problem_of`."""
 

@@ -12,8 +12,7 @@ import typer
 
 from .display import duration, note, open_console, progress_bars, table
 from .exits import FAULT_FOUND
-from .hardware import DeviceName, DTypeName, choose_hardware
-from .inputs import AsJson
+from .inputs import AsJson, DeviceName, DTypeName
 
 if TYPE_CHECKING:
     from twinyoke.checking.races.timing import Result
@@ -49,6 +48,7 @@ def bench(
     from twinyoke.attention.dispatch import path_name
     from twinyoke.checking.bench import run_races
     from twinyoke.checking.races import setting
+    from twinyoke.models.loading import choose_hardware
     from twinyoke.planning.profiles import local_machine
     from twinyoke.planning.threads import blas_threads
 

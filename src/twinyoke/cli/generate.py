@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .display import note
-from .hardware import DeviceName, DTypeName, choose_hardware
-from .inputs import AsJson, ModelName, open_description, open_model
+from .inputs import AsJson, DeviceName, DTypeName, ModelName
 from .prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
 
 _MOST_CHARACTERS_PER_TOKEN = 64
@@ -34,9 +33,10 @@ def generate(
     import torch
     from transformers import TextStreamer
 
+    from twinyoke.models.evaluate.running import not_finite
     from twinyoke.models.families import family_of
     from twinyoke.models.integration import plan_of
-    from twinyoke.models.quality import not_finite
+    from twinyoke.models.loading import choose_hardware, open_description, open_model
 
     config, tokenizer = open_description(name)
     if not family_of(config).causal:
@@ -52,7 +52,8 @@ def generate(
     if plan is None:
         note(f"{name} is not a converted model, so it runs with its stock attention.")
     elif plan.conversion and len(tokens) > plan.conversion.context:
-        note(f"The prompt is longer than the {plan.conversion.context} tokens at which the plan was checked.")
+        effect = "its windows widen from there on" if plan.grows_after else "it may lose more here"
+        note(f"The plan was checked at {plan.conversion.context} tokens, fewer than the prompt's: {effect}.")
 
     def refuse_overflow(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not scores.max().isfinite():

@@ -1,21 +1,31 @@
-"""The arguments that commands share, and opening what they name."""
-
-from __future__ import annotations
+"""The arguments that commands share, and checking what they name."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    import torch
-    from transformers import PreTrainedModel
-
-DEFAULT_CONTEXT = 4096
-
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+DeviceName = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="NAME",
+        help="A torch device, such as cpu or cuda:1.",
+        show_default="a GPU, if any",
+    ),
+]
+DTypeName = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype",
+        metavar="NAME",
+        help="float32, bfloat16 or float16.",
+        show_default="16 bits on a GPU, float32 elsewhere",
+    ),
+]
 MatrixFile = Annotated[
     Path, typer.Argument(metavar="A", help="A positive definite matrix: .npy, .mtx or .csv.")
 ]
@@ -69,53 +79,3 @@ def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
 def check_plot(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"the plot {path} must end in .png, .svg or .pdf")
-
-
-def open_description(name: str) -> tuple[Any, Any]:
-    """The config, and the tokenizer or image processor: enough to refuse bad input without the weights."""
-    from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
-    from transformers.utils import logging
-
-    from twinyoke.models.families import family_of
-    from twinyoke.models.stretches import check_vocabulary
-
-    logging.disable_progress_bar()
-    path = Path(name)
-    is_local = path.exists() or path.is_absolute() or name.startswith(".")
-    if is_local and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{name} is not a model folder: there is no {path / 'config.json'}")
-    # transformers and tokenizers raise exceptions of every class for a damaged file.
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        folder = "" if is_local else "there is no such folder, and as a model's name: "
-        raise ValueError(
-            f"cannot read the config of {name}: {folder}{' '.join(str(error).split())}"
-        ) from None
-    family = family_of(config)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
-    what, loader = (
-        ("image processor", AutoImageProcessor) if family.takes == "images" else ("tokenizer", AutoTokenizer)
-    )
-    missing = f"{name} has no usable {what}; pass tokenizer= to twinyoke.models.save, or copy its files in"
-    try:
-        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
-    if family.takes == "images":
-        return config, tokenizer
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(missing)
-    check_vocabulary(config, tokenizer)
-    return config, tokenizer
-
-
-def open_model(name: str, device: torch.device | str, dtype: torch.dtype | str) -> PreTrainedModel:
-    """With its plan, if it has one."""
-    from twinyoke.models.plan import PLAN_FILE
-    from twinyoke.models.storage import load, load_stock
-
-    model = (load if (Path(name) / PLAN_FILE).exists() else load_stock)(name, dtype=dtype)
-    model.to(device)
-    return model

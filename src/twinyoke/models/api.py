@@ -1,68 +1,77 @@
 """`convert`, for language models and for classifiers."""
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import classifiers, conversion, distillation
-from .examples import Example, Feeder, deal
+from twinyoke.io.documents import Document, chat_of
+from twinyoke.io.questions import question_of
+
+from . import pipeline
+from .evaluate.examples import Example
 from .families import check_predicts_tokens, family_of
-from .integration import Model, install
-from .stretches import check_context, check_vocabulary, cut
+from .integration import Model
+from .pipeline import Data, Options
+from .progress import Progress
 
 
 def convert(
     model: Model,
-    tokenizer: Any,
-    text: str | Sequence[Example],
+    tokenizer: Any = None,
+    text: str | Sequence[Example | Sequence[Mapping[str, Any]]] | None = None,
     *,
     context: int | None = None,
+    max_kl: float | None = None,
     max_loss: float | None = None,
     max_work: float | None = None,
+    questions: Sequence[Mapping[str, Any]] = (),
+    lossless: bool = False,
     distill: float | None = None,
     rank: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Give `model` the cheapest per-head plan found that keeps its quality, in place, and return it.
 
-    For a language model, `text` is a string of at least twice `context` tokens. On inputs of that length,
-    perplexity rises by at most `max_loss` percent (by default 5), and as many pass keys are retrieved.
-    With `max_work` instead, it gets the least harmful plan found within that percentage of the attention
-    scores. `distill` is the minutes to train learned features for, and adapters of `rank` if that is above 0.
+    For a language model, `text` is a string, or a list of strings and of chats (lists of messages), with at
+    least twice `context` tokens in all. On inputs of that length, the mean KL divergence from the original's
+    predictions is at most `max_kl` nats (by default 0.01): on the later half of the text, on the answers of
+    each kind of probe, and on those of `questions`, each a dict of a context, a question and an answer.
+    With `max_loss`, the text is instead held to a rise in perplexity of that many percent. With `max_work`
+    alone, it gets the closest plan found within that percentage of the attention scores.
+    `distill` is the minutes to train learned features for, and adapters of `rank` if that is above 0.
     The file `checkpoint` keeps that work, and a later call resumes from it.
 
     For a classifier, `text` lists at least 20 texts or pairs of them, which are cut to `context` tokens; or
     images or their paths, and then `tokenizer` is the image processor. At most `max_loss` percent of the
     predictions change (by default 1).
 
-    Quality is checked on data that calibration did not use. No weight changes, and after an error the model
+    With `lossless`, every head stays exact, and only `model` is needed.
+
+    Quality is checked on data that scoring did not use. No weight changes, and after an error the model
     is as it was.
     """
     check_predicts_tokens(model)
-    family, goal = family_of(model.config), conversion.goal_for(model.config, max_loss, max_work)
-    if checkpoint is not None and distill is None:
-        raise ValueError("a checkpoint keeps the work of distilling: give its minutes as well")
-    training = distillation.training_for(distill, rank, None if checkpoint is None else Path(checkpoint))
-    distillation.check_family(model.config, goal, training)
-    if family.takes == "images" and context is not None:
-        raise ValueError("an image's tokens follow from the processor's size: leave context unset")
-    if family.takes == "text":
-        check_vocabulary(model.config, tokenizer)
-    if family.causal or context is not None:
-        context = check_context(model.config, context)
-    if family.causal and context:
-        wanted = distillation.stretches_wanted(context, goal, training)
-        stretches = cut(tokenizer, text, context, wanted, shuffle=bool(training))
-        plan = distillation.find_plan(model, tokenizer, stretches, goal, training, lambda *_: None)
-    else:
-        assert goal.max_loss is not None
-        classifiers.check_classifies(type(model).__name__, model.config)
+    options = Options(context, max_kl, max_loss, max_work, distill, rank, checkpoint, lossless)
+    pipeline.check_options(model.config, options)
+    data = Data() if lossless else _data_of(model.config, tokenizer, text, questions)
+    job = pipeline.prepare(model.config, type(model).__name__, tokenizer, data, options, reports=False)
+    pipeline.run(model, job, Progress())
+    return model
+
+
+def _data_of(config: Any, tokenizer: Any, text: Any, questions: Sequence[Mapping[str, Any]]) -> Data:
+    if tokenizer is None or text is None:
+        raise TypeError("convert needs a tokenizer and data like your inputs, unless lossless=True")
+    if not family_of(config).causal:
         if isinstance(text, str):
             raise TypeError("a classifier's data must be a list of examples, not one string")
-        sets = deal(len(text), (classifiers.CALIBRATION, classifiers.CHECK), classifiers.FEWEST)
-        first, second = ([text[number] for number in own] for own in sets)
-        feeder = Feeder(tokenizer, model.config, context)
-        plan = classifiers.find_plan(model, feeder, first, second, goal.max_loss, lambda *_: None)
-    install(model, plan)
-    return model
+        if questions:
+            raise ValueError("questions are for language models, not encoders")
+        return Data(examples=text)
+    if not isinstance(text, Sequence) or isinstance(text, bytes):
+        raise TypeError(f"text must be a string, or a list of strings and chats, not {type(text).__name__}")
+    documents: list[Document] = [
+        item if isinstance(item, str) else chat_of(item, f"text[{number}]")
+        for number, item in enumerate([text] if isinstance(text, str) else text)
+    ]
+    return Data([documents], [question_of(record, f"questions[{i}]") for i, record in enumerate(questions)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from operator import attrgetter
 from typing import Any, Literal, cast
 
@@ -84,6 +85,23 @@ def token_limit(config: Any) -> int:
     """RoBERTa numbers its positions from after the padding token's."""
     skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
     return int(config.max_position_embeddings - skipped)
+
+
+def check_context(config: Any, context: Any) -> int:
+    if not isinstance(context, Integral) or context < 2:
+        raise ValueError(f"the context must be a whole number of at least 2 tokens, not {context!r}")
+    if int(context) > (limit := token_limit(config)):
+        raise ValueError(f"a context of {context} tokens is past this model's limit of {limit}")
+    return int(context)
+
+
+def check_vocabulary(config: Any, tokenizer: Any) -> None:
+    """Added tokens are left out: some published tokenizers have a few that their model lacks."""
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ValueError(
+            f"the tokenizer is another model's: it has {tokenizer.vocab_size} tokens, "
+            f"and the model has {config.vocab_size}"
+        )
 
 
 def layers_of(model: PreTrainedModel) -> list[Layer]:

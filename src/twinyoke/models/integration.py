@@ -13,8 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
-from twinyoke.attention.growth import Growth, attend_runs
-from twinyoke.attention.growth import confine as confine
+from twinyoke.attention.growth import Growth, attend_runs, confine
 from twinyoke.attention.heads import Full, Head, Route, Window, learned_features, per_head, routes_of
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.fused.tracing import current_trace

@@ -75,12 +75,18 @@ def check_destination(folder: Path) -> Path:
 
 
 def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """The model in `folder`, with its plan applied. `options` go to `from_pretrained`."""
+    """The model in `folder`, with its plan applied. `options` go to `from_pretrained`.
+
+    Unless they give a dtype, it is the one that the commands use on that device: on a CPU, float32.
+    """
     path = Path(folder) / PLAN_FILE
     if not path.is_file():
         cause = f"it has no {PLAN_FILE}" if Path(folder).is_dir() else "there is no such folder"
         raise FileNotFoundError(f"{folder} is not a converted model: {cause}")
     plan, made_for, weights = read_plan(path)
+    if options.get("dtype") is None and options.get("torch_dtype") is None:
+        stored = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
+        options["dtype"] = default_dtype(_first_device(options.get("device_map")), stored)
     model = load_stock(str(folder), **options)
     for field, found in _identity(model):
         if found != (wanted := getattr(made_for, field)):
@@ -94,6 +100,25 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         plan = dataclasses.replace(plan, learned=read_weights(Path(folder), weights, model))
     install(model, plan)
     return model
+
+
+def default_dtype(device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    # Every CPU multiplies float32 quickly. GPUs that lack bfloat16 overflow in float16 on many models.
+    if device.type != "cuda":
+        return torch.float32
+    if stored == torch.float16:
+        return torch.float16
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+
+
+def _first_device(device_map: Any) -> torch.device:
+    """The first accelerator that `from_pretrained` will use, or else the CPU."""
+    if device_map is None:
+        return torch.get_default_device()
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return torch.device(next((place for place in places if str(place) not in ("cpu", "disk")), "cpu"))
 
 
 def _class_of(name: str) -> Any:
@@ -135,7 +160,7 @@ def is_stored_in(name: str, dtype: torch.dtype) -> bool:
     for path in Path(str(cached_file(name, "config.json"))).parent.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return {own for own in found if "F" in own} == {"BF16" if dtype == torch.bfloat16 else "F16"}
+    return {name for name in found if "F" in name} == {"BF16" if dtype == torch.bfloat16 else "F16"}
 
 
 def narrow_exactly(model: PreTrainedModel, dtype: torch.dtype) -> None:

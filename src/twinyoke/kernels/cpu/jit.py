@@ -57,7 +57,8 @@ def load(source: Source, target: Target) -> Kernel:
         path = cache_folder() / "kernels" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.bin"
         machine_code = _read(path)
         if machine_code is None:
-            log.warning("twinyoke: compiling %s for %s; this happens once", source, target.name)
+            _announce_compiling()
+            log.info("twinyoke: compiling %s for %s", source, target.name)
             machine_code = compile_object(source, target, triple)
             _write(path, machine_code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target, triple))
@@ -65,6 +66,11 @@ def load(source: Source, target: Target) -> Kernel:
         engine.finalize_object()
         scratch_bytes = ctypes.CFUNCTYPE(ctypes.c_int64)(engine.get_function_address("scratch_bytes"))()
         return Kernel(engine.get_function_address("kernel"), scratch_bytes, engine)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    log.warning("twinyoke: compiling kernels for this CPU as they are needed; each is compiled only once")
 
 
 def compile_object(source: Source, target: Target, triple: str) -> bytes:

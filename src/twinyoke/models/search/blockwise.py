@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .families import Layer
+from ..families import Layer
 
 Loss: TypeAlias = Callable[[], tuple[Tensor, Tensor | None]]
 """Runs the model. Returns the loss, or a tensor with the loss's gradient at it."""

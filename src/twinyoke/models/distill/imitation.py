@@ -10,21 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twinyoke.attention import learned
+from twinyoke.attention.growth import confine
 from twinyoke.attention.heads import Head, Linear, Route, Window, learned_features, routes_of
 from twinyoke.attention.learned import FeatureMap, Solved
 from twinyoke.attention.problem import Problem, empty_output
 
-from . import blockwise
-from .families import layers_of
-from .integration import attend_layer, confine
-from .quality import final_hidden, logits_of, predictions
-from .stretches import Stretch
+from ..evaluate.running import LOGIT_ROWS, final_hidden, logits_of
+from ..evaluate.sample import Sample
+from ..families import layers_of
+from ..integration import attend_layer
+from ..search import blockwise
 
 _SHARE_WEIGHT = 0.3
 """Of the loss on the tail's share of the weight, which keeps a tail that starts badly from going silent."""
 
 
-class Candidates(FeatureMap):
+class TrialMap(FeatureMap):
     """A layer's map while its plan is open: every head has one as a tail, and another as a linear head.
 
     They act on standardised inputs, so that one learning rate suits every dimension and model.
@@ -70,8 +71,8 @@ class Candidates(FeatureMap):
 
 def match_heads(
     model: Any,
-    stretch: Stretch,
-    maps: Sequence[Candidates],
+    sample: Sample,
+    maps: Sequence[TrialMap],
     options: Sequence[Head],
     is_first: bool,
     descend: Callable[[Tensor], None],
@@ -80,9 +81,9 @@ def match_heads(
     the heads' outputs. Returns the mean share of a window's error that its tail leaves."""
     left: list[float] = []
 
-    def teacher(feature_map: Candidates, local_window: int | None) -> Callable[..., Tensor]:
-        own = [option for option in options if learned_features(confine(option, local_window))]
-        random.Random(int(stretch.tokens.sum())).shuffle(own)
+    def teacher(feature_map: TrialMap, local_window: int | None) -> Callable[..., Tensor]:
+        trained = [option for option in options if learned_features(confine(option, local_window))]
+        random.Random(int(sample.tokens.sum())).shuffle(trained)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], *settings: Any) -> Tensor:
             def solve(kinds: Sequence[Head]) -> Solved:
@@ -92,13 +93,13 @@ def match_heads(
             original = solve(heads)
             if is_first:
                 feature_map.standardise(q, k)
-            for number, option in enumerate(own):
+            for number, option in enumerate(trained):
                 routes = routes_of([option] * q.shape[1], k.shape[1])
                 window = solve([option] * q.shape[1]) if isinstance(option, Window) else None
                 tokens = learned.leaving(routes, k, v, None, k.shape[2])
                 with torch.enable_grad():
                     tail = learned.solve_tails(q, routes, tokens, feature_map.affine(routes), True)
-                    if window and is_first and not any(isinstance(one, Window) for one in own[:number]):
+                    if window and is_first and not any(isinstance(one, Window) for one in trained[:number]):
                         _start_at_the_right_share(feature_map, original, window, tail)
                         continue
                     error, share_loss = _errors(original, window, tail)
@@ -114,7 +115,7 @@ def match_heads(
         for layer, feature_map in zip(layers, maps, strict=True):
             layer.attention.twinyoke.attend = teacher(feature_map, layer.local_window)
         with torch.no_grad():
-            final_hidden(model, stretch)
+            final_hidden(model, sample)
     finally:
         for layer in layers:
             layer.attention.twinyoke.attend = attend_layer
@@ -128,9 +129,7 @@ def _shares(original: Solved, window: Solved, tail: Solved) -> tuple[Tensor, Ten
 
 
 @torch.no_grad()
-def _start_at_the_right_share(
-    feature_map: Candidates, original: Solved, window: Solved, tail: Solved
-) -> None:
+def _start_at_the_right_share(feature_map: TrialMap, original: Solved, window: Solved, tail: Solved) -> None:
     odds, wanted, has_tail = _shares(original, window, tail)
     shift = wanted[0, :, has_tail].mean(1).logit() - odds[0, :, has_tail].mean(1) - 1
     feature_map.bias[0] += shift[:, None, None] / 2  # `affine` counts a shared bias twice.
@@ -154,17 +153,18 @@ def _errors(original: Solved, window: Solved | None, tail: Solved) -> tuple[Tens
     return error(alone.lerp(tail.out, odds.sigmoid()[..., None])) / (error(alone) + floor), share_loss.mean(1)
 
 
-def match_predictions(model: Any, stretch: Stretch, original_hidden: Tensor) -> float:
+def match_predictions(model: Any, sample: Sample, original_hidden: Tensor) -> float:
     """The KL divergence of the model's predictions from the original's, in nats for each token. Its gradient
     is left in the weights that ask for one."""
-    total, count = [], len(stretch.tokens) - 1
+    total, count = [], len(sample.tokens) - 1
 
     def loss() -> tuple[Tensor, Tensor | None]:
-        normed = final_hidden(model, stretch)
+        normed = final_hidden(model, sample)
         hidden = normed.detach().requires_grad_()
-        for logits, _, place in predictions(model, hidden, stretch):
-            wanted = logits_of(model, original_hidden[place.start - 1 : place.stop - 1]).log_softmax(1)
-            part = F.kl_div(logits.log_softmax(1), wanted, reduction="sum", log_target=True) / count
+        for start in range(0, count, LOGIT_ROWS):
+            rows = slice(start, min(start + LOGIT_ROWS, count))
+            found, wanted = (logits_of(model, x[rows]).log_softmax(1) for x in (hidden, original_hidden))
+            part = F.kl_div(found, wanted, reduction="sum", log_target=True) / count
             part.backward()
             total.append(part.item())
         return normed, hidden.grad

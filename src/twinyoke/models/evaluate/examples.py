@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .families import family_of, token_limit
+from ..families import family_of, token_limit
 
 Example: TypeAlias = str | tuple[str, str] | os.PathLike[str] | Image.Image
 Batch: TypeAlias = dict[str, Tensor]
@@ -18,7 +18,7 @@ _BATCH_TOKENS = 2048
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deep greys to white."""
+    """Pillow's example conversion would clip deep greys to white."""
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no known range: save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):
@@ -54,8 +54,11 @@ class Feeder:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         if self.takes_images:
-            return dict(self.processor([open_image(own) for own in examples], return_tensors="pt"))
-        if not all(isinstance(own, str) or (isinstance(own, tuple) and len(own) == 2) for own in examples):
+            return dict(self.processor([open_image(example) for example in examples], return_tensors="pt"))
+        if not all(
+            isinstance(example, str) or (isinstance(example, tuple) and len(example) == 2)
+            for example in examples
+        ):
             raise TypeError("a text classifier's examples must be strings, or tuples of two")
         limit = self.limit or token_limit(self.config)
         if limit <= (special := self.processor.num_special_tokens_to_add(isinstance(examples[0], tuple))):
@@ -65,7 +68,7 @@ class Feeder:
 
     def tokens(self, examples: Sequence[Example]) -> int:
         """Of the longest. Every example is read, so a damaged one is found before the work starts."""
-        return max(self._tokens(self.batch([own])) for own in examples)
+        return max(self._tokens(self.batch([example])) for example in examples)
 
     def _tokens(self, batch: Batch) -> int:
         if not self.takes_images:
@@ -86,3 +89,15 @@ def deal(count: int, wanted: Sequence[int], least: int) -> Iterator[list[int]]:
     for index in range(len(wanted)):
         first, stop = (len(numbers) * sum(wanted[:end]) // sum(wanted) for end in (index, index + 1))
         yield numbers[first:stop]
+
+
+def resized(processor: Any, config: Any, side: int) -> Any:
+    """An image processor for squares of `side` pixels. One that crops keeps the same share of the image."""
+    if side % config.patch_size:
+        raise ValueError(f"--image-size must be a multiple of the model's patches of {config.patch_size}")
+    settings, square = processor.to_dict() | {"do_resize": True}, {"height": side, "width": side}
+    if not settings.get("do_center_crop"):
+        return type(processor).from_dict(settings | {"size": square})
+    scale = side / settings["crop_size"]["height"]
+    size = {name: round(scale * pixels) for name, pixels in settings["size"].items() if pixels}
+    return type(processor).from_dict(settings | {"size": size, "crop_size": square})

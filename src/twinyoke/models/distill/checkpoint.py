@@ -52,7 +52,7 @@ class Checkpoint:
 
     def save(self) -> None:
         if self.path:
-            tensors = {name: own.detach().cpu().contiguous() for name, own in self.tensors.items()}
+            tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
             header = json.dumps({"format": FORMAT, "settings": self._settings, "sha256": _digest(tensors)})
             write_atomically(self.path, safetensors.torch.save(tensors, {"twinyoke": header}))
         self._saved = time.monotonic()

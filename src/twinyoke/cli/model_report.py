@@ -1,0 +1,158 @@
+"""Print the report of `convert` or `evaluate`: the verdict, the figures, and then the plan."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from rich.table import Table
+
+from .display import duration, open_console, table
+
+Report = dict[str, Any]
+
+_TITLES = {
+    "before": "original",
+    "exact": "exact kernels",
+    "after": "this plan",
+    "without_tails": "tails removed",
+}
+
+
+def print_report(report: Report, as_json: bool, show_heads: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    console = open_console()
+    if "before" not in report:
+        console.print("Every head is exact, so the model answers as the original does, to rounding.")
+        console.print("Nothing was measured. `twinyoke evaluate` gives its speed on your inputs.")
+    else:
+        is_language = "probes" in report["before"]
+        console.print(_verdict(report, is_language))
+        console.print((_language_table if is_language else _classifier_table)(report), soft_wrap=False)
+        console.print("\n".join(_notes(report, is_language)))
+    if show_heads and "plan" in report:
+        console.print(f"\n{_map_of_heads(report['plan'])}")
+
+
+def _verdict(report: Report, is_language: bool) -> str:
+    if "after" not in report:
+        return f"{report['model']} is not converted, so these are the original's figures alone."
+    conversion = report["conversion"] or {}
+    max_kl, max_loss, is_within = (
+        conversion.get("max_kl"),
+        conversion.get("max_loss"),
+        report["within_budget"],
+    )
+    if is_language:
+        found = f"KL from the original is at most {report['largest_kl']:.4f} ({report['largest_kl_on']})"
+        found += "" if max_kl is None else f", and the budget is {max_kl:g}"
+        if max_loss is not None:
+            found += (
+                f". Perplexity changes by {report['loss_percent']:+.1f}%, and the budget is {max_loss:g}%"
+            )
+        work = f"Prefill of {report['context']} tokens"
+    else:
+        found = f"{report['loss_percent']:.1f}% of the predictions change"
+        found += "" if max_loss is None else f", and the budget is {max_loss:g}%"
+        work = "It"
+    if is_within is None:
+        opening = "Exact" if _is_exact(report) else "No quality budget"
+    else:
+        opening = "Within the budget" if is_within else "OVER THE BUDGET"
+    lines = [f"{opening}: {found}.", f"{work} runs at {report['speedup']:.2f}x the original's speed."]
+    if is_within is False and _is_exact(report):
+        lines.append(f"Every head is exact, so the difference is rounding in {report['dtype']}.")
+    elif is_within is False:
+        lines.append("For inputs like these, convert again with them as the data.")
+    return "\n".join(lines)
+
+
+def _is_exact(report: Report) -> bool:
+    return all(head["kind"] == "full" for layer in report["plan"] for head in layer)
+
+
+def _columns(report: Report) -> dict[str, Report]:
+    return {title: report[key] for key, title in _TITLES.items() if key in report}
+
+
+def _timed(figures: Report, original: Report, key: str) -> str:
+    return duration(figures[key]) + ("" if figures is original else f" ({original[key] / figures[key]:.2f}x)")
+
+
+def _language_table(report: Report) -> Table:
+    original = report["before"]
+
+    def column(figures: Report) -> list[str]:
+        is_original = figures is original
+        change = "" if is_original else f" ({figures['perplexity'] / original['perplexity'] - 1:+z.1%})"
+        return [
+            _timed(figures, original, "prefill_seconds"),
+            _timed(figures, original, "decode_seconds"),
+            f"{figures['weight_bytes'] / 1e6:.0f} + {figures['cache_bytes'] / 1e6:.0f} MB",
+            "" if is_original else f"{figures['kl']:.4f}",
+            "" if is_original else f"{figures['agreement']:.1%}",
+            f"{figures['perplexity']:.2f}{change}",
+            "",
+            *(
+                f"{probe['right']}/{probe['asked']}" + ("" if is_original else f", {probe['kl']:.4f}")
+                for probe in figures["probes"].values()
+            ),
+        ]
+
+    names = ["prefill", "decode, a token", "memory: weights + cache", "KL on text", "top-1 agreement"]
+    names += ["perplexity", "probes: right, KL", *(f"  {name}" for name in original["probes"])]
+    columns = _columns(report)
+    return table(["", *columns], zip(names, *map(column, columns.values()), strict=True))
+
+
+def _classifier_table(report: Report) -> Table:
+    def column(figures: Report) -> list[str]:
+        right = "no labels" if figures["right"] is None else f"{figures['right'] / figures['examples']:.1%}"
+        agreeing = f"{figures['agreeing']} of {figures['examples']}"
+        return [_timed(figures, report["before"], "seconds"), right, agreeing]
+
+    names, columns = ["time for one", "accuracy", "as the original predicts"], _columns(report)
+    return table(["", *columns], zip(names, *map(column, columns.values()), strict=True))
+
+
+def _notes(report: Report, is_language: bool) -> list[str]:
+    original, context = report["before"], report["context"]
+    data = f"at {context}" if is_language else f"on {original['examples']} examples of up to {context}"
+    place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
+    lines = [f"Measured {data} tokens ({report['dtype']}, {place}, {report['kernels']} kernels)."]
+    if failed := [name for name, probe in original.get("probes", {}).items() if not probe["right"]]:
+        lines.append(
+            f"The original gets no answer right in: {', '.join(failed)}. Only KL tells anything there."
+        )
+    if "plan" not in report:
+        return lines
+    conversion = report["conversion"] or {}
+    if conversion and _is_exact(report):
+        lines.append("No cheaper plan was found that keeps the budget, so every head is exact.")
+    else:
+        kinds = Counter(
+            head["kind"] + (" with a tail (+)" if "tail" in head else "")
+            for layer in report["plan"]
+            for head in layer
+        )
+        heads = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        bound = f", of {conversion['max_work']:g}% allowed" if "max_work" in conversion else ""
+        lines.append(
+            f"The plan computes {report['work_share']:.0%} of the attention scores{bound}. Heads: {heads}."
+        )
+    if distilled := conversion.get("distilled"):
+        adapters = f", with adapters of rank {distilled['rank']}" if distilled["rank"] else ""
+        lines.append(f"Distilled for {distilled['minutes']:g} minutes, {distilled['steps']} steps{adapters}.")
+    return lines
+
+
+def _map_of_heads(layers: list[list[dict[str, Any]]]) -> str:
+    cells = [
+        [str(head.get("size", head["kind"])) + ("+" if "tail" in head else "") for head in layer]
+        for layer in layers
+    ]
+    width = 1 + max(len(cell) for row in cells for cell in row)
+    rows = [("layer", [str(head) for head in range(len(cells[0]))]), *enumerate(cells)]
+    lines = (f"{label:>5} |" + "".join(cell.rjust(width) for cell in row) for label, row in rows)
+    return "\n".join(["Plan, layers x heads. A number is the size of a window.", *lines])

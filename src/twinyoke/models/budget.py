@@ -1,0 +1,92 @@
+"""What a plan may lose, and how much of that a measured plan has spent."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from .evaluate.metrics import TEXT, Quality
+from .families import family_of
+from .plan import Conversion
+
+DEFAULT_KL = 0.01
+DEFAULT_CLASSIFIER_LOSS = 1.0
+_KL_ERRORS, _LOSS_ERRORS = 2, 1
+"""Standard errors of margin. A probe's KL comes mostly from a few of its answers, and so needs more."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_kl: float | None = None
+    """Nats, on the answers of each kind of probe; and on text, unless `max_loss` is given."""
+    max_loss: float | None = None
+    """Percent: of perplexity, or of a classifier's predictions."""
+    max_work: float | None = None
+    """Percent of the attention scores. It comes alone, and leaves quality unbounded."""
+
+    @staticmethod
+    def of(conversion: Conversion) -> "Budget":
+        return Budget(conversion.max_kl, conversion.max_loss, conversion.max_work)
+
+    def largest_kl(self, quality: Quality) -> tuple[float, str]:
+        """With its name. If `max_loss` bounds the text instead, that is left out."""
+        means = quality.divergences
+        if self.max_loss is not None and quality.probes:
+            means.pop(TEXT, None)
+        return max((mean.value, name) for name, mean in means.items())
+
+    def spent(self, quality: Quality, *, with_margin: bool = False) -> float:
+        """The largest share of any bound that is used, so a plan is within the budget up to 1."""
+        shares = [0.0]
+        if self.max_kl is not None:
+            shares += [
+                share(mean.value + with_margin * _KL_ERRORS * mean.error, self.max_kl)
+                for name, mean in quality.divergences.items()
+                if name != TEXT or self.max_loss is None
+            ]
+        if self.max_loss is not None and quality.text:
+            rise, error = quality.text.loss_rise
+            shares.append(share(rise + with_margin * _LOSS_ERRORS * error, math.log1p(self.max_loss / 100)))
+        return max(shares)
+
+    def outcome(self, quality: Quality, *, with_margin: bool = False) -> str:
+        """A trial's result, in words."""
+        words = "the largest KL is {:.4f} ({})".format(*self.largest_kl(quality))
+        if self.max_loss is not None and quality.text:
+            words += f" and perplexity changes by {quality.loss_percent:+.1f}%"
+        if self.max_work is not None:
+            return words
+        if self.spent(quality) > 1:
+            return f"{words}: over the budget"
+        is_close = self.spent(quality, with_margin=with_margin) > 1
+        return f"{words}: {'too close to' if is_close else 'within'} the budget"
+
+
+def share(used: float, bound: float) -> float:
+    if bound > 0:
+        return used / bound
+    return math.inf if used > 0 else 0.0
+
+
+def budget_for(config: Any, max_kl: float | None, max_loss: float | None, max_work: float | None) -> Budget:
+    """Check what a user gave, and fill in the defaults."""
+    if max_kl is not None and not (isinstance(max_kl, Real) and 0 <= max_kl < math.inf):
+        raise ValueError(f"the KL budget must be 0 or more nats, not {max_kl!r}")
+    if max_loss is not None and not (isinstance(max_loss, Real) and 0 <= max_loss < math.inf):
+        raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss!r}")
+    if not family_of(config).causal:
+        if max_kl is not None or max_work is not None:
+            what = "a work budget" if max_kl is None else "a KL budget"
+            raise ValueError(f"{what} is for language models, not encoders")
+        return Budget(max_loss=DEFAULT_CLASSIFIER_LOSS if max_loss is None else float(max_loss))
+    if max_work is None:
+        return Budget(
+            DEFAULT_KL if max_kl is None else float(max_kl), None if max_loss is None else float(max_loss)
+        )
+    if max_loss is not None or max_kl is not None:
+        raise ValueError(
+            f"give a budget for the {'loss' if max_kl is None else 'KL'} or for the work, not both"
+        )
+    if not (isinstance(max_work, Real) and 0 < max_work <= 100):
+        raise ValueError(f"the work budget must be a percentage above 0 and up to 100, not {max_work!r}")
+    return Budget(max_work=float(max_work))

@@ -1,0 +1,1 @@
+"""Train tails, linear heads and adapters toward the original. docs/distilling.md describes the method."""

@@ -1,0 +1,121 @@
+"""Measure a language model under several plans, in turns: speed, memory and quality."""
+
+import logging
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..cache import cache_bytes
+from ..integration import plan_restored, switch_to
+from ..plan import Plan
+from ..progress import Progress
+from .metrics import Quality, compare, judged_hidden, summarise
+from .probe_kinds import ALL_KINDS, PASS_KEYS
+from .running import continue_cache, evaluating, logits_of
+from .sample import Sample
+
+log = logging.getLogger("twinyoke")
+
+DECODE_STEPS = 4
+"""The last tokens of each sample are fed one at a time."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    prefill_seconds: float
+    """The fastest pass over one context, which fills the cache."""
+    decode_seconds: float
+    """The median step at the end of that context."""
+    cache_bytes: int
+    weight_bytes: int
+    quality: Quality
+
+    def as_json(self) -> dict[str, Any]:
+        text, probes = self.quality.text, self.quality.probes
+        assert text
+        order = sorted(probes, key=lambda name: [*ALL_KINDS, name].index(name))
+        return {
+            **{name: value for name, value in vars(self).items() if name != "quality"},
+            "kl": text.kl.value,
+            "agreement": text.agreement,
+            "perplexity": text.perplexity,
+            "keys_found": probes[PASS_KEYS].right,
+            "keys_asked": probes[PASS_KEYS].asked,
+            "probes": {name: probes[name]._asdict() | {"kl": probes[name].kl.value} for name in order},
+        }
+
+
+@dataclass
+class _Runs:
+    """Of one variant."""
+
+    prefills: list[float] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)
+    cache_bytes: int = 0
+    weight_bytes: int = 0
+    scores: list[Tensor] = field(default_factory=list)
+
+
+@torch.no_grad()
+def measure(
+    model: PreTrainedModel, variants: Mapping[str, Plan | None], samples: Sequence[Sample], progress: Progress
+) -> dict[str, Figures]:
+    """Each variant is compared with the first. None is the stock model; variants with one plan run once."""
+    plans = list(dict.fromkeys(_identity(plan) for plan in variants.values()))
+    by_identity = {_identity(plan): plan for plan in variants.values()}
+    runs = [_Runs() for _ in plans]
+    progress.expect_only(len(plans) * sum(len(sample.tokens) for sample in samples))
+    with plan_restored(model), evaluating(model):
+        for sample in samples:
+            hidden = []
+            for identity, record in zip(plans, runs, strict=True):
+                switch_to(model, by_identity[identity])
+                hidden.append(
+                    judged_hidden(model, sample) if sample.branches else _timed(model, sample, record)
+                )
+                progress.advance(len(sample.tokens))
+            for record, scores in zip(runs, compare(model, sample, hidden[0], hidden), strict=True):
+                record.scores.append(scores)
+
+    figures = [
+        Figures(
+            min(record.prefills),
+            statistics.median(record.steps),
+            record.cache_bytes,
+            record.weight_bytes,
+            summarise(samples, record.scores),
+        )
+        for record in runs
+    ]
+    if (probes := figures[0].quality.probes) and not any(probe.right for probe in probes.values()):
+        log.warning(
+            "twinyoke: the original model gets no answer right in any probe (%s). KL on them still shows how "
+            "closely a plan follows it, but nothing here shows that it can use a long input",
+            ", ".join(probes),
+        )
+    return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
+
+
+def _identity(plan: Plan | None) -> object:
+    return plan and (plan.layers, tuple(map(id, plan.learned.values())))
+
+
+def _timed(model: Any, sample: Sample, record: _Runs) -> Tensor:
+    """`judged_hidden`, by a prefill and some decode steps."""
+    parts: list[Tensor] = []
+    cache: Any = None
+    for tokens in (sample.tokens[:-DECODE_STEPS], *sample.tokens[-DECODE_STEPS:].split(1)):
+        start = time.perf_counter()
+        hidden, cache = continue_cache(model, tokens, cache)
+        logits_of(model, hidden[-1])[0].item()  # This also waits for the device.
+        (record.steps if parts else record.prefills).append(time.perf_counter() - start)
+        parts.append(hidden)
+    record.cache_bytes = cache_bytes(cache)
+    record.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    return torch.cat(parts)[sample.judged - 1]

@@ -1,0 +1,79 @@
+"""What `convert` and `evaluate` report, in the form of their JSON. docs/convert.md lists the keys."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from transformers import PreTrainedModel
+
+from twinyoke.attention.dispatch import path_name
+from twinyoke.attention.heads import Full
+
+from ..budget import Budget
+from ..costs import work_share
+from ..plan import Plan, head_to_json
+from . import classifiers, language
+
+Report: TypeAlias = dict[str, Any]
+
+
+def variants_of(plan: Plan | None) -> dict[str, Plan | None]:
+    """A language model's columns, by their keys."""
+    if plan is None:
+        return {"before": None}
+    exact = Plan(tuple((Full(),) * len(layer) for layer in plan.layers))
+    untailed = {"without_tails": plan.without_tails()} if plan.without_tails() != plan else {}
+    return {"before": None, "exact": exact, "after": plan, **untailed}
+
+
+def describe(model: PreTrainedModel, plan: Plan | None, context: int | None) -> Report:
+    """What is known without measuring."""
+    report = {
+        "context": context,
+        "device": str(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "kernels": path_name(model.device),
+    }
+    if plan is None:
+        return report
+    return report | {
+        "work_share": work_share(model, plan, context or 1),
+        "conversion": plan.conversion and plan.conversion.model_dump(exclude_defaults=True),
+        "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
+    }
+
+
+def language_report(
+    model: PreTrainedModel, plan: Plan | None, context: int, figures: Mapping[str, language.Figures]
+) -> Report:
+    report = describe(model, plan, context) | {name: column.as_json() for name, column in figures.items()}
+    if plan is None:
+        return report
+    budget = Budget.of(plan.conversion) if plan.conversion else Budget()
+    quality, before, after = figures["after"].quality, report["before"], report["after"]
+    is_bounded = budget.max_kl is not None or budget.max_loss is not None
+    largest, name = budget.largest_kl(quality)
+    return report | {
+        "speedup": before["prefill_seconds"] / after["prefill_seconds"],
+        "loss_percent": 100 * (after["perplexity"] / before["perplexity"] - 1),
+        "within_budget": budget.spent(quality) <= 1 if is_bounded else None,
+        "largest_kl": largest,
+        "largest_kl_on": name,
+    }
+
+
+def classifier_report(
+    model: PreTrainedModel, plan: Plan | None, context: int, figures: Mapping[str, classifiers.Figures]
+) -> Report:
+    columns = {name: dataclasses.asdict(column) for name, column in figures.items()}
+    report = describe(model, plan, context) | columns
+    if plan is None:
+        return report
+    loss, bound = 100 * figures["after"].changed, plan.conversion.max_loss if plan.conversion else None
+    return report | {
+        "speedup": figures["before"].seconds / figures["after"].seconds,
+        "loss_percent": loss,
+        "within_budget": None if bound is None else figures["after"].changed <= bound / 100,
+    }

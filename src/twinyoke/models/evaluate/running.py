@@ -1,0 +1,62 @@
+"""Run a language model on one sample, without ever holding the logits of a whole context."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .sample import Sample
+
+LOGIT_ROWS = 128
+"""Logits are made for so many tokens at a time."""
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout, and no gradients for the weights, until the block ends."""
+    modes = [(module, module.training) for module in model.modules()]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    model.eval().requires_grad_(False)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        for weight in trained:
+            weight.requires_grad_(True)
+
+
+def not_finite(what: str, dtype: torch.dtype) -> ValueError:
+    cause = "try bfloat16 or float32" if dtype == torch.float16 else "its weights may be damaged"
+    return ValueError(f"the model's {what} is not finite in {dtype}; {cause}")
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    logits: Tensor = model.get_output_embeddings()(hidden).float()
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+    """The last hidden states of `tokens`, and the cache with them in it."""
+    # transformers has renamed the argument within the range of releases that we support.
+    name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
+    output = model.base_model(
+        tokens[None].to(model.device), use_cache=True, return_dict=True, **{name: cache}
+    )
+    return output[0][0], output[1]
+
+
+def final_hidden(model: Any, sample: Sample) -> Tensor:
+    """[tokens, hidden size]. Row t predicts token t + 1."""
+    if len(sample.branches) < 2 or not sample.branches[0]:
+        parts = sample.tokens.tensor_split(sample.branches[1:])
+        options = {"use_cache": False, "return_dict": True}
+        return torch.cat([model.base_model(part[None].to(model.device), **options)[0][0] for part in parts])
+    trunk, *branches = sample.tokens.tensor_split(sample.branches)
+    hidden, cache = continue_cache(model, trunk)
+    return torch.cat([hidden, *(continue_cache(model, part, copy.deepcopy(cache))[0] for part in branches)])

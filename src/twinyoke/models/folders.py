@@ -1,0 +1,136 @@
+"""Convert or evaluate a model that is given by its name or folder. This is all that the commands call."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from twinyoke.io.text import bundled_text
+
+from . import pipeline, storage
+from .evaluate import classifiers, language
+from .evaluate.corpus import cut
+from .evaluate.examples import Feeder, deal
+from .evaluate.probe_kinds import ALL_KINDS
+from .evaluate.probes import probe_samples
+from .evaluate.questions import question_samples
+from .evaluate.report import Report, classifier_report, describe, language_report, variants_of
+from .families import check_context, family_of, token_limit
+from .integration import install, plan_of
+from .loading import Hardware, open_model
+from .pipeline import Data, Options
+from .plan import PLAN_FILE, read_plan
+from .progress import Progress
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Enough to refuse bad input before the weights are read."""
+
+    name: str
+    config: Any
+    processor: Any
+    """The tokenizer, or the image processor."""
+    hardware: Hardware
+
+    @property
+    def class_name(self) -> str:
+        return str((self.config.architectures or [self.config.model_type])[0])
+
+
+def convert_folder(
+    stored: StoredModel, out: Path, data: Data, options: Options, progress: Progress
+) -> Report:
+    """Distilling keeps its checkpoint beside `out`. A lossless conversion is measured only if it has data."""
+    folder, config = storage.check_destination(out), stored.config
+    checkpoint = folder.with_name(f"{folder.name}.checkpoint") if options.distill is not None else None
+    options = dataclasses.replace(options, checkpoint=checkpoint)
+    pipeline.check_options(config, options)
+    has_data = bool(data.sources or data.questions or data.examples)
+    if family_of(config).causal:
+        options = dataclasses.replace(options, context=_context_for(config, options.context, DEFAULT_CONTEXT))
+        if has_data or not options.lossless:
+            data = _with_text(data, progress)
+    job = pipeline.prepare(config, stored.class_name, stored.processor, data, options, reports=True)
+    most = 1 if family_of(config).causal else pipeline.UNSEEN_EXAMPLES
+    evaluation = _Evaluation(stored, data, options.context, most) if options.lossless and has_data else None
+
+    model = open_model(stored.name, *stored.hardware)
+    if checkpoint:
+        progress.tell(f"{'Resuming from' if checkpoint.exists() else 'Keeping a checkpoint in'} {checkpoint}")
+    report, plan = pipeline.run(model, job, progress), plan_of(model)
+    assert plan
+    if options.lossless:
+        report = evaluation.run(model, progress) if evaluation else describe(model, plan, options.context)
+
+    # Weights are saved unchanged, so those that loading has rounded are read again.
+    if stored.hardware.dtype.itemsize < 4 and not storage.is_stored_in(stored.name, stored.hardware.dtype):
+        del model
+        model = open_model(stored.name, "cpu", "float32")
+        install(model, plan)
+    storage.narrow_exactly(model, config.dtype or model.dtype)
+    storage.save(model, out, tokenizer=stored.processor)
+    if checkpoint and plan.learned:
+        checkpoint.unlink(missing_ok=True)
+    elif checkpoint:
+        progress.tell(f"The plan uses nothing that was learned. {checkpoint} stays, to serve another budget")
+    return report
+
+
+def evaluate_folder(
+    stored: StoredModel, data: Data, context: int | None, most: int | None, progress: Progress
+) -> Report:
+    """`most` is the number of samples of text, or of a classifier's examples, to take at most."""
+    if family_of(stored.config).causal:
+        path = Path(stored.name) / PLAN_FILE
+        conversion = read_plan(path)[0].conversion if path.exists() else None
+        context = _context_for(stored.config, context, conversion.context if conversion else DEFAULT_CONTEXT)
+        data = _with_text(data, progress)
+    evaluation = _Evaluation(stored, data, context, most)
+    return evaluation.run(open_model(stored.name, *stored.hardware), progress)
+
+
+def _context_for(config: Any, given: int | None, default: int) -> int:
+    return min(default, token_limit(config)) if given is None else check_context(config, given)
+
+
+def _with_text(data: Data, progress: Progress) -> Data:
+    if data.sources:
+        return data
+    progress.tell("No --text given: using the English help text that ships with Python (pydoc_data)")
+    return dataclasses.replace(data, sources=[[bundled_text()]])
+
+
+class _Evaluation:
+    """Making one checks the data."""
+
+    def __init__(self, stored: StoredModel, data: Data, context: int | None, most: int | None) -> None:
+        config, processor, self._context = stored.config, stored.processor, context
+        if family_of(config).causal:
+            assert context and most
+            (texts,) = cut(processor, data.sources, context, [most])
+            questions = question_samples(processor, data.questions, token_limit(config))
+            self._samples = [*texts, *probe_samples(processor, texts, ALL_KINDS, "evaluate"), *questions]
+        else:
+            classifiers.check_classifies(stored.class_name, config)
+            self._feeder = Feeder(
+                processor, config, None if context is None else check_context(config, context)
+            )
+            (chosen,) = deal(len(data.examples), [most or len(data.examples)], 1)
+            self._data = data.pick(sorted(chosen))
+            self._context = self._feeder.tokens(self._data.examples)
+
+    def run(self, model: PreTrainedModel, progress: Progress) -> Report:
+        assert self._context
+        plan = plan_of(model)
+        progress.start("Measuring")
+        if family_of(model.config).causal:
+            figures = language.measure(model, variants_of(plan), self._samples, progress)
+            return language_report(model, plan, self._context, figures)
+        variants, data = {"before": None} | ({"after": plan} if plan else {}), self._data
+        found = classifiers.measure(model, variants, self._feeder, data.examples, data.labels, progress)
+        return classifier_report(model, plan, self._context, found)

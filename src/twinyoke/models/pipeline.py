@@ -1,0 +1,267 @@
+"""The conversion pipeline: check the request, score and search, confirm on unseen data, install the plan."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from transformers import PreTrainedModel
+
+from twinyoke.attention.heads import Full
+from twinyoke.io.questions import Question
+
+from .budget import Budget, budget_for
+from .distill.training import TRAINING_TOKENS, Training, distill, settled, training_for
+from .evaluate import classifiers, language
+from .evaluate.corpus import Source, cut
+from .evaluate.examples import Example, Feeder, deal
+from .evaluate.probe_kinds import ALL_KINDS
+from .evaluate.probes import PROBE_TOKENS, probe_samples
+from .evaluate.questions import question_samples
+from .evaluate.report import Report, classifier_report, language_report, variants_of
+from .evaluate.running import evaluating
+from .evaluate.sample import Sample
+from .families import check_context, check_vocabulary, family_of, token_limit
+from .integration import install, plan_restored
+from .plan import Conversion, Distilled, Plan
+from .progress import Progress
+from .search import classifiers as classifier_search
+from .search.candidates import Candidates, exact_plan
+from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in, windows_for
+from .search.trials import step_back
+
+SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
+"""The most in each of a classifier's sets."""
+FEWEST_EXAMPLES = 20
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `twinyoke.models.convert` describes them."""
+
+    context: int | None = None
+    max_kl: float | None = None
+    max_loss: float | None = None
+    max_work: float | None = None
+    distill: float | None = None
+    rank: int = 0
+    checkpoint: str | os.PathLike[str] | None = None
+    lossless: bool = False
+
+
+@dataclass(frozen=True)
+class Data:
+    """Sources and questions for a language model; examples, and perhaps their labels, for a classifier."""
+
+    sources: Sequence[Source] = ()
+    questions: Sequence[Question] = ()
+    examples: Sequence[Example] = ()
+    labels: Sequence[int] | None = None
+
+    def pick(self, numbers: Sequence[int]) -> "Data":
+        labels = self.labels and [self.labels[number] for number in numbers]
+        return Data(examples=[self.examples[number] for number in numbers], labels=labels)
+
+
+class Selection(NamedTuple):
+    candidates: Candidates
+    number: int
+    distilled: Distilled | None = None
+
+
+class Confirmation(NamedTuple):
+    plan: Plan
+    """With the record of its conversion."""
+    spent: float
+    """The share of the budget."""
+    report: Report
+
+
+class Job(Protocol):
+    """A conversion whose options and data have been checked, for one sort of model."""
+
+    def select(self, model: PreTrainedModel, progress: Progress) -> Selection: ...
+
+    def confirm(
+        self, model: PreTrainedModel, selection: Selection, attempt: int, progress: Progress
+    ) -> Confirmation:
+        """Measure the plan on data that neither the search nor an earlier attempt used, while that lasts."""
+
+
+def check_options(config: Any, options: Options) -> tuple[Budget, Training | None]:
+    if options.lossless:
+        for name in ("max_kl", "max_loss", "max_work", "distill"):
+            if getattr(options, name) is not None:
+                raise ValueError(f"a lossless conversion keeps every head exact, so it takes no {name}")
+    budget = budget_for(config, options.max_kl, options.max_loss, options.max_work)
+    if options.checkpoint is not None and options.distill is None:
+        raise ValueError("a checkpoint keeps the work of distilling: give its minutes as well")
+    checkpoint = None if options.checkpoint is None else Path(options.checkpoint)
+    training = training_for(options.distill, options.rank, checkpoint)
+    if training and not family_of(config).causal:
+        raise ValueError("distilling is for language models, not encoders")
+    return budget, training
+
+
+def prepare(
+    config: Any, class_name: str, processor: Any, data: Data, options: Options, *, reports: bool
+) -> Job | None:
+    """Refuse whatever can be refused without the weights. None stands for a lossless conversion.
+
+    If the job `reports`, it keeps text back for that, and times the stock model too.
+    """
+    budget, training = check_options(config, options)
+    family = family_of(config)
+    if family.takes == "images" and options.context is not None:
+        raise ValueError("an image's tokens follow from the processor's size: leave context unset")
+    if options.lossless:
+        return None
+    if family.takes == "text":
+        check_vocabulary(config, processor)
+    if family.causal:
+        context = check_context(config, options.context)
+        return _LanguageJob.of(config, processor, data, context, budget, training, reports)
+    classifiers.check_classifies(class_name, config)
+    limit = None if options.context is None else check_context(config, options.context)
+    return _ClassifierJob.of(Feeder(processor, config, limit), data, budget)
+
+
+def run(model: PreTrainedModel, job: Job | None, progress: Progress) -> Report:
+    """Leave the plan in `model`. After an error it is as it was."""
+    if job is None:
+        install(model, exact_plan(model))
+        return {}
+    if torch.is_inference_mode_enabled() or any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError("convert needs gradients: load and convert the model outside torch.inference_mode()")
+    with plan_restored(model), evaluating(model):
+        selection = job.select(model, progress)
+        for attempt in itertools.count():
+            progress.start("Measuring the plan on unseen data")
+            plan, spent, report = job.confirm(model, selection, attempt, progress)
+            if spent <= 1 or selection.number == 0:
+                break
+            progress.tell("That is over the budget, so a safer plan is tried")
+            number = step_back(selection.candidates.frontier, selection.number, spent, attempt)
+            selection = selection._replace(number=number)
+    install(model, plan)
+    return report
+
+
+@dataclass(frozen=True)
+class _LanguageJob:
+    tokenizer: Any
+    texts: list[list[Sample]]
+    """To score on, to check on, and to train on if at all."""
+    unseen: list[list[Sample]]
+    """For each attempt at confirming, as far as the text goes."""
+    questions: list[Sample]
+    budget: Budget
+    training: Training | None
+    reports: bool
+
+    @staticmethod
+    def of(
+        config: Any, tokenizer: Any, data: Data, context: int,
+        budget: Budget, training: Training | None, reports: bool,
+    ) -> "_LanguageJob":  # fmt: skip
+        few, more = texts_in(SCORING_TOKENS, context), texts_in(2 * SCORING_TOKENS, context, least=2)
+        if training:
+            # A checkpoint knows its text by these sets, so cutting them otherwise would orphan it.
+            wanted, spare = [few, more, max(1, TRAINING_TOKENS // context)], 0
+        else:
+            scoring = few if budget.max_work is None else (1 + ROUNDS // 2) * few
+            wanted, spare = [scoring, few if budget.max_loss is None else more], 2
+        counts = [*wanted, *[few] * (reports + spare)]
+        sets = cut(tokenizer, data.sources, context, counts, optional=spare, shuffle=bool(training))
+        probe_samples(tokenizer, sets[1], ALL_KINDS, "check")  # Refuses a context that is too short.
+        unseen = [samples for samples in sets[len(wanted) :] if samples] or [sets[1]]
+        questions = question_samples(tokenizer, data.questions, token_limit(config))
+        return _LanguageJob(tokenizer, sets[: len(wanted)], unseen, questions, budget, training, reports)
+
+    def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
+        scoring, check = self.texts[:2]
+        unseen_tokens = PROBE_TOKENS + sum(len(sample.tokens) for sample in self.unseen[0] + self.questions)
+        progress.expect((3.3 if self.reports else 2) * unseen_tokens)  # The stock model is slower.
+        search = LanguageSearch(model, self.tokenizer, scoring, check, self.questions, self.budget, progress)
+        if self.training:
+            progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
+            return Selection(*distill(search, self.tokenizer, self.texts, self.training, progress))
+        if self.budget.max_work is None:
+            candidates = search.score([Full(), *windows_for(search.context)], {})
+        else:
+            candidates = search.refine(self.budget.max_work)
+        return Selection(candidates, search.select(candidates)[0])
+
+    def confirm(
+        self, model: PreTrainedModel, selection: Selection, attempt: int, progress: Progress
+    ) -> Confirmation:
+        plan = settled(selection.candidates.plan(selection.number))
+        texts = self.unseen[min(attempt, len(self.unseen) - 1)]
+        samples = [*texts, *probe_samples(self.tokenizer, texts, ALL_KINDS, f"unseen {attempt}")]
+        # With no report to time it for, our exact kernels stand in for the stock model.
+        variants = variants_of(plan) if self.reports else {"before": exact_plan(model), "after": plan}
+        figures = language.measure(model, variants, [*samples, *self.questions], progress)
+        quality, context = figures["after"].quality, len(texts[0].tokens)
+        progress.tell(f"On unseen data, {self.budget.outcome(quality)}")
+        distilled = selection.distilled
+        if distilled and not plan.learned:
+            distilled = distilled.model_copy(update={"rank": 0})
+        conversion = Conversion(
+            context=context,
+            **dataclasses.asdict(self.budget),
+            checked_kl=round(self.budget.largest_kl(quality)[0], 6),
+            checked_loss=round(quality.loss_percent, 3),
+            distilled=distilled,
+        )
+        plan = dataclasses.replace(plan, conversion=conversion)
+        return Confirmation(plan, self.budget.spent(quality), language_report(model, plan, context, figures))
+
+
+@dataclass(frozen=True)
+class _ClassifierJob:
+    feeder: Feeder
+    scoring: Data
+    check: Data
+    unseen: list[Data]
+    context: int
+    max_loss: float
+
+    @staticmethod
+    def of(feeder: Feeder, data: Data, budget: Budget) -> "_ClassifierJob":
+        assert budget.max_loss is not None
+        wanted = [SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES]
+        spare = max(0, min(2, (len(data.examples) - sum(wanted)) // UNSEEN_EXAMPLES))
+        numbers = deal(len(data.examples), wanted + [UNSEEN_EXAMPLES] * spare, FEWEST_EXAMPLES)
+        scoring, check, *unseen = map(data.pick, numbers)
+        feeder.tokens([example for part in unseen for example in part.examples])  # Finds a damaged one.
+        context = feeder.tokens([*scoring.examples, *check.examples])
+        return _ClassifierJob(feeder, scoring, check, unseen, context, budget.max_loss)
+
+    def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
+        progress.expect(2 * len(self.unseen[0].examples) * self.context)
+        sets = self.scoring.examples, self.check.examples
+        return Selection(
+            *classifier_search.select(model, self.feeder, *sets, self.context, self.max_loss, progress)
+        )
+
+    def confirm(
+        self, model: PreTrainedModel, selection: Selection, attempt: int, progress: Progress
+    ) -> Confirmation:
+        plan, data = (
+            selection.candidates.plan(selection.number),
+            self.unseen[min(attempt, len(self.unseen) - 1)],
+        )
+        variants = {"before": None, "after": plan}
+        figures = classifiers.measure(model, variants, self.feeder, data.examples, data.labels, progress)
+        changed = figures["after"].changed
+        progress.tell(f"On unseen data, {changed:.1%} of the predictions change")
+        conversion = Conversion(
+            context=self.context, max_loss=self.max_loss, checked_loss=round(100 * changed, 3)
+        )
+        plan = dataclasses.replace(plan, conversion=conversion)
+        report = classifier_report(model, plan, self.feeder.tokens(data.examples), figures)
+        return Confirmation(plan, classifier_search.spent_by(changed, self.max_loss), report)

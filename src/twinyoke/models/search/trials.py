@@ -1,0 +1,41 @@
+"""Pick a plan from the frontier by measuring a few.
+
+A trial gives the share of the budget that a plan spends. That is close to proportional to the plan's
+estimate, so each trial rescales the estimate to aim the next. Plan 0 is exact, and needs no trial.
+"""
+
+from collections.abc import Callable
+
+from .frontier import Frontier
+
+TRIALS = 3
+"""The most plans to measure if one passes. Three times as many are tried before giving up."""
+AIM = 0.8
+"""The share of the budget to aim at. Halving the loss costs only a few percent of attention's time."""
+CLOSE_ENOUGH = 0.05
+"""A saving, as a share of the exact plan's cost, that is not worth another trial."""
+_LONGEST_STEP = 32.0
+_STEPS_BACK = 3
+
+
+def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]) -> int:
+    """The cheapest plan tried that spends no more than the budget. The first has `estimate`."""
+    passed, failed, trials = 0, len(frontier.cost), 0
+    while failed - passed > 1 and trials < (TRIALS if passed else 3 * TRIALS):
+        number = min(max(1, frontier.last_within(estimate)), failed - 1)
+        if number <= passed or (passed and frontier.cost[passed] - frontier.cost[number] < CLOSE_ENOUGH):
+            break
+        spent, trials = spent_by(number), trials + 1
+        passed, failed = (number, failed) if spent <= 1 else (passed, number)
+        estimate = frontier.estimate[number] * (min(AIM / spent, _LONGEST_STEP) if spent else _LONGEST_STEP)
+        if passed and failed < len(frontier.cost):
+            low, high = frontier.estimate[passed], frontier.estimate[failed]
+            estimate = estimate if low < estimate < high else (low + high) / 2
+    return passed
+
+
+def step_back(frontier: Frontier, number: int, spent: float, steps_taken: int) -> int:
+    """A safer plan than one that passed its trial, and then spent too much on other data."""
+    if steps_taken >= _STEPS_BACK:
+        return 0
+    return min(number - 1, frontier.last_within(frontier.estimate[number] * AIM / 2 / spent))
