@@ -246,6 +246,8 @@ def test_format_2_stays_readable():
 
 def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(loading, "default_device", lambda: "cpu")
+    # Linear heads suit this model so well that no tail would be chosen beside them.
+    monkeypatch.setattr(training, "Linear", lambda *_: Window(16, 4, 16))
     diffuse().save_pretrained("stock")
     tiny_tokenizer().save_pretrained("stock")
     (tmp_path / "text.txt").write_text(text(), encoding="utf-8")

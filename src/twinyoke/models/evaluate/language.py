@@ -22,7 +22,7 @@ from .sample import Sample
 
 log = logging.getLogger("twinyoke")
 
-DECODE_STEPS = 4
+DECODE_STEPS = 8
 """The last tokens of each sample are fed one at a time."""
 
 

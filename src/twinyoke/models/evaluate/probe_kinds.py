@@ -66,18 +66,23 @@ def pass_keys(values: Values) -> Iterator[Item]:
 
 
 def several_keys(values: Values) -> Iterator[Item]:
+    """One answer needs the facts of two keys, which stand apart."""
     while True:
         codes = {values.word(): values.number(3) for _ in range(2)}
         first, second = values.chance.sample(list(codes), 2)
-        prompt = f"Two codes, {first} and {second}. The code of {first} is"
-        question = prompt, f" {codes[first]}. The code of {second} is {codes[second]}"
-        yield Item([f"The code of {word} is {code}." for word, code in codes.items()], [question])
+        question = (
+            f"{first}-code, {second}-code = {first}-code",
+            f" {codes[first]}, {second}-code {codes[second]}",
+        )
+        yield Item([f"Use {word}-code {code}." for word, code in codes.items()], [question])
 
 
 def several_values(values: Values) -> Iterator[Item]:
+    """A key has two values. The question gives one, and asks for the other."""
     while True:
         name, words = values.name(), [values.word() for _ in range(2)]
-        question = f'Twice {name} chose. {name} chose "', f'{words[0]}". {name} chose "{words[1]}'
+        given, other = values.chance.sample(words, 2)
+        question = f'Besides "{given}", {name} chose "', other
         yield Item([f'{name} chose "{word}".' for word in words], [question])
 
 

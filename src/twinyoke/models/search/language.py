@@ -39,8 +39,8 @@ ROUNDS = 4
 """Of refining a plan, on probes and on text in turn."""
 _LEAST_SENSITIVITY = 0.3
 """Refining leaves an option this share of its sensitivity, as a slope holds only near its plan."""
-_WORST_OVER_MEAN = 12.0
-"""The worst kind of probe, with its margin, loses about this many times the estimate. Trials correct it."""
+_WORST_OVER_MEAN = 20.0
+"""The worst kind of probe, with its margin, loses 10 to 30 times the estimate. This aims the first trial."""
 
 
 def texts_in(tokens: int, context: int, least: int = 1) -> int:
