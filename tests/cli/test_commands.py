@@ -246,7 +246,7 @@ def test_weights_finer_than_the_config_says_are_not_rounded_and_no_budget_keeps_
     status, out, _ = twinyoke("convert stock --out fast --context 256 --max-kl 0")
     original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
     assert status == 0 and all(torch.equal(saved[name], x) for name, x in original.items())
-    assert "No cheaper plan" in out and "convert again" not in out
+    assert out.startswith("Exact") and "No cheaper plan" in out and "convert again" not in out
 
 
 def test_a_tiny_temperature_is_greedy(twinyoke):
@@ -281,7 +281,8 @@ def test_several_texts_folders_chats_and_questions(twinyoke, tmp_path):
         status, out, err = twinyoke(f"{command} {data}")
         assert status == 0, err
         assert json.loads(out)["after"]["probes"]["your questions"]["asked"] == 3
-    assert "too short" in twinyoke("convert stock --out other --text notes --text b.txt --context 256")[2]
+    err = twinyoke("convert stock --out other --text notes --text b.txt --context 256")[2]
+    assert "the text of notes, b.txt is too short" in err
     assert "your questions" in twinyoke("evaluate fast --questions q.jsonl --context 256")[1]
 
 
@@ -302,11 +303,13 @@ def test_bad_data_is_named_before_the_weights_are_read(twinyoke, tmp_path, optio
         assert status == 1 and cause in err.splitlines()[-1]
 
 
-def test_evaluate_says_first_that_a_plan_is_over_its_budget(twinyoke):
+@pytest.mark.parametrize("budget", [{"max_loss": None, "max_kl": 0.01}, {"max_loss": 500.0}])
+def test_evaluate_says_first_that_a_plan_is_over_its_budget(twinyoke, budget):
+    """Also one that was made before there was a KL budget, and keeps its perplexity."""
     model = apply(tiny_model(), Window(3))
-    conversion = Conversion(context=256, max_loss=None, checked_loss=0.0, max_kl=0.01)
-    install(model, Plan(plan_of(model).layers, conversion))
+    install(model, Plan(plan_of(model).layers, Conversion(context=256, checked_loss=0.0, **budget), {}, 256))
     save(model, "fast", tokenizer=tiny_tokenizer())
-    status, out, _ = twinyoke("evaluate fast --text text.txt")
+    status, out, _ = twinyoke("evaluate fast --text text.txt --context 500")
     assert status == 0 and out.startswith("OVER THE BUDGET") and "layers x heads" not in out
-    assert "gets no answer right in: pass keys" in out
+    assert ("made with no KL budget" in out) == ("max_kl" not in budget)
+    assert "gets no answer right in any probe" in out and "widen past the 256 tokens" in out

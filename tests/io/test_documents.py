@@ -157,7 +157,7 @@ def test_pipes_and_loops_in_a_folder(tmp_path):
     [
         ("a.TXT", "café".encode("latin-1"), "a.TXT is not UTF-8"),
         ("a.md", "wide".encode("utf-16"), "a.md is not UTF-8"),
-        ("a.txt", "", "a.txt is empty"),
+        ("a.txt", "", "holds no text .*empty.*a.txt"),
         ("a.jsonl", '"a"\n{', "a.jsonl, line 2"),
         ("a.png", b"\0", "holds no text .*a.png"),
         (".a.txt", "hidden", "holds no text"),
@@ -178,3 +178,12 @@ def test_the_limit_is_on_a_folders_text_and_comes_before_reading(tmp_path, monke
     monkeypatch.delattr(text, "read_text")
     with pytest.raises(ValueError, match="larger than the limit"):
         read_documents(tmp_path)
+
+
+def test_settings_and_empty_files_do_not_stop_a_folder(tmp_path, caplog):
+    lock = '{"packages": {"a": {"from": "b", "text": "c"}}}'
+    chat = [{"role": "system", "content": ""}, {"role": "user", "content": "Hello"}]
+    for name, content in {"NOTES.md": "\n", "chat.json": json.dumps(chat), "lock.json": lock}.items():
+        (tmp_path / name).write_text(content)
+    first, second = read_documents(tmp_path)
+    assert (first.messages, second) == (chat, lock) and "NOTES.md" in caplog.text

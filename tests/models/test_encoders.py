@@ -130,7 +130,7 @@ def vit(cli):
 
 def test_a_vit_is_converted_and_evaluated_at_another_size(cli, vit):
     status, out, err = cli("convert vit --images images --image-size 48 --max-loss 50 --out fast")
-    assert status == 0 and "up to 145 tokens" in out and "the budget is 50%" in out, err
+    assert status == 0 and "up to 145 tokens" in out and "a budget of 50%" in out, err
     report = json.loads(cli("evaluate fast --images images --json")[1])
     assert report["context"] == 145 and report["work_share"] < 1
     assert report["before"]["agreeing"] == report["after"]["examples"] == 24

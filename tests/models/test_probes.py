@@ -49,15 +49,28 @@ def test_sets_of_samples_share_no_text(words, sizes):
     assert len(torch.cat(samples).unique()) == 99 * len(samples) + 1
 
 
-def test_every_set_draws_on_a_small_source_beside_a_large_one():
-    for samples in cut(Numbers(), [[numbers(10**6, 100_000)], [numbers(1000, 320)]], 100, [1, 1, 1]):
-        assert {bool(sample.tokens.median() < 10**6) for sample in samples} == {True, False}
+@settings(max_examples=40)
+@given(st.lists(st.integers(12, 700), min_size=1, max_size=5).filter(lambda sizes: sum(sizes) >= 300))
+def test_every_set_draws_on_every_source_and_shares_none_of_it(sizes):
+    sources = [[numbers(1000 * (number + 1), size)] for number, size in enumerate(sizes)]
+    sets = cut(Numbers(), sources, 100, [1, 1, 1])
+    assert {len(sample.tokens) for samples in sets for sample in samples} == {100}
+    seen = [{token for sample in samples for token in sample.tokens[1:].tolist()} for samples in sets]
+    assert sum(map(len, seen)) == len(set.union(*seen))
+    assert all({token // 1000 for token in tokens} == set(range(1, len(sizes) + 1)) for tokens in seen)
+
+
+def test_probes_draw_on_every_text_of_their_set():
+    words = ("alpha", "bravo", "charlie", "delta")
+    sets = [texts(2000, 1, f"{word} " * 3000)[0] for word in words]
+    made = probe_samples(tiny_tokenizer(), sets, {"copying": ALL_KINDS["copying"]}, "seed", 2000)
+    assert len(made) == 1 and all(word in tiny_tokenizer().decode(made[0].tokens) for word in words)
 
 
 def test_short_sources_and_documents_are_joined():
     sources = [[numbers(1000, 60), numbers(2000, 60)], [numbers(3000, 80)]]
     sets = cut(Numbers(), sources, 100, [1, 1, 1], optional=1)
-    assert list(map(len, sets)) == [1, 1, 0]
+    assert not sets[2]
     assert set((torch.cat([sets[0][0].tokens, sets[1][0].tokens]) // 1000).tolist()) == {0, 1, 2, 3}
     with pytest.raises(ValueError, match="it has 200 tokens, and a context of 100 needs at least 300"):
         cut(Numbers(), sources, 100, [1, 1, 1])

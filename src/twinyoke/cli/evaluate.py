@@ -22,7 +22,7 @@ def evaluate(
             metavar="N",
             min=1,
             max=100_000,
-            help="The most samples to take, from all over the text.",
+            help="The most samples to take from all over the text; but one from each --text.",
         ),
     ] = 2,
     images: Images = None,

@@ -62,7 +62,8 @@ class Inputs(NamedTuple):
         from twinyoke.models.pipeline import Data
 
         config, processor = open_description(name)
-        hardware, data = choose_hardware(device, dtype, config), Data(sources, questions)
+        hardware = choose_hardware(device, dtype, config)
+        data = Data(sources, questions, name=f"the text of {', '.join(map(str, self.text or []))}")
         self._check(name, config, needs_data)
         if self.image_size is not None:
             processor = resized(processor, config, self.image_size)

@@ -38,31 +38,24 @@ def print_report(report: Report, as_json: bool, show_heads: bool) -> None:
 def _verdict(report: Report, is_language: bool) -> str:
     if "after" not in report:
         return f"{report['model']} is not converted, so these are the original's figures alone."
-    conversion = report["conversion"] or {}
-    max_kl, max_loss, is_within = (
-        conversion.get("max_kl"),
-        conversion.get("max_loss"),
-        report["within_budget"],
-    )
+    conversion, is_within = report["conversion"] or {}, report["within_budget"]
+    max_kl, max_loss = report.get("max_kl"), conversion.get("max_loss")
+    loss_budget = "" if max_loss is None else f", against a budget of {max_loss:g}%"
     if is_language:
-        found = f"KL from the original is at most {report['largest_kl']:.4f} ({report['largest_kl_on']})"
-        found += "" if max_kl is None else f", and the budget is {max_kl:g}"
-        if max_loss is not None:
-            found += (
-                f". Perplexity changes by {report['loss_percent']:+.1f}%, and the budget is {max_loss:g}%"
-            )
+        found = "KL from the original" + ("" if max_loss is None else " on the probes")
+        found += f" is at most {report['largest_kl']:.4f} ({report['largest_kl_on']})"
+        found += "" if max_kl is None else f", against a budget of {max_kl:g}"
+        found += loss_budget and f". Perplexity changes by {report['loss_percent']:+z.1f}%{loss_budget}"
         work = f"Prefill of {report['context']} tokens"
     else:
-        found = f"{report['loss_percent']:.1f}% of the predictions change"
-        found += "" if max_loss is None else f", and the budget is {max_loss:g}%"
-        work = "It"
-    if is_within is None:
-        opening = "Exact" if _is_exact(report) else "No quality budget"
+        found, work = f"{report['loss_percent']:.1f}% of the predictions change{loss_budget}", "It"
+    if _is_exact(report):
+        opening = f"Exact, but for rounding in {report['dtype']}"
     else:
-        opening = "Within the budget" if is_within else "OVER THE BUDGET"
+        opening = {True: "Within the budget", False: "OVER THE BUDGET", None: "No quality budget"}[is_within]
     lines = [f"{opening}: {found}.", f"{work} runs at {report['speedup']:.2f}x the original's speed."]
-    if is_within is False and _is_exact(report):
-        lines.append(f"Every head is exact, so the difference is rounding in {report['dtype']}.")
+    if is_within is False and max_kl != conversion.get("max_kl"):
+        lines.append("This plan was made with no KL budget, so the default one is applied. Convert it again.")
     elif is_within is False:
         lines.append("For inputs like these, convert again with them as the data.")
     return "\n".join(lines)
@@ -122,9 +115,10 @@ def _notes(report: Report, is_language: bool) -> list[str]:
     place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
     lines = [f"Measured {data} tokens ({report['dtype']}, {place}, {report['kernels']} kernels)."]
     if failed := [name for name, probe in original.get("probes", {}).items() if not probe["right"]]:
-        lines.append(
-            f"The original gets no answer right in: {', '.join(failed)}. Only KL tells anything there."
-        )
+        names = "any probe" if len(failed) == len(original["probes"]) else ", ".join(failed)
+        lines.append(f"The original gets no answer right in {names}. Only KL tells anything there.")
+    if "out" in report and report.get("conversion") and "your questions" in original.get("probes", {}):
+        lines.append("Your questions also guided the search. The text and the other probes did not.")
     if "plan" not in report:
         return lines
     conversion = report["conversion"] or {}
@@ -138,6 +132,8 @@ def _notes(report: Report, is_language: bool) -> list[str]:
         )
         heads = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         bound = f", of {conversion['max_work']:g}% allowed" if "max_work" in conversion else ""
+        if context > (report["grows_after"] or context):
+            bound = f", as its heads widen past the {report['grows_after']} tokens that it was checked at"
         lines.append(
             f"The plan computes {report['work_share']:.0%} of the attention scores{bound}. Heads: {heads}."
         )

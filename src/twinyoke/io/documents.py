@@ -1,23 +1,23 @@
 """Texts and chats: from a text file, from JSON records, or from a folder of these."""
 
+import contextlib
 import json
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import text
-from .records import checked_text, field, field_name, json_records, kind_of
+from .records import checked_text, field, field_name, is_chat, json_records, kind_of
 
 log = logging.getLogger("twinyoke")
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _ALWAYS_TEXT = (".txt", ".text", ".md", ".markdown", ".rst", *_JSON)
 _NEVER_TEXT = (".pdf", ".ps", ".eps", ".svg", ".rtf")  # These can be valid UTF-8.
-_HAS_RECORDS = re.compile(r'\A[\s\[]*"|"(text|messages|conversations|role|from)"\s*:', re.IGNORECASE)
+_RECORD_FIELDS = {"text", "messages", "conversations"}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
@@ -59,9 +59,9 @@ def _message_of(item: object, origin: str) -> dict[str, Any]:
     content = field(item, "content", origin)
     if isinstance(content, list):
         content = "".join(_text_of_part(part, origin) for part in content)
-    is_tool_use = item.get("tool_calls") or (role == "tool" and content == "")
+    may_be_empty = item.get("tool_calls") or (role in ("tool", "system") and content == "")
     # Many chat templates add the content to a string, so None would fail there.
-    content = "" if is_tool_use and content in (None, "") else checked_text(content, '"content"', origin)
+    content = "" if may_be_empty and content in (None, "") else checked_text(content, '"content"', origin)
     others = {key: value for key, value in item.items() if field_name(key) not in ("role", "content")}
     checked_text(json.dumps(others, ensure_ascii=False, default=str), "a field", origin)
     return {"role": _SHAREGPT_ROLES.get(role, role), "content": content, **others}
@@ -98,7 +98,7 @@ def _document_of(record: object, origin: str) -> Document:
 
 
 def _read_folder(folder: Path) -> list[Document]:
-    """A file named as text, such as a .txt, must be readable. Any other is skipped if it is not text."""
+    """A file named as text, such as a .txt, must be readable or empty. Any other may be skipped."""
     paths, skipped, size = [], [], 0
     for path in _walk(folder):
         if not _may_be_text(path):
@@ -115,12 +115,12 @@ def _read_folder(folder: Path) -> list[Document]:
         try:
             content = text.read_text(path)
         except ValueError:
-            if suffix in _ALWAYS_TEXT:
+            if suffix in _ALWAYS_TEXT and path.read_bytes().strip():
                 raise
             skipped.append(path)
             continue
         # Among source code, a .json such as package.json holds no records, and is text like the rest.
-        has_records = _HAS_RECORDS.search(content) if suffix == ".json" else suffix in _JSON
+        has_records = _has_records(content, path) if suffix == ".json" else suffix in _JSON
         documents += _documents_of(content, path) if has_records else [content]
     names = ", ".join(str(path.relative_to(folder)) for path in sorted(skipped)[:3])
     names += f" and {len(skipped) - 3} more" if len(skipped) > 3 else ""
@@ -131,6 +131,17 @@ def _read_folder(folder: Path) -> list[Document]:
     if skipped:
         log.warning("twinyoke: skipped what is empty or not UTF-8 text in %s: %s", folder, names)
     return documents
+
+
+def _has_records(content: str, path: Path) -> bool:
+    """Whether any value at the top is a text or a chat. A file that is not JSON has none."""
+    with contextlib.suppress(ValueError):
+        for record, _ in json_records(content, path):
+            if isinstance(record, str) or is_chat(record):
+                return True
+            if isinstance(record, dict) and _RECORD_FIELDS & set(map(field_name, record)):
+                return True
+    return False
 
 
 def _walk(folder: Path) -> Iterator[Path]:

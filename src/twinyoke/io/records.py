@@ -36,7 +36,7 @@ def json_records(
             raise
         yield from ((decode(line, number), f"{path}, line {number}") for number, line in lines)
         return
-    if not isinstance(whole, list) or any(map(_is_message, whole)):
+    if not isinstance(whole, list) or is_chat(whole):
         yield whole, f"{path}, line {lines[0][0]}"
         return
     if not whole:
@@ -57,8 +57,12 @@ def _is_json(line: str) -> bool:
     return True
 
 
+def is_chat(value: object) -> bool:
+    """A list of messages is one record."""
+    return isinstance(value, list) and any(map(_is_message, value))
+
+
 def _is_message(item: object) -> bool:
-    """A list of messages is one record: a chat."""
     names = set(map(field_name, item)) if isinstance(item, dict) else set()
     return names >= {"role", "content"} or names >= {"from", "value"}
 

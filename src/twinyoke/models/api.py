@@ -45,7 +45,7 @@ def convert(
     images or their paths, and then `tokenizer` is the image processor. At most `max_loss` percent of the
     predictions change (by default 1).
 
-    With `lossless`, every head stays exact, and only `model` is needed.
+    With `lossless`, every head stays exact. Nothing needs checking then, so only `model` is used.
 
     Quality is checked on data that scoring did not use. No weight changes, and after an error the model
     is as it was.

@@ -26,7 +26,11 @@ class Budget:
 
     @staticmethod
     def of(conversion: Conversion) -> "Budget":
-        return Budget(conversion.max_kl, conversion.max_loss, conversion.max_work)
+        """A language model's. A plan that was made with no KL budget is judged by the default one."""
+        max_kl = (
+            DEFAULT_KL if conversion.max_kl is None and conversion.max_work is None else conversion.max_kl
+        )
+        return Budget(max_kl, conversion.max_loss, conversion.max_work)
 
     def largest_kl(self, quality: Quality) -> tuple[float, str]:
         """With its name. If `max_loss` bounds the text instead, that is left out."""

@@ -16,7 +16,14 @@ from .evaluate.examples import Feeder, deal
 from .evaluate.probe_kinds import ALL_KINDS
 from .evaluate.probes import probe_samples
 from .evaluate.questions import question_samples
-from .evaluate.report import Report, classifier_report, describe, language_report, variants_of
+from .evaluate.report import (
+    Report,
+    classifier_report,
+    describe,
+    language_report,
+    variants_of,
+    warn_if_no_probe_is_answered,
+)
 from .families import check_context, family_of, token_limit
 from .integration import install, plan_of
 from .loading import Hardware, open_model
@@ -102,7 +109,7 @@ def _with_text(data: Data, progress: Progress) -> Data:
     if data.sources:
         return data
     progress.tell("No --text given: using the English help text that ships with Python (pydoc_data)")
-    return dataclasses.replace(data, sources=[[bundled_text()]])
+    return dataclasses.replace(data, sources=[[bundled_text()]], name="Python's help text")
 
 
 class _Evaluation:
@@ -112,7 +119,7 @@ class _Evaluation:
         config, processor, self._context = stored.config, stored.processor, context
         if family_of(config).causal:
             assert context and most
-            (texts,) = cut(processor, data.sources, context, [most])
+            (texts,) = cut(processor, data.sources, context, [most], name=data.name)
             questions = question_samples(processor, data.questions, token_limit(config))
             self._samples = [*texts, *probe_samples(processor, texts, ALL_KINDS, "evaluate"), *questions]
         else:
@@ -130,7 +137,8 @@ class _Evaluation:
         progress.start("Measuring")
         if family_of(model.config).causal:
             figures = language.measure(model, variants_of(plan), self._samples, progress)
-            return language_report(model, plan, self._context, figures)
+            warn_if_no_probe_is_answered(report := language_report(model, plan, self._context, figures))
+            return report
         variants, data = {"before": None} | ({"after": plan} if plan else {}), self._data
         found = classifiers.measure(model, variants, self._feeder, data.examples, data.labels, progress)
         return classifier_report(model, plan, self._context, found)

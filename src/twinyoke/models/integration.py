@@ -58,7 +58,7 @@ class LayerPlan:
     causal: bool
     growth: Growth | None = None
     attend: Callable[..., Tensor] = attend_layer
-    """Serves calls without a cache. Calibration puts its probe here.
+    """Serves calls without a cache. Scoring and distilling replace it, to see the inputs.
 
     Past `growth.after` tokens a decoder calls it for each run of queries, with fewer queries than keys.
     """

@@ -22,7 +22,13 @@ from .evaluate.examples import Example, Feeder, deal
 from .evaluate.probe_kinds import ALL_KINDS
 from .evaluate.probes import PROBE_TOKENS, probe_samples
 from .evaluate.questions import question_samples
-from .evaluate.report import Report, classifier_report, language_report, variants_of
+from .evaluate.report import (
+    Report,
+    classifier_report,
+    language_report,
+    variants_of,
+    warn_if_no_probe_is_answered,
+)
 from .evaluate.running import evaluating
 from .evaluate.sample import Sample
 from .families import check_context, check_vocabulary, family_of, token_limit
@@ -31,7 +37,7 @@ from .plan import Conversion, Distilled, Plan
 from .progress import Progress
 from .search import classifiers as classifier_search
 from .search.candidates import Candidates, exact_plan
-from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in, windows_for
+from .search.language import SCORING_TOKENS, TEXT_GROUPS, LanguageSearch, texts_in, windows_for
 from .search.trials import step_back
 
 SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
@@ -61,6 +67,8 @@ class Data:
     questions: Sequence[Question] = ()
     examples: Sequence[Example] = ()
     labels: Sequence[int] | None = None
+    name: str = "the text"
+    """What an error calls the sources."""
 
     def pick(self, numbers: Sequence[int]) -> "Data":
         labels = self.labels and [self.labels[number] for number in numbers]
@@ -140,13 +148,14 @@ def run(model: PreTrainedModel, job: Job | None, progress: Progress) -> Report:
     with plan_restored(model), evaluating(model):
         selection = job.select(model, progress)
         for attempt in itertools.count():
-            progress.start("Measuring the plan on unseen data")
+            progress.start("Confirming the plan")
             plan, spent, report = job.confirm(model, selection, attempt, progress)
             if spent <= 1 or selection.number == 0:
                 break
             progress.tell("That is over the budget, so a safer plan is tried")
             number = step_back(selection.candidates.frontier, selection.number, spent, attempt)
             selection = selection._replace(number=number)
+    warn_if_no_probe_is_answered(report)
     install(model, plan)
     return report
 
@@ -170,13 +179,15 @@ class _LanguageJob:
     ) -> "_LanguageJob":  # fmt: skip
         few, more = texts_in(SCORING_TOKENS, context), texts_in(2 * SCORING_TOKENS, context, least=2)
         if training:
-            # A checkpoint knows its text by these sets, so cutting them otherwise would orphan it.
+            # A checkpoint holds a hash of these sets. Cut otherwise, a stored one could not resume.
             wanted, spare = [few, more, max(1, TRAINING_TOKENS // context)], 0
         else:
-            scoring = few if budget.max_work is None else (1 + ROUNDS // 2) * few
+            scoring = few if budget.max_work is None else TEXT_GROUPS * few
             wanted, spare = [scoring, few if budget.max_loss is None else more], 2
         counts = [*wanted, *[few] * (reports + spare)]
-        sets = cut(tokenizer, data.sources, context, counts, optional=spare, shuffle=bool(training))
+        sets = cut(
+            tokenizer, data.sources, context, counts, optional=spare, shuffle=bool(training), name=data.name
+        )
         probe_samples(tokenizer, sets[1], ALL_KINDS, "check")  # Refuses a context that is too short.
         unseen = [samples for samples in sets[len(wanted) :] if samples] or [sets[1]]
         questions = question_samples(tokenizer, data.questions, token_limit(config))
@@ -185,7 +196,7 @@ class _LanguageJob:
     def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
         scoring, check = self.texts[:2]
         unseen_tokens = PROBE_TOKENS + sum(len(sample.tokens) for sample in self.unseen[0] + self.questions)
-        progress.expect((3.3 if self.reports else 2) * unseen_tokens)  # The stock model is slower.
+        progress.expect((3 if self.reports else 2) * unseen_tokens)  # A pass for each column.
         search = LanguageSearch(model, self.tokenizer, scoring, check, self.questions, self.budget, progress)
         if self.training:
             progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
@@ -206,7 +217,7 @@ class _LanguageJob:
         variants = variants_of(plan) if self.reports else {"before": exact_plan(model), "after": plan}
         figures = language.measure(model, variants, [*samples, *self.questions], progress)
         quality, context = figures["after"].quality, len(texts[0].tokens)
-        progress.tell(f"On unseen data, {self.budget.outcome(quality)}")
+        progress.tell(f"In confirming, {self.budget.outcome(quality)}")
         distilled = selection.distilled
         if distilled and not plan.learned:
             distilled = distilled.model_copy(update={"rank": 0})
@@ -258,7 +269,7 @@ class _ClassifierJob:
         variants = {"before": None, "after": plan}
         figures = classifiers.measure(model, variants, self.feeder, data.examples, data.labels, progress)
         changed = figures["after"].changed
-        progress.tell(f"On unseen data, {changed:.1%} of the predictions change")
+        progress.tell(f"In confirming, {changed:.1%} of the predictions change")
         conversion = Conversion(
             context=self.context, max_loss=self.max_loss, checked_loss=round(100 * changed, 3)
         )

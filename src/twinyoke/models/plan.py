@@ -63,6 +63,10 @@ class Plan:
     grows_after: int | None = None
     """Past this many tokens, windows grow with the input: see `growth`. With None they never do."""
 
+    @property
+    def is_exact(self) -> bool:
+        return all(isinstance(kind, Full) for layer in self.layers for kind in layer)
+
     def without_tails(self) -> "Plan":
         layers = tuple(
             tuple(Window(kind.size, kind.sinks) if isinstance(kind, Window) else kind for kind in layer)

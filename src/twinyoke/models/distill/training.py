@@ -42,7 +42,8 @@ _HEADS_RATE, _ADAPTERS_RATE, _RETUNING_RATE = 0.025, 1e-3, 0.004
 _HEADS_SHARE = 0.35
 """Of the time, when there are adapters to train as well."""
 _MOST_SLOWING = 4
-"""A step counts for no more than so many times its processor time, or the step before it."""
+"""A step is charged its wall time, but at most this many times its processor time or the last step's time,
+whichever is longer. So a process that is suspended does not use up its minutes."""
 
 
 @dataclass(frozen=True)

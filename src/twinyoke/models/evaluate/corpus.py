@@ -46,41 +46,52 @@ def cut(
     *,
     optional: int = 0,
     shuffle: bool = False,
+    name: str = "the text",
 ) -> list[list[Sample]]:
     """Disjoint sets of samples: about `wanted[i]` in set i, or fewer but at least one. The last `optional`
     sets stay empty if the text is short.
 
-    Every set draws on every source, so that a small file is not lost beside a large one. Sources that are
-    too short for that are joined to the next. Where one set is much larger than the others, `shuffle` keeps
-    those from all coming from the start.
+    Every other set draws on every source, so that a small file is not lost beside a large one. Where one set
+    is much larger than the others, `shuffle` keeps those from all coming from the start.
     """
-    needed = (len(wanted) - optional) * context
-    pools: list[array[int]] = []
-    pool = array("i")
-    for tokens in sorted((_tokenize(tokenizer, source, context, sum(wanted)) for source in sources), key=len):
-        pool.extend(tokens)
-        if len(pool) >= needed:
-            pools.append(pool)
-            pool = array("i")
-    if not pools:
+    required, opening = len(wanted) - optional, opening_tokens(tokenizer)
+    streams = [_tokenize(tokenizer, source, context, sum(wanted)) for source in sources]
+    if (total := sum(map(len, streams))) < required * context:
         raise ValueError(
-            f"the text is too short: it has {len(pool)} tokens, and a context of {context} needs "
-            f"at least {needed}. Give more text or a shorter context"
+            f"{name} is too short: it has {total} tokens, and a context of {context} needs "
+            f"at least {required * context}. Give more text or a shorter context"
         )
-    pools[-1].extend(pool)
+    long = [tokens for tokens in streams if len(tokens) >= required * context]
+    short = [tokens for tokens in streams if len(tokens) < required * context]
+    length, sets = context - len(opening), [list[Sequence[int]]() for _ in wanted]
 
-    opening, counts = opening_tokens(tokenizer), [math.ceil(count / len(pools)) for count in wanted]
-    sets: list[list[Sample]] = [[] for _ in wanted]
-    for tokens in pools:
+    for tokens in long:
+        counts = [math.ceil(count / len(long)) for count in wanted]
         # The sets take turns, so that each draws on the whole text.
         owners = [i for turn in range(max(counts)) for i, count in enumerate(counts) if turn < count]
         owners = owners[: len(tokens) // context]
         places = random.Random(0).sample(range(len(owners)), len(owners)) if shuffle else range(len(owners))
         for place, owner in zip(places, owners, strict=True):
             start = place * (len(tokens) // len(owners))
-            chosen = [*opening, *tokens[start : start + context - len(opening)]]
-            sets[owner].append(Sample.of_text(torch.tensor(chosen)))
-    return sets
+            sets[owner].append(tokens[start : start + length])
+
+    for samples, share in zip(sets, _shares(short, required), strict=False):
+        # A share that does not fill a sample ends one, since the later half is what counts.
+        padded = [*samples[0], *share] if len(share) < length else share
+        stops = range(len(padded), len(padded) - len(share), -length)
+        samples += [padded[max(0, stop - length) :][:length] for stop in stops]
+    return [[Sample.of_text(torch.tensor([*opening, *tokens])) for tokens in samples] for samples in sets]
+
+
+def _shares(streams: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+    """A run of each stream for each of `count` shares, whose lengths differ by at most 1."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    total = 0
+    for tokens in streams:
+        unread, total = iter(tokens), total + len(tokens)
+        for number, share in enumerate(shares):
+            share += itertools.islice(unread, (total + number) // count - len(share))
+    return shares
 
 
 def _tokenize(tokenizer: Any, source: Source, context: int, samples: int) -> "array[int]":

@@ -1,6 +1,5 @@
 """Measure a language model under several plans, in turns: speed, memory and quality."""
 
-import logging
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -19,8 +18,6 @@ from .metrics import Quality, compare, judged_hidden, summarise
 from .probe_kinds import ALL_KINDS, PASS_KEYS
 from .running import continue_cache, evaluating, logits_of
 from .sample import Sample
-
-log = logging.getLogger("twinyoke")
 
 DECODE_STEPS = 8
 """The last tokens of each sample are fed one at a time."""
@@ -93,12 +90,6 @@ def measure(
         )
         for record in runs
     ]
-    if (probes := figures[0].quality.probes) and not any(probe.right for probe in probes.values()):
-        log.warning(
-            "twinyoke: the original model gets no answer right in any probe (%s). KL on them still shows how "
-            "closely a plan follows it, but nothing here shows that it can use a long input",
-            ", ".join(probes),
-        )
     return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
 
 

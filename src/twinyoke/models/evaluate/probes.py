@@ -1,6 +1,7 @@
 """Samples that need the whole context: facts scattered through the user's text, then questions on them."""
 
 import itertools
+import math
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from .sample import Answer, Sample, common_prefix, encode, opening_tokens
 
 PROBE_TOKENS = 8192
 """In a set of probes. They hold about 200 answers."""
-MOST_SAMPLES = 20
+MOST_SAMPLES = 64
 _PROBES_SHARE = 0.8
 """Of a sample's tokens, for facts and questions. The rest is text."""
 _PASSAGE_TOKENS = 24
@@ -39,19 +40,27 @@ class _Encoded(NamedTuple):
 def probe_samples(
     tokenizer: Any, texts: Sequence[Sample], kinds: Mapping[str, Kind], seed: str, tokens: int | None = None
 ) -> list[Sample]:
-    """As long as `texts`, and made from them. They hold about `tokens` in all, or one context."""
-    count = min(max(1, (tokens or PROBE_TOKENS) // len(texts[0].tokens)), MOST_SAMPLES)
+    """As long as `texts`, and made from them. They hold at least `tokens` in all."""
+    count = min(math.ceil((tokens or PROBE_TOKENS) / len(texts[0].tokens)), MOST_SAMPLES)
     names = random.Random(seed).sample(list(kinds), len(kinds))
     # A sample has few kinds and many items of each, so that every fact has look-alikes.
     return [
         probe_sample(
             tokenizer,
-            texts[number % len(texts)],
+            _mixed(texts[number % len(texts) :: count]),
             {name: kinds[name] for name in names[number % len(names) :: count]},
             f"{seed}/{number}",
         )
         for number in range(count)
     ]
+
+
+def _mixed(texts: Sequence[Sample]) -> Sample:
+    """One text of the same length, in which passages from the end of each take turns."""
+    tokens, part = texts[0].tokens, len(texts[0].tokens) // len(texts)
+    passages = (text.tokens[len(tokens) - part :].split(4 * _PASSAGE_TOKENS) for text in texts)
+    ends = [passage for turn in zip(*passages, strict=True) for passage in turn]
+    return Sample.of_text(torch.cat([tokens[: len(tokens) - part * len(texts)], *ends]))
 
 
 def probe_sample(tokenizer: Any, text: Sample, kinds: Mapping[str, Kind], seed: str) -> Sample:

@@ -1,6 +1,7 @@
 """What `convert` and `evaluate` report, in the form of their JSON. docs/convert.md lists the keys."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +15,8 @@ from ..budget import Budget
 from ..costs import work_share
 from ..plan import Plan, head_to_json
 from . import classifiers, language
+
+log = logging.getLogger("twinyoke")
 
 Report: TypeAlias = dict[str, Any]
 
@@ -40,6 +43,7 @@ def describe(model: PreTrainedModel, plan: Plan | None, context: int | None) -> 
         return report
     return report | {
         "work_share": work_share(model, plan, context or 1),
+        "grows_after": plan.grows_after,
         "conversion": plan.conversion and plan.conversion.model_dump(exclude_defaults=True),
         "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
     }
@@ -58,10 +62,22 @@ def language_report(
     return report | {
         "speedup": before["prefill_seconds"] / after["prefill_seconds"],
         "loss_percent": 100 * (after["perplexity"] / before["perplexity"] - 1),
-        "within_budget": budget.spent(quality) <= 1 if is_bounded else None,
+        # What an exact plan loses is the dtype's rounding, which no plan can avoid.
+        "within_budget": plan.is_exact or budget.spent(quality) <= 1 if is_bounded else None,
+        "max_kl": budget.max_kl,
         "largest_kl": largest,
         "largest_kl_on": name,
     }
+
+
+def warn_if_no_probe_is_answered(report: Report) -> None:
+    probes = report["before"].get("probes")
+    if probes and not any(probe["right"] for probe in probes.values()):
+        log.warning(
+            "twinyoke: the original model gets no answer right in any probe (%s). KL on them still shows how "
+            "closely a plan follows it, but nothing here shows that it can use a long input",
+            ", ".join(probes),
+        )
 
 
 def classifier_report(
@@ -75,5 +91,5 @@ def classifier_report(
     return report | {
         "speedup": figures["before"].seconds / figures["after"].seconds,
         "loss_percent": loss,
-        "within_budget": None if bound is None else figures["after"].changed <= bound / 100,
+        "within_budget": None if bound is None else plan.is_exact or figures["after"].changed <= bound / 100,
     }

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from twinyoke.attention.heads import Full, Head, Window
 
 from ..budget import share
+from ..costs import work_share
 from ..evaluate.classifiers import logits_for
 from ..evaluate.examples import Example, Feeder
 from ..integration import install
@@ -75,9 +76,9 @@ def select(
         return by_option(lead, model, options, lambda done: progress.advance(done * work), total)
 
     def trial(number: int) -> float:
-        install(model, candidates.plan(number))
+        install(model, plan := candidates.plan(number))
         progress.expect_trial(len(check) * context)
-        cost = f"{candidates.frontier.cost[number]:.0%} of attention's cost"
+        cost = f"{work_share(model, plan, context):.0%} of the attention scores"
         counted, expected = changes(measure(f"Trying a plan with {cost}"), original)
         spent = spent_by(max(counted, expected), max_loss)
         progress.tell(

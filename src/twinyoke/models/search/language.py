@@ -37,8 +37,10 @@ MOST_TEXTS = 8
 """The most samples of text in a set."""
 ROUNDS = 4
 """Of refining a plan, on probes and on text in turn."""
+TEXT_GROUPS = 1 + ROUNDS // 2
+"""Refining needs other text for the first scoring and for each round on text."""
 _LEAST_SENSITIVITY = 0.3
-"""Refining leaves an option this share of its sensitivity, as a slope holds only near its plan."""
+"""Refining never lowers a sensitivity below this share of it: a gradient is right only for small changes."""
 _WORST_OVER_MEAN = 20.0
 """The worst kind of probe, with its margin, loses 10 to 30 times the estimate. This aims the first trial."""
 
@@ -82,7 +84,7 @@ class LanguageSearch:
         self.remember: Callable[[str, Callable[[], Tensor]], Tensor] = lambda _, compute: compute()
         self._tokenizer, self._texts, self._budget, self._progress = tokenizer, scoring, budget, progress
         self._exact = exact_plan(model, self.context)
-        if budget.max_loss is None:  # Then only the later half counts, and half of the logits are saved.
+        if budget.max_loss is None:  # Perplexity is not needed, so the earlier half needs no logits.
             check = [dataclasses.replace(text, is_text=text.is_late_text) for text in check]
         # Probes fail first, and a trial ends at its first failure.
         self._check = [*probe_samples(tokenizer, check, ALL_KINDS, "check"), *questions, *check]
@@ -105,13 +107,14 @@ class LanguageSearch:
     def refine(self, max_work: float) -> Candidates:
         """A work budget fixes the plan's place on the frontier, so heads can be scored again under it."""
         options: list[Head] = [Full(), *windows_for(self.context, halfway_too=True)]
-        count, model = texts_in(SCORING_TOKENS, self.context), self.model
+        model = self.model
+        groups = [self._texts[first::TEXT_GROUPS] or self._texts for first in range(TEXT_GROUPS)]
         rounds = []
         for number in range(ROUNDS):
-            texts = [self._texts[(i + (number + 1) // 2 * count) % len(self._texts)] for i in range(count)]
+            texts = groups[(number + 1) // 2]
             rounds.append(texts if number % 2 else self._scoring_probes(texts, f"round {number}"))
         self._progress.expect((SCORING_WORK + 1) * sum(map(_tokens_in, rounds)))
-        alone = self._sensitivity(options, {}, "", self._texts[:count])
+        alone = self._sensitivity(options, {}, "", groups[0])
         candidates, together = self._candidates(options, alone, {}), torch.zeros_like(alone)
         for done, samples in enumerate(rounds if max_work < 100 else []):
             number, found = candidates.frontier.first_costing(max_work / 100), []
@@ -141,10 +144,11 @@ class LanguageSearch:
         distances, guess = {0: 0.0}, self.first_guess(candidates)
 
         def trial(number: int) -> float:
-            cost = f"{candidates.frontier.cost[number]:.0%} of attention's cost"
+            plan = candidates.plan(number)
+            cost = f"{work_share(self.model, plan, self.context):.0%} of the attention scores"
             self._progress.expect_trial(_tokens_in(self._check))
             self._progress.start(f"Trying a plan with {cost}")
-            quality = self._measure(candidates.plan(number), version)
+            quality = self._measure(plan, version)
             self._progress.tell(f"With {cost}, {self._budget.outcome(quality, with_margin=True)}")
             means = [mean.value for mean in quality.divergences.values()]
             distances[number] = sum(means) / len(means)
