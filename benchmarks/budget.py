@@ -81,6 +81,7 @@ def tasks(model, tokenizer, text, context, limit):
         row(f"{context} tokens, {name}", "the original", *counts, *kl_cells(probe.kl.value, limit), "")
     before, after = (sum(probe.right for probe in side.values()) for side in (original, ours))
     verdict = f"at least {RIGHT_SHARE:.0%}" + (", missed" if after < RIGHT_SHARE * before else "")
+    verdict = verdict if context == plan_of(model).conversion.context else ""
     share = f"{after / before:.1%}" if before else ""
     row(f"{context} tokens, all tasks", "the original", str(before), str(after), share, verdict, "")
 

@@ -84,10 +84,10 @@ class LanguageSearch:
         self.remember: Callable[[str, Callable[[], Tensor]], Tensor] = lambda _, compute: compute()
         self._tokenizer, self._texts, self._budget, self._progress = tokenizer, scoring, budget, progress
         self._exact = exact_plan(model, self.context)
-        if budget.max_loss is None:  # Perplexity is not needed, so the earlier half needs no logits.
-            check = [dataclasses.replace(text, is_text=text.is_late_text) for text in check]
-        # Probes fail first, and a trial ends at its first failure.
-        self._check = [*probe_samples(tokenizer, check, ALL_KINDS, "check"), *questions, *check]
+        self._check = [*probe_samples(tokenizer, check, ALL_KINDS, "check"), *questions]
+        # Text loses far less KL than the worst probe, so under a KL budget alone it waits for confirming.
+        if budget.max_loss is not None or budget.max_work is not None:
+            self._check += check
         self._originals: dict[int, Tensor] = {}
         if budget.max_work is not None:
             least = next(iter(windows_for(self.context)), Full())
@@ -198,8 +198,6 @@ class LanguageSearch:
         return Candidates(dataclasses.replace(self._exact, learned=learned), (heads,))
 
     def _measure(self, plan: Plan, version: str) -> Quality:
-        """On the check's samples. Once all the probes are in, it stops if the plan is over the budget."""
-
         def scores(index: int, sample: Sample) -> Tensor:
             if index not in self._originals:
                 install(self.model, self._exact)
@@ -212,10 +210,6 @@ class LanguageSearch:
 
         found: list[Tensor] = []
         for index, sample in enumerate(self._check):
-            if index and not sample.answers and self._check[index - 1].answers:
-                quality = summarise(self._check, found)
-                if self._budget.spent(quality, with_margin=True) > 1:
-                    return quality
             name = f"trial/{version}/{_digest(plan.layers, sample.tokens, sample.judged)}"
             found.append(self.remember(name, functools.partial(scores, index, sample)))
         return summarise(self._check, found)

@@ -12,7 +12,7 @@ TRIALS = 3
 """The most plans to measure if one passes. Three times as many are tried before giving up."""
 AIM = 0.8
 """The share of the budget to aim at. Halving the loss costs only a few percent of attention's time."""
-CLOSE_ENOUGH = 0.05
+CLOSE_ENOUGH = 0.08
 """A saving, as a share of the exact plan's cost, that is not worth another trial."""
 _LONGEST_STEP = 32.0
 _STEPS_BACK = 3
