@@ -43,7 +43,7 @@ def test_help_loads_no_torch():
 
 
 def test_convert_then_generate_and_evaluate(twinyoke):
-    status, out, err = twinyoke("convert stock --out fast --max-kl 1 --heads")
+    status, out, err = twinyoke("convert stock --out fast --max-kl 1 --head-map")
     assert status == 0 and "pydoc_data" in err and "Scoring each head" in err and "left in all" in err
     assert "the largest KL is" in err and out.startswith("Within the budget")
     titles = [

@@ -38,7 +38,9 @@ ImageSize = Annotated[
         metavar="PIXELS", min=1, max=4096, help="The side of a ViT's input.", show_default="the model's"
     ),
 ]
-ShowHeads = Annotated[bool, typer.Option("--heads", help="End the report with a map of every head's kind.")]
+ShowHeads = Annotated[
+    bool, typer.Option("--head-map", help="End the report with a map of every head's kind.")
+]
 
 
 class Inputs(NamedTuple):
