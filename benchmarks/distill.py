@@ -3,7 +3,7 @@
     benchmarks/distill.py [MINUTES [RANK]]
 
 It converts on wiki.valid.raw, and measures on Moby-Dick and the tasks of unseen_tasks.py. By default it
-distils for 6 minutes with adapters of rank 8, and takes about 20 in all.
+distils for 5 minutes with adapters of rank 8, and takes about 20 in all.
 """
 
 import collections
@@ -24,7 +24,7 @@ from twinyoke.models.progress import Progress
 NAME, CONTEXT, WORK = "HuggingFaceTB/SmolLM2-135M", 2048, 30
 
 
-def main(minutes=6, rank=8):
+def main(minutes=5, rank=8):
     start()
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
