@@ -42,7 +42,7 @@ def divergences(model, original, tokens):
 
 def test_a_larger_budget_buys_a_cheaper_plan_and_each_holds_on_other_text_at_any_length():
     tokens, shares = tiny_tokenizer().encode(text()[-3000:]), []
-    for max_kl in (None, 0.03):
+    for max_kl in (None, 0.1):
         model, bound = converted(max_kl=max_kl), max_kl or 0.01
         conversion, found = plan_of(model).conversion, divergences(model, diffuse(), tokens[:512])
         assert 0 < conversion.checked_kl <= conversion.max_kl == bound

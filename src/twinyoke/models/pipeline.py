@@ -37,7 +37,7 @@ from .plan import Conversion, Distilled, Plan
 from .progress import Progress
 from .search import classifiers as classifier_search
 from .search.candidates import Candidates, exact_plan
-from .search.language import SCORING_TOKENS, TEXT_GROUPS, LanguageSearch, texts_in, windows_for
+from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in, windows_for
 from .search.trials import step_back
 
 SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
@@ -182,7 +182,7 @@ class _LanguageJob:
             # A checkpoint holds a hash of these sets. Cut otherwise, a stored one could not resume.
             wanted, spare = [few, more, max(1, TRAINING_TOKENS // context)], 0
         else:
-            scoring = few if budget.max_work is None else TEXT_GROUPS * few
+            scoring = few if budget.max_work is None else ROUNDS * few
             wanted, spare = [scoring, few if budget.max_loss is None else more], 2
         counts = [*wanted, *[few] * (reports + spare)]
         sets = cut(

@@ -36,9 +36,9 @@ SCORING_TOKENS = 4096
 MOST_TEXTS = 8
 """The most samples of text in a set."""
 ROUNDS = 4
-"""Of refining a plan, on probes and on text in turn."""
-TEXT_GROUPS = 1 + ROUNDS // 2
-"""Refining needs other text for the first scoring and for each round on text."""
+"""Of refining a plan, each on text of its own."""
+_PROBES_WEIGHT = 0.1
+"""In refining. Answers lose about ten times the KL of text, and at full weight would decide alone."""
 _LEAST_SENSITIVITY = 0.3
 """Refining never lowers a sensitivity below this share of it: a gradient is right only for small changes."""
 _WORST_OVER_MEAN = 20.0
@@ -101,21 +101,21 @@ class LanguageSearch:
                 )
 
     def score(self, options: Sequence[Head], feature_maps: Learned, version: str = "") -> Candidates:
-        table = self._sensitivity(options, feature_maps, version, self._texts)
+        """By probes and text together, with the text weighted by how tight its bound is."""
+        on_probes, on_text = self._sensitivity(options, feature_maps, version, self._texts)
+        probe_bound, text_bound = self._bounds()
+        table = (on_probes + on_text * (probe_bound / max(text_bound, 1e-9))) / 2
         return self._candidates(options, table, feature_maps)
 
     def refine(self, max_work: float) -> Candidates:
         """A work budget fixes the plan's place on the frontier, so heads can be scored again under it."""
         options: list[Head] = [Full(), *windows_for(self.context, halfway_too=True)]
         model = self.model
-        groups = [self._texts[first::TEXT_GROUPS] or self._texts for first in range(TEXT_GROUPS)]
-        rounds = []
-        for number in range(ROUNDS):
-            texts = groups[(number + 1) // 2]
-            rounds.append(texts if number % 2 else self._scoring_probes(texts, f"round {number}"))
+        rounds = [self._texts[first::ROUNDS] or self._texts for first in range(ROUNDS)]
         self._progress.expect((SCORING_WORK + 1) * sum(map(_tokens_in, rounds)))
-        alone = self._sensitivity(options, {}, "", groups[0])
-        candidates, together = self._candidates(options, alone, {}), torch.zeros_like(alone)
+        on_probes, alone = self._sensitivity(options, {}, "", rounds[-1])
+        on_probes, together = _PROBES_WEIGHT * on_probes, torch.zeros_like(alone)
+        candidates = self._candidates(options, alone + on_probes, {})
         for done, samples in enumerate(rounds if max_work < 100 else []):
             number, found = candidates.frontier.first_costing(max_work / 100), []
             self._progress.start(f"Refining the plan, round {done + 1} of {ROUNDS}")
@@ -130,7 +130,7 @@ class LanguageSearch:
             together += sensitivity.interplay(alone, torch.stack(found).mean(0), chosen.view(alone.shape[:2]))
             # The mean over the plans so far, the original included, keeps the plan from swinging.
             corrected = (alone + together / (done + 2)).maximum(_LEAST_SENSITIVITY * alone)
-            candidates = self._candidates(options, corrected, {})
+            candidates = self._candidates(options, corrected + on_probes, {})
         return candidates
 
     def first_guess(self, candidates: Candidates) -> int:
@@ -175,8 +175,8 @@ class LanguageSearch:
 
     def _sensitivity(
         self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample]
-    ) -> Tensor:
-        """The mean of the probes' and the text's, with the text's weighted by how tight its bound is."""
+    ) -> tuple[Tensor, Tensor]:
+        """On probes, and on text."""
 
         def scored(sample: Sample) -> Tensor:
             compute = functools.partial(sensitivity.sensitivity, self.model, sample, options, self._advance)
@@ -190,8 +190,7 @@ class LanguageSearch:
         on_probes, on_text = (torch.stack([scored(sample) for sample in samples]).mean(0) for samples in sets)
         if on_text[..., 1:].isnan().all() and len(options) > 1:
             raise not_finite("gradient", self.model.dtype)
-        probe_bound, text_bound = self._bounds()
-        return (on_probes + on_text * (probe_bound / max(text_bound, 1e-9))) / 2
+        return on_probes, on_text
 
     def _candidates(self, options: Sequence[Head], table: Tensor, learned: Learned) -> Candidates:
         heads = head_choices(self.model, options, table, self.context, self._budget.max_work is not None)
