@@ -113,7 +113,7 @@ def test_the_commands_on_the_gpu_path(twinyoke, monkeypatch):
     monkeypatch.setattr(language, "MOST_TEXTS", 1)
     monkeypatch.setattr(probes, "MOST_SAMPLES", 1)
     for kinds in (ALL_KINDS, SCORING_KINDS):  # Triton's interpreter is slow.
-        for name in list(kinds)[1:]:
+        for name in list(kinds)[:0:-1]:  # Last first, so that undoing it restores their order.
             monkeypatch.delitem(kinds, name)
     monkeypatch.setattr(portable, "run", None)
     report = json.loads(twinyoke("convert stock --out fast --context 192 --max-kl 1 --json")[1])
