@@ -52,7 +52,7 @@ llama: setup
 test-llama: llama
 	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(BIN)/python -m pytest -m llama tests/ggml
 
-# It installs nothing: PYTHON must already have a CUDA build of torch. See docs/gpu.md.
+# It installs nothing: PYTHON must already have a CUDA build of torch. See docs/operators/gpu.md.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-deps$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py
 

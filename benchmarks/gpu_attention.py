@@ -85,17 +85,17 @@ def full(tokens):
     )
 
 
-def both_passes(attention, tensors, upstream):
+def both_passes(attention, tensors, grad_output):
     out = attention(*tensors)
-    return out, *torch.autograd.grad(out, tensors, upstream)
+    return out, *torch.autograd.grad(out, tensors, grad_output)
 
 
 def training(tokens):
     tensors = qkv(tokens, requires_grad=True)
-    upstream, compiled = torch.randn_like(tensors[0]), torch.compile(flex_attention, dynamic=False)
+    grad_output, compiled = torch.randn_like(tensors[0]), torch.compile(flex_attention, dynamic=False)
     mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 128), None, None, tokens, tokens, DEVICE)
     theirs, ours = (
-        partial(both_passes, attention, tensors, upstream)
+        partial(both_passes, attention, tensors, grad_output)
         for attention in (partial(compiled, block_mask=mask), partial(attend, heads=[Window(128)] * HEADS))
     )
     for found, expected in zip(ours(), theirs(), strict=True):
@@ -105,14 +105,14 @@ def training(tokens):
 
     short = [x[:1, :, :256].detach().requires_grad_() for x in tensors]
     found, expected = (
-        both_passes(partial(own, heads=MIX), short, upstream[:1, :, :256])
+        both_passes(partial(own, heads=MIX), short, grad_output[:1, :, :256])
         for own in (attend, attend_reference)
     )
     for one, other in zip(found, expected, strict=True):
         check(one.detach(), other.detach(), 1e-2)
     peers = sdpa_backends(*tensors)
     calls = [*(lambda *_, call=call: call() for call in peers.values()), partial(attend, heads=MIX)]
-    *theirs, seconds = gpu_times([partial(both_passes, call, tensors, upstream) for call in calls], 3, 3)
+    *theirs, seconds = gpu_times([partial(both_passes, call, tensors, grad_output) for call in calls], 3, 3)
     best, name = min(zip(theirs, peers, strict=True))
     speed_row(f"The mix, {work}", name, best, seconds, None)
 

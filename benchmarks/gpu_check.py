@@ -40,7 +40,7 @@ def run(arguments, seconds, **options):
 def main():
     begin = time.monotonic()
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
-        sys.exit(f"{sys.executable} lacks {', '.join(missing)}: see docs/gpu.md")
+        sys.exit(f"{sys.executable} lacks {', '.join(missing)}: see docs/operators/gpu.md")
 
     import torch
     from gpu_harness import describe

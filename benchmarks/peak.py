@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from harness import THREADS, in_turns
 
-from twinyoke.kernels.cpu import jit, threads
-from twinyoke.kernels.cpu.matmul import multiply
+from twinyoke.kernels.cpu import threads
+from twinyoke.kernels.cpu.codegen import jit
+from twinyoke.kernels.cpu.codegen.values import F32, I32
+from twinyoke.kernels.cpu.matmul.microkernel import multiply
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.kernels.cpu.values import F32, I32
 
 
 @dataclass(frozen=True)

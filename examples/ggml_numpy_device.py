@@ -4,7 +4,7 @@
     twinyoke ggml diff model.gguf --device examples/ggml_numpy_device.py      # whether it is right
     twinyoke ggml run model.gguf --device examples/ggml_numpy_device.py --prompt "Once upon a time"
 
-Whatever it does not take runs on ggml's CPU. docs/ggml-devices.md has each op's inputs and options.
+Whatever it does not take runs on ggml's CPU. docs/llama-cpp/devices.md has each op's inputs and options.
 """
 
 import numpy as np

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from twinyoke.devices.graph.on_torch import OnTorch
-from twinyoke.devices.graph.tile import Tile
+from twinyoke.ggml.devices.on_torch import OnTorch
+from twinyoke.ggml.devices.tile import Tile
 
 
 def _flat(array):

@@ -72,7 +72,7 @@ def check_files_and_imports():
     import pkgutil
 
     import twinyoke
-    from twinyoke.checking.packages import piece_of
+    from twinyoke.doctor.packages import piece_of
 
     package = Path(twinyoke.__file__).parent
     assert package.is_relative_to(sys.prefix), package

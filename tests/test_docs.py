@@ -18,14 +18,14 @@ def blocks(page, language):
     "page",
     [
         "README.md",
-        "docs/models.md",
-        "docs/linalg.md",
-        "docs/svd.md",
-        "docs/planning.md",
-        "docs/fused.md",
-        "docs/training.md",
-        "docs/analysis.md",
-        "docs/cluster.md",
+        "docs/models/python.md",
+        "docs/linalg/cholesky.md",
+        "docs/linalg/svd.md",
+        "docs/planning/plan.md",
+        "docs/operators/fused.md",
+        "docs/models/training.md",
+        "docs/planning/analysis.md",
+        "docs/linalg/cluster.md",
     ],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):
@@ -43,11 +43,11 @@ def test_the_script_runs(path, tmp_path, monkeypatch):
 
 
 def test_the_plan_shown_is_valid(tmp_path):
-    (tmp_path / "plan.json").write_text(blocks("docs/models.md", "json")[0])
+    (tmp_path / "plan.json").write_text(blocks("docs/models/python.md", "json")[0])
     assert read_plan(tmp_path / "plan.json")[0].conversion.context == 4096
 
 
 def test_the_profile_shown_can_be_planned_for(tmp_path):
-    (tmp_path / "card.json").write_text(blocks("docs/machines.md", "json")[0])
+    (tmp_path / "card.json").write_text(blocks("docs/planning/machines.md", "json")[0])
     report = plan_attention(heads=8, dim=64, tokens=4096, window=64, machine=tmp_path / "card.json")
     assert 0 < report.chosen.window_heads < 8

@@ -2,7 +2,7 @@
 
     python benchmarks/quality {gpt,glue,images} [options]
 
-The defaults suit 2 cores, and read TWINYOKE_DATA. docs/quality.md has the options for the paper's sizes.
+The defaults suit 2 cores, and read TWINYOKE_DATA. docs/models/quality.md has the paper's sizes.
 """
 
 import argparse

@@ -414,7 +414,7 @@ def backward_passes_out_of_step_raise_on_all():
 
 @case
 def the_gpu_kernels_under_the_interpreter():
-    """They must keep the same logs as the portable sums that they are merged with."""
+    """They must keep the same lse as the portable sums that they are merged with."""
     if not target.HAS_TRITON or dist.get_world_size() > 2:
         return
     os.environ["TRITON_INTERPRET"] = "1"

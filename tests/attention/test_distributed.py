@@ -41,15 +41,15 @@ def run_together(commands, folder):
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
-def logs(request, tmp_path_factory):
+def lse(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("ranks"), request.param
     return [log for log, _ in run_together([[PROGRAM, folder, own, ranks] for own in range(ranks)], folder)]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_every_rank(logs, name):
+def test_on_every_rank(lse, name):
     """A rank prints the name of each case that passes, and stops at the first that fails."""
-    assert all(f"{name} passed" in log for log in logs), "\n".join(logs)
+    assert all(f"{name} passed" in log for log in lse), "\n".join(lse)
 
 
 def test_the_example_runs_under_torchrun(tmp_path):
@@ -61,7 +61,7 @@ def test_the_example_runs_under_torchrun(tmp_path):
 
 def test_the_example_in_the_docs_runs(monkeypatch):
     """As a group of one."""
-    page = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/operators/distributed.md").read_text(encoding="utf-8")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", ENVIRONMENT["GLOO_SOCKET_IFNAME"])
     alone = partial(dist.init_process_group, store=dist.HashStore(), rank=0, world_size=1)
     monkeypatch.setattr(dist, "init_process_group", alone)

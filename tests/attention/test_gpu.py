@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from twinyoke.attention import Full, Linear, Window, attend, sdpa
 from twinyoke.attention.encoding import encode, problem_of
 from twinyoke.attention.heads import routes_of
-from twinyoke.attention.memory import Memory
+from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.reference import attend_reference
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
@@ -62,9 +62,9 @@ def test_unlike_heads_run_side_by_side(jobs):
 
 
 def test_a_decode_step_is_one_launch_for_each_kind(jobs):
-    memory = Memory(routes_of(MIX, 4))
+    kv_cache = KVCache(routes_of(MIX, 4))
     for tokens in (40, 1):
-        memory.attend(*qkv(tokens, heads=4), None, 1.0, None)
+        kv_cache.attend(*qkv(tokens, heads=4), None, 1.0, None)
     assert jobs[1:] == [[["sweep"]], [["decode"]]]
 
 
@@ -96,8 +96,8 @@ def test_torch_only_allocates_so_nothing_is_copied_or_waited_for(monkeypatch):
 def test_the_operators_describe_themselves_truthfully(kv_heads):
     inputs = [x.requires_grad_() for x in as_in_a_model(qkv(20, heads=5, kv_heads=kv_heads))]
     settings = (encode(KINDS), True, 0.2, None, None)
-    out, logs = torch.ops.twinyoke.attend_for_backward(*inputs, *settings)
-    plain = [x.detach() for x in (out, out, logs, *inputs)]
+    out, lse = torch.ops.twinyoke.attend_for_backward(*inputs, *settings)
+    plain = [x.detach() for x in (out, out, lse, *inputs)]
     for operator, tensors in [("attend_for_backward", inputs), ("attend_backward", plain)]:
         results = torch.library.opcheck(getattr(torch.ops.twinyoke, operator), (*tensors, *settings))
         assert set(results.values()) == {"SUCCESS"}
@@ -238,8 +238,8 @@ def test_sdpa_is_given_no_unaligned_view(sdpa_calls):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_sdpa_fills_a_cache_and_has_first_and_second_derivatives(sdpa_calls, dtype):
     inputs = [x.requires_grad_() for x in qkv(40, dim=64, dtype=dtype)]
-    memory = Memory(routes_of([Full()] * 2, 2))
-    ours = gradients(lambda *x: memory.attend(*x, None, 0.125, None), inputs)
+    kv_cache = KVCache(routes_of([Full()] * 2, 2))
+    ours = gradients(lambda *x: kv_cache.attend(*x, None, 0.125, None), inputs)
     assert_all_near(ours, gradients(lambda *x: attend_reference(*x, Full()), inputs))
     # As both q and k, a larger x would attend almost wholly to itself.
     assert_near(*(second_derivative(f, inputs[0] / 2, Full()) for f in (attend, attend_reference)))

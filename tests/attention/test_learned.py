@@ -10,7 +10,7 @@ from support import TOLERANCE, assert_near, qkv
 
 from twinyoke.attention import FeatureMap, Full, Linear, MixedAttention, Window, attend, learned, portable
 from twinyoke.attention.heads import routes_of
-from twinyoke.attention.memory import Memory
+from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.reference import attend_reference
 
 LEARNED = [Window(1, tail=10), Window(7, 3, 10), Window(40, 1, 10), Window(999, 0, 10), Linear("learned", 10)]
@@ -93,11 +93,11 @@ def test_gradients_of_gradients(padding):
 @torch.no_grad()
 def test_any_portions_equal_all_at_once(heads, kv_heads, portions, padding, holes, dtype):
     tensors, feature_map = qkv(sum(portions), heads=4, kv_heads=kv_heads, dtype=dtype), random_map()
-    memory, mask, outputs = Memory(routes_of(heads, kv_heads)), mask_for(sum(portions), padding, holes), []
+    kv_cache, mask, outputs = KVCache(routes_of(heads, kv_heads)), mask_for(sum(portions), padding, holes), []
     for count in portions:
-        place = slice(memory.tokens, memory.tokens + count)
+        place = slice(kv_cache.tokens, kv_cache.tokens + count)
         own = None if mask is None or mask[:, place].all() else mask[:, place]
-        outputs.append(memory.attend(*(x[:, :, place] for x in tensors), own, 24**-0.5, None, feature_map))
+        outputs.append(kv_cache.attend(*(x[:, :, place] for x in tensors), own, 24**-0.5, None, feature_map))
     assert_near(
         torch.cat(outputs, 2), attend_reference(*tensors, heads, key_mask=mask, feature_map=feature_map)
     )
@@ -138,11 +138,11 @@ def test_neither_the_future_nor_padding_leaks():
 @torch.no_grad()
 def test_a_tail_remembers_no_more_as_the_past_grows():
     def stored(tokens):
-        memory = Memory(routes_of([LEARNED[2], LEARNED[4]], 1))
-        memory.attend(*qkv(tokens, kv_heads=1), None, 1.0, None, random_map(2))
+        kv_cache = KVCache(routes_of([LEARNED[2], LEARNED[4]], 1))
+        kv_cache.attend(*qkv(tokens, kv_heads=1), None, 1.0, None, random_map(2))
         with pytest.raises(ValueError, match="tail"):
-            memory.forget(1)
-        return sum(x.nbytes for x in memory.tensors())
+            kv_cache.forget(1)
+        return sum(x.nbytes for x in kv_cache.tensors())
 
     assert stored(300) == stored(3000)
 

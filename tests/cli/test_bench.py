@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from twinyoke.checking.races import attention, setting, timing
-from twinyoke.checking.races.timing import Contender, Race
+from twinyoke.bench import attention, setting, timing
+from twinyoke.bench.timing import Contender, Race
 from twinyoke.models import loading
 
 

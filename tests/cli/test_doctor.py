@@ -9,10 +9,11 @@ import torch
 from support import run_python
 
 from twinyoke.analysis.llvm import sources
-from twinyoke.attention import native
-from twinyoke.checking import packages, system
+from twinyoke.attention.cpu import forward
 from twinyoke.devices.host import has_kernels
-from twinyoke.kernels.cpu import jit, target
+from twinyoke.doctor import packages, system
+from twinyoke.kernels.cpu import target
+from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.linalg.singular import routes
 from twinyoke.planning import profiles
 
@@ -60,7 +61,7 @@ def test_a_sound_installation(cli, doctor, monkeypatch):
 
 
 def test_the_paths_follow_the_dispatch(doctor, monkeypatch):
-    monkeypatch.setattr(native, "MAX_DIM", 8)
+    monkeypatch.setattr(forward, "MAX_DIM", 8)
     status, found = doctor()
     assert (status, found["attend on cpu"]["value"], found["fuse on cpu"]["status"]) == (0, "portable", "ok")
     assert "head sizes up to 8" in found["attend on cpu"]["reason"]

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from twinyoke.devices.graph import operations
-from twinyoke.devices.graph.device import Op, Tensor
-from twinyoke.devices.graph.host import Host
+from twinyoke.ggml.devices import operations
+from twinyoke.ggml.devices.device import Op, Tensor
+from twinyoke.ggml.devices.host import Host
+from twinyoke.kernels.cpu.matmul.formats import FORMATS
 from twinyoke.kernels.cpu.target import BYTE_TARGETS, host_targets
-from twinyoke.kernels.cpu.weights.formats import FORMATS
 
 HALVES = {"q8_0": [0], "q4_0": [0], "q5_0": [0], "q4_K": [0, 2], "q5_K": [0, 2], "q6_K": [208]}
 """Where a block has its float16 scales."""

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinyoke.devices.graph.device import Op, Tensor, Window
-from twinyoke.devices.graph.on_torch import OnTorch
-from twinyoke.devices.graph.tile import Tile
-from twinyoke.devices.graph.tiles import Tiled
+from twinyoke.ggml.devices.device import Op, Tensor, Window
+from twinyoke.ggml.devices.on_torch import OnTorch
+from twinyoke.ggml.devices.tile import Tile
+from twinyoke.ggml.devices.tiles import Tiled
 
 
 def described(shape):

@@ -13,7 +13,7 @@ from fusing import arguments, assert_agrees, attention, check, leaky, mlp
 from support import run_python
 
 from twinyoke.fused import FusionError, FusionWarning, fuse, packing, running
-from twinyoke.kernels.cpu import jit
+from twinyoke.kernels.cpu.codegen import jit
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from fusing import PATTERNS, arguments, assert_agrees, attention, check, leaky, mlp, random_expression
 
 from twinyoke.fused import costs, fuse
-from twinyoke.planning.fusion import Tiles
+from twinyoke.fused.tiling import Tiles
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

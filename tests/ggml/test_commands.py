@@ -163,7 +163,7 @@ def test_an_exception_in_a_device_stops_a_stock_program(tiny, tmp_path, method):
     ],
 )
 def test_mistakes_in_a_device_file(cli, tiny, body, cause):
-    Path("beside.py").write_text("from twinyoke.devices.graph.tile import Tile")
+    Path("beside.py").write_text("from twinyoke.ggml.devices.tile import Tile")
     Path("mine.py").write_text(f"import beside\nclass Mine(beside.Tile):\n{body}\n")
     status, out, err = cli(f"ggml report {tiny()} --device mine.py")
     assert status == 1 and not out and cause in err.splitlines()[-1]

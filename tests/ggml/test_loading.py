@@ -135,5 +135,5 @@ def test_a_stock_program_is_told_of_an_unknown_device(tiny):
 
 def test_the_example_in_the_manual_runs(tmp_path):
     (tmp_path / "model.gguf").symlink_to(smollm2("q8_0"))
-    page = (Path(__file__).parents[2] / "docs/ggml.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/llama-cpp/backend.md").read_text(encoding="utf-8")
     assert run_python(page.partition("```python\n")[2].partition("```")[0], cwd=tmp_path).stdout.strip()

@@ -7,8 +7,8 @@ import torch
 from support import run_python
 
 from twinyoke.fused.api import launch_of
-from twinyoke.kernels.cpu import chase, dense, diamonds, jit, panel, skinny
 from twinyoke.kernels.cpu.attention.decode import Decode
+from twinyoke.kernels.cpu.attention.grad_output import Dots
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.linear_backward import LinearBackward
 from twinyoke.kernels.cpu.attention.masked import Masked, Survey
@@ -16,13 +16,14 @@ from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.attention.softmax_backward import SoftmaxBackward
 from twinyoke.kernels.cpu.attention.tail import Tail
-from twinyoke.kernels.cpu.attention.upstream import Dots
 from twinyoke.kernels.cpu.checksum import Checksum
+from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.fused.kernel import Fused
+from twinyoke.kernels.cpu.linalg import chase, dense, diamonds, panel, skinny
+from twinyoke.kernels.cpu.matmul.floating import FloatProduct
+from twinyoke.kernels.cpu.matmul.formats import FORMATS, INTERLEAVED
+from twinyoke.kernels.cpu.matmul.integer import IntegerProduct, Quantize
 from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
-from twinyoke.kernels.cpu.weights.floating import FloatProduct
-from twinyoke.kernels.cpu.weights.formats import FORMATS, INTERLEAVED
-from twinyoke.kernels.cpu.weights.integer import IntegerProduct, Quantize
 
 CALL = """
     import sys, torch

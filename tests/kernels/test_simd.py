@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from twinyoke.kernels.cpu import jit, threads, vector
-from twinyoke.kernels.cpu.code import Matrix, Word
-from twinyoke.kernels.cpu.matmul import multiply
+from twinyoke.kernels.cpu import threads
+from twinyoke.kernels.cpu.codegen import jit, vector
+from twinyoke.kernels.cpu.codegen.code import Matrix, Word
+from twinyoke.kernels.cpu.codegen.values import F32, I64
+from twinyoke.kernels.cpu.matmul.microkernel import multiply
 from twinyoke.kernels.cpu.target import host_targets
-from twinyoke.kernels.cpu.values import F32, I64
 
 pytestmark = pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.name)
 

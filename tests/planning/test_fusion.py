@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from twinyoke.fused.tiling import Fusable, Stage, best_tiles, fused_schedule, fused_seconds, tilings
 from twinyoke.planning import load_machine
-from twinyoke.planning.fusion import Fusable, Stage, best_tiles, fused_schedule, fused_seconds, tilings
 
 ASCEND = load_machine("kunpeng920-ascend910").accelerators[0]
 HOST = load_machine("assumed").host

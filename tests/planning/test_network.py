@@ -53,7 +53,7 @@ def test_bad_options_are_named(options, cli):
 
 
 def test_bytes_are_those_that_the_ranks_send():
-    """By the table in docs/distributed.md, which the ranks' own tests hold to."""
+    """By the table in docs/operators/distributed.md, which the ranks' own tests hold to."""
     work = {"heads": 16, "dim": 64, "tokens": 4096, "window": 64, "causal": True, "batch": 1}
     report = scale_attention(4, None, 1, **work, dtype="float32", machine="gaudi1", lowest_precision=None)
     token, state = 2 * 64 * 4, 66 * 64 * 4

@@ -1,8 +1,8 @@
 import pytest
 
+from twinyoke.ggml.offload import Rates, Read, Step, pass_seconds, pays
 from twinyoke.planning import load_machine
 from twinyoke.planning.cost import transfer_seconds
-from twinyoke.planning.offload import Rates, Read, Step, pass_seconds, pays
 
 RATES = Rates(format=1, ours={1: 1e10, 64: 2e11}, ggml={1: 5e10, 64: 6e10}, call=2e-5)
 

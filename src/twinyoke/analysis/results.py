@@ -1,4 +1,4 @@
-"""What an analysis tells its user. docs/analysis.md describes each field. Every time is a prediction."""
+"""The results of an analysis. docs/planning/analysis.md describes each field. Times are predictions."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -9,7 +9,8 @@ from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
 from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 
-from . import gradients, native, portable, sdpa
+from . import gradients, portable, sdpa
+from .cpu import forward
 from .features import feature_count
 from .heads import Linear
 from .problem import Problem
@@ -51,10 +52,10 @@ vars(_has_cpu_target)["_dynamo_marked_constant"] = True
 
 def _why_no_cpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
-    if q.dtype not in native.DTYPES:
+    if q.dtype not in forward.DTYPES:
         return f"there are no kernels for {q.dtype}"
-    if max(q.shape[3], v.shape[3]) > native.MAX_DIM:
-        return f"the kernels take head sizes up to {native.MAX_DIM}"
+    if max(q.shape[3], v.shape[3]) > forward.MAX_DIM:
+        return f"the kernels take head sizes up to {forward.MAX_DIM}"
     if not _has_cpu_target():
         return "the kernels need a CPU with AVX2 or NEON"
     return _why_no_fused_gradients(problem)
@@ -79,7 +80,7 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
     if reason := target.why_no_kernels(q.device):
         return reason
-    if problem.logs is not None:
+    if problem.lse is not None:
         return "there are no GPU kernels for layers with learned features"
     if q.dtype not in tiles.DTYPES:
         return f"there are no kernels for {q.dtype}"
@@ -105,12 +106,12 @@ def path_name(device: torch.device) -> str:
 
 
 def solve(problem: Problem) -> None:
-    """A whole problem may get a new `out` and new `logs` in place of those that it came with."""
+    """A whole problem may get a new `out` and new `lse` in place of those that it came with."""
     if problem.out.numel() == 0:
         return
     on_cpu = is_for_cpu_kernels(problem.q.device)
     reason = why_no_kernels(problem)
-    may_use_sdpa = not on_cpu and problem.logs is None and not is_transformed()
+    may_use_sdpa = not on_cpu and problem.lse is None and not is_transformed()
     if may_use_sdpa and sdpa.can_run(problem) and sdpa.should_run(problem, reason):
         sdpa.run(problem)
     elif reason:
@@ -121,7 +122,7 @@ def solve(problem: Problem) -> None:
     elif on_cpu:
         host = host_target()
         assert host is not None
-        native.run(problem, host)
+        forward.run(problem, host)
     else:
         from .gpu import passes
 

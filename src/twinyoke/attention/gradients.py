@@ -9,82 +9,83 @@ from torch import Tensor
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 
-from . import native, native_backward, portable
+from . import portable
+from .cpu import backward, forward
 from .encoding import SCHEMA, encode, problem_of
-from .problem import Problem, empty_logs, empty_output
+from .problem import Problem, empty_lse, empty_output
 
 
 def run(problem: Problem) -> None:
-    """For a whole problem. It replaces the output, and any logs."""
-    if problem.logs is not None:
-        problem.out, problem.logs = _WithLogs.apply(problem.q, problem.k, problem.v, problem)  # type: ignore[no-untyped-call]
+    """For a whole problem. It replaces the output, and any lse."""
+    if problem.lse is not None:
+        problem.out, problem.lse = _WithLse.apply(problem.q, problem.k, problem.v, problem)  # type: ignore[no-untyped-call]
         return
     heads = encode([route.kind for route in problem.routes])
     settings = (problem.causal, problem.scale, problem.key_mask, problem.softcap)
     problem.out, _ = torch.ops.twinyoke.attend_for_backward(problem.q, problem.k, problem.v, heads, *settings)
 
 
-class _WithLogs(torch.autograd.Function):
-    """On the CPU, for a caller that uses the logs too."""
+class _WithLse(torch.autograd.Function):
+    """On the CPU, for a caller that uses the lse too."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
         ctx.settings = problem.routes, problem.causal, problem.scale, problem.key_mask, problem.softcap
-        ctx.host, out, logs = host_target(), empty_output(q, v), empty_logs(q)
-        native.run(dataclasses.replace(problem, q=q, k=k, v=v, out=out, states=None, logs=logs), ctx.host)
-        ctx.save_for_backward(q, k, v, out, logs)
-        return out, logs
+        ctx.host, out, lse = host_target(), empty_output(q, v), empty_lse(q)
+        forward.run(dataclasses.replace(problem, q=q, k=k, v=v, out=out, states=None, lse=lse), ctx.host)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor, at_logs: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, logs = ctx.saved_tensors
+    def backward(ctx: Any, g: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
         problem = Problem(q, k, v, out, *ctx.settings)
         if torch.is_grad_enabled():
-            problem.out, problem.logs = empty_output(q, v), empty_logs(q)
-            return (*differentiable_gradients(problem, g, at_logs), None)
-        problem.logs = logs
-        return (*native_backward.run(problem, g, ctx.host, at_logs), None)
+            problem.out, problem.lse = empty_output(q, v), empty_lse(q)
+            return (*differentiable_gradients(problem, g, grad_lse), None)
+        problem.lse = lse
+        return (*backward.run(problem, g, ctx.host, grad_lse), None)
 
 
-def differentiable_gradients(problem: Problem, *upstream: Tensor) -> list[Tensor | None]:
+def differentiable_gradients(problem: Problem, *grad_output: Tensor) -> list[Tensor | None]:
     """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own.
 
-    `upstream` has the gradients at the output, and at any logs.
+    `grad_output` has the gradients at the output, and at any lse.
     """
     portable.announce("gradients of gradients are needed")
     # Views, so that a tensor given as both q and k gets each share of its gradient once.
     inputs = problem.q, problem.k, problem.v = [x.view_as(x) for x in (problem.q, problem.k, problem.v)]
     portable.run(problem)
     outputs = [problem.out]
-    if problem.logs is not None and problem.logs.requires_grad:
-        outputs.append(problem.logs)
+    if problem.lse is not None and problem.lse.requires_grad:
+        outputs.append(problem.lse)
     wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad(outputs, wanted, upstream[: len(outputs)], create_graph=True))
+    found = iter(torch.autograd.grad(outputs, wanted, grad_output[: len(outputs)], create_graph=True))
     return [next(found) if x.requires_grad else None for x in inputs]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = problem_of(*arguments)
     if is_for_cpu_kernels(problem.q.device) and (host := host_target()):
-        problem.logs = logs = empty_logs(problem.q)
-        native.run(problem, host)
-        return problem.out, logs
+        problem.lse = lse = empty_lse(problem.q)
+        forward.run(problem, host)
+        return problem.out, lse
 
     from .gpu import passes
 
     return problem.out, passes.forward(problem, for_backward=True)
 
 
-def _backward(g: Tensor, out: Tensor, logs: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(g: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem = problem_of(*arguments)
     problem.out = out
     if is_for_cpu_kernels(out.device) and (host := host_target()):
-        problem.logs = logs
-        return native_backward.run(problem, g, host)
+        problem.lse = lse
+        return backward.run(problem, g, host)
 
     from .gpu import passes
 
-    return passes.backward(problem, logs, g)
+    return passes.backward(problem, lse, g)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -95,12 +96,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, key_mask, out, logs = ctx.saved_tensors
+    q, k, v, key_mask, out, lse = ctx.saved_tensors
     arguments = (q, k, v, *ctx.settings, key_mask, ctx.softcap)
     if torch.is_grad_enabled():
         found = differentiable_gradients(problem_of(*arguments), g)
     else:
-        found = torch.ops.twinyoke.attend_backward(g, out, logs, *arguments)
+        found = torch.ops.twinyoke.attend_backward(g, out, lse, *arguments)
     return (*found, *[None] * 5)
 
 
@@ -113,10 +114,10 @@ torch.library.register_fake(
 torch.library.register_autograd("twinyoke::attend_for_backward", _differentiate, setup_context=_save)
 
 torch.library.define(
-    "twinyoke::attend_backward", f"(Tensor g, Tensor out, Tensor logs, {SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    "twinyoke::attend_backward", f"(Tensor g, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
 torch.library.impl("twinyoke::attend_backward", "default", _backward)
 torch.library.register_fake(
     "twinyoke::attend_backward",
-    lambda g, out, logs, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
+    lambda g, out, lse, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
 )

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from twinyoke.kernels.cpu.target import host_target
 
-from . import native_tails
+from .cpu import tails as cpu_tails
 from .dispatch import has_tail_kernel, needs_gradients, solve
 from .heads import MAX_LEARNED_FEATURES, Head, Linear, Route, Window, learned_features, routes_of
-from .problem import Problem, empty_logs, empty_output
+from .problem import Problem, empty_lse, empty_output
 
 
 class FeatureMap(nn.Module):
@@ -47,7 +47,7 @@ class FeatureMap(nn.Module):
 
 class Solved(NamedTuple):
     out: Tensor
-    logs: Tensor
+    lse: Tensor
     """As in `Problem`."""
 
 
@@ -83,14 +83,14 @@ def windowed(route: Route) -> Route:
 
 
 def solved(problem: Problem) -> Solved:
-    problem.logs = empty_logs(problem.q)
+    problem.lse = empty_lse(problem.q)
     solve(problem)
-    return Solved(problem.out, problem.logs)
+    return Solved(problem.out, problem.lse)
 
 
 def leaving(routes: Sequence[Route], k: Tensor, v: Tensor, mask: Tensor | None, steps: int) -> Leaving:
     """At the last `steps` tokens."""
-    table = [(own.kv_head, *native_tails.delay_of(own)) for own in routes]
+    table = [(own.kv_head, *cpu_tails.delay_of(own)) for own in routes]
     kv_heads, lags, sinks = torch.tensor(table, device=k.device).T[..., None]
     positions = torch.arange(k.shape[2] - steps, k.shape[2], device=k.device) - lags
     is_absent, positions = (positions < sinks)[None, ..., None], positions.clamp(min=0)
@@ -123,16 +123,16 @@ def solve_tails(
     return solved(Problem(log_q, log_k, v, empty_output(log_q, v), own, causal, 1.0, states=states))
 
 
-def tail_odds(window_logs: Tensor, tail_logs: Tensor) -> Tensor:
+def tail_odds(window_lse: Tensor, tail_lse: Tensor) -> Tensor:
     """The natural log of the tail's weight over the window's."""
-    window, tail = (logs.masked_fill(logs.isinf(), -1e30) for logs in (window_logs, tail_logs))
+    window, tail = (lse.masked_fill(lse.isinf(), -1e30) for lse in (window_lse, tail_lse))
     return (tail - window) * math.log(2)
 
 
 def _join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
     """It may write into the windows' output."""
     out, heads = windows.out, [route.head for route in routes]
-    shares = tail_odds(windows.logs[:, heads], tails.logs).sigmoid()[..., None]
+    shares = tail_odds(windows.lse[:, heads], tails.lse).sigmoid()[..., None]
     if linear := [number for number, route in enumerate(routes) if isinstance(route.kind, Linear)]:
         shares = shares.index_fill(1, torch.tensor(linear, device=out.device), 1.0)
     joined = out[:, heads].to(shares.dtype).lerp(tails.out, shares).to(out.dtype)
@@ -142,16 +142,16 @@ def _join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
 
 
 def add_tails(problem: Problem, feature_map: FeatureMap, steps: int) -> Tensor:
-    """`problem` has learned routes alone, and its `out` and `logs` hold what their windows give. It may be
+    """`problem` has learned routes alone, and its `out` and `lse` hold what their windows give. It may be
     written into. Its states lack the keys that leave in the last `steps` tokens."""
     routes, affine = problem.routes, feature_map.affine(problem.routes)
-    assert problem.logs is not None
+    assert problem.lse is not None
     if problem.out.numel() and has_tail_kernel(problem, *affine) and (target := host_target()):
-        native_tails.run(problem, *affine, steps, target)
+        cpu_tails.run(problem, *affine, steps, target)
         return problem.out
     tokens = leaving(routes, problem.k, problem.v, problem.key_mask, steps)
     tails = solve_tails(problem.q, routes, tokens, affine, problem.causal, problem.states)
-    return _join(Solved(problem.out, problem.logs), tails, routes)
+    return _join(Solved(problem.out, problem.lse), tails, routes)
 
 
 def attend_learned(

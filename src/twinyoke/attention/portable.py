@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from twinyoke.kernels.cpu.attention.operands import FLOOR
-from twinyoke.kernels.cpu.vector import LOG2_E
+from twinyoke.kernels.cpu.codegen.vector import LOG2_E
 
 from .heads import Full, Linear, Window, reach
 from .problem import Problem
@@ -27,7 +27,7 @@ CHUNK = 1024
 log = logging.getLogger("twinyoke")
 
 _Result: TypeAlias = tuple[Tensor, Tensor]
-"""The output, and the logs."""
+"""The output, and the lse."""
 
 
 @functools.cache
@@ -55,12 +55,12 @@ def run(problem: Problem) -> None:
             if problem.key_mask is not None:  # Padding may hold anything, NaN included.
                 k, v = (x.masked_fill(~problem.key_mask[:, None, :, None], 0) for x in (k, v))
             if isinstance(kind, Linear):
-                out, logs = _linear(problem, kind, q, k, v, source)
+                out, lse = _linear(problem, kind, q, k, v, source)
             else:
-                out, logs = _softmax(problem, kind, q, k[:, source], v[:, source])
+                out, lse = _softmax(problem, kind, q, k[:, source], v[:, source])
             problem.out[:, heads] = out.to(problem.out.dtype)
-            if problem.logs is not None:
-                problem.logs[:, heads] = logs
+            if problem.lse is not None:
+                problem.lse[:, heads] = lse
 
 
 def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Tensor) -> _Result:
@@ -90,8 +90,8 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
             scores = problem.softcap * (scores / problem.softcap).tanh()
         blind = ~visible.any(2, keepdim=True)
         scores = scores.masked_fill(~(visible | blind)[:, None], -math.inf)
-        logs = scores[..., :0] if problem.logs is None else scores.logsumexp(3, True) * LOG2_E
-        return (scores.softmax(3) @ v).masked_fill(blind[:, None], 0), logs.masked_fill(
+        lse = scores[..., :0] if problem.lse is None else scores.logsumexp(3, True) * LOG2_E
+        return (scores.softmax(3) @ v).masked_fill(blind[:, None], 0), lse.masked_fill(
             blind[:, None], math.inf
         )
 
@@ -112,7 +112,7 @@ def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Ten
 
 
 def _joined(parts: list[_Result]) -> _Result:
-    return torch.cat([out for out, _ in parts], 2), torch.cat([logs for _, logs in parts], 2).squeeze(3)
+    return torch.cat([out for out, _ in parts], 2), torch.cat([lse for _, lse in parts], 2).squeeze(3)
 
 
 def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> Sums:

@@ -34,7 +34,7 @@ class Problem:
     A state is [batch, key/value heads that the kind reads, value dim + 2, features]; its rows are
     described in `kernels.cpu.attention.linear`.
     """
-    logs: Tensor | None = None
+    lse: Tensor | None = None
     """If given, [batch, heads, queries] to fill with log2 of each denominator; +inf if it has no terms."""
 
     @property
@@ -44,7 +44,7 @@ class Problem:
         return [route[:2] for route in self.routes] == [(i, i * kv_heads // heads) for i in range(heads)]
 
 
-def empty_logs(q: Tensor) -> Tensor:
+def empty_lse(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 

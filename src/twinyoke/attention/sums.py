@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from twinyoke.kernels.cpu.attention.operands import FLOOR
-from twinyoke.kernels.cpu.vector import LOG2_E
+from twinyoke.kernels.cpu.codegen.vector import LOG2_E
 
 from .features import directions, feature_count, input_scales
 from .heads import Linear

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from twinyoke.fused import costs, running
 from twinyoke.fused.api import launch_of
 from twinyoke.fused.lowering import layout_of
+from twinyoke.fused.tiling import Tiles
 from twinyoke.planning.cost import Work
-from twinyoke.planning.fusion import Tiles
 from twinyoke.planning.machine import DType
 
 from .timing import Experiment, Rates, median_seconds

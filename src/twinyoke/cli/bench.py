@@ -15,7 +15,7 @@ from .exits import FAULT_FOUND
 from .inputs import AsJson, DeviceName, DTypeName
 
 if TYPE_CHECKING:
-    from twinyoke.checking.races.timing import Result
+    from twinyoke.bench.timing import Result
 
 _LOOK_SECONDS, _BUSY_PERCENT = 0.3, 25
 
@@ -46,8 +46,8 @@ def bench(
     import torch
 
     from twinyoke.attention.dispatch import path_name
-    from twinyoke.checking.bench import run_races
-    from twinyoke.checking.races import setting
+    from twinyoke.bench import setting
+    from twinyoke.bench.running import run_races
     from twinyoke.models.loading import choose_hardware
     from twinyoke.planning.profiles import local_machine
     from twinyoke.planning.threads import blas_threads

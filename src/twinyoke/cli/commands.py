@@ -31,7 +31,7 @@ app.add_typer(ggml.app, name="ggml")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from twinyoke.checking.packages import version_of
+        from twinyoke.doctor.packages import version_of
 
         print(f"twinyoke {version_of('twinyoke', 'twinyoke')}")
         raise typer.Exit

@@ -11,7 +11,7 @@ from .inputs import AsJson
 
 def doctor(as_json: AsJson = False) -> None:
     """Show the CPU, devices, packages and files in use, and the path that each operator will take."""
-    from twinyoke.checking.doctor import examine
+    from twinyoke.doctor.checks import examine
 
     sections = examine()
     broken = [own.name for findings in sections.values() for own in findings if own.status == "broken"]

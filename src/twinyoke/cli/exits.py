@@ -48,7 +48,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _message(error: BaseException, causes: list[BaseException]) -> str | None:
-    from twinyoke.checking.packages import piece_of
+    from twinyoke.doctor.packages import piece_of
 
     missing = (piece_of(own.name) for own in causes if isinstance(own, ModuleNotFoundError))
     piece, torch = next(filter(None, missing), None), sys.modules.get("torch")

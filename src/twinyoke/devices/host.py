@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from twinyoke.kernels.cpu import dense, jit, skinny
+from twinyoke.kernels.cpu.codegen import jit
+from twinyoke.kernels.cpu.linalg import dense, skinny
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.cpu.threads import run_here
 

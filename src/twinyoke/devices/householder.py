@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from twinyoke.kernels.cpu import chase, diamonds, jit
-from twinyoke.kernels.cpu.code import CACHE_LINE, round_up
-from twinyoke.kernels.cpu.panel import ROW_MULTIPLE, Panel
+from twinyoke.kernels.cpu.codegen import jit
+from twinyoke.kernels.cpu.codegen.code import CACHE_LINE, round_up
+from twinyoke.kernels.cpu.linalg import chase, diamonds
+from twinyoke.kernels.cpu.linalg.panel import ROW_MULTIPLE, Panel
 from twinyoke.kernels.cpu.target import Target, host_target
 from twinyoke.kernels.cpu.threads import run_here
 

@@ -52,7 +52,7 @@ def fuse(function: Any = None, *, strict: bool = False) -> Any:
     """Run a torch function's matrix products and the vector work around them as one kernel.
 
     What cannot be fused runs in torch with a `FusionWarning` that names the op, or raises `FusionError` if
-    `strict`. The result's `explain(*args)` says how a call would run. docs/fused.md lists the ops.
+    `strict`. The result's `explain(*args)` says how a call would run. docs/operators/fused.md lists the ops.
     """
     if function is None:
         return functools.partial(fuse, strict=strict)

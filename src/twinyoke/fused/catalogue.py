@@ -9,15 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from twinyoke.planning.cost import Work, check_lowest
-from twinyoke.planning.fusion import (
-    Comparison,
-    Fusable,
-    best_tiles,
-    compare,
-    kernel_seconds,
-    separate_schedule,
-    tracing_seconds,
-)
 from twinyoke.planning.machine import DType, Machine, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, load_machine
 from twinyoke.planning.report import check_count
@@ -26,6 +17,15 @@ from . import costs
 from .api import launch_of
 from .lowering import layout_of
 from .nodes import NAMES
+from .tiling import (
+    Comparison,
+    Fusable,
+    best_tiles,
+    compare,
+    kernel_seconds,
+    separate_schedule,
+    tracing_seconds,
+)
 
 _DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16", "float64")
 MAX_SIZE = 1 << 24

@@ -9,11 +9,11 @@ import torch
 
 from twinyoke.kernels.operator import PRODUCTS, TENSORS, Layout, Operator, Sweep
 from twinyoke.planning.cost import CannotRun, Work, price
-from twinyoke.planning.fusion import Fusable, Stage, Tiles, best_tiles
 from twinyoke.planning.machine import DType, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .nodes import NAMES, Node
+from .tiling import Fusable, Stage, Tiles, best_tiles
 
 _OPERATIONS = {"cast": 0, "div": 4, "sqrt": 4, "attend": 18} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 20

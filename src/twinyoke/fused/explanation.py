@@ -9,12 +9,12 @@ from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 from twinyoke.kernels.operator import ELEMENTWISE, REDUCTIONS, Operator, Sweep
 from twinyoke.planning.cost import CannotRun
-from twinyoke.planning.fusion import Tiles, bytes_saved, fused_seconds, separate_schedule
 from twinyoke.planning.machine import Processor
 from twinyoke.planning.profiles import local_machine
 
 from . import costs
 from .lowering import Launch, layout_of
+from .tiling import Tiles, bytes_saved, fused_seconds, separate_schedule
 
 
 @dataclass(frozen=True)

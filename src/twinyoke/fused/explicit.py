@@ -12,7 +12,6 @@ from torch import Tensor
 
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.planning.cost import Work
-from twinyoke.planning.fusion import QUEUE_DEPTH, queue_shape, queued_program
 from twinyoke.planning.graph import Region
 from twinyoke.planning.profiles import local_machine
 from twinyoke.planning.program import Step
@@ -24,6 +23,7 @@ from . import costs, running
 from .lowering import lower
 from .nodes import NAMES, cast, leaf, product
 from .queue import Queue, QueueError
+from .tiling import QUEUE_DEPTH, queue_shape, queued_program
 
 MAX_TILES = 1 << 18
 

@@ -98,9 +98,9 @@ def _layout(
             merged.append((size, along))
     if not merged or any(merged[-1][1][i] for i in weights):
         merged.append((1, [0] * len(steps)))
-    *batch, (rows, row_steps) = merged
+    *batch, (rows, row_strides) = merged
     final = [
-        (*(along[i] for _, along in batch), own[-2] if i in weights else row_steps[i], own[-1])
+        (*(along[i] for _, along in batch), own[-2] if i in weights else row_strides[i], own[-1])
         for i, own in enumerate(steps)
     ]
     return Layout(tuple(size for size, _ in batch), rows, widths, tuple(final))

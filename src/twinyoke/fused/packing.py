@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twinyoke.kernels.cpu import checksum, jit, threads
+from twinyoke.kernels.cpu import checksum, threads
+from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.target import Target
 
 _MOST_SPREAD = 4

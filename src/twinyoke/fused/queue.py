@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from twinyoke.planning.fusion import QUEUE_DEPTH
 from twinyoke.planning.report import check_count
+
+from .tiling import QUEUE_DEPTH
 
 if TYPE_CHECKING:
     from .explicit import Tile

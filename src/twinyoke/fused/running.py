@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinyoke.kernels.cpu import jit, threads
+from twinyoke.kernels.cpu import threads
+from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.fused.buffers import table_of
 from twinyoke.kernels.cpu.fused.kernel import Fused
-from twinyoke.kernels.cpu.memory import prefer_huge_pages
+from twinyoke.kernels.cpu.huge_pages import prefer_huge_pages
 from twinyoke.kernels.cpu.target import Target, host_target
 from twinyoke.kernels.gpu import target as gpu
 from twinyoke.kernels.operator import Layout, Operator
-from twinyoke.planning.fusion import Tiles
 
 from . import costs, packing
 from .gradients import with_gradients
 from .lowering import Launch, layout_of, lower
 from .nodes import leaf
+from .tiling import Tiles
 
 
 def why_no_kernels(device: torch.device) -> str | None:

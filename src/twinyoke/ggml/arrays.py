@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from twinyoke.devices.graph.device import Tensor, Window
-
 from .bindings import Ggml
+from .devices.device import Tensor, Window
 
 Array: TypeAlias = npt.NDArray[Any]
 

@@ -12,10 +12,9 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint8
 from ctypes import c_void_p as pointer
 from typing import Any
 
-from twinyoke.devices.graph.host import REPACKED
-
 from . import structs
 from .callbacks import address_of, guarded, hold_signals
+from .devices.host import REPACKED
 from .memory import BUFFER_TYPE, Memory
 from .nodes import VIEWS, nodes_of, read_tensor
 from .runners import Runner

@@ -10,10 +10,10 @@ from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t
 from ctypes import c_void_p as pointer
 from typing import Any
 
-from twinyoke.devices.graph.host import REPACKED
 from twinyoke.kernels.cpu.threads import Team, team_of
 
 from . import structs
+from .devices.host import REPACKED
 
 PACKAGE_VERSION, COMMIT = "0.3.38", "f5e6915"
 """The llama-cpp-python that is pinned, and the llama.cpp inside it."""

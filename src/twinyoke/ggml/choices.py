@@ -10,10 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinyoke.devices.graph.device import Device
-from twinyoke.devices.graph.host import Host
-
 from .bindings import Ggml
+from .devices.device import Device
+from .devices.host import Host
 from .nodes import VIEWS, op_names
 
 
@@ -28,10 +27,10 @@ def open_device(ggml: Ggml, device: Device | str) -> Device:
     if name == "host" and variant in ("", "always"):
         return Host(ggml.team(), always=bool(variant))
     if name == "tile":
-        from twinyoke.devices.graph.tile import Tile
+        from .devices.tile import Tile
 
         return Tile(variant or "bfloat16")
-    from twinyoke.devices.graph.on_torch import OnTorch
+    from .devices.on_torch import OnTorch
 
     try:
         return OnTorch(device.strip().lower())

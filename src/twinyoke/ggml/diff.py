@@ -16,10 +16,9 @@ from typing import cast
 
 import numpy as np
 
-from twinyoke.devices.graph.host import Host
-
 from .arrays import Array
 from .choices import Selection
+from .devices.host import Host
 from .model import BATCH, Model
 from .report import observe
 from .runners import Runner

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from twinyoke.devices.graph.device import Device, Op, Tensor, Window
-
 from . import arrays
 from .arrays import Array
 from .bindings import Ggml
+from .devices.device import Device, Op, Tensor, Window
 
 
 @dataclass

@@ -4,9 +4,8 @@ import ctypes
 import struct
 from typing import NamedTuple
 
-from twinyoke.devices.graph.device import Op, Tensor
-
 from .bindings import Ggml
+from .devices.device import Op, Tensor
 from .structs import ggml_backend_buffer, ggml_tensor
 
 VIEWS = frozenset({"NONE", "RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"})

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import Self
 
-from twinyoke.devices.graph.device import Device
-
 from .backend import Backend
 from .bindings import in_process
 from .choices import open_device, select
+from .devices.device import Device
 from .runners import Runner, runner_for
 
 

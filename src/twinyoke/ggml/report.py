@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from twinyoke.devices.graph.device import Op
-from twinyoke.planning.offload import Read, Step, op_seconds, pass_seconds
 from twinyoke.planning.profiles import host_of, local_machine
 
+from .calibration import operations_of, tokens_of
+from .devices.device import Op
 from .model import BATCH, Model
 from .nodes import VIEWS, read_op
-from .race import operations_of, tokens_of
+from .offload import Read, Step, op_seconds, pass_seconds
 from .runners import HostRunner, Runner
 
 

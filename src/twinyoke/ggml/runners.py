@@ -6,16 +6,15 @@ import os
 from abc import ABC, abstractmethod
 from typing import Any
 
-from twinyoke.devices.graph.device import Device, Op, Tensor
-from twinyoke.devices.graph.host import Host
-from twinyoke.planning.offload import pays
-
 from . import arrays
 from .bindings import Ggml
+from .calibration import Race, tokens_of
 from .choices import Selection
+from .devices.device import Device, Op, Tensor
+from .devices.host import Host
 from .memory import Memory
 from .nodes import MOVES, fingerprint, name_of, op_names, read_op, read_tensor
-from .race import Race, tokens_of
+from .offload import pays
 from .structs import FOR_COMPUTE, IS_OUTPUT, ggml_backend_buffer, ggml_tensor
 from .workbench import run_on_cpu
 

@@ -12,13 +12,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from twinyoke.devices.graph.device import Device, Op, Tensor
-from twinyoke.devices.graph.host import REPACKED, Host
-
 from . import arrays
 from .arrays import Array
 from .bindings import Ggml
 from .choices import Selection
+from .devices.device import Device, Op, Tensor
+from .devices.host import REPACKED, Host
 from .memory import Memory
 from .nodes import read_op
 from .runners import DeviceRunner, HostRunner

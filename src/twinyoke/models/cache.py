@@ -9,8 +9,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, Dynam
 
 from twinyoke.attention.growth import Growth
 from twinyoke.attention.heads import Route
+from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
-from twinyoke.attention.memory import Memory
 
 
 class PlannedLayer(CacheLayerMixin):
@@ -22,15 +22,15 @@ class PlannedLayer(CacheLayerMixin):
 
     def __init__(self, routes: tuple[Route, ...], growth: Growth | None, checks_mask: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.memory = Memory(routes, growth)
+        self.kv_cache = KVCache(routes, growth)
         self.is_initialized = True
-        self.is_croppable = self.memory.can_forget
+        self.is_croppable = self.kv_cache.can_forget
         self.claimed = False
         self._checks_mask = checks_mask
         self._mask: Tensor | None = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """`Memory` sizes itself from the first tokens."""
+        """`KVCache` sizes itself from the first tokens."""
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -48,14 +48,14 @@ class PlannedLayer(CacheLayerMixin):
         scale: float, softcap: float | None, feature_map: FeatureMap | None,
     ) -> Tensor:  # fmt: skip
         """`mask` covers the past and the new tokens."""
-        past = self.memory.tokens
+        past = self.kv_cache.tokens
         if self._checks_mask and mask is not None and past:
             known = torch.ones_like(mask[:, :past])
             if self._mask is not None and len(self._mask) == len(mask):
                 known[:, : self._mask.shape[1]] = self._mask
             if not torch.equal(known, mask[:, :past]):
                 raise ValueError("the attention mask of tokens that are already in the cache must not change")
-        out = self.memory.attend(
+        out = self.kv_cache.attend(
             q, k, v, None if mask is None else mask[:, past:], scale, softcap, feature_map
         )
         if self._checks_mask and mask is not None:
@@ -63,23 +63,23 @@ class PlannedLayer(CacheLayerMixin):
         return out
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.memory.tokens + query_length, 0
+        return self.kv_cache.tokens + query_length, 0
 
     def get_seq_length(self) -> int:
-        return self.memory.tokens
+        return self.kv_cache.tokens
 
     def get_max_length(self) -> int:
         return -1
 
     def reset(self) -> None:
-        self.memory, self._mask = Memory(self.memory.routes, self.memory.growth), None
+        self.kv_cache, self._mask = KVCache(self.kv_cache.routes, self.kv_cache.growth), None
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers: a negative number is how many to remove, a positive one how many to keep."""
         count = int(tokens_to_remove)
-        self.memory.forget(max(0, self.memory.tokens - count) if count > 0 else -count)
+        self.kv_cache.forget(max(0, self.kv_cache.tokens - count) if count > 0 else -count)
         if self._mask is not None:
-            self._mask = self._mask[:, : self.memory.tokens]
+            self._mask = self._mask[:, : self.kv_cache.tokens]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -91,7 +91,7 @@ class PlannedLayer(CacheLayerMixin):
         self._rearrange(lambda x: x.repeat_interleave(repeats, 0))
 
     def _rearrange(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.memory.rearrange_batch(change)
+        self.kv_cache.rearrange_batch(change)
         self._mask = None if self._mask is None else change(self._mask)
 
 
@@ -103,7 +103,10 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Gro
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
     layer = cache.layers[index]
-    if not isinstance(layer, PlannedLayer) or (layer.memory.routes, layer.memory.growth) != (routes, growth):
+    if not isinstance(layer, PlannedLayer) or (layer.kv_cache.routes, layer.kv_cache.growth) != (
+        routes,
+        growth,
+    ):
         if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
             kind = "an offloaded cache" if cache.offloading else type(cache).__name__
             raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")
@@ -119,5 +122,5 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Gro
 def cache_bytes(cache: Cache) -> int:
     """The bytes that a cache holds, spare room included."""
     layers: list[Any] = list(cache.layers)
-    tensors = [x.memory.tensors() if isinstance(x, PlannedLayer) else [x.keys, x.values] for x in layers]
+    tensors = [x.kv_cache.tensors() if isinstance(x, PlannedLayer) else [x.keys, x.values] for x in layers]
     return sum(tensor.nbytes for of_layer in tensors for tensor in of_layer if tensor is not None)

@@ -1,4 +1,4 @@
-"""A machine as data. docs/machines.md describes each field."""
+"""A machine as data. docs/planning/machines.md describes each field."""
 
 from typing import Annotated, Literal, Self, TypeAlias, get_args
 

@@ -50,9 +50,9 @@ class Halo:
         return *result, *(x for x in halo if x is not None)
 
     def backward(self, q: Tensor, own: Block, g: Tensor, *kept: Tensor) -> Gradients:
-        out, logs, halo_k, halo_v, *mask = kept
+        out, lse, halo_k, halo_v, *mask = kept
         keys = self._with_halo(own, Block(halo_k, halo_v, mask[0] if mask else None))
-        dq, dk, dv = self.heads.backward(self._padded(q, own), keys, Result(out, logs), self._padded(g, own))
+        dq, dk, dv = self.heads.backward(self._padded(q, own), keys, Result(out, lse), self._padded(g, own))
 
         sizes = self._borrowed(own)
         sizes[self.ranks.own] = q.shape[2]

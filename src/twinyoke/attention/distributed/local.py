@@ -1,7 +1,7 @@
 """Some heads' attention to one block of keys, on one rank.
 
 A block's output is normalised by itself, and comes with the log2 of its denominators, by which blocks are
-merged. Given the merged output and logs, a backward kernel yields the block's terms of the whole gradient.
+merged. Given the merged output and lse, a backward kernel yields the block's terms of the whole gradient.
 """
 
 import math
@@ -19,7 +19,7 @@ from .. import portable
 from ..dispatch import why_no_kernels
 from ..encoding import encode, problem_of
 from ..heads import Head, Route, routes_of
-from ..problem import Problem, empty_logs
+from ..problem import Problem, empty_lse
 from ..sums import Sums
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -45,18 +45,18 @@ class Block(NamedTuple):
 
 class Result(NamedTuple):
     out: Tensor
-    logs: Tensor
+    lse: Tensor
     """As in `Problem`."""
 
     def sums(self) -> Sums:
-        blind = self.logs.isposinf()[..., None]
-        sums = F.pad(self.out.to(self.logs.dtype), (0, 1), value=1.0).masked_fill_(blind, 0)
-        return Sums(sums, self.logs[..., None].masked_fill(blind, FLOOR))
+        blind = self.lse.isposinf()[..., None]
+        sums = F.pad(self.out.to(self.lse.dtype), (0, 1), value=1.0).masked_fill_(blind, 0)
+        return Sums(sums, self.lse[..., None].masked_fill(blind, FLOOR))
 
     @staticmethod
     def of(sums: Sums, dtype: torch.dtype) -> "Result":
-        out, logs = sums.normalised()
-        return Result(out.to(dtype), logs.squeeze(3).contiguous())
+        out, lse = sums.normalised()
+        return Result(out.to(dtype), lse.squeeze(3).contiguous())
 
 
 def precise(x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def at_sums(sums: Sums, whole: Result, g: Tensor) -> Tensor:
     """The gradient at sums that are among the terms of `whole`, from `g` at its output."""
     g = precise(g)
     dots = (g * whole.out).sum(3, keepdim=True)
-    return torch.cat([g, -dots], 3) * (sums.exponent.detach() - whole.logs[..., None]).exp2()
+    return torch.cat([g, -dots], 3) * (sums.exponent.detach() - whole.lse[..., None]).exp2()
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Heads:
 
     def forward(self, q: Tensor, block: Block) -> Result:
         if not (q.shape[2] and block.k.shape[2]):
-            return Result(q.new_zeros(*q.shape[:3], block.v.shape[3]), empty_logs(q).fill_(math.inf))
+            return Result(q.new_zeros(*q.shape[:3], block.v.shape[3]), empty_lse(q).fill_(math.inf))
         arguments = self._arguments(q, block)
         if _has_kernels(problem := problem_of(*arguments)):
             return Result(*torch.ops.twinyoke.attend_for_backward(*arguments))
@@ -141,9 +141,9 @@ def _has_kernels(problem: Problem) -> bool:
 
 
 def _solve_portably(problem: Problem) -> Result:
-    problem.logs = empty_logs(problem.q)
+    problem.lse = empty_lse(problem.q)
     portable.run(problem)
-    return Result(problem.out, problem.logs)
+    return Result(problem.out, problem.lse)
 
 
 def _differentiate_portably(problem: Problem, whole: Result, g: Tensor) -> tuple[Tensor, ...]:
@@ -151,6 +151,6 @@ def _differentiate_portably(problem: Problem, whole: Result, g: Tensor) -> tuple
     problem.out = problem.q.new_empty(problem.out.shape)
     with torch.enable_grad():
         own = _solve_portably(problem).sums()
-        # The logs have a gradient too. A factor whose value is 1 folds it into that of the sums.
+        # The lse have a gradient too. A factor whose value is 1 folds it into that of the sums.
         sums = own.sums * (own.exponent - own.exponent.detach()).exp2()
     return torch.autograd.grad(sums, leaves, at_sums(own, whole, g))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinyoke.kernels.gpu.attention import linear
 from twinyoke.kernels.gpu.attention.linear import Results
-from twinyoke.kernels.gpu.attention.softmax_backward import Upstream
+from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput
 from twinyoke.kernels.gpu.attention.tiles import DECODE_QUERIES, LinearKernel, linear_tile
 from twinyoke.kernels.gpu.language import ceil_div, launch, strided
 from twinyoke.kernels.gpu.streams import Job
@@ -48,19 +48,19 @@ class LinearLaunches:
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(q.device)
         self.most_segments = max(1, min(wanted // (len(heads.sharing) * self.batches), _MAX_SEGMENTS))
 
-    def forward(self, logs: Tensor) -> Job:
+    def forward(self, lse: Tensor) -> Job:
         """Also replaces this kind's entry in the problem's states, if it has any."""
         stored, kind = self.problem.states, self.heads.kind
         start = final = None
         if stored is not None:
             start = stored.get(kind)
             final = stored[kind] = self._new_states(1, len(self.heads.keepers))[0]
-        return self._sweeps(Results(strided(self.problem.out), None, logs), Upstream(), False, start, final)
+        return self._sweeps(Results(strided(self.problem.out), None, lse), GradOutput(), False, start, final)
 
-    def backward(self, upstream: Upstream, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
+    def backward(self, grad_output: GradOutput, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
         return [
-            self._sweeps(Results(strided(dv), strided(dk), None), upstream, True),
-            self._sweeps(Results(None, strided(dq), None), upstream, False),
+            self._sweeps(Results(strided(dv), strided(dk), None), grad_output, True),
+            self._sweeps(Results(None, strided(dq), None), grad_output, False),
         ]
 
     def _new_states(self, slots: int, states: int) -> Tensor:
@@ -73,7 +73,7 @@ class LinearLaunches:
         return span, ceil_div(length, span)
 
     def _sweeps(
-        self, results: Results, upstream: Upstream, reverse: bool,
+        self, results: Results, grad_output: GradOutput, reverse: bool,
         start: Tensor | None = None, final: Tensor | None = None,
     ) -> Job:  # fmt: skip
         """In the sweep's order there come sources alone, then both together, then readers alone."""
@@ -102,12 +102,12 @@ class LinearLaunches:
             reads = first_reader is not None
             members = readers if reads else sources
             name: LinearKernel = (
-                "backward" if upstream.g else "decode" if length <= DECODE_QUERIES else "forward"
+                "backward" if grad_output.g else "decode" if length <= DECODE_QUERIES else "forward"
             )
             tile = linear_tile(name, self.problem.q.dtype, self.dim, self.value_dim, self.features)
             arguments = (
-                self.given, upstream if reads or reverse else Upstream(), results if reads else Results(),
-                members,
+                self.given, grad_output if reads or reverse else GradOutput(),
+                results if reads else Results(), members,
                 slots, *merged, *kept, len(sources), first_source or 0, first_reader or 0, length, span,
                 self.batches, self.head_count, self.queries, self.keys, self.features,
                 first_source is not None, reverse,

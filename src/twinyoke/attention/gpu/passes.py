@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from twinyoke.kernels.gpu.attention.softmax_backward import Upstream, row_dots
+from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput, row_dots
 from twinyoke.kernels.gpu.attention.tiles import softmax_tile
 from twinyoke.kernels.gpu.language import ceil_div, launch, strided
 from twinyoke.kernels.gpu.streams import on_device, side_by_side
@@ -27,32 +27,32 @@ def _launches(problem: Problem) -> tuple[list[LinearLaunches], list[SoftmaxLaunc
 
 
 def forward(problem: Problem, for_backward: bool = False) -> Tensor:
-    """Fill the output. If `for_backward`, the result is what `backward` needs as `logs`."""
+    """Fill the output. If `for_backward`, the result is what `backward` needs as `lse`."""
     q = problem.q
-    logs = q.new_empty(q.shape[:3], dtype=torch.float32)
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     with on_device(q.device):
         linear, softmax = _launches(problem)
         # Linear heads have few and long programs, so they start first and the others fill in around them.
-        jobs = [own.forward(logs) for own in linear]
-        jobs += [job for own in softmax for job in own.forward(logs, for_backward)]
+        jobs = [own.forward(lse) for own in linear]
+        jobs += [job for own in softmax for job in own.forward(lse, for_backward)]
         side_by_side(q.device, jobs)
-    return logs
+    return lse
 
 
-def backward(problem: Problem, logs: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward(problem: Problem, lse: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients at q, k and v of a whole problem, from `g` at its output."""
     q, k, v = problem.q, problem.k, problem.v
     (batches, heads, queries, dim), kv_heads = q.shape, k.shape[1]
     dq, dk, dv = (empty_output(x, x) for x in (q, k, v))
     by_head = [x if heads == kv_heads else x.new_empty(batches, heads, *x.shape[2:]) for x in (dk, dv)]
-    upstream = Upstream(strided(g if g.stride(3) == 1 else g.contiguous()), logs, torch.empty_like(logs))
+    grad_output = GradOutput(strided(g if g.stride(3) == 1 else g.contiguous()), lse, torch.empty_like(lse))
     with on_device(q.device):
         tile = softmax_tile("queries", q.dtype, dim, v.shape[3])
         programs = heads * batches * ceil_div(queries, tile.queries)
-        launch(row_dots, programs, tile, upstream, strided(problem.out), batches, heads, queries)
+        launch(row_dots, programs, tile, grad_output, strided(problem.out), batches, heads, queries)
         linear, softmax = _launches(problem)
         groups: list[LinearLaunches | SoftmaxLaunches] = [*linear, *softmax]
-        side_by_side(q.device, [job for own in groups for job in own.backward(upstream, dq, *by_head)])
+        side_by_side(q.device, [job for own in groups for job in own.backward(grad_output, dq, *by_head)])
     if heads != kv_heads:
         for parts, total in zip(by_head, (dk, dv), strict=True):
             torch.sum(parts.unflatten(1, (kv_heads, -1)), 2, out=total)

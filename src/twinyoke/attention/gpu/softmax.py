@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from twinyoke.kernels.gpu.attention import bands, decode, softmax, softmax_backward
-from twinyoke.kernels.gpu.attention.softmax_backward import Upstream
+from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput
 from twinyoke.kernels.gpu.attention.tiles import DECODE_QUERIES, SoftmaxKernel, SoftmaxTile, softmax_tile
 from twinyoke.kernels.gpu.language import ceil_div, launch, strided
 from twinyoke.kernels.gpu.streams import Job
@@ -49,17 +49,17 @@ class SoftmaxLaunches:
         programs = len(table) * self.batches * blocks
         return [partial(launch, kernel, programs, tile, self.given, table, *arguments, *self.lengths)]
 
-    def forward(self, logs: Tensor, for_backward: bool) -> list[Job]:
+    def forward(self, lse: Tensor, for_backward: bool) -> list[Job]:
         if self.queries <= DECODE_QUERIES and not for_backward:
-            return [self._decode(logs)]
+            return [self._decode(lse)]
         tables: dict[SoftmaxKernel, Tensor | None] = {"wide": self.heads.wide, "narrow": self.heads.narrow}
         return [
-            self._job(softmax.forward, name, table, strided(self.problem.out), logs)
+            self._job(softmax.forward, name, table, strided(self.problem.out), lse)
             for name, table in tables.items()
             if table is not None
         ]
 
-    def _decode(self, logs: Tensor) -> Job:
+    def _decode(self, lse: Tensor) -> Job:
         heads, tile, out = self.heads, self._tile("decode"), self.problem.out
         tiles = ceil_div(heads.largest_group * self.queries, tile.queries)
         units = (len(heads.bounds) - 1) * tiles * self.batches
@@ -68,14 +68,14 @@ class SoftmaxLaunches:
         shares = max(1, min(wanted, worthwhile, decode.MAX_SHARES.value))
         parts = out
         if shares > 1:
-            parts = logs.new_empty(shares * self.batches, *out.shape[1:])
-            logs = logs.new_empty(parts.shape[:3])
+            parts = lse.new_empty(shares * self.batches, *out.shape[1:])
+            lse = lse.new_empty(parts.shape[:3])
         arguments = (
             self.given,
             heads.bands,
             heads.bounds,
             strided(parts),
-            logs,
+            lse,
             *self.lengths,
             tiles,
             shares,
@@ -83,13 +83,13 @@ class SoftmaxLaunches:
         job: Job = [partial(launch, decode.decode, units * shares, tile, *arguments)]
         if shares > 1:
             programs = len(heads.bands) * self.batches * self.queries
-            merging = (heads.bands, strided(parts), logs, strided(out), *self.lengths[:3], shares)
+            merging = (heads.bands, strided(parts), lse, strided(out), *self.lengths[:3], shares)
             job.append(partial(launch, decode.merge, programs, tile, *merging))
         return job
 
-    def backward(self, upstream: Upstream, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
+    def backward(self, grad_output: GradOutput, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
         table = self.heads.bands
         return [
-            self._job(softmax_backward.key_gradients, "keys", table, upstream, strided(dk), strided(dv)),
-            self._job(softmax_backward.query_gradients, "queries", table, upstream, strided(dq)),
+            self._job(softmax_backward.key_gradients, "keys", table, grad_output, strided(dk), strided(dv)),
+            self._job(softmax_backward.query_gradients, "queries", table, grad_output, strided(dq)),
         ]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .code import Code, Word
-from .values import I8, I32, Value, Variable
+from .codegen.code import Code, Word
+from .codegen.values import I8, I32, Value, Variable
 
 PIECE_BYTES = 1 << 18
 SUM_WORDS = 128

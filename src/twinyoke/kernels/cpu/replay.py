@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .code import CACHE_LINE, Header, round_up
+from .codegen.code import CACHE_LINE, Header, round_up
 from .threads import Job, Team, launch, packed
 
 _ARGUMENT_BYTES = 1024

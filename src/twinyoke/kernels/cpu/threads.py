@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .code import CACHE_LINE, Header, round_up
-from .jit import Kernel
+from .codegen.code import CACHE_LINE, Header, round_up
+from .codegen.jit import Kernel
 
 log = logging.getLogger("twinyoke")
 

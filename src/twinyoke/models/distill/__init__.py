@@ -1,1 +1,1 @@
-"""Train tails, linear heads and adapters toward the original. docs/distilling.md describes the method."""
+"""Train tails, linear heads and adapters toward the original. docs/models/distilling.md has the method."""

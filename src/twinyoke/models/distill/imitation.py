@@ -124,8 +124,8 @@ def match_heads(
 
 def _shares(original: Solved, window: Solved, tail: Solved) -> tuple[Tensor, Tensor, Tensor]:
     """The tail's log-odds, the share of the weight that it should have, and the queries that have a tail."""
-    wanted = (1 - (window.logs - original.logs).exp2()).clamp(1e-4, 1 - 1e-4)
-    return learned.tail_odds(window.logs, tail.logs), wanted, ~tail.logs[0, 0].isposinf()
+    wanted = (1 - (window.lse - original.lse).exp2()).clamp(1e-4, 1 - 1e-4)
+    return learned.tail_odds(window.lse, tail.lse), wanted, ~tail.lse[0, 0].isposinf()
 
 
 @torch.no_grad()

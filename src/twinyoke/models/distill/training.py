@@ -1,4 +1,4 @@
-"""Train learned features, and adapters if asked, for a set time. docs/distilling.md describes the method."""
+"""Train learned features, and adapters if asked, for a set time. See docs/models/distilling.md."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""What `convert` and `evaluate` report, in the form of their JSON. docs/convert.md lists the keys."""
+"""What `convert` and `evaluate` report, in the form of their JSON. docs/models/convert.md lists the keys."""
 
 import dataclasses
 import logging

@@ -1,1 +1,1 @@
-"""Find the cheapest plan within a budget. docs/convert.md describes the method."""
+"""Find the cheapest plan within a budget. docs/models/convert.md describes the method."""

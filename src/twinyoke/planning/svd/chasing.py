@@ -1,4 +1,4 @@
-"""Stage 2: from the band to a bidiagonal. `kernels/cpu/chase.py` has the method and the pipeline."""
+"""Stage 2: from the band to a bidiagonal. `kernels/cpu/linalg/chase.py` has the method."""
 
 from dataclasses import dataclass
 

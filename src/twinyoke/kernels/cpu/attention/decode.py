@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word
-from ..rows import Lookahead
-from ..values import F32, I32, I64, Value, Variable
-from ..vector import exp2, fill, reciprocal_or_zero, reduce, row_dots
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import Lookahead
+from ..codegen.values import F32, I32, I64, Value, Variable
+from ..codegen.vector import exp2, fill, reciprocal_or_zero, reduce, row_dots
 from .operands import FLOOR, Operands, Sequence, Sizes
 from .softmax import Band, Scoring
 

@@ -17,11 +17,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..code import Code, Matrix, Word
-from ..matmul import multiply
-from ..rows import Lookahead, Rows, Strided
-from ..values import F32, I32, I64, Index, Value, Variable
-from ..vector import LOG2_E, exp2, fill, lane_sums, reciprocal_or_zero, reduce, row_dots, store_rows
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import Lookahead, Rows, Strided
+from ..codegen.values import F32, I32, I64, Index, Value, Variable
+from ..codegen.vector import LOG2_E, exp2, fill, lane_sums, reciprocal_or_zero, reduce, row_dots, store_rows
+from ..matmul.microkernel import multiply
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 HEADROOM = 30.0
@@ -233,7 +233,7 @@ class _Chunked(_Emitter):
                 self.read_state()
                 with code.when(work.use_keys > 0):
                     self.attend_within(count.get())
-                sequence.write_logs(self.head(pair), token, count.get(), self.maxima, self.totals)
+                sequence.write_lse(self.head(pair), token, count.get(), self.maxima, self.totals)
                 self.mover.write(out, token, count.get(), self.sums, self.totals)
         with code.when(work.use_keys > 0):
             self.absorb(count.get())

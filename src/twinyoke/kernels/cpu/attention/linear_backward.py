@@ -1,6 +1,6 @@
 """The gradients of linear attention, as two scans of one form.
 
-With the forward's logs taken off the queries' exponents, w[i, j] = a[i] . b[j] is a normalised weight. Its
+With the forward's lse taken off the queries' exponents, w[i, j] = a[i] . b[j] is a normalised weight. Its
 gradient is g'[i] . v'[j], where g' = (g, -dots) and v' = (v, 1). The gradients are then
 
     at query i's log features:  a[i] * sum over j <= i of b[j] (g'[i] . v'[j])
@@ -16,19 +16,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word
-from ..matmul import multiply
-from ..rows import Lookahead, Rows
-from ..values import F32, I32, I64, Index, Value, Variable
-from ..vector import exp2, fill, reduce, store_rows, transpose
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import Lookahead, Rows
+from ..codegen.values import F32, I32, I64, Index, Value, Variable
+from ..codegen.vector import exp2, fill, reduce, store_rows, transpose
+from ..matmul.microkernel import multiply
+from .grad_output import Gradients, GradOutput, Queries, gradient_rows
 from .linear import HEADROOM, Features, plain_exponent
 from .operands import FLOOR, Operands, Sequence, Sizes
-from .upstream import Gradients, Queries, Upstream, gradient_rows
 
 
 class Arguments(NamedTuple):
     operands: Operands
-    upstream: Upstream
+    grad_output: GradOutput
     gradients: Gradients
     heads: Word
     """The address of int64 (query head, key/value head) pairs."""
@@ -107,7 +107,7 @@ class _Emitter:
         code, arguments, operands = self.code, self.arguments, self.arguments.operands
         pair, batch = code.pointer(arguments.heads, I64) + task // arguments.batch * 2, task % arguments.batch
         self.sequence = Sequence(code, operands, self.sizes, batch, pair[1])
-        self.queries = Queries(code, operands, arguments.upstream, self.sizes, batch, pair[0])
+        self.queries = Queries(code, operands, arguments.grad_output, self.sizes, batch, pair[0])
         self.dq, self.dk, self.dv = gradient_rows(code, arguments.gradients, self.sizes, batch, pair[0])
         fill(code, self.state, self.depth, self.features, 0.0)
         fill(code, self.offsets, 1, self.features, FLOOR)
@@ -167,7 +167,7 @@ class _Emitter:
                             code.real(1.0),
                         )
                     else:
-                        bias, last = -self.queries.logs[token], -self.queries.dots[token]
+                        bias, last = -self.queries.lse[token], -self.queries.dots[token]
                     side.biases[row] = bias
                     side.payloads[row, value_dim] = is_first.select(last, 0.0)
                 with otherwise:

@@ -8,12 +8,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..code import Code, Word
-from ..matmul import multiply
-from ..rows import DType, Lookahead, Rows, Strided
+from ..codegen.code import Code, Word
+from ..codegen.rows import DType, Lookahead, Rows, Strided
+from ..codegen.values import F16, F32, I16, I64, Index, Pointer, Value, Variable
+from ..codegen.vector import LOG2_E, exp2, fill, reduce, store_rows, transposed
+from ..matmul.microkernel import multiply
 from ..target import Target
-from ..values import F16, F32, I16, I64, Index, Pointer, Value, Variable
-from ..vector import LOG2_E, exp2, fill, reduce, store_rows, transposed
 from .operands import FLOOR, Sizes, TileMover
 from .softmax import KEY_BLOCK, Scoring
 
@@ -40,9 +40,11 @@ class Mask(NamedTuple):
     def rows(self, code: Code, matrix: Value, tile: Value) -> list[Pointer]:
         """Of a tile's queries. Those past the end repeat the last."""
         values, width = self.values, code.target.tile_columns
-        start = code.pointer(values.address, I16) + matrix // self.heads * values.batch_step
-        start += matrix % self.heads * values.head_step
-        return [start + (tile * width + row).min(self.queries - 1) * values.row_step for row in range(width)]
+        start = code.pointer(values.address, I16) + matrix // self.heads * values.batch_stride
+        start += matrix % self.heads * values.head_stride
+        return [
+            start + (tile * width + row).min(self.queries - 1) * values.row_stride for row in range(width)
+        ]
 
     def note(self, code: Code, matrix: Value, tile: Value, block: Value) -> Pointer:
         width, size = code.target.tile_columns, key_block(code.target)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word, round_up
-from ..elementary import log
-from ..rows import DType, Rows, Strided
-from ..values import I8, Index, Pointer, Value, Variable
-from ..vector import LOG2_E, reciprocal_or_zero, store_rows, transpose
+from ..codegen.code import Code, Matrix, Word, round_up
+from ..codegen.elementary import log
+from ..codegen.rows import DType, Rows, Strided
+from ..codegen.values import I8, Index, Pointer, Value, Variable
+from ..codegen.vector import LOG2_E, reciprocal_or_zero, store_rows, transpose
 
 FLOOR = -3e38
 """The maximum of no scores. It is finite, so that a masked score minus it is -inf and not NaN."""
@@ -22,11 +22,11 @@ class Operands(NamedTuple):
     out: Strided
     mask: Word
     """The address of [batch, keys] bytes that are 1 for real tokens, or 0 if all are real."""
-    mask_batch_step: Word
-    mask_key_step: Word
+    mask_batch_stride: Word
+    mask_key_stride: Word
     queries: Word
     keys: Word
-    logs: Strided
+    lse: Strided
     """float32 [batch, head, query], unless its address is 0: log2 of the sum of each query's weights."""
 
 
@@ -69,26 +69,26 @@ class Sequence:
     def out(self, head: Value) -> Rows:
         return Rows.of(self.code, self.operands.out, self.sizes.dtype, self.sizes.value_dim, self.batch, head)
 
-    def write_logs(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
+    def write_lse(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
         """Of a tile, whose sums are totals * 2^maxima."""
         code = self.code
-        with code.when(self.operands.logs.address > 0):
+        with code.when(self.operands.lse.address > 0):
             for column in range(0, code.target.tile_columns, code.lanes):
                 maxima[0, column] = log_of(maxima[0, column], totals[0, column])
-            logs = per_query(code, self.operands.logs, self.batch, head)
+            lse = per_query(code, self.operands.lse, self.batch, head)
             for query in code.range(0, count):
-                logs[first + query] = maxima.scalar(0, query)
+                lse[first + query] = maxima.scalar(0, query)
 
     def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
-        with self.code.when(self.operands.logs.address > 0):
-            per_query(self.code, self.operands.logs, self.batch, head)[query] = log_of(maximum, total)
+        with self.code.when(self.operands.lse.address > 0):
+            per_query(self.code, self.operands.lse, self.batch, head)[query] = log_of(maximum, total)
 
     def is_real(self, key: Index) -> Value:
         operands = self.operands
         real = Variable(operands.mask.equals(0))
         with self.code.when(~real):
-            row = self.code.pointer(operands.mask, I8) + self.batch * operands.mask_batch_step
-            real.set(~row[key * operands.mask_key_step].equals(0))
+            row = self.code.pointer(operands.mask, I8) + self.batch * operands.mask_batch_stride
+            real.set(~row[key * operands.mask_key_stride].equals(0))
         return real.get()
 
     def after_real_keys(self, count: Index) -> Value:

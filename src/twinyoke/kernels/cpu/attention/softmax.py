@@ -9,12 +9,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word, round_up
-from ..matmul import multiply
-from ..rows import Lookahead, Rows
+from ..codegen.code import Code, Matrix, Word, round_up
+from ..codegen.rows import Lookahead, Rows
+from ..codegen.values import F32, I16, I32, I64, Index, Value, Variable
+from ..codegen.vector import LOG2_E, bf16_pairs, exp2, fill, store_rows, tanh
+from ..matmul.microkernel import multiply
 from ..target import Target
-from ..values import F32, I16, I32, I64, Index, Value, Variable
-from ..vector import LOG2_E, bf16_pairs, exp2, fill, store_rows, tanh
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 MAX_SPAN = 1024
@@ -168,7 +168,7 @@ class _Emitter:
             done = tile * self.width
             sums, totals = self.sums.offset(tile * self.sizes.value_dim), self.totals.offset(tile)
             size = (count - done).min(self.width)
-            sequence.write_logs(band.head, first + done, size, self.maxima.offset(tile), totals)
+            sequence.write_lse(band.head, first + done, size, self.maxima.offset(tile), totals)
             self.mover.write(out, first + done, size, sums, totals)
 
     def start_tile(self, tile: Value, q: Rows, first: Value, count: Value) -> None:

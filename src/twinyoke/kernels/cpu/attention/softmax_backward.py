@@ -1,6 +1,6 @@
-"""The gradients of full and windowed softmax attention. The weights are made again from the forward's logs:
+"""The gradients of full and windowed softmax attention. The weights are made again from the forward's lse:
 
-    P = 2^(scores - logs)     dS = P (G V^T - dots)     dV = P^T G     dK = dS^T Q     dQ = dS K
+    P = 2^(scores - lse)     dS = P (G V^T - dots)     dV = P^T G     dK = dS^T Q     dQ = dS K
 
 A task is one head. It holds a span of keys, one in each lane, and shows it every block of queries in reach.
 """
@@ -9,14 +9,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word
-from ..matmul import Finish, multiply
-from ..rows import Lookahead, Rows
-from ..values import I32, Index, Value
-from ..vector import exp2, fill, store_rows, transpose
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import Lookahead, Rows
+from ..codegen.values import I32, Index, Value
+from ..codegen.vector import exp2, fill, store_rows, transpose
+from ..matmul.microkernel import Finish, multiply
+from .grad_output import Gradients, GradOutput, Queries, gradient_rows
 from .operands import Operands, Sequence, Sizes
 from .softmax import Band, Scoring
-from .upstream import Gradients, Queries, Upstream, gradient_rows
 
 _SPAN, _BLOCK = 256, 96
 """Keys, and queries: whole tiles on every target."""
@@ -24,7 +24,7 @@ _SPAN, _BLOCK = 256, 96
 
 class Arguments(NamedTuple):
     operands: Operands
-    upstream: Upstream
+    grad_output: GradOutput
     gradients: Gradients
     scoring: Scoring
     bands: Word
@@ -65,14 +65,14 @@ class _Emitter:
         self.v, self.dv = (code.matrix(tiles * value_dim, self.width) for _ in range(2))
         self.q, self.dq = (code.matrix(_BLOCK, dim, skew=True) for _ in range(2))
         self.g = code.matrix(_BLOCK, value_dim, skew=True)
-        self.logs, self.dots = code.scratch(_BLOCK), code.scratch(_BLOCK)
+        self.lse, self.dots = code.scratch(_BLOCK), code.scratch(_BLOCK)
         self.weights, self.ds = code.matrix(_BLOCK, self.width), code.matrix(_BLOCK, _SPAN, skew=True)
 
     def task(self, task: Value) -> None:
         code, arguments, operands = self.code, self.arguments, self.arguments.operands
         band, batch = Band.read(code, arguments.bands, task // arguments.batch), task % arguments.batch
         sequence = Sequence(code, operands, self.sizes, batch, band.kv_head)
-        side = Queries(code, operands, arguments.upstream, self.sizes, batch, band.head)
+        side = Queries(code, operands, arguments.grad_output, self.sizes, batch, band.head)
         dq, dk, dv = gradient_rows(code, arguments.gradients, self.sizes, batch, band.head)
         dq.clear(self.dq.start)
         for row in code.range(0, operands.queries):
@@ -124,7 +124,7 @@ class _Emitter:
             rows.read_block(first, count, into, padded)
         for row in self.code.range(0, padded):
             place = first + row.min(count - 1)
-            self.logs[row] = (row < count).select(side.logs[place], math.inf)
+            self.lse[row] = (row < count).select(side.lse[place], math.inf)
             self.dots[row] = side.dots[place]
 
     def visit(self, position: Value, rows: Value, count: Value) -> None:
@@ -172,7 +172,7 @@ class _Emitter:
         def weigh(row: Index, column: int, dots: Value) -> None:
             exponent = scoring.to_exponent(dots, self.capped)
             visible = (places[column // code.lanes] - code.integer(row).to(I32)).within(reach)
-            weight = visible.select(exp2((exponent - self.logs[low + row]).min(1.0)), 0.0)
+            weight = visible.select(exp2((exponent - self.lse[low + row]).min(1.0)), 0.0)
             self.weights[row, column] = weight
             if self.capped:
                 ds[row, column] = weight * scoring.cap_slope(exponent)

@@ -1,15 +1,15 @@
 """Tails in one pass: the linear kernel with each head's own learned features, on keys that arrive late.
 
-The output and its logs hold a window's result, and each row is blended with the tail's by their denominators.
+The output and its lse hold a window's result, and each row is blended with the tail's by their denominators.
 """
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..code import Code, Matrix, Word
-from ..rows import Rows
-from ..values import F32, I64, Index, Pointer, Value, Variable
-from ..vector import exp2
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import Rows
+from ..codegen.values import F32, I64, Index, Pointer, Value, Variable
+from ..codegen.vector import exp2
 from . import linear
 from .operands import FLOOR, Operands, Sequence, Sizes, log_of, per_query
 
@@ -61,7 +61,7 @@ class _Late(Sequence):
         self._on_time, self._lag = Sequence(code, operands, sizes, batch, kv_head), delay[0]
         self._first_key = self._on_time.after_real_keys(delay[1])
         self.k, self.v = (
-            replace(own, start=own.start + -self._lag * own.tensor.row_step) for own in (self.k, self.v)
+            replace(own, start=own.start + -self._lag * own.tensor.row_stride) for own in (self.k, self.v)
         )
         self._shares = code.matrix(2, code.target.tile_columns)
         self._first_query = Variable(code.integer(0))
@@ -77,18 +77,18 @@ class _Late(Sequence):
         rows = super().out(head)
         return _Blended(rows.code, rows.tensor, rows.start, rows.dtype, rows.width, self)
 
-    def write_logs(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
+    def write_lse(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
         code = self.code
         self._first_query.set(first)
-        logs = per_query(code, self.operands.logs, self.batch, head)
+        lse = per_query(code, self.operands.lse, self.batch, head)
         for query in code.range(0, count):
-            self._shares.start[query] = logs[first + query]
+            self._shares.start[query] = lse[first + query]
         for column in range(0, code.target.tile_columns, code.lanes):
             self._share(column, self._shares[0, column], log_of(maxima[0, column], totals[0, column]))
 
     def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
         self._first_query.set(query)
-        window = per_query(self.code, self.operands.logs, self.batch, head)[query]
+        window = per_query(self.code, self.operands.lse, self.batch, head)[query]
         self._share(0, window.splat(self.code.lanes), log_of(maximum, total).splat(self.code.lanes))
 
     def _share(self, column: int, window: Value, tail: Value) -> None:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..code import Code, Matrix
-from ..values import Value, Variable
-from ..vector import transposed
+from ..codegen.code import Code, Matrix
+from ..codegen.values import Value, Variable
+from ..codegen.vector import transposed
 from .elements import Elements
 
 
@@ -27,8 +27,8 @@ class Blocks:
     def read(self, top: Value, rows: Value, left: Value, columns: Value) -> Matrix:
         code, lanes, corner = self.code, self.tensor.lanes, self.tensor.offset(top, left)
         block = Matrix(code.scratch(lanes * lanes, self.elements.held(self.dtype)), lanes, lanes)
-        by_rows = code.integer(corner.column_step).equals(1) & columns.equals(lanes)
-        by_columns = code.integer(corner.row_step).equals(1) & rows.equals(lanes)
+        by_rows = code.integer(corner.column_stride).equals(1) & columns.equals(lanes)
+        by_columns = code.integer(corner.row_stride).equals(1) & rows.equals(lanes)
         with code.either(by_rows) as (then, otherwise):
             with then:
                 lines = [corner[(rows - 1).min(row), 0] for row in range(lanes)]

@@ -7,9 +7,9 @@ import numpy as np
 
 from twinyoke.kernels.operator import REDUCTIONS, Layout, Operator
 
-from ..code import CACHE_LINE, Matrix, Word, round_up
+from ..codegen.code import CACHE_LINE, Matrix, Word, round_up
+from ..codegen.values import Pointer, Value
 from ..target import Target
-from ..values import Pointer, Value
 
 MAX_DEPTH = 1024
 ROW_MULTIPLE = 32

@@ -12,9 +12,9 @@ from llvmlite import ir
 
 from twinyoke.kernels.operator import FLOATS, Op
 
-from .. import elementary
-from ..values import BOOL, F16, F32, F64, I8, I16, I32, I64, Type, Value
-from ..vector import from_bf16, to_bf16
+from ..codegen import elementary
+from ..codegen.values import BOOL, F16, F32, F64, I8, I16, I32, I64, Type, Value
+from ..codegen.vector import from_bf16, to_bf16
 
 STORED = {
     "float16": F16, "bfloat16": I16, "float32": F32, "float64": F64,

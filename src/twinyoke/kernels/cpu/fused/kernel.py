@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 from twinyoke.kernels.operator import FLOATS, REDUCTIONS, TENSORS, Op, Operator, Sweep
 
-from ..code import Code, Matrix, round_up
-from ..elementary import exp
-from ..matmul import microkernel
-from ..values import F32, F64, I8, I16, I32, I64, Index, Pointer, Value, Variable
-from ..vector import bf16_pairs, from_bf16, to_bf16
+from ..codegen.code import Code, Matrix, round_up
+from ..codegen.elementary import exp
+from ..codegen.values import F32, F64, I8, I16, I32, I64, Index, Pointer, Value, Variable
+from ..codegen.vector import bf16_pairs, from_bf16, to_bf16
+from ..matmul.microkernel import microkernel
 from .blocks import Blocks
 from .buffers import MAX_DEPTH, Buffer, Panels, Sizes, buffers_of, is_paired, left_of
 from .elements import STORED, Elements
@@ -210,16 +210,16 @@ class _Emitter:
         element = I32 if paired else self.real
         if right.name != "weight" or not right.wide or not (paired or STORED[right.dtype] == self.real):
             self.stage(product, column, first, count)
-            return Matrix(self.strip.start.view(element), self.strip.row_step, self.lanes)
+            return Matrix(self.strip.start.view(element), self.strip.row_stride, self.lanes)
         weight = self.tensors[int(right.value)]
-        step, in_place = code.integer(weight.row_step), column + self.strip_rows <= self.widths[product]
+        step, in_place = code.integer(weight.row_stride), column + self.strip_rows <= self.widths[product]
         if paired:
             step, in_place = step // 2, in_place & ((step | count) & 1).equals(0)
         with code.when(~in_place):
             self.stage(product, column, first, count)
         start = code.builder.select(in_place.raw, weight.at(column, first).raw, self.strip.start.raw)
         return Matrix(
-            Pointer(code.builder, start, element), in_place.select(step, self.strip.row_step), self.lanes
+            Pointer(code.builder, start, element), in_place.select(step, self.strip.row_stride), self.lanes
         )
 
     def stage(self, product: int, column: Value, first: Value, count: Value) -> None:

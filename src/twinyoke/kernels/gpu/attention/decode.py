@@ -15,10 +15,10 @@ MAX_SHARES = tl.constexpr(32)
 
 @kernel
 def decode(
-    given: Operands, bands: tl.tensor, bounds: tl.tensor, out: Strided, logs: tl.tensor,
+    given: Operands, bands: tl.tensor, bounds: tl.tensor, out: Strided, lse: tl.tensor,
     batches: int, heads: int, queries: int, keys: int, tiles: int, shares: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Group g has bands bounds[g] to bounds[g + 1]. `out` and `logs` have shares x batches batch rows."""
+    """Group g has bands bounds[g] to bounds[g + 1]. `out` and `lse` have shares x batches batch rows."""
     slot, unit = tl.program_id(0) % (shares * batches), tl.program_id(0) // (shares * batches)
     share, batch = slot // batches, slot % batches
     first_band, end_band = tl.load(bounds + unit // tiles), tl.load(bounds + unit // tiles + 1)
@@ -39,12 +39,12 @@ def decode(
         end = tl.minimum((share + 1) * span, walk.blocks)
         result, log = attend_tile(given, q, tile, walk, share * span, end, batch, kv_head, keys, TILE)
         store_rows(out, slot, reach.head, query, live, result)
-        tl.store(logs + flat(slot, heads, reach.head, queries, query), log, live)
+        tl.store(lse + flat(slot, heads, reach.head, queries, query), log, live)
 
 
 @kernel
 def merge(
-    bands: tl.tensor, parts: Strided, logs: tl.tensor, out: Strided,
+    bands: tl.tensor, parts: Strided, lse: tl.tensor, out: Strided,
     batches: int, heads: int, queries: int, shares: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one query of one band and batch row."""
@@ -53,7 +53,7 @@ def merge(
     head = load_reach(bands, unit // batches, None, batch, heads, queries).head
     numbers = tl.arange(0, MAX_SHARES)
     slots, live = numbers * batches + batch, numbers < shares
-    log = tl.load(logs + flat(slots, heads, head, queries, query), live, INF)
+    log = tl.load(lse + flat(slots, heads, head, queries, query), live, INF)
     log = tl.where(log == INF, -INF, log)
     weights = tl.exp2(log - tl.maximum(tl.max(log, 0), FLOOR))
     sums = tl.sum(weights[:, None] * load_rows(parts, slots, head, query, live, TILE.value_dim), 0)

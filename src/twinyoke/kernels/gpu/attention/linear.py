@@ -26,7 +26,7 @@ import triton.language as tl
 
 from ..language import FLOOR, INF, LOG2_E, End, Strided, flat, kernel, load_rows, real_keys, store_rows
 from .softmax import normalise
-from .softmax_backward import Upstream
+from .softmax_backward import GradOutput
 
 HEADROOM = tl.constexpr(40.0)
 
@@ -64,7 +64,7 @@ class Results(NamedTuple):
     """Their values. (Triton's tuples keep the name `values` for themselves.)"""
     gradient: Strided | None = None
     """At the readers' q or k."""
-    logs: Any = None
+    lse: Any = None
     """Forward, the log2 denominators."""
     end: End = None
 
@@ -123,17 +123,17 @@ def _log_features(
     """A query's squared norm is a factor of both numerator and denominator, so it is left out."""
     x, wide, lowered = chunk.inputs, chunk.inputs.to(tl.float32), chunk.lowered
     if given.directions is None:
-        logs = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - lowered[:, None]
+        log_phi = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - lowered[:, None]
     else:
-        logs = _product(x, tl.trans(_load_directions(given, at, 0, TILE)))
+        log_phi = _product(x, tl.trans(_load_directions(given, at, 0, TILE)))
         if x.dtype != tl.float32:  # The error of an exponent grows with the size of x.
-            logs = _product(x, tl.trans(_load_directions(given, at, 1, TILE)), logs)
+            log_phi = _product(x, tl.trans(_load_directions(given, at, 1, TILE)), log_phi)
         if IS_KEY:
             lowered += tl.sum(wide * wide, 1) * (given.k_scale * given.k_scale * (LOG2_E / 2))
-        logs = logs * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - lowered[:, None]
+        log_phi = log_phi * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - lowered[:, None]
     if TILE.padded_features:
-        logs = tl.where(tl.arange(0, TILE.features)[None, :] < at.features, logs, -INF)
-    return logs
+        log_phi = tl.where(tl.arange(0, TILE.features)[None, :] < at.features, log_phi, -INF)
+    return log_phi
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def _input_gradient(
 
 @triton.jit
 def _load_chunk(
-    given: Operands, upstream: Upstream, at: _Sequence, places: tl.tensor, live: tl.tensor,
+    given: Operands, grad_output: GradOutput, at: _Sequence, places: tl.tensor, live: tl.tensor,
     IS_KEY: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
 ) -> _Chunk:  # fmt: skip
     """Keys or queries, by their places in the sweep's order."""
@@ -168,13 +168,13 @@ def _load_chunk(
         lowered = tl.where(live, 0.0, INF)
     else:
         x = load_rows(given.q, at.batch, at.head, tokens, live, TILE.dim)
-        if upstream.g is None:
+        if grad_output.g is None:
             payload, lowered = x, tl.where(live, 0.0, INF)  # The payload goes unused.
         else:
-            payload = load_rows(upstream.g, at.batch, at.head, tokens, live, TILE.value_dim)
+            payload = load_rows(grad_output.g, at.batch, at.head, tokens, live, TILE.value_dim)
             offsets = flat(at.batch, at.heads, at.head, at.queries, tokens)
-            lowered = tl.load(upstream.logs + offsets, live, INF)
-            weight = -tl.load(upstream.dots + offsets, live, 0.0)
+            lowered = tl.load(grad_output.lse + offsets, live, INF)
+            weight = -tl.load(grad_output.dots + offsets, live, 0.0)
     return _Chunk(tokens, x, lowered, payload, weight)
 
 
@@ -190,10 +190,10 @@ def _state_addresses(
 
 
 @triton.jit
-def _fitting(logs: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: tl.constexpr) -> tl.tensor:
+def _fitting(log_phi: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: tl.constexpr) -> tl.tensor:
     """How many sources lie within the headroom, up to `most`. The first `skipped` count as within it."""
-    rows = tl.arange(0, logs.shape[0])
-    over = (tl.max(logs - offsets[None, :], 1) > HEADROOM) & (rows >= skipped)
+    rows = tl.arange(0, log_phi.shape[0])
+    over = (tl.max(log_phi - offsets[None, :], 1) > HEADROOM) & (rows >= skipped)
     return tl.minimum(tl.min(tl.where(over, rows, most), 0), most)
 
 
@@ -207,11 +207,11 @@ def _read(
     DTYPE: tl.constexpr = given.q.data.dtype.element_ty
     rows = tl.arange(0, TILE.tokens)
     seen = rows[None, :] <= rows[:, None]
-    logs = _log_features(given, readers, at, REVERSED, TILE) + offsets[None, :]
-    if results.logs is not None:
-        top = tl.maximum(tl.max(logs, 1), FLOOR)
-        logs = logs - top[:, None]
-    a = tl.exp2(logs)
+    log_phi = _log_features(given, readers, at, REVERSED, TILE) + offsets[None, :]
+    if results.lse is not None:
+        top = tl.maximum(tl.max(log_phi, 1), FLOOR)
+        log_phi = log_phi - top[:, None]
+    a = tl.exp2(log_phi)
     if results.out is not None:
         values = _feature_product(a, tl.trans(sums), None, DTYPE)
         total = tl.sum(a * totals[None, :], 1)
@@ -219,9 +219,9 @@ def _read(
             pairs = tl.where(seen, _feature_product(a, tl.trans(b), None, DTYPE), 0.0)
             values = _feature_product(pairs, sources.payload, values, DTYPE)
             total += tl.sum(pairs, 1)
-        if results.logs is not None:
+        if results.lse is not None:
             values, log = normalise(values, total, top)
-            tl.store(results.logs + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), log, live)
+            tl.store(results.lse + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), log, live)
         store_rows(results.out, at.batch, at.head, readers.tokens, live, values)
     if results.gradient is not None:
         # For a query, S g and w z nearly cancel where values share a mean, and 16 bits would lose the rest.
@@ -245,7 +245,7 @@ def _read(
 
 @kernel
 def sweep(
-    given: Operands, upstream: Upstream, results: Results, members: tl.tensor,
+    given: Operands, grad_output: GradOutput, results: Results, members: tl.tensor,
     earlier: tl.tensor, merged: int, merged_step: int, final: tl.tensor, first_kept: int, states: int,
     first_source: int, first_reader: int, length: int, span: int,
     batches: int, heads: int, queries: int, keys: int, features: tl.tensor,
@@ -284,21 +284,28 @@ def sweep(
         count = tl.minimum(end - place, TILE.tokens)
         if HAS_READERS:
             readers = _load_chunk(
-                given, upstream, at, first_reader + place + rows, rows < count, REVERSED, REVERSED, TILE
+                given, grad_output, at, first_reader + place + rows, rows < count, REVERSED, REVERSED, TILE
             )
         if HAS_SOURCES:
             sources = _load_chunk(
-                given, upstream, at, first_source + place + rows, rows < count, not REVERSED, REVERSED, TILE
+                given,
+                grad_output,
+                at,
+                first_source + place + rows,
+                rows < count,
+                not REVERSED,
+                REVERSED,
+                TILE,
             )
-            logs = _log_features(given, sources, at, not REVERSED, TILE)
-            fitting = _fitting(logs, offsets, count, 0)
+            log_phi = _log_features(given, sources, at, not REVERSED, TILE)
+            fitting = _fitting(log_phi, offsets, count, 0)
             if fitting == 0:
-                raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, logs, -INF), 0))
+                raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, log_phi, -INF), 0))
                 shrink = tl.exp2(offsets - raised)
                 sums, totals, offsets = sums * shrink[None, :], totals * shrink, raised
-                fitting = _fitting(logs, offsets, count, 1)
+                fitting = _fitting(log_phi, offsets, count, 1)
             count = fitting
-            b = tl.where(rows[:, None] < count, tl.exp2(logs - offsets[None, :]), 0.0)
+            b = tl.where(rows[:, None] < count, tl.exp2(log_phi - offsets[None, :]), 0.0)
             if HAS_READERS:
                 _read(
                     given,

@@ -142,7 +142,7 @@ def locate_queries(batches: tl.tensor, queries: tl.tensor, BLOCK: tl.constexpr) 
 
 @kernel
 def forward(
-    given: Operands, bands: tl.tensor, out: Strided, logs: tl.tensor,
+    given: Operands, bands: tl.tensor, out: Strided, lse: tl.tensor,
     batches: int, heads: int, queries: int, keys: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     band, batch, first = locate_queries(batches, queries, TILE.queries)
@@ -153,4 +153,4 @@ def forward(
     tile, walk = query_tile(reach, first + keys - queries, tl.minimum(queries - first, TILE.queries), TILE)
     result, log = attend_tile(given, q, tile, walk, 0, walk.blocks, batch, reach.kv_head, keys, TILE)
     store_rows(out, batch, reach.head, rows, live, result)
-    tl.store(logs + flat(batch, heads, reach.head, queries, rows), log, live)
+    tl.store(lse + flat(batch, heads, reach.head, queries, rows), log, live)

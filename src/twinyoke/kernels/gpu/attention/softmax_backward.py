@@ -17,12 +17,12 @@ from .bands import limits, load_reach, sees
 from .softmax import Operands, locate, locate_queries, log2_scores, query_tile, score_block
 
 
-class Upstream(NamedTuple):
+class GradOutput(NamedTuple):
     """What a backward pass starts from. A forward sweep of linear heads gets an empty one."""
 
     g: Any = None
     """Strided."""
-    logs: Any = None
+    lse: Any = None
     """The log2 denominators, as contiguous [batch, heads, queries]."""
     dots: Any = None
     """d, likewise."""
@@ -31,29 +31,29 @@ class Upstream(NamedTuple):
 
 @kernel
 def row_dots(
-    upstream: Upstream, out: Strided, batches: int, heads: int, queries: int, TILE: tl.constexpr
+    grad_output: GradOutput, out: Strided, batches: int, heads: int, queries: int, TILE: tl.constexpr
 ) -> None:
     """Fill d for every head, of whatever kind."""
     head, batch, block = locate(batches, queries, TILE.queries)
     rows = block * TILE.queries + tl.arange(0, TILE.queries)
     live = rows < queries
-    g = load_rows(upstream.g, batch, head, rows, live, TILE.value_dim).to(tl.float32)
+    g = load_rows(grad_output.g, batch, head, rows, live, TILE.value_dim).to(tl.float32)
     result = load_rows(out, batch, head, rows, live, TILE.value_dim).to(tl.float32)
-    tl.store(upstream.dots + flat(batch, heads, head, queries, rows), tl.sum(g * result, 1), live)
+    tl.store(grad_output.dots + flat(batch, heads, head, queries, rows), tl.sum(g * result, 1), live)
 
 
 @kernel
 def query_gradients(
-    given: Operands, bands: tl.tensor, upstream: Upstream, dq: Strided,
+    given: Operands, bands: tl.tensor, grad_output: GradOutput, dq: Strided,
     batches: int, heads: int, queries: int, keys: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     band, batch, first = locate_queries(batches, queries, TILE.queries)
     reach = load_reach(bands, band, given.extents, batch, heads, keys)
     rows = first + tl.arange(0, TILE.queries)
     live, offsets = rows < queries, flat(batch, heads, reach.head, queries, rows)
-    log, d = tl.load(upstream.logs + offsets, live, INF), tl.load(upstream.dots + offsets, live, 0.0)
+    log, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
     q = load_rows(given.q, batch, reach.head, rows, live, TILE.dim)
-    g = load_rows(upstream.g, batch, reach.head, rows, live, TILE.value_dim)
+    g = load_rows(grad_output.g, batch, reach.head, rows, live, TILE.value_dim)
     tile, walk = query_tile(reach, first + keys - queries, tl.minimum(queries - first, TILE.queries), TILE)
     sums = tl.zeros([TILE.queries, TILE.dim], tl.float32)
     for number in range(0, walk.blocks):
@@ -65,7 +65,7 @@ def query_gradients(
 
 @kernel
 def key_gradients(
-    given: Operands, bands: tl.tensor, upstream: Upstream, dk: Strided, dv: Strided,
+    given: Operands, bands: tl.tensor, grad_output: GradOutput, dk: Strided, dv: Strided,
     batches: int, heads: int, queries: int, keys: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are transposed here, as [keys, queries]."""
@@ -86,9 +86,9 @@ def key_gradients(
     for first in range(begin, end, TILE.queries):
         rows = first + tl.arange(0, TILE.queries)
         live, offsets = rows < end, flat(batch, heads, reach.head, queries, rows)
-        log, d = tl.load(upstream.logs + offsets, live, INF), tl.load(upstream.dots + offsets, live, 0.0)
+        log, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
         q = load_rows(given.q, batch, reach.head, rows, live, TILE.dim)
-        g = load_rows(upstream.g, batch, reach.head, rows, live, TILE.value_dim)
+        g = load_rows(grad_output.g, batch, reach.head, rows, live, TILE.value_dim)
         scores, slope = log2_scores(product(k, tl.trans(q)), given)
         inner_low, _high, _sinks = limits(reach, first + prefix + TILE.queries - 1)
         _low, inner_high, _sinks = limits(reach, first + prefix)

@@ -1,0 +1,1 @@
+"""Cut a problem into tasks for the CPU kernels."""

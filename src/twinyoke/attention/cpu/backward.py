@@ -1,0 +1,80 @@
+"""Cut a whole problem's backward pass into tasks for the CPU kernels."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from twinyoke.kernels.cpu import threads
+from twinyoke.kernels.cpu.attention import grad_output, linear_backward, softmax_backward
+from twinyoke.kernels.cpu.attention.operands import Sizes
+from twinyoke.kernels.cpu.codegen import jit
+from twinyoke.kernels.cpu.codegen.vector import LOG2_E
+from twinyoke.kernels.cpu.huge_pages import prefer_huge_pages
+from twinyoke.kernels.cpu.target import Target
+from twinyoke.kernels.cpu.threads import Job
+
+from ..features import feature_count
+from ..heads import Linear
+from ..problem import Problem, empty_lse, empty_output
+from . import forward
+from .forward import Launch, band_of, projections, split, strided, table
+
+
+def run(
+    problem: Problem, g: Tensor, target: Target, grad_lse: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients at q, k and v of a solved problem with lse, from `g` at its output."""
+    q, k, v = given = problem.q, problem.k, problem.v
+    softmax_routes, linear_routes = split(problem.routes)
+    if linear_routes and q.dtype != torch.float32:
+        # A linear head's output is near the values' mean, and its rounding would swamp what is left of g . v.
+        q, k, v, g = (x.float() for x in (q, k, v, g))
+        problem = dataclasses.replace(problem, q=q, k=k, v=v, out=empty_output(q, v), lse=empty_lse(q))
+        forward.run(problem, target)
+    batch, heads, queries, dim = q.shape
+    launch, dots = Launch(problem, target), empty_lse(q)
+    # Each query head has gradients of its own, so that no two tasks write to one row.
+    results = [empty_output(x, x, heads, torch.float32) for x in given]
+    for result in results:
+        prefer_huge_pages(result.data_ptr(), result.nbytes)
+    above = grad_output.GradOutput(strided(g), strided(dots[..., None]))
+    shared = launch.operands, above, grad_output.Gradients(*map(strided, results))
+
+    jobs = []
+    if softmax_routes:
+        bands = table(
+            sorted((band_of(own, problem.causal) for own in softmax_routes), key=lambda own: -own.behind)
+        )
+        kernel = jit.load(softmax_backward.SoftmaxBackward(launch.sizes, bool(problem.softcap)), target)
+        arguments = softmax_backward.Arguments(*shared, launch.scoring, bands.address, batch)
+        jobs.append(Job(kernel, batch * len(softmax_routes), arguments, bands))
+    for kind, routes in linear_routes:
+        pairs, features = table([route[:2] for route in routes]), feature_count(kind, dim)
+        back, forth, norm_weight = projections(kind, dim, abs(problem.scale))
+        scanning = linear_backward.Arguments(
+            *shared, pairs.address, batch, queries * problem.causal, features,
+            forth.address, back.address, -1.0 if problem.scale < 0 else 1.0, norm_weight,
+        )  # fmt: skip
+        for for_keys in (True, False):
+            kernel = jit.load(_scan(launch.sizes, kind, features, for_keys), target)
+            jobs.append(Job(kernel, batch * len(routes), scanning, (pairs, back, forth)))
+
+    tasks = batch * heads * -(-queries // grad_output.ROWS_PER_TASK)
+    first = grad_output.DotsArguments(launch.operands, above, heads)
+    threads.run([Job(jit.load(grad_output.Dots(launch.sizes), target), tasks, first)], launch.threads)
+    if grad_lse is not None:  # A log grows with each weight, by that weight's share.
+        dots.sub_(grad_lse, alpha=LOG2_E)
+    threads.run(jobs, launch.threads)
+    dq, dk, dv = map(_summed, results, given)
+    return dq, dk, dv
+
+
+def _scan(sizes: Sizes, kind: Linear, features: int, for_keys: bool) -> linear_backward.LinearBackward:
+    return linear_backward.LinearBackward(sizes, Sizes.padded(features), kind.feature_map, for_keys)
+
+
+def _summed(by_head: Tensor, x: Tensor) -> Tensor:
+    if by_head.shape == x.shape:
+        return by_head.to(x.dtype)
+    return empty_output(x, x).copy_(by_head.unflatten(1, (x.shape[1], -1)).sum(2))

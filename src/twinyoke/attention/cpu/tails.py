@@ -1,0 +1,58 @@
+"""Run heads with learned features on the CPU kernel, where no gradient is needed."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinyoke.kernels.cpu.attention import linear, tail
+from twinyoke.kernels.cpu.attention.operands import Sizes
+from twinyoke.kernels.cpu.codegen import jit
+from twinyoke.kernels.cpu.codegen.vector import LOG2_E
+from twinyoke.kernels.cpu.target import Target
+from twinyoke.kernels.cpu.threads import Job
+
+from ..heads import Linear, Route, Window
+from ..problem import MAX_TOKENS, Problem
+from .forward import Launch, Table, table
+
+
+def delay_of(route: Route) -> tuple[int, int]:
+    """How late keys join a head's sums, and how many of the first never do."""
+    kind = route.kind
+    return (min(kind.size, MAX_TOKENS), min(kind.sinks, MAX_TOKENS)) if isinstance(kind, Window) else (0, 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tables(routes: tuple[Route, ...]) -> tuple[Table, Table, Table]:
+    pairs = [(route.head, route.kv_head) for route in routes]
+    return table(pairs), table(range(len(routes) + 1)), table([delay_of(route) for route in routes])
+
+
+def run(problem: Problem, weight: Tensor, bias: Tensor, steps: int, target: Target) -> None:
+    """Blend into the windows' output. The keys that leave in the last `steps` tokens are new to the state."""
+    launch, (_, groups, dim, features) = Launch(problem, target), weight.shape
+    padded = Sizes.padded(features)
+    weights = np.zeros((2, groups, launch.sizes.dim, padded), np.float32)
+    biases = np.full((groups, 2, padded), -np.inf, np.float32)
+    weight, bias = (own.detach().to(torch.float32) for own in (weight, bias))
+    weights[..., :dim, :features] = weight.numpy() * LOG2_E
+    biases[..., :features] = bias.numpy()[:, :, 0].swapaxes(0, 1) * LOG2_E
+    heads, bounds, delays = _tables(problem.routes)
+    tables = [table(own, np.float32) for own in (weights[0].swapaxes(1, 2), weights[1], biases)]
+    if target.lanes >= 16:  # In a long chunk, the products among its tokens would outweigh all others.
+        target = replace(target, tile_vectors=1, tile_rows=target.tile_rows * target.tile_vectors)
+
+    def job(work: linear.Pass, recurrent: bool) -> Job:
+        shared = linear.Arguments(
+            launch.operands, work, heads.address, bounds.address, groups,
+            tables[0].address, tables[1].address, 0.0,
+        )  # fmt: skip
+        kernel = jit.load(tail.Tail(launch.sizes, padded, recurrent), target)
+        arguments = shared, tail.Arguments(delays.address, tables[2].address)
+        return Job(kernel, launch.batch * groups * work.segments, arguments, (heads, bounds, delays, tables))
+
+    launch.add_passes(Linear("learned", features), groups, launch.keys - steps, job)
+    launch.run()

@@ -1,0 +1,324 @@
+"""Tile a fused operator, and compare it with its ops run one by one.
+
+Each core takes a block of rows through the stages, and the cores move in step, in waves. Within a stage the
+matrix engine makes one tile while the vector engine takes the one before, so n tiles take
+
+    matrix + vector + (n - 1) max(matrix, vector)
+
+or n (matrix + vector) where the two share cores. That is what the simulator gives for two buffers.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from twinyoke.planning.cost import ITEM_BYTES, CannotRun, Work, price
+from twinyoke.planning.graph import Region, Task
+from twinyoke.planning.machine import DType, Host, Machine, Processor
+from twinyoke.planning.profiles import as_used
+from twinyoke.planning.program import Program, Step
+from twinyoke.planning.report import Report
+from twinyoke.planning.simulator import Schedule, simulate
+
+QUEUE_DEPTH = 2
+UNLISTED_BUFFER_BYTES = 1 << 20
+_ROWS = (32, 64, 128, 192, 256)
+_COLUMNS = (48, 96, 192, 384)
+"""Multiples of every register tile's height, and of every vector's lanes."""
+_DEPTHS = (64, 128, 256, 512, 1024)
+_MOST_WAVES, _MOST_TILES = 16, 64
+"""In a timeline. With more, one step stands for several."""
+_LAUNCH_CALLS = 6
+"""Starting a kernel takes about as much Python as tracing this many ops."""
+
+
+class Stage(NamedTuple):
+    """One sweep along a block of rows: tiles of its products, and the vector work on each."""
+
+    width: int
+    depths: tuple[int, ...] = ()
+    """Of each product that yields its columns."""
+    operations: float = 0.0
+    """Vector operations for each element."""
+    feeds: tuple[int, ...] = ()
+    """The width of each product that takes its columns as they come, as in flash attention."""
+    row_bytes: int = 0
+    """Read from and written to main memory for each row, weights aside."""
+    weight_bytes: int = 0
+    """Of the right sides of its products. Each wave reads them anew."""
+    divides: bool = False
+    """Whether tasks that share a block of rows share its columns. If not, each of them does all of it."""
+
+
+class Fusable(NamedTuple):
+    """Work in which rows never mix."""
+
+    dtype: DType
+    batch: int
+    rows: int
+    stages: tuple[Stage, ...]
+    kept_bytes: int
+    """For each row: what stages hand on to later ones."""
+    bytes: int
+    """Of its inputs and outputs, each counted once."""
+    divides: bool
+    """Whether several tasks may share a block of rows."""
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    parts: int = 1
+    """Tasks that share each block of rows."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    parts: int
+    seconds: float
+    bound: str
+
+
+@dataclass(frozen=True)
+class Comparison(Report[Tiling]):
+    separate: Schedule = field(repr=False)
+    bytes_saved: int
+
+
+class _Busy(NamedTuple):
+    seconds: float
+    lane: str
+
+
+def _cores(processor: Processor) -> int:
+    return max(engine.units for engine in processor.engines)
+
+
+def _buffer(processor: Processor, kind: str) -> float:
+    listed = [engine.buffer_bytes for engine in processor.engines if engine.kind == kind]
+    return max(filter(None, listed), default=UNLISTED_BUFFER_BYTES)
+
+
+def _busy(processor: Processor, work: Work, tasks: int, lowest: DType | None) -> _Busy:
+    """For `tasks` equal shares of `work`, launches aside. Vector work that has no rate costs its bytes."""
+    try:
+        launch, lane, _ = price(processor, work._replace(operations=0.0, bytes=0.0), lowest)
+    except CannotRun:
+        if work.op != "elementwise":
+            raise
+        if work.dtype != "float32":
+            return _busy(processor, work._replace(dtype="float32"), tasks, lowest)
+        return _Busy(work.bytes / processor.memory_bandwidth, processor.lane(processor.engines[-1]))
+    units = next(engine.units for engine in processor.engines if processor.lane(engine) == lane)
+    own = work._replace(operations=work.operations / min(tasks, units), bytes=work.bytes / units)
+    return _Busy(price(processor, own, lowest).seconds - launch, lane)
+
+
+def _launch(processor: Processor) -> float:
+    return max(engine.launch for engine in processor.engines)
+
+
+def _waves(processor: Processor, work: Fusable, tiles: Tiles) -> tuple[int, int]:
+    """How many, and the tasks in each."""
+    tasks = work.batch * math.ceil(work.rows / tiles.rows) * tiles.parts
+    return math.ceil(tasks / _cores(processor)), min(tasks, _cores(processor))
+
+
+def _stages(
+    processor: Processor, work: Fusable, tiles: Tiles, lowest: DType | None
+) -> list[tuple[int, list[_Busy]]]:
+    """For each stage of one wave: its tiles, and each engine's time for all of them."""
+    _, tasks = _waves(processor, work, tiles)
+    rows, stages = tasks * min(tiles.rows, work.rows), []
+    spilled = max(0.0, work.kept_bytes - _buffer(processor, "matrix") / tiles.rows) / len(work.stages)
+    for stage in work.stages:
+        share = 1 / tiles.parts if stage.divides else 1.0
+        elements = tasks * tiles.rows * stage.width * share
+        # Each further part of the depth reads and writes the tile's sums again.
+        operations = stage.operations + sum(2 * math.ceil(depth / tiles.depth) for depth in stage.depths)
+        count = math.ceil(stage.width * share / tiles.columns)
+        # What overflows is written once, and read again for each tile of a product.
+        moved = rows * (stage.row_bytes * share + spilled * (1 + count * bool(stage.depths)))
+        works = [Work("elementwise", work.dtype, elements * operations, tiles.rows, moved)]
+        if depth := sum(stage.depths) + sum(stage.feeds):
+            works.insert(0, Work("fused", work.dtype, 2 * elements * depth, tiles.rows, stage.weight_bytes))
+        stages.append((count, [_busy(processor, own, tasks, lowest) for own in works]))
+    return stages
+
+
+def kernel_seconds(processor: Processor, work: Fusable, tiles: Tiles, lowest: DType | None = None) -> float:
+    wave = 0.0
+    for count, parts in _stages(processor, work, tiles, lowest):
+        total, longest = sum(part.seconds for part in parts), max(parts).seconds
+        overlaps = len({part.lane for part in parts}) > 1
+        wave += (total + (count - 1) * longest) / count if overlaps else total
+    return _launch(processor) + _waves(processor, work, tiles)[0] * wave
+
+
+def fused_seconds(
+    processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
+) -> float:
+    """With the time that Python takes to trace so many `calls`."""
+    return kernel_seconds(processor, work, tiles, lowest) + tracing_seconds(processor, calls)
+
+
+def tracing_seconds(processor: Processor, calls: int) -> float:
+    return processor.dispatch * (calls + _LAUNCH_CALLS) if isinstance(processor, Host) else 0.0
+
+
+def tilings(processor: Processor, work: Fusable) -> list[Tiles]:
+    """For each height of block, the tile that fits the buffers and is read and written the fewest times."""
+    item, sums = ITEM_BYTES[work.dtype], max(4, ITEM_BYTES[work.dtype])
+    products = max(1, *(len(stage.depths) + len(stage.feeds) for stage in work.stages))
+    depths = [depth for stage in work.stages for depth in (*stage.depths, *_COLUMNS[-1:] * len(stage.feeds))]
+    deepest = max(depths, default=1)
+
+    def fits(rows: int, columns: int, depth: int) -> bool:
+        left, tile = (
+            QUEUE_DEPTH * rows * own for own in (min(depth, deepest) * item, columns * products * sums)
+        )
+        if processor.shared_cores:
+            return left + tile <= _buffer(processor, "matrix")
+        return left <= _buffer(processor, "matrix") and tile <= _buffer(processor, "vector")
+
+    def traffic(shape: tuple[int, int]) -> float:
+        return deepest / shape[0] + 2 * math.ceil(deepest / shape[1])
+
+    found = []
+    for rows in _ROWS:
+        shapes = [shape for shape in itertools.product(_COLUMNS, _DEPTHS) if fits(rows, *shape)]
+        if rows == _ROWS[0] or (shapes and rows < work.rows + _ROWS[0]):
+            tiles = Tiles(rows, *min(shapes, key=traffic, default=(_COLUMNS[0], _DEPTHS[0])))
+            blocks, cores = work.batch * math.ceil(work.rows / rows), _cores(processor)
+            shares = {1, cores // math.gcd(blocks, cores)} if work.divides else {1}
+            found += [tiles._replace(parts=parts) for parts in sorted(shares)]
+    return found
+
+
+def best_tiles(processor: Processor, work: Fusable, lowest: DType | None = None) -> Tiles:
+    return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles, lowest))
+
+
+def _step(name: str, after: Sequence[int], busy: _Busy, dtype: DType) -> Step:
+    task = Task(name, Work("elementwise", dtype, 0, 0), Region("out", (0, 0), (0, 0)))
+    return Step("compute", tuple(after), busy.lane, busy.seconds, task=task)
+
+
+def _lanes(processor: Processor) -> dict[str, int]:
+    """The units of a lane move in step, so one stands for all."""
+    return dict.fromkeys(map(processor.lane, processor.engines), 1)
+
+
+def fused_schedule(
+    processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
+) -> Schedule:
+    lanes, (waves, _) = _lanes(processor), _waves(processor, work, tiles)
+    start = _Busy(_launch(processor) + tracing_seconds(processor, calls), next(iter(lanes)))
+    steps, shown = [_step("launch", (), start, work.dtype)], min(waves, _MOST_WAVES)
+    for count, parts in _stages(processor, work, tiles, lowest) * shown:
+        count = min(count, _MOST_TILES)
+        freed = [len(steps) - 1] * QUEUE_DEPTH
+        for _ in range(count):
+            after = [freed[-QUEUE_DEPTH]]
+            for name, (seconds, lane) in zip(("matrix", "vector")[-len(parts) :], parts, strict=True):
+                after += freed[-1:] * (name == "vector")
+                steps.append(_step(name, after, _Busy(seconds / count * waves / shown, lane), work.dtype))
+                after = [len(steps) - 1]
+            freed += after
+    return simulate(Program(steps, lanes))
+
+
+def separate_schedule(
+    processor: Processor, ops: Sequence[tuple[str, Work]], lowest: DType | None = None
+) -> Schedule:
+    """Each op reads and writes main memory, and starts when the one before has ended."""
+    steps: list[Step] = []
+    for name, work in ops:
+        seconds, lane = _busy(processor, work, _cores(processor), lowest)
+        steps.append(
+            _step(name, range(len(steps))[-1:], _Busy(_launch(processor) + seconds, lane), work.dtype)
+        )
+    return simulate(Program(steps, _lanes(processor)))
+
+
+def compare(
+    title: str,
+    machine: Machine,
+    choices: Sequence[tuple[Fusable, Sequence[tuple[str, Work]]]],
+    lowest: DType | None = None,
+) -> Comparison:
+    """On the first processor, accelerators first, that can run the work in one of the types on offer."""
+    refusals: dict[str, str] = {}
+    for processor, (work, ops) in itertools.product(machine.processors, choices):
+        processor = as_used(processor) if isinstance(processor, Host) else processor
+        try:
+            used = price(processor, Work("fused", work.dtype, 1, 1), lowest).precision
+            separate = separate_schedule(processor, ops, lowest)
+        except CannotRun as reason:
+            refusals.setdefault(processor.name, str(reason))
+            continue
+        notes = [reason for name, reason in refusals.items() if name != processor.name]
+        notes += [f"{processor.name} computes in {used}, as allowed"] * (used != work.dtype)
+        times = {
+            own: fused_seconds(processor, work, own, len(ops), lowest) for own in tilings(processor, work)
+        }
+        best = min(times, key=times.__getitem__)
+        schedules = {own: fused_schedule(processor, work, own, len(ops), lowest) for own in times}
+        candidates = {own: Tiling(*own, seconds, schedules[own].bound()) for own, seconds in times.items()}
+        return Comparison(
+            f"{title} on {processor.name}, {work.dtype}",
+            machine,
+            list(candidates.values()),
+            candidates[best],
+            notes + _notes(processor, work, best),
+            schedules[best],
+            separate,
+            bytes_saved(work, ops),
+        )
+    hint = ". `twinyoke calibrate` measures float32 and bfloat16" * (machine.name == "assumed")
+    raise CannotRun(f"{machine.name} cannot run this operator: {'; '.join(refusals.values())}{hint}")
+
+
+def bytes_saved(work: Fusable, ops: Sequence[tuple[str, Work]]) -> int:
+    return max(0, round(sum(own.bytes for _, own in ops)) - work.bytes)
+
+
+def _notes(processor: Processor, work: Fusable, tiles: Tiles) -> list[str]:
+    notes = []
+    if work.bytes > processor.memory_bytes:
+        notes.append(f"inputs and output take {work.bytes / 1e9:,.1f} GB, more than {processor.name} holds")
+    if processor.shared_cores:
+        notes.append(f"the engines of {processor.name} share its cores, so the stages do not overlap")
+    if not any("elementwise" in engine.rates for engine in processor.engines):
+        notes.append(f"{processor.name} has no elementwise rate, so vector work costs only its bytes")
+    if (kept := work.kept_bytes * tiles.rows) > _buffer(processor, "matrix"):
+        notes.append(f"a block of rows keeps {kept / 1e6:.1f} MB between stages, which overflows its buffer")
+    return notes
+
+
+def queue_shape(processor: Processor, columns: int, item_bytes: int) -> tuple[int, int]:
+    """The largest tile of which a full queue fits the vector engine's buffer: each costs calls in Python."""
+    elements = int(_buffer(processor, "vector")) // (QUEUE_DEPTH * item_bytes)
+    width = max(1, min(columns, max(16, elements // _ROWS[-1] // 16 * 16)))
+    return max(_ROWS[0], elements // width // _ROWS[0] * _ROWS[0]), width
+
+
+def queued_program(host: Host, tiles: Sequence[tuple[Region, Work]], depth: int) -> Program:
+    """A matrix and a vector step for each tile. The vector stage is unknown, and priced as a copy."""
+    steps: list[Step] = []
+    for number, (region, work) in enumerate(tiles):
+        copy = Work(
+            "elementwise", work.dtype, region.elements, 1, 2 * region.elements * ITEM_BYTES[work.dtype]
+        )
+        for name, own, back in (("matrix", work, (2, 2 * depth - 1)), ("vector", copy, (1, 2))):
+            after = tuple({len(steps) - distance for distance in back if distance <= len(steps)})
+            seconds = host.dispatch + _busy(host, own, host.units, None).seconds
+            task = Task(name, own, region, options=(("tile", number),))
+            steps.append(Step("compute", after, f"{name} stage", seconds, region=region, task=task))
+    return Program(steps, {"vector stage": 1, "matrix stage": 1}, host.startup)

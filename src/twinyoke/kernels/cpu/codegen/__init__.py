@@ -1,0 +1,1 @@
+"""The kernel generator: Python that emits LLVM vector code, and compiles it."""

@@ -1,0 +1,1 @@
+"""Kernels for Cholesky, triangular solves and the SVD. Each launch is for one thread."""

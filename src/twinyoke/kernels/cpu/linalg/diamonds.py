@@ -1,0 +1,127 @@
+"""Apply the reflectors of `chase.py` to vectors, last sweep first.
+
+One step of a few consecutive sweeps is a diamond: rows V, each one place right of the last. It acts as two
+products, X -= (X V^H) T V. With as many sweeps as the register tile has rows, X V^H never leaves the
+registers, T is a short substitution there, and the diamond's two empty corners are skipped.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codegen.code import CACHE_LINE, Code, Word, round_up
+from ..codegen.values import Index, byte_size
+from .dense import Precision
+from .planar import Field, Number, Planes, Running
+
+MAX_BAND = 256
+_STACKED = 8
+"""Diamonds that meet the same entries of X in turn, while those are in L1."""
+OVERHANG = 80
+"""With the band, this bounds how far past the vectors' end the last diamonds reach."""
+
+
+class DiamondArguments(NamedTuple):
+    address: Word
+    """Vectors in panels, transposed: a row is one entry of several vectors, and as wide as the register
+    tile. For complex ones its first half holds real parts. The first row is the first sweep's first."""
+    panel_stride: Word
+    panels: Word
+    length: Word
+    band: Word
+    reflectors: Word
+    reflector_stride: Word
+    sweeps: Word
+
+
+@dataclass(frozen=True)
+class Diamonds:
+    precision: Precision
+    parts: int
+
+    def __str__(self) -> str:
+        return f"back-transformation ({'complex ' * (self.parts - 1)}{self.precision})"
+
+    def emit(self, code: Code) -> None:
+        given, field = code.arguments(DiamondArguments), Field(code, self.precision, self.parts)
+        lanes, height, line = field.lanes, code.target.tile_rows, CACHE_LINE // byte_size(field.element)
+        width, stack = code.target.tile_vectors * lanes, _STACKED * height
+        assert stack + 2 * height <= OVERHANG
+        columns = range(0, width // self.parts, lanes)
+        x, source = field.planes(given.address, width // self.parts), field.planes(given.reflectors, 1)
+        step = round_up(MAX_BAND + height, 2 * line) + line
+        packed, grams = field.scratch(stack * step), field.scratch(round_up(stack * height, lanes))
+        span = given.band.max(height)
+
+        def pack(number: Index, sweep: Index, place: Index) -> None:
+            v = packed + number * (height * step)
+            for row in code.range(0, height):
+                index = (sweep + row).min(given.sweeps - 1)
+                own = source + (index * given.reflector_stride + place) * self.parts
+                for i in code.range(0, given.band * self.parts, line):
+                    (own.starts[0] + given.band * self.parts + i).prefetch()
+                for i in code.range(0, given.band):
+                    v[row * (step + 1) + i] = own[i * self.parts].where(sweep + row < given.sweeps)
+            for j in range(1, height):
+                sums = [Running(field.zeros) for _ in range(j)]
+                for i in code.range(0, span + height, lanes):
+                    for earlier, total in enumerate(sums):
+                        total.add(v.vector(j * step + i), v.vector(earlier * step + i).conj())
+                for earlier, total in enumerate(sums):
+                    grams[(number * height + j) * height + earlier] = total.get().lane_sum()
+
+        def along(visit: Callable[[Index, range], None]) -> None:
+            """Each place of a diamond, with the reflectors that reach it."""
+            for i in range(height - 1):
+                visit(i, range(i + 1))
+            for place in code.range(height - 1, span):
+                visit(place, range(height))
+            for i in range(height - 1):
+                visit(span + i, range(i + 1, height))
+
+        def apply(number: Index, window: Planes) -> None:
+            v, gram = packed + number * (height * step), grams + number * (height * height)
+            sums = [[Running(field.zeros) for _ in columns] for _ in range(height)]
+
+            def project(i: Index, reflectors: range) -> None:
+                row = [window.vector(i * width + column) for column in columns]
+                for j in reflectors:
+                    factor = (v + i)[j * step].conj()
+                    for total, vector in zip(sums[j], row, strict=True):
+                        total.add(vector, factor)
+
+            along(project)
+            weights: list[list[Number]] = [[total.get() for total in own] for own in sums]
+            for j in reversed(range(height)):
+                for earlier in range(j):
+                    factor = -gram[j * height + earlier]
+                    weights[earlier] = [
+                        own.plus(factor, other)
+                        for own, other in zip(weights[earlier], weights[j], strict=True)
+                    ]
+
+            def subtract(i: Index, reflectors: range) -> None:
+                row = [window.vector(i * width + column) for column in columns]
+                for j in reflectors:
+                    factor = -(v + i)[j * step]
+                    row = [own.plus(factor, other) for own, other in zip(row, weights[j], strict=True)]
+                for column, vector in zip(columns, row, strict=True):
+                    window[i * width + column] = vector
+
+            along(subtract)
+
+        stacks = (given.sweeps + (stack - 1)) // stack
+        for done in code.range(0, stacks):
+            first = (stacks - 1 - done) * stack
+            count = ((given.sweeps - first).min(stack) + (height - 1)) // height
+            for place in code.range(0, given.length - first, given.band):
+                for number in code.range(0, count):
+                    pack(number, first + number * height, place)
+                for panel in code.range(0, given.panels):
+                    window = x + (panel * given.panel_stride + (first + place) * width)
+                    for applied in code.range(0, count):
+                        number = count - 1 - applied
+                        share = (span + stack) * width // _STACKED
+                        for i in code.range(applied * share, (applied + 1) * share, line):
+                            (window.starts[0] + given.panel_stride + i).prefetch()
+                        apply(number, window + number * (height * width))

@@ -1,0 +1,238 @@
+"""Products with quantized weights, by integer dot instructions.
+
+Activations are quantized to bytes in blocks of 32, as ggml does. The sum over a block starts from the bits
+of the float 1.5 * 2^23, so it ends as that float plus the sum, and needs no conversion: one fused
+multiply-add scales it and takes the constant off, exactly. Where the instruction wants the weights
+unsigned, the start also takes off zero * (the sum of the activations).
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.values import F32, I8, I16, I32, Pointer, Type, Value, Variable, call
+from ..codegen.vector import reduce
+from ..target import Target
+from .formats import FORMATS, INTERLEAVED, INTERLEAVED_ROWS, Format
+from .panels import Product, Stack, emit_product
+
+BLOCK = 32
+_BIAS, _BIAS_BITS = 1.5 * 2**23, 0x4B400000
+_CHUNK = 768
+_EVEN_THEN_ODD = [first + lane for first in range(0, 16, 4) for lane in (0, 2, 1, 3)]
+"""The order in which shifts widen the bytes of a word."""
+
+# The words of one token's block. A tile's tokens lie together, block by block.
+_SCALE, _START, _EXTRA, _VALUES = range(4)
+"""`_EXTRA` is the start for the block's second group, or, if there are minima, its sum as a float."""
+
+
+@dataclass(frozen=True)
+class _Typed:
+    type: str
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.type]
+
+    def is_wide(self, target: Target) -> bool:
+        """vpmaddubsw would saturate on weights of 8 bits, so both sides are then held in 16."""
+        return target.byte_dot == "vpmaddubsw" and self.format.bits == 8
+
+    def is_signed(self, target: Target) -> bool:
+        return target.byte_dot == "sdot" or self.is_wide(target)
+
+    def block_words(self, target: Target) -> int:
+        return _VALUES + BLOCK // (2 if self.is_wide(target) else 4)
+
+    def tile_bytes(self, depth: int, target: Target) -> int:
+        """Of one tile of quantized activations."""
+        return depth // BLOCK * target.tile_rows * self.block_words(target) * 4
+
+
+class Quantizing(NamedTuple):
+    x: Stack
+    into: Word
+    inner: Word
+    tokens: Word
+    depth: Word
+
+
+@dataclass(frozen=True)
+class Quantize(_Typed):
+    """A task is a tile of tokens. Those past the end repeat the last."""
+
+    def __str__(self) -> str:
+        return f"activations for {self.type} weights"
+
+    def emit(self, code: Code) -> None:
+        arguments, height = code.arguments(Quantizing), code.target.tile_rows
+        tiles, blocks = (arguments.tokens + height - 1) // height, arguments.depth // BLOCK
+        words = self.block_words(code.target)
+        for task in code.tasks():
+            matrix = arguments.x.matrix(
+                code, task // tiles // arguments.inner, task // tiles % arguments.inner
+            )
+            into = code.pointer(arguments.into, I32) + task * blocks * (height * words)
+            tokens = [(task % tiles * height + row).min(arguments.tokens - 1) for row in range(height)]
+            rows = [(matrix + token * arguments.x.row_stride).view(F32) for token in tokens]
+            for block in code.range(0, blocks):
+                for number, row in enumerate(rows):
+                    self._block(code, row + block * BLOCK, into + (block * height + number) * words)
+
+    def _block(self, code: Code, x: Pointer, into: Pointer) -> None:
+        halves = [x.load(0, 16), x.load(16, 16)]
+        # Compared as integers, a NaN is the largest, and so reaches the result.
+        low, high = (abs(half).bits_as(I32) for half in halves)
+        largest = reduce(low.max(high), Value.max).bits_as(F32)
+        inverse = (largest > 1e-30).select(127.0 / largest, 0.0)
+        rounded = [half.fma(inverse, _BIAS).bits_as(I32) - _BIAS_BITS for half in halves]
+        for first, half in zip((0, 16), rounded, strict=True):
+            if self.is_wide(code.target):
+                (into + _VALUES).view(I16)[first] = half.shuffle(half, _EVEN_THEN_ODD).to(I16)
+            else:
+                (into + _VALUES).view(I8)[first] = half.to(I8)
+        into.view(F32)[_SCALE] = scale = largest * (1 / 127)
+        zero = 0 if self.is_signed(code.target) else self.format.zero
+        groups = rounded if self.format.group == 16 else [rounded[0] + rounded[1]]
+        sums = [reduce(group, Value.__add__) for group in groups]
+        for place, total in enumerate(sums, _START):
+            into[place] = _BIAS_BITS - total * zero
+        if self.format.has_minimum:
+            into.view(F32)[_EXTRA] = -scale * sums[0].convert("sitofp", F32)
+
+
+@dataclass(frozen=True)
+class IntegerProduct(_Typed):
+    """`x` is what `Quantize` wrote, and its row step is that of a tile."""
+
+    interleaved: bool
+
+    def __str__(self) -> str:
+        return f"matmul with {self.type} weights{', interleaved' * self.interleaved}"
+
+    def emit(self, code: Code) -> None:
+        product = code.arguments(Product)
+        emit_product(code, product, _Multiplier(code, product, self))
+
+
+def _as(vector: Value, element: Type) -> Value:
+    """The same bits, in lanes of another width."""
+    count = (vector.lanes or 1) * vector.element.width // element.width
+    return Value(vector.builder, vector.builder.bitcast(vector.raw, ir.VectorType(element, count)))
+
+
+def _instruction(name: str, element: Type, bits: int, *operands: Value) -> Value:
+    result = ir.VectorType(element, bits // element.width)
+    return call(operands[0].builder, name, result, [operand.raw for operand in operands])
+
+
+class _Multiplier:
+    def __init__(self, code: Code, product: Product, source: IntegerProduct) -> None:
+        self.code, self.product = code, product
+        self.format = INTERLEAVED[source.type] if source.interleaved else source.format
+        self.signed, self.wide = source.is_signed(code.target), source.is_wide(code.target)
+        self.block_words = source.block_words(code.target)
+        self.together = INTERLEAVED_ROWS if source.interleaved else 1
+        self.tile = code.target.tile_rows, code.target.tile_vectors
+        self.chunk, self.granule = _CHUNK, self.format.block
+        self.steps = self.format.group // (2 if self.wide else 4)
+        # A group's rows in the panel: its words, scale, -bias * scale and minimum.
+        self.group_rows = self.steps + 2 + self.format.has_minimum
+        self.panel = code.matrix(_CHUNK // self.format.group * self.group_rows, code.target.tile_columns, I32)
+
+    def pack(self, weights: Pointer, top: Value, first: Value, count: Value) -> None:
+        code, own, product = self.code, self.format, self.product
+        block_stride = own.block_bytes * self.together
+        for column in code.range(0, code.target.tile_columns, code.lanes):
+            numbers = [top + column + lane for lane in range(0, code.lanes, self.together)]
+            rows = [
+                weights + number.min(product.rows - self.together) * product.weights.row_stride
+                for number in numbers
+            ]
+            for block in code.range(0, count // own.block):
+                offset = (first // own.block + block) * block_stride
+                into = self.panel.offset(block * (own.block // own.group * self.group_rows), column)
+                for number, group in enumerate(own.read([row + offset for row in rows])):
+                    words = group.words
+                    if self.signed:
+                        words = [_as(_as(word, I8) + -own.zero, I32) for word in words]
+                    if self.wide:
+                        halves = [_as(word, I16) << shift for word in words for shift in (8, 0)]
+                        words = [_as(half.apply("ashr", 8), I32) for half in halves]
+                    extras = [group.scale, group.scale * -_BIAS, group.minimum]
+                    for row, vector in enumerate([*words, *extras][: self.group_rows]):
+                        assert vector is not None
+                        into[number * self.group_rows + row, 0] = vector
+
+    def multiply(self, x: Pointer, token: Value, first: Value, count: Value) -> list[list[Value]]:
+        code, (height, vectors), words = self.code, self.tile, self.block_words
+        groups = BLOCK // self.format.group
+        columns = range(0, vectors * code.lanes, code.lanes)
+        tile = (x + token // height * self.product.x.row_stride).view(I32) + first // BLOCK * (height * words)
+        totals = [[Variable(code.vector(0.0)) for _ in columns] for _ in range(height)]
+        for block in code.range(0, count // BLOCK):
+            tokens = [tile + block * (height * words) + row * words for row in range(height)]
+            for group in range(groups):
+                panel = self.panel.offset((block * groups + group) * self.group_rows)
+                sums = self._sums(tokens, panel, group)
+                for vector, column in enumerate(columns):
+                    scale, offset = (panel[self.steps + i, column].bits_as(F32) for i in range(2))
+                    for own, line, kept in zip(tokens, sums, totals, strict=True):
+                        scaled = line[vector].bits_as(F32).fma(scale, offset)
+                        total = scaled.fma(own.view(F32)[_SCALE], kept[vector])
+                        if self.format.has_minimum:
+                            minimum = panel[self.steps + 2, column].bits_as(F32)
+                            total = minimum.fma(own.view(F32)[_EXTRA], total)
+                        kept[vector].set(self._in_turn(total))
+        return [[total.get() for total in line] for line in totals]
+
+    def _sums(self, tokens: list[Pointer], panel: Matrix, group: int) -> list[list[Value]]:
+        lanes, vectors = self.code.lanes, self.tile[1]
+
+        def summed(sums: list[list[Value]], steps: range) -> list[list[Value]]:
+            for step in steps:
+                weights = [panel[step, vector * lanes] for vector in range(vectors)]
+                for own, line in zip(tokens, sums, strict=True):
+                    factor = own[_VALUES + group * self.steps + step].splat(lanes)
+                    line[:] = [
+                        self._in_turn(self._dot(*pair, factor)) for pair in zip(line, weights, strict=True)
+                    ]
+            return sums
+
+        sums = [[own[_START + group].splat(lanes)] * vectors for own in tokens]
+        if self.code.target.byte_dot != "vpmaddubsw" or self.wide:
+            return summed(sums, range(self.steps))
+        # So many steps fit in 16 bits.
+        run, zero = 1 << 7 - self.format.bits, _as(self.code.vector(0.0).bits_as(I32), I16)
+        for start in range(0, self.steps, run):
+            narrow = summed([[zero] * vectors for _ in tokens], range(start, start + run))
+            for line, parts in zip(sums, narrow, strict=True):
+                line[:] = [
+                    self._in_turn(
+                        total + _instruction("llvm.x86.avx2.pmadd.wd", I32, 256, part, part.like(1))
+                    )
+                    for total, part in zip(line, parts, strict=True)
+                ]
+        return sums
+
+    def _dot(self, total: Value, weights: Value, factors: Value) -> Value:
+        """In each lane, add the products of the parts of two words."""
+        kind, bits = self.code.target.byte_dot, 32 * self.code.lanes
+        pair = [_as(own, I16 if self.wide else I8) for own in (weights, factors)]
+        if kind == "vpdpbusd":
+            # LLVM has changed this one's operands from words to bytes, and upgrades the old form.
+            return _instruction(f"llvm.x86.avx512.vpdpbusd.{bits}", I32, bits, total, weights, factors)
+        if kind == "sdot":
+            return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, bits, total, *pair)
+        name = "llvm.x86.avx2.pmadd.wd" if self.wide else "llvm.x86.avx2.pmadd.ub.sw"
+        return total + _instruction(name, total.element, bits, *pair)
+
+    def _in_turn(self, vector: Value) -> Value:
+        """With only 16 registers, LLVM's own order spills most operands. An empty asm keeps to ours."""
+        if self.code.lanes != 8:
+            return vector
+        kind = ir.FunctionType(vector.type, [vector.type])
+        return Value(vector.builder, vector.builder.asm(kind, "", "=x,0", [vector.raw], side_effect=True))
