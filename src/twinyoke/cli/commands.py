@@ -4,18 +4,19 @@ from typing import Annotated
 
 import typer
 
-from . import ggml, plan
-from .analyze import analyze
-from .bench import bench
-from .calibrate import calibrate
-from .cholesky import cholesky
-from .convert import convert
-from .doctor import doctor
-from .evaluate import evaluate
-from .generate import generate
-from .pca import pca
-from .solve import solve
-from .svd import svd
+from .analyze.command import analyze
+from .ggml import commands as ggml
+from .linalg.cholesky import cholesky
+from .linalg.pca import pca
+from .linalg.solve import solve
+from .linalg.svd import svd
+from .machine.bench import bench
+from .machine.calibrate import calibrate
+from .machine.doctor import doctor
+from .models.convert import convert
+from .models.evaluate import evaluate
+from .models.generate import generate
+from .plan import commands as plan
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -46,6 +46,9 @@ Header = Annotated[
     typer.Option("--header/--no-header", help="Whether a table's first row of numbers is a header."),
 ]
 Index = Annotated[bool, typer.Option("--index", help="A table's first column numbers the rows: skip it.")]
+MachineName = Annotated[
+    str, typer.Option(help="local, gaudi1, gaudi2, kunpeng920-ascend910, wormhole-n300, or a profile file.")
+]
 Accelerators = Annotated[int | None, typer.Option(help="How many to use; the machine's last is repeated.")]
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")

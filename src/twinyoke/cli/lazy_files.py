@@ -15,8 +15,8 @@ from twinyoke.linalg.cluster.setup import cluster_in_use
 from twinyoke.linalg.operands import NAMES
 from twinyoke.runtime.cluster.building import spans_of
 
-from .cluster import require
 from .display import note
+from .linalg.cluster import require
 from .matrix_files import computed_type, npy_header, read_matrix, reading
 
 

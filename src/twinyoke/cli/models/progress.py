@@ -9,7 +9,7 @@ from rich.text import Text
 
 from twinyoke.models.progress import Progress
 
-from .display import open_console
+from ..display import open_console
 
 _QUIET_SECONDS = 30
 """Off a terminal, the time between lines within one stage."""

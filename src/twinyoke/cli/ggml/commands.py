@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .display import note
-from .exits import FAULT_FOUND
-from .ggml_display import print_diff, print_json, print_report
-from .inputs import AsJson
-from .prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
+from ..display import note
+from ..exits import FAULT_FOUND
+from ..inputs import AsJson
+from ..prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
+from .display import print_diff, print_json, print_report
 
 if TYPE_CHECKING:
     from twinyoke.ggml.runners import Runner

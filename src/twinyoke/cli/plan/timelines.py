@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .display import duration
+from ..display import duration
 
 if TYPE_CHECKING:
     from twinyoke.planning.simulator import Schedule

@@ -10,7 +10,7 @@ import typer
 from twinyoke.io.documents import read_documents
 from twinyoke.io.questions import read_questions
 
-from .labelled import read_images, read_table
+from ..labelled import read_images, read_table
 
 if TYPE_CHECKING:
     from twinyoke.models.folders import StoredModel

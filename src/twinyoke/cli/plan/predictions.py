@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .display import duration, open_console, table
-from .inputs import check_outputs, check_plot
+from ..display import duration, open_console, table
+from ..inputs import check_outputs, check_plot
 
 if TYPE_CHECKING:
     from twinyoke.planning.report import Report
 
-MachineName = Annotated[
-    str, typer.Option(help="local, gaudi1, gaudi2, kunpeng920-ascend910, wormhole-n300, or a profile file.")
-]
 Plot = Annotated[Path | None, typer.Option(help="Plot the candidates' times to a .png, .svg or .pdf file.")]
 
 
@@ -40,7 +37,7 @@ def save_files(
     chosen: int,
 ) -> None:
     if plot:
-        from .plots import plot_times
+        from ..plots import plot_times
 
         title = f"{report.work}\npredicted for {report.machine.name}"
         plot_times(

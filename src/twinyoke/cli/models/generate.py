@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from .display import note
-from .inputs import AsJson, DeviceName, DTypeName, ModelName
-from .prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
+from ..display import note
+from ..inputs import AsJson, DeviceName, DTypeName, ModelName
+from ..prompts import MaxNewTokens, Prompt, PromptFile, read_prompt
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 _COLDEST = 1e-6

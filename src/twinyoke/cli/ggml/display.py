@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from .display import duration, open_console, table
+from ..display import duration, open_console, table
 
 if TYPE_CHECKING:
     from twinyoke.ggml.diff import Diff

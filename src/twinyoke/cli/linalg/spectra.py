@@ -7,8 +7,8 @@ import numpy as np
 
 from twinyoke.devices.blas import Array
 
-from . import inputs
-from .matrix_files import check_suffix, reader, write_archive, write_matrix
+from .. import inputs
+from ..matrix_files import check_suffix, reader, write_archive, write_matrix
 
 SHOWN = 10
 

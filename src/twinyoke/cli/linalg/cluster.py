@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .display import progress_bars
+from ..display import progress_bars
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,7 @@ def connected(address: str | None, trace: Path | None) -> Iterator[None]:
 
     from distributed import KilledWorker
 
-    from .cluster_client import client_of
+    from ..cluster_client import client_of
 
     if trace:
         raise ValueError("--trace is for one machine; Dask's dashboard shows a cluster's timeline")

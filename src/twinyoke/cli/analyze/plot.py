@@ -11,8 +11,8 @@ from matplotlib.patches import FancyArrowPatch, Patch
 
 from twinyoke.analysis.results import Analysis
 
-from .display import duration
-from .plots import save
+from ..display import duration
+from ..plots import save
 
 _COLOURS = ("#f9b872", "#9fd89f", "#d7b5e8", "#f4a6a6")
 _HOST, _MOVED, _KEPT = "#bcd7f0", "#c62828", "#9e9e9e"

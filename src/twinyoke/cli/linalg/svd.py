@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from . import inputs
+from .. import inputs
 
 
 def svd(
@@ -72,7 +72,7 @@ def svd(
             )
         spectra.write_results(paths, results)
     if plot:
-        from .plots import plot_spectrum
+        from ..plots import plot_spectrum
 
         plot_spectrum(plot, f"{file.name}, {a.shape[0]} x {a.shape[1]}", "singular value", s.tolist())
     if as_json:

@@ -8,11 +8,21 @@ from typing import Annotated, Any
 
 import typer
 
-from .display import open_console
-from .inputs import Accelerators, AsJson, LowestPrecision, MatrixType, Model, Refinement, Trace, lowered
-from .plan_svd import svd
-from .predictions import MachineName, Plot, check_files, marked_time, print_plan, save_files
+from ..display import open_console
+from ..inputs import (
+    Accelerators,
+    AsJson,
+    LowestPrecision,
+    MachineName,
+    MatrixType,
+    Model,
+    Refinement,
+    Trace,
+    lowered,
+)
+from .predictions import Plot, check_files, marked_time, print_plan, save_files
 from .scaling import Network, Nodes, link_of, show_scaling
+from .svd import svd
 from .timelines import timeline_lines
 
 app = typer.Typer(help="Predict what work costs on a machine, and explain the choice.", no_args_is_help=True)
@@ -156,7 +166,7 @@ def fused(
     )
     chosen, schedules = report.chosen, {"separate": report.separate, "fused": report.schedule}
     if plot:
-        from .plots import plot_timelines
+        from ..plots import plot_timelines
 
         plot_timelines(plot, f"{report.work}\npredicted for {report.machine.name}", schedules)
     if trace:

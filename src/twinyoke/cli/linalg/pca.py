@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from . import inputs
-from .display import table
+from .. import inputs
+from ..display import table
 
 
 def pca(
@@ -52,7 +52,7 @@ def pca(
     shares = variances / unit**2 / (total or 1)
     spectra.write_results(paths, result._asdict() | {"mean": mean.astype(x.dtype)})
     if plot:
-        from .plots import plot_spectrum
+        from ..plots import plot_spectrum
 
         plot_spectrum(plot, f"{file.name}, {len(x)} samples", "explained variance", variances.tolist())
     if as_json:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from .display import note, open_console, progress_bars, table
-from .inputs import AsJson, check_outputs
+from ..display import note, open_console, progress_bars, table
+from ..inputs import AsJson, check_outputs
 
 
 def calibrate(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import inputs
+from .. import inputs
 
 
 def cholesky(
@@ -29,7 +29,8 @@ def cholesky(
 
     from twinyoke import linalg
 
-    from . import cluster, matrix_files, systems, watching
+    from .. import matrix_files
+    from . import cluster, systems, watching
 
     matrix_files.check_suffix(out)
     inputs.check_outputs([out, trace], [file])

@@ -4,9 +4,9 @@ import dataclasses
 import json
 import sys
 
-from .display import open_console
-from .exits import FAULT_FOUND
-from .inputs import AsJson
+from ..display import open_console
+from ..exits import FAULT_FOUND
+from ..inputs import AsJson
 
 
 def doctor(as_json: AsJson = False) -> None:

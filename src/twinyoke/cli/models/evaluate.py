@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from .inputs import AsJson, DeviceName, DTypeName, ModelName
-from .model_inputs import Images, ImageSize, Inputs, Questions, ShowHeads, Table, Texts
-from .model_report import print_report
+from ..inputs import AsJson, DeviceName, DTypeName, ModelName
+from .data_options import Images, ImageSize, Inputs, Questions, ShowHeads, Table, Texts
+from .report import print_report
 
 
 def evaluate(
@@ -47,7 +47,7 @@ def evaluate(
 
     from twinyoke.models.folders import evaluate_folder
 
-    from .model_progress import shown_progress
+    from .progress import shown_progress
 
     with shown_progress() as progress:
         report = evaluate_folder(stored, data, context, examples if data.examples else samples, progress)

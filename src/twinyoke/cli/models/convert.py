@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from .display import note
-from .inputs import AsJson, DeviceName, DTypeName, ModelName
-from .model_inputs import Images, ImageSize, Inputs, Questions, ShowHeads, Table, Texts
-from .model_report import print_report
+from ..display import note
+from ..inputs import AsJson, DeviceName, DTypeName, ModelName
+from .data_options import Images, ImageSize, Inputs, Questions, ShowHeads, Table, Texts
+from .report import print_report
 
 
 def convert(
@@ -65,7 +65,7 @@ def convert(
     from twinyoke.models.folders import convert_folder
     from twinyoke.models.pipeline import Options
 
-    from .model_progress import shown_progress
+    from .progress import shown_progress
 
     options = Options(context, max_kl, max_loss, max_work, distill, rank, lossless=lossless)
     with shown_progress() as progress:

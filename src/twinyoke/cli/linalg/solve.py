@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import inputs
+from .. import inputs
 
 
 def solve(
@@ -28,7 +28,8 @@ def solve(
     from twinyoke import linalg
     from twinyoke.linalg.operands import require_finite
 
-    from . import cluster, matrix_files, systems, watching
+    from .. import matrix_files
+    from . import cluster, systems, watching
 
     matrix_files.check_suffix(out)
     inputs.check_outputs([out, trace], [matrix, sides])

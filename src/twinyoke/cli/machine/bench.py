@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .display import duration, note, open_console, progress_bars, table
-from .exits import FAULT_FOUND
-from .inputs import AsJson, DeviceName, DTypeName
+from ..display import duration, note, open_console, progress_bars, table
+from ..exits import FAULT_FOUND
+from ..inputs import AsJson, DeviceName, DTypeName
 
 if TYPE_CHECKING:
     from twinyoke.bench.timing import Result

@@ -9,8 +9,8 @@ import numpy as np
 from twinyoke.devices.blas import Array
 from twinyoke.linalg.operands import require_finite
 
-from .inputs import lowered
-from .matrix_files import reader
+from ..inputs import lowered
+from ..matrix_files import reader
 from .watching import print_runs
 
 _BLOCK = 256
@@ -62,7 +62,7 @@ def _not_hermitian(a: Array, path: Path, i: int, j: int) -> ValueError:
 def _lazy_hermitian(a: Any, path: Path, triangle: str | None) -> Any:
     import dask.array as da
 
-    from .lazy_files import tiles_of
+    from ..lazy_files import tiles_of
 
     a = a.rechunk(tiles_of(a.shape, a.dtype), method="tasks")
     if triangle:

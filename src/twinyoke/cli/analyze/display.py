@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from .display import duration, open_console, table
+from ..display import duration, open_console, table
 
 if TYPE_CHECKING:
     from twinyoke.analysis.results import Analysis, Task

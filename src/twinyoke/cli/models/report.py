@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from .display import duration, open_console, table
+from ..display import duration, open_console, table
 
 Report = dict[str, Any]
 

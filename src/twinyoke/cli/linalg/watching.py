@@ -11,9 +11,9 @@ from twinyoke.devices import TorchDevice
 from twinyoke.linalg import Plan
 from twinyoke.runtime import record
 
+from ..display import duration, open_console, progress_bars
+from ..inputs import lowered
 from .cluster import computed
-from .display import duration, open_console, progress_bars
-from .inputs import lowered
 
 Result = TypeVar("Result")
 

@@ -10,9 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .analysis_display import print_analysis
-from .inputs import AsJson, LowestPrecision, check_outputs, check_plot, lowered
-from .predictions import MachineName
+from ..inputs import AsJson, LowestPrecision, MachineName, check_outputs, check_plot, lowered
+from .display import print_analysis
 
 _BUDGET = re.compile(r"(?:accelerators?=)?(\d{1,6})|(?:memory=)?(\d+\.?\d*(?:e\d+)?)([kmgt]?)(i?)(b?)")
 
@@ -58,7 +57,7 @@ def analyze(
             **_budget(budget or []),
         )
     if plot:
-        from .analysis_plot import plot_analysis
+        from .plot import plot_analysis
 
         plot_analysis(plot, result)
     if as_json:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from . import inputs
-from .inputs import lowered
-from .predictions import MachineName, Plot, check_files, marked_time, print_plan, save_files
+from .. import inputs
+from ..inputs import MachineName, lowered
+from .predictions import Plot, check_files, marked_time, print_plan, save_files
 
 
 def svd(
@@ -31,7 +31,7 @@ def svd(
     from twinyoke.planning import Plan, plan_svd
     from twinyoke.planning.svd.search import Candidate, Choice
 
-    from .display import duration
+    from ..display import duration
 
     if (size is None) == (n is None):
         raise ValueError("give the matrix's size once, as in: twinyoke plan svd --n 4000")

@@ -1,0 +1,1 @@
+"""`twinyoke analyze`: what an accelerator would buy a program."""

@@ -1,0 +1,1 @@
+"""`twinyoke ggml`: the commands of the llama.cpp backend."""

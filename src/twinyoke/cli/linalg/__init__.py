@@ -1,0 +1,1 @@
+"""`twinyoke cholesky`, `solve`, `svd` and `pca`: the commands for matrices in files."""

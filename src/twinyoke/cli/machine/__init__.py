@@ -1,0 +1,1 @@
+"""`twinyoke bench`, `calibrate` and `doctor`: the commands that examine this machine."""

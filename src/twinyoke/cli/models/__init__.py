@@ -1,0 +1,1 @@
+"""`twinyoke convert`, `evaluate` and `generate`: the commands for Hugging Face models."""

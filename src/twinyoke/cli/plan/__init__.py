@@ -1,0 +1,1 @@
+"""`twinyoke plan`: what work is predicted to cost on a machine."""
