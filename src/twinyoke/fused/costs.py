@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from twinyoke.kernels.operator import PRODUCTS, TENSORS, Layout, Operator, Sweep
+from twinyoke.kernels.operator import PRODUCTS, TENSORS, LaunchLayout, Operator, Sweep
 from twinyoke.planning.cost import CannotRun, Work, price
 from twinyoke.planning.machine import DType, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
@@ -48,7 +48,7 @@ def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Stage:
     )
 
 
-def describe(operator: Operator, layout: Layout) -> Fusable:
+def describe(operator: Operator, layout: LaunchLayout) -> Fusable:
     ops, widths = operator.ops, layout.widths
     dtypes = [ops[ops[i].args[1]].dtype for i in operator.named(PRODUCTS)]
     dtype = "float64" if operator.is_double else max(dtypes, key=_item, default="float32")
@@ -60,9 +60,9 @@ def describe(operator: Operator, layout: Layout) -> Fusable:
         for i in operator.named(PRODUCTS)
         for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
     }
-    tensors = [(i, layout.steps[int(ops[i].value)]) for i in operator.named(TENSORS)]
+    tensors = [(i, layout.strides[int(ops[i].value)]) for i in operator.named(TENSORS)]
     total = 0
-    for i, steps in (*tensors, *zip(operator.outputs, layout.steps[len(tensors) :], strict=True)):
+    for i, steps in (*tensors, *zip(operator.outputs, layout.strides[len(tensors) :], strict=True)):
         sizes = (*layout.batch, heights.get(i, layout.rows), widths[i])
         total += _item(ops[i].dtype) * math.prod(
             size for size, step in zip(sizes, steps, strict=True) if step
@@ -139,10 +139,10 @@ def host_for(machine: Machine, work: Fusable, threads: int) -> tuple[Host, Fusab
     return own, work if _can_multiply(own, work.dtype) else work._replace(dtype="float32")
 
 
-def host_tiles(operator: Operator, layout: Layout, threads: int) -> Tiles:
+def host_tiles(operator: Operator, layout: LaunchLayout, threads: int) -> Tiles:
     return _host_tiles(operator, layout, threads, local_machine())
 
 
 @functools.lru_cache(maxsize=1024)
-def _host_tiles(operator: Operator, layout: Layout, threads: int, machine: Machine) -> Tiles:
+def _host_tiles(operator: Operator, layout: LaunchLayout, threads: int, machine: Machine) -> Tiles:
     return best_tiles(*host_for(machine, describe(operator, layout), threads))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from twinyoke.kernels.operator import PRODUCTS, Layout, Op, Operator
+from twinyoke.kernels.operator import PRODUCTS, LaunchLayout, Op, Operator
 
 from .nodes import NAMES, Node, Shape
 
@@ -67,7 +67,7 @@ def lower(roots: Sequence[Node], device: torch.device) -> Launch:
     return Launch(_shared(ops, outputs), widths, tensors, found.numbers, nodes, roots, device)
 
 
-def layout_of(launch: Launch) -> Layout:
+def layout_of(launch: Launch) -> LaunchLayout:
     views = tuple((x.shape, x.stride()) for x in launch.tensors)
     return _layout(launch.operator, launch.widths, views, launch.shapes)
 
@@ -78,7 +78,7 @@ def _layout(
     widths: tuple[int, ...],
     views: tuple[tuple[Shape, Shape], ...],
     shapes: tuple[Shape, ...],
-) -> Layout:
+) -> LaunchLayout:
     leading = (1, *max(shapes, key=len)[:-1])
     outputs = [(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))) for shape in shapes]
     steps = []
@@ -103,4 +103,4 @@ def _layout(
         (*(along[i] for _, along in batch), own[-2] if i in weights else row_strides[i], own[-1])
         for i, own in enumerate(steps)
     ]
-    return Layout(tuple(size for size, _ in batch), rows, widths, tuple(final))
+    return LaunchLayout(tuple(size for size, _ in batch), rows, widths, tuple(final))

@@ -15,7 +15,7 @@ from twinyoke.kernels.cpu.fused.kernel import Fused
 from twinyoke.kernels.cpu.huge_pages import prefer_huge_pages
 from twinyoke.kernels.cpu.target import Target, host_target
 from twinyoke.kernels.gpu import target as gpu
-from twinyoke.kernels.operator import Layout, Operator
+from twinyoke.kernels.operator import LaunchLayout, Operator
 
 from . import costs, packing
 from .gradients import with_gradients
@@ -97,7 +97,7 @@ def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: Tiles |
 
 @functools.lru_cache(maxsize=1024)
 def _prepared(
-    operator: Operator, layout: Layout, tiles: Tiles, target: Target
+    operator: Operator, layout: LaunchLayout, tiles: Tiles, target: Target
 ) -> tuple[jit.Kernel, int, Any]:
     kernel = jit.load(Fused(operator), target)
     table, scratch_bytes = table_of(operator, layout, tiles, target, kernel.scratch_bytes)

@@ -4,7 +4,7 @@ Rows never mix, so a task takes a block of them through every sweep. A sweep wal
 the matrix engine yields a tile of each product, and the vector engine takes it from there. A new sweep
 begins only where a whole row is needed first, by a reduction or as the left side of a product.
 
-An operator holds no sizes. They come with each launch, in a `Layout`.
+An operator holds no sizes. They come with each launch, in a `LaunchLayout`.
 """
 
 from __future__ import annotations
@@ -48,12 +48,12 @@ class Op(NamedTuple):
     """Which of a launch's tensors or numbers it is, or the constant itself."""
 
 
-class Layout(NamedTuple):
+class LaunchLayout(NamedTuple):
     batch: tuple[int, ...]
     rows: int
     widths: tuple[int, ...]
     """Of each op; 1 if it is not wide. So a product's depth is the width of its left side."""
-    steps: tuple[tuple[int, ...], ...]
+    strides: tuple[tuple[int, ...], ...]
     """For each tensor, inputs and then outputs: elements to the next of (*batch, row, column), 0 where it
     broadcasts. A weight's row is a column of its product, and its column runs along the depth."""
 

@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 import psutil
 
+from twinyoke.kernels.cpu.codegen.rows import DType
 from twinyoke.planning import load_machine
 from twinyoke.planning.machine import Accelerator
+
+FLOATS: dict[str, DType] = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+"""ggml's float types, and their names in the kernels."""
 
 
 class Tensor(NamedTuple):

@@ -14,11 +14,10 @@ from twinyoke.kernels.cpu.matmul.formats import FORMATS, INTERLEAVED
 from twinyoke.kernels.cpu.matmul.panels import MAX_SPAN, Product, Stack
 from twinyoke.kernels.cpu.replay import Replayer
 from twinyoke.kernels.cpu.target import host_byte_target, host_target
-from twinyoke.kernels.cpu.threads import Job, Team
+from twinyoke.kernels.cpu.threads import Job, Team, token_span
 
 from . import host_attention
-from .device import Device, Op, Tensor
-from .host_tasks import FLOATS, token_span
+from .device import FLOATS, Device, Op, Tensor
 
 REPACKED = "CPU_REPACK"
 """The buffer type in which ggml interleaves the rows of some weights."""

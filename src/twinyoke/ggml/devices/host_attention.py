@@ -8,11 +8,10 @@ from twinyoke.kernels.cpu.attention.softmax import Scoring
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.rows import Strided
 from twinyoke.kernels.cpu.target import Target
-from twinyoke.kernels.cpu.threads import Job
+from twinyoke.kernels.cpu.threads import Job, token_span
 
 from .alibi import slopes
-from .device import Op, Tensor
-from .host_tasks import FLOATS, token_span
+from .device import FLOATS, Op, Tensor
 
 _MAX_HEAD = 576
 

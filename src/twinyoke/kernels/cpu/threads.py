@@ -30,6 +30,7 @@ _IMPORTING_PROCESS = os.getpid()
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _ARGUMENT_BYTES = 512
+_TASKS_PER_THREAD = 3
 _spare_memory: list[ctypes.Array[ctypes.c_char]] = []
 """Scratch for `run_here`, kept because fresh pages cost more than a small tile."""
 
@@ -40,6 +41,16 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     keep: object = None
     """Whatever must stay alive for the addresses in `arguments` to hold."""
+
+
+def token_span(tokens: int, tile: int, max_span: int, pieces: int, threads: int) -> int:
+    """Tokens in a task, in whole tiles, for work that is already cut into `pieces` along other dimensions.
+
+    Each task repacks its operand, so tokens are cut only to fit `max_span` or to give every thread work.
+    """
+    wanted = -(-_TASKS_PER_THREAD * threads // pieces) if threads > 1 else 1
+    spans = max(-(-tokens // max_span), min(wanted, tokens // 64))
+    return int(round_up(-(-tokens // spans), tile))
 
 
 def run(jobs: Sequence[Job], threads: int) -> None:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from twinyoke.kernels.operator import REDUCTIONS, Layout, Operator
+from twinyoke.kernels.operator import REDUCTIONS, LaunchLayout, Operator
 
 from ..codegen.code import CACHE_LINE, Matrix, Word, round_up
 from ..codegen.values import Pointer, Value
@@ -75,7 +75,11 @@ def buffers_of(operator: Operator, target: Target) -> list[Buffer]:
 
 
 def table_of(
-    operator: Operator, layout: Layout, tiles: tuple[int, int, int, int], target: Target, first_byte: int
+    operator: Operator,
+    layout: LaunchLayout,
+    tiles: tuple[int, int, int, int],
+    target: Target,
+    first_byte: int,
 ) -> tuple[np.ndarray[tuple[int], np.dtype[np.int64]], int]:
     """The table, and the scratch bytes in all, if buffers start at `first_byte`."""
     sizes = Sizes(*tiles, layout.rows, len(layout.batch))
@@ -90,7 +94,7 @@ def table_of(
             columns * round_up(sizes.tile_rows, 2 * ROW_MULTIPLE) * (8 if operator.is_double else 4),
             CACHE_LINE,
         )
-    words += [step for steps in layout.steps for step in steps[-2:]]
+    words += [step for steps in layout.strides for step in steps[-2:]]
     for dimension in reversed(range(len(layout.batch))):
-        words += [layout.batch[dimension], *(steps[dimension] for steps in layout.steps)]
+        words += [layout.batch[dimension], *(steps[dimension] for steps in layout.strides)]
     return np.array(words, np.int64), end

@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from twinyoke.kernels.operator import PRODUCTS, TENSORS, Layout, Operator
+from twinyoke.kernels.operator import PRODUCTS, TENSORS, LaunchLayout, Operator
 
 from .. import target
 from ..language import INF, ceil_div, kernel, launch, product
@@ -43,7 +43,7 @@ _TILES = (
 """Largest first. The first is only for products of 16-bit tensors that each sweep can share out."""
 
 
-def tile_of(operator: Operator, layout: Layout, device: torch.device) -> Tile:
+def tile_of(operator: Operator, layout: LaunchLayout, device: torch.device) -> Tile:
     """The largest whose loads, at each stage of the pipeline, fit in shared memory."""
     ops, products = operator.ops, operator.named(PRODUCTS)
     fed = min(128, max((16, *(1 << (layout.widths[i] - 1).bit_length() for i in operator.named(["attend"])))))
@@ -67,7 +67,7 @@ def tile_of(operator: Operator, layout: Layout, device: torch.device) -> Tile:
     return next(filter(fits, _TILES[not is_plain :]), _TILES[-1])._replace(fed=fed)
 
 
-def parts_of(operator: Operator, layout: Layout, tile: Tile, device: torch.device) -> int:
+def parts_of(operator: Operator, layout: LaunchLayout, tile: Tile, device: torch.device) -> int:
     """How many programs share a block of rows. Each repeats the sweeps that do not divide."""
     if not operator.divides:
         return 1
@@ -90,7 +90,9 @@ def _kernel(operator: Operator, batch_dimensions: int) -> Any:
     return kernel(names["fused"])
 
 
-def run(operator: Operator, layout: Layout, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
+def run(
+    operator: Operator, layout: LaunchLayout, tensors: Sequence[Tensor], numbers: Sequence[float]
+) -> None:
     """`tensors` are the inputs and then the outputs."""
     device, padding = tensors[-1].device, max(0, _LEAST_BATCH_DIMENSIONS - len(layout.batch))
     tile = tile_of(operator, layout, device)
@@ -100,7 +102,7 @@ def run(operator: Operator, layout: Layout, tensors: Sequence[Tensor], numbers: 
         programs = min(tasks, _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors(device))
     scratch = torch.empty(max(1, programs * tile.rows * kept), dtype=torch.float32, device=device)
     widths = [layout.widths[i] for i in with_widths(operator)]
-    steps = [step for own in layout.steps for step in (0,) * padding + own]
+    steps = [step for own in layout.strides for step in (0,) * padding + own]
     sizes = (layout.rows, tasks, parts, *batch, *widths, *steps)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         launch(_kernel(operator, len(batch)), programs, tile, scratch, *tensors, *numbers, *sizes)
