@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from matrices import DTYPES, MODELS, positive_definite
 from numpy.linalg import LinAlgError
 
-from twinyoke import linalg
-from twinyoke.linalg import Plan, operands
+from twinyoke import arrays, linalg
+from twinyoke.linalg import Plan
 
 WAYS = [
     {},
@@ -117,8 +117,8 @@ def test_mistakes_are_named(call, message):
 
 @pytest.fixture
 def no_free_memory(monkeypatch):
-    monkeypatch.setattr(operands, "_UNCHECKED_BYTES", 0)
-    monkeypatch.setattr(operands.psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
+    monkeypatch.setattr(arrays, "_UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(arrays.psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
 
 
 @pytest.mark.usefixtures("no_free_memory")

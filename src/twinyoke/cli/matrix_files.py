@@ -11,10 +11,10 @@ from typing import IO, Any, Literal
 import numpy as np
 import scipy.io
 
+from twinyoke.arrays import check_size, common_type, is_lazy, require_numbers
 from twinyoke.devices.blas import Array
 from twinyoke.files import open_atomically
 from twinyoke.io.text import read_text
-from twinyoke.linalg.operands import check_size, common_type, is_lazy, require_numbers
 
 from .delimited import parse_delimited
 from .matrix_market import read_matrix_market

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from twinyoke.arrays import check_size
 from twinyoke.devices.blas import Array
-from twinyoke.linalg.operands import check_size
 
 _VALUES = {"pattern": 0, "real": 1, "double": 1, "integer": 1, "complex": 2}
 """Numbers in an entry's value."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from twinyoke.arrays import check_size, common_type, is_lazy
 from twinyoke.devices.blas import Array
 from twinyoke.planning.refinement import Plan
 
@@ -21,7 +22,6 @@ from .operands import (
     all_finite,
     as_array,
     converted,
-    is_lazy,
     like,
     require_finite,
     require_finite_solution,
@@ -55,12 +55,12 @@ def cholesky(
 
         return systems.cholesky(a, bool(lower), devices, plan)
     setup, matrix = setup_for(devices, plan, a), square(as_array(a, "a"), "a")
-    dtype = operands.common_type(matrix)
+    dtype = common_type(matrix)
     in_place = (
         overwrite_a and matrix.ndim == 2 and matrix.flags["C" if lower else "F"] and matrix.flags.behaved
     )
     copies = (matrix.dtype != dtype) + (not in_place)
-    operands.check_size(matrix.shape, copies * matrix.size * dtype.itemsize)
+    check_size(matrix.shape, copies * matrix.size * dtype.itemsize)
     result = operands.over_batch(
         lambda own: factor(converted(own, dtype), bool(lower), overwrite_a, setup),
         matrix.shape,
@@ -171,7 +171,7 @@ def solve(
         if devices or plan:
             raise ValueError(f"devices and plan need assume_a='pos', not {assume_a!r}")
         arrays = as_array(a, "a"), as_array(b, "b")
-        operands.check_size(arrays[0].shape, arrays[0].size * operands.common_type(*arrays).itemsize)
+        check_size(arrays[0].shape, arrays[0].size * common_type(*arrays).itemsize)
         announce("SciPy solves this system, because only assume_a='pos' is planned")
         x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
         require_finite_solution(x)
@@ -208,7 +208,7 @@ def _solved(
     matrix, sides = square(as_array(a, name), name), as_array(b, "b")
     is_vector = sides.ndim < 2
     columns = sides.reshape(-1, 1) if is_vector else sides
-    size, dtype = matrix.shape[-1], operands.common_type(matrix, sides)
+    size, dtype = matrix.shape[-1], common_type(matrix, sides)
     if factors and matrix.dtype.kind in "biu" and sides.dtype.kind in "biu":
         dtype = np.dtype(np.float64)  # SciPy's `solve` differs from its other functions here.
     try:
@@ -225,7 +225,7 @@ def _solved(
     in_place = overwrite_b and not batch and columns.dtype == dtype and columns.flags.f_contiguous
     in_place = in_place and columns.flags.behaved
     needed = (factors + (matrix.dtype != dtype)) * size * size + (0 if in_place else math.prod(shape))
-    operands.check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed * dtype.itemsize)
+    check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed * dtype.itemsize)
 
     def solved(own: Array, given: Array) -> Array:
         reuse = overwrite_b and given.flags.writeable and given.flags.aligned

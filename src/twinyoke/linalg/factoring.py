@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
+from twinyoke.arrays import check_size
 from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.tilings import Factorization
 
-from .operands import NAMES, all_finite, check_size, require_finite, require_finite_triangle
+from .operands import NAMES, all_finite, require_finite, require_finite_triangle
 from .running import Setup
 
 

@@ -1,24 +1,17 @@
-"""Callers' arrays and tensors: conversion, shapes, limits, and NaN."""
+"""Callers' arrays and tensors: conversion, shapes, and NaN."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 
+from twinyoke.arrays import check_size, is_lazy, require_numbers
 from twinyoke.devices.blas import Array
-from twinyoke.planning.cost import MAX_ELEMENTS
 from twinyoke.planning.machine import DType
 
 NAMES: dict[str, DType] = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}
 
-_COMPUTED_AS = {
-    **dict.fromkeys("?bBhHef", "f"), **dict.fromkeys("iIlLqQnNpPdg", "d"), "F": "F", "D": "D", "G": "D",
-}  # fmt: skip
-_UNCHECKED_BYTES = 32 << 20
-"""Asking the system for its free memory takes longer than a small problem."""
 _SCAN_ELEMENTS = 1 << 17
 
 
@@ -39,19 +32,8 @@ def as_array(given: Any, name: str) -> Array:
     return array
 
 
-def require_numbers(a: Array, name: str) -> None:
-    if a.dtype.char not in _COMPUTED_AS:
-        raise ValueError(f"{name} must hold numbers, not {a.dtype}")
-
-
 def is_tensor(given: Any) -> bool:
     return "torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor)
-
-
-def is_lazy(*given: Any) -> bool:
-    """Whether any is a Dask array."""
-    arrays = sys.modules.get("dask.array")
-    return arrays is not None and any(isinstance(own, arrays.Array) for own in given)
 
 
 def _from_tensor(tensor: Any, name: str) -> Array:
@@ -74,12 +56,6 @@ def like(result: Array, *given: Any) -> Any:
     return result
 
 
-def common_type(a: Array, b: Array | None = None) -> np.dtype[Any]:
-    """As SciPy chooses: single precision only if it holds both exactly."""
-    first = _COMPUTED_AS[a.dtype.char]
-    return np.dtype(first) if b is None else np.promote_types(first, _COMPUTED_AS[b.dtype.char])
-
-
 def square(a: Array, name: str) -> Array:
     a = a if a.ndim >= 2 else np.atleast_2d(a)
     if a.shape[-1] != a.shape[-2]:
@@ -89,19 +65,6 @@ def square(a: Array, name: str) -> Array:
 
 def converted(a: Array, dtype: np.dtype[Any]) -> Array:
     return a if a.dtype == dtype and a.flags.aligned else a.astype(dtype)
-
-
-def check_size(shape: tuple[int, ...], needed_bytes: int) -> None:
-    if math.prod(shape[-2:]) > MAX_ELEMENTS:
-        raise ValueError(
-            f"a matrix of {' x '.join(map(str, shape[-2:]))} is too large: "
-            f"LAPACK's 32-bit indices reach {MAX_ELEMENTS:,} elements"
-        )
-    if needed_bytes > _UNCHECKED_BYTES and needed_bytes > (free := psutil.virtual_memory().available):
-        raise MemoryError(
-            f"an array of shape {shape} is too large: it needs {needed_bytes / 1e6:,.0f} MB of memory, "
-            f"and {free / 1e6:,.0f} MB are free"
-        )
 
 
 def all_finite(a: Array) -> bool:

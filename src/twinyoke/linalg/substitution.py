@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from twinyoke.arrays import check_size
 from twinyoke.devices.blas import Array
 from twinyoke.planning.tilings import VECTOR_SOLVES, Substitution
 
 from .factoring import routine
-from .operands import NAMES, check_size
+from .operands import NAMES
 from .running import Setup
 
 PLAIN, TRANSPOSED, CONJUGATED = range(3)

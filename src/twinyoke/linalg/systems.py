@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
+from twinyoke.arrays import check_size
 from twinyoke.devices import blas
 from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
@@ -24,7 +25,7 @@ from twinyoke.planning.tilings import VECTOR_SOLVES, Factorization, Substitution
 from twinyoke.runtime.recording import note
 
 from .factoring import attempt, factor, routine
-from .operands import NAMES, all_finite, check_size, require_finite_triangle
+from .operands import NAMES, all_finite, require_finite_triangle
 from .running import Resources, Setup, predicted_seconds
 from .substitution import substitute_twice
 

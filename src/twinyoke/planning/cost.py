@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from .machine import DType, Engine, Host, Link, OpClass, Processor, Rate
 
-MAX_ELEMENTS = 2**31 - 1
-"""Of one matrix. LAPACK computes offsets in 32 bits."""
 ITEM_BYTES: dict[DType, int] = {
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16,
 }  # fmt: skip

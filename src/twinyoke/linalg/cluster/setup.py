@@ -8,6 +8,7 @@ import dask.array as da
 from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
 
+from twinyoke.arrays import is_lazy, require_numbers
 from twinyoke.devices.torch_device import TorchDevice
 from twinyoke.planning.machine import DType
 from twinyoke.planning.network import Cluster
@@ -15,7 +16,7 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.runtime.cluster.building import Builder
 from twinyoke.runtime.cluster.tiles import Offer
 
-from ..operands import as_array, is_lazy, require_numbers
+from ..operands import as_array
 from ..running import as_list, as_plan
 
 _ROOM = 1 / 8

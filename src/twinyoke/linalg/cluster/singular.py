@@ -13,6 +13,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from twinyoke.arrays import check_size, common_type
 from twinyoke.devices import householder
 from twinyoke.devices.blas import Array
 from twinyoke.devices.host import has_kernels
@@ -28,7 +29,7 @@ from twinyoke.planning.svd.shapes import SIDES, Shape, steps_of
 from twinyoke.planning.tilings import Crew
 from twinyoke.runtime.cluster.building import Builder, Held, Key, Result, spans_of
 
-from ..operands import NAMES, check_size, common_type
+from ..operands import NAMES
 from ..running import Setup
 from ..singular.routes import laid_out
 from ..singular.stages import Runner, exponent_of, from_band

@@ -6,6 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from twinyoke.arrays import common_type
 from twinyoke.devices import host
 from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
@@ -17,14 +18,7 @@ from twinyoke.planning.tilings import Crew, Factorization, Substitution, cut
 from twinyoke.runtime.cluster.building import Prioritised, spans_of
 
 from ..factoring import not_positive_definite
-from ..operands import (
-    NAMES,
-    all_finite,
-    common_type,
-    require_finite,
-    require_finite_solution,
-    require_finite_triangle,
-)
+from ..operands import NAMES, all_finite, require_finite, require_finite_solution, require_finite_triangle
 from ..substitution import CONJUGATED, PLAIN
 from .setup import as_lazy, builder_for, cluster_in_use, plan_of
 

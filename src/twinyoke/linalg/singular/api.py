@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinyoke.arrays import check_size, common_type, is_lazy
 from twinyoke.devices.blas import Array
 from twinyoke.planning.refinement import Plan
 from twinyoke.planning.report import check_count
 from twinyoke.planning.svd.shapes import Shape
 
-from ..operands import NAMES, as_array, check_size, common_type, converted, is_lazy, like, require_finite
+from ..operands import NAMES, as_array, converted, like, require_finite
 from ..running import Setup, announce, setup_for
 from .lapack import by_lapack
 from .routes import route_for

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from twinyoke.arrays import MAX_ELEMENTS
 from twinyoke.devices.blas import Array
-from twinyoke.planning.cost import MAX_ELEMENTS
 from twinyoke.planning.svd.shapes import Shape
 
 from ..running import announce

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..cost import ITEM_BYTES, MAX_ELEMENTS, CannotRun, price, real_type
+from twinyoke.arrays import MAX_ELEMENTS
+
+from ..cost import ITEM_BYTES, CannotRun, price, real_type
 from ..graph import Graph, Region, Task
 from ..lowering import lower
 from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
