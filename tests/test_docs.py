@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from twinyoke.models.plan import read_plan
+from twinyoke.headplan.plan import read_plan
 from twinyoke.planning import plan_attention
 
 ROOT = Path(__file__).parents[1]

@@ -5,9 +5,9 @@ import torch
 from support import KINDS, assert_near, qkv
 
 from twinyoke.attention import Full, Linear, Window, attend, portable
-from twinyoke.attention.heads import routes_of
 from twinyoke.attention.problem import Problem
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.routes import routes_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinyoke.attention import Full, Linear, Window, attend, sdpa
 from twinyoke.attention.encoding import encode, problem_of
-from twinyoke.attention.heads import routes_of
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.routes import routes_of
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
 from twinyoke.planning import profiles

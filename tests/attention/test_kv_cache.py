@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from support import KINDS, assert_near, qkv
 
 from twinyoke.attention import Full, Linear, Window
-from twinyoke.attention.growth import Growth, confine
-from twinyoke.attention.heads import routes_of
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.growth import Growth, confine
+from twinyoke.headplan.routes import routes_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import TOLERANCE, assert_near, qkv
 
 from twinyoke.attention import FeatureMap, Full, Linear, MixedAttention, Window, attend, learned, portable
-from twinyoke.attention.heads import routes_of
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.routes import routes_of
 
 LEARNED = [Window(1, tail=10), Window(7, 3, 10), Window(40, 1, 10), Window(999, 0, 10), Linear("learned", 10)]
 HEADS = st.builds(

@@ -10,10 +10,10 @@ from support import KINDS, assert_near, qkv
 from twinyoke.attention import Full, Linear, Window, attend, portable
 from twinyoke.attention.api import attend_checked
 from twinyoke.attention.dispatch import solve
-from twinyoke.attention.features import directions
-from twinyoke.attention.heads import per_head, routes_of
 from twinyoke.attention.problem import Problem
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.kinds.linear import directions
+from twinyoke.headplan.routes import per_head, routes_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

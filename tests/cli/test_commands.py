@@ -11,13 +11,13 @@ from tiny import chat_tokenizer, text, tiny_model, tiny_tokenizer
 from transformers import LlamaModel
 
 from twinyoke.attention import Full, Window, portable
+from twinyoke.headplan.plan import Conversion, ModelPlan
 from twinyoke.io import text as text_files
 from twinyoke.kernels.gpu import target
 from twinyoke.models import apply, load, loading, save
 from twinyoke.models.evaluate import probes
 from twinyoke.models.evaluate.probe_kinds import ALL_KINDS, SCORING_KINDS
 from twinyoke.models.integration import install, plan_of
-from twinyoke.models.plan import Conversion, Plan
 from twinyoke.models.search import language
 
 
@@ -307,7 +307,9 @@ def test_bad_data_is_named_before_the_weights_are_read(twinyoke, tmp_path, optio
 def test_evaluate_says_first_that_a_plan_is_over_its_budget(twinyoke, budget):
     """Also one that was made before there was a KL budget, and keeps its perplexity."""
     model = apply(tiny_model(), Window(3))
-    install(model, Plan(plan_of(model).layers, Conversion(context=256, checked_loss=0.0, **budget), {}, 256))
+    install(
+        model, ModelPlan(plan_of(model).layers, Conversion(context=256, checked_loss=0.0, **budget), {}, 256)
+    )
     save(model, "fast", tokenizer=tiny_tokenizer())
     status, out, _ = twinyoke("evaluate fast --text text.txt --context 500")
     assert status == 0 and out.startswith("OVER THE BUDGET") and "layers x heads" not in out

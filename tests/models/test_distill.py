@@ -15,7 +15,7 @@ from tiny import random_tokens, text, tiny_encoder, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import FeatureMap, Full, Linear, Window
-from twinyoke.attention.heads import learned_features
+from twinyoke.headplan.plan import ModelPlan, read_plan
 from twinyoke.models import apply, convert, fusing, load, loading, save
 from twinyoke.models.costs import work_share
 from twinyoke.models.distill import checkpoint, imitation, training
@@ -23,7 +23,6 @@ from twinyoke.models.evaluate.running import evaluating, final_hidden
 from twinyoke.models.evaluate.sample import Sample
 from twinyoke.models.integration import install, plan_of
 from twinyoke.models.learned import new_adapters, read_weights, tensors_of
-from twinyoke.models.plan import Plan, read_plan
 
 LAYERS = ((Window(5, 2, 16), Linear("learned", 16), Window(9), Full()), (Window(9),) * 4)
 
@@ -39,7 +38,7 @@ def with_learned(model):
     adapters = new_adapters(model, 2)
     for adapter in adapters.values():
         adapter.up.data.normal_(0, 0.1)
-    install(model, Plan(LAYERS, learned={"0": FeatureMap(4, 16, 16), **adapters}))
+    install(model, ModelPlan(LAYERS, learned={"0": FeatureMap(4, 16, 16), **adapters}))
     return model
 
 
@@ -65,7 +64,7 @@ def test_tails_earn_their_place_and_the_weights_stay(family):
     original, model = diffuse(family), distilled(diffuse(family), distill=2)
     plan = plan_of(model)
     assert plan.conversion.distilled.minutes <= 2 and work_share(model, plan, 256) <= 0.6
-    assert any(learned_features(kind) for layer in plan.layers for kind in layer)
+    assert any(kind.learned_features for layer in plan.layers for kind in layer)
     assert all(torch.equal(own, model.state_dict()[name]) for name, own in original.state_dict().items())
     assert all(own.grad is None and own.requires_grad for own in model.parameters())
     untrained = distilled(diffuse(family), distill=None)

@@ -8,14 +8,14 @@ from tiny import random_tokens, tiny_encoder, tiny_model
 from transformers import AttentionInterface, DynamicCache
 
 from twinyoke.attention import Full, Linear, Window
-from twinyoke.attention.growth import Growth
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.plan import ModelPlan
 from twinyoke.models.cache import cache_bytes
 from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
 from twinyoke.models.integration import attend_layer, install, plan_of
-from twinyoke.models.plan import Plan
 
 CHECKED, STEP = 80, 32
 WINDOWS = ((Window(5, 2), Window(9), Window(3, 1), Full()), (Window(9), Window(3, 1), Window(4), Window(4)))
@@ -31,7 +31,7 @@ def _no_grad():
 
 def planned(model, layers, grows_after=CHECKED):
     learned = {"0": FeatureMap(4, 16, 16)} if layers is LEARNED else {}
-    install(model, Plan(layers, learned=learned, grows_after=grows_after))
+    install(model, ModelPlan(layers, learned=learned, grows_after=grows_after))
     return model
 
 
@@ -237,4 +237,4 @@ def test_the_work_share_counts_grown_windows(family, context):
         return total
 
     expected = scores(WINDOWS) / scores([[Full()] * 4] * 2)
-    assert work_share(model, Plan(WINDOWS, grows_after=CHECKED), context) == pytest.approx(expected)
+    assert work_share(model, ModelPlan(WINDOWS, grows_after=CHECKED), context) == pytest.approx(expected)

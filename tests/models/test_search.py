@@ -12,8 +12,8 @@ from support import assert_near
 from tiny import random_tokens, tiny_model
 
 from twinyoke.attention import Full, Window
-from twinyoke.attention.growth import confine
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.growth import confine
 from twinyoke.models import apply
 from twinyoke.models.evaluate.running import evaluating, final_hidden
 from twinyoke.models.evaluate.sample import Answer, Sample

@@ -8,9 +8,9 @@ from tiny import random_tokens, tiny_model
 from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import Full, Linear, Window
+from twinyoke.headplan.plan import Conversion, ModelPlan, read_plan
 from twinyoke.models import apply, load, save
 from twinyoke.models.integration import install, plan_of
-from twinyoke.models.plan import Conversion, Plan, read_plan
 from twinyoke.runtime import record
 
 FORMAT_1 = Path(__file__).with_name("plan_format_1.json")
@@ -45,13 +45,13 @@ def test_loading_in_another_dtype(folder, dtype):
 
 def test_format_1_stays_readable():
     plan, _, weights = read_plan(FORMAT_1)
-    assert plan == Plan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
+    assert plan == ModelPlan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
     assert weights is None
 
 
 def test_format_3_stays_readable():
     conversion = Conversion(context=256, max_loss=None, checked_loss=0.25, max_kl=0.01, checked_kl=0.0075)
-    assert read_plan(FORMAT_3)[0] == Plan(PLAN, conversion, grows_after=256)
+    assert read_plan(FORMAT_3)[0] == ModelPlan(PLAN, conversion, grows_after=256)
 
 
 def test_the_growth_and_the_budget_are_saved(tmp_path):

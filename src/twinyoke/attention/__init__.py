@@ -1,8 +1,9 @@
 """Attention in which each head is full, windowed or linear."""
 
+from twinyoke.headplan.kinds import Full, Linear, Window
+
 from .api import attend
 from .distributed.api import attend_distributed
-from .heads import Full, Linear, Window
 from .learned import FeatureMap
 from .module import MixedAttention
 

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Head
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.routes import per_head, routes_of
+
 from .dispatch import needs_gradients, solve, trace
 from .encoding import SCHEMA, encode, problem_of
-from .heads import Head, learned_features, per_head, routes_of
 from .learned import FeatureMap, attend_learned, check_feature_map
-from .problem import MAX_TOKENS, Problem, empty_output
+from .problem import Problem, empty_output
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -123,7 +126,7 @@ def attend_checked(
     softcap: float | None,
     feature_map: FeatureMap | None = None,
 ) -> Tensor:
-    if any(learned_features(kind) for kind in heads):
+    if any(kind.learned_features for kind in heads):
         checked = check_feature_map(feature_map, heads, q, causal)
         run = torch.compiler.disable(attend_learned) if torch.compiler.is_compiling() else attend_learned
         return run(q, k, v, heads, causal, scale, key_mask, softcap, checked)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.routes import by_kernel
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
@@ -11,8 +13,6 @@ from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 
 from . import gradients, portable, sdpa
 from .cpu import forward
-from .features import feature_count
-from .heads import Linear
 from .problem import Problem
 
 
@@ -36,7 +36,7 @@ def _why_no_fused_gradients(problem: Problem) -> str | None:
         return None
     if is_transformed():
         return "the kernels' gradients do not serve torch.func or forward mode"
-    has_linear = any(isinstance(route.kind, Linear) for route in problem.routes)
+    has_linear = bool(by_kernel(problem.routes).linear)
     if not problem.is_whole or (has_linear and problem.states is not None):
         return "gradients must flow through a cache (for training, pass use_cache=False)"
     return None
@@ -72,7 +72,7 @@ def _why_no_linear_kernel(kinds: list[Linear], q: Tensor, largest_dim: int) -> s
     if not target.compiles_favor(q.device) and any(kind.feature_map == "favor" for kind in kinds):
         return "the kernel for 'favor' features does not compile for this GPU"
     dim = q.shape[3]
-    features = max([feature_count(kind, dim) for kind in kinds])
+    features = max([kind.feature_count(dim) for kind in kinds])
     return tiles.why_no_linear_tile(q.dtype, largest_dim, features, target.shared_bytes(q.device))
 
 
@@ -87,7 +87,7 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     dim = max(q.shape[3], v.shape[3])
     if dim > tiles.MAX_DIM:
         return f"the kernels take head sizes up to {tiles.MAX_DIM}"
-    linear = [route.kind for route in problem.routes if isinstance(route.kind, Linear)]
+    linear = [kind for kind, _ in by_kernel(problem.routes).linear]
     if linear and (reason := _why_no_linear_kernel(linear, q, dim)):
         return reason
     return _why_no_fused_gradients(problem)

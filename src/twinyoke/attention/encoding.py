@@ -5,40 +5,26 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .heads import Full, Head, Linear, Route, Window, routes_of
-from .problem import MAX_TOKENS, Problem, empty_output
+from twinyoke.headplan.kinds import KINDS, Head
+from twinyoke.headplan.routes import Route, routes_of
+
+from .problem import Problem, empty_output
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, SymInt[] heads, bool causal, float scale, Tensor? key_mask, float? softcap"
 )
 """The arguments of `problem_of`."""
 
-_FULL, _WINDOW, _FAVOR, _ELU = range(4)
-
 
 def encode(heads: Sequence[Head]) -> list[int]:
-    numbers = []
-    for kind in heads:
-        if isinstance(kind, Window):
-            numbers += [_WINDOW, min(kind.size, 4 * MAX_TOKENS), min(kind.sinks, MAX_TOKENS)]
-        elif isinstance(kind, Linear):
-            numbers += [_FAVOR if kind.feature_map == "favor" else _ELU, kind.features or 0, kind.seed]
-        else:
-            numbers += [_FULL, 0, 0]
-    return numbers
-
-
-def _decode(code: int, first: int, second: int) -> Head:
-    if code == _FULL:
-        return Full()
-    if code == _WINDOW:
-        return Window(first, second)
-    return Linear("favor" if code == _FAVOR else "elu", first or None, second)
+    return [number for kind in heads for number in kind.encode()]
 
 
 @functools.lru_cache(maxsize=4096)
-def _routes(heads: tuple[int, ...], kv_heads: int) -> tuple[Route, ...]:
-    return routes_of([_decode(*heads[first : first + 3]) for first in range(0, len(heads), 3)], kv_heads)
+def _routes(numbers: tuple[int, ...], kv_heads: int) -> tuple[Route, ...]:
+    by_code = {code: kind for kind in KINDS.values() for code in kind.codes}
+    triples = (numbers[first : first + 3] for first in range(0, len(numbers), 3))
+    return routes_of([by_code[triple[0]].decode(*triple) for triple in triples], kv_heads)
 
 
 def problem_of(

@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.kinds import Head, Linear
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.routes import Route, by_kernel
+
 from . import learned
 from .api import attend_checked
 from .dispatch import needs_gradients, solve
-from .growth import Growth, attend_runs, join_runs
-from .heads import Head, Linear, Route, Window, learned_features, reach
 from .learned import FeatureMap
-from .problem import MAX_TOKENS, Problem, empty_lse, empty_output
+from .problem import Problem, empty_lse, empty_output
+from .runs import attend_runs, join_runs
 
 ROLLBACK = 32
 """Tokens kept beyond a window, so that speculative decoding can take as many back."""
@@ -20,10 +24,6 @@ ROLLBACK = 32
 def _spare(tokens: int) -> int:
     """Room left after `tokens`, so that most decode steps copy nothing but their own token."""
     return max(32, tokens // 32)
-
-
-def _has_state(kind: Head) -> bool:
-    return isinstance(kind, Linear) or bool(learned_features(kind))
 
 
 class _Store:
@@ -56,8 +56,7 @@ class _Store:
     def use(self, kinds: Sequence[Head]) -> None:
         """Take the kinds of its heads from `kinds`, which has one for each head of the layer."""
         routes = [Route(head, kv_head, kinds[head]) for head, kv_head in self._readers]
-        windowed = map(learned.windowed, routes)
-        self.routes = tuple(route for route in windowed if not isinstance(route.kind, Linear))
+        self.routes = by_kernel([learned.windowed(route) for route in routes]).softmax
         self.learned_routes = learned.learned_routes(routes)
         if not self.learned_routes:
             self.tails = {}
@@ -121,7 +120,7 @@ class KVCache:
     def __init__(self, routes: tuple[Route, ...], growth: Growth | None = None) -> None:
         self.routes, self.growth = routes, growth
         self._kinds = tuple(route.kind for route in routes)
-        self.can_forget = not any(map(_has_state, self._kinds))
+        self.can_forget = not any(kind.has_state for kind in self._kinds)
         self.tokens = 0
         self._stores: list[_Store] = []
         self._states: dict[Linear, Tensor] = {}
@@ -133,7 +132,7 @@ class KVCache:
         self._start, self._stop = self.growth.step_at(position) if self.growth else (0, MAX_TOKENS)
         routes = [route._replace(kind=kind) for route, kind in zip(self.routes, kinds, strict=True)]
         self._windowed = tuple(map(learned.windowed, routes))
-        self._linear_routes = tuple(route for route in self._windowed if isinstance(route.kind, Linear))
+        self._linear_routes = tuple(route for route in self._windowed if route.kind.kernel == "linear")
         self._has_learned = bool(learned.learned_routes(routes))
         if not self._linear_routes:
             self._states = {}
@@ -207,11 +206,9 @@ class KVCache:
             readers += [route._replace(kind=growth.kind_at(route.kind, growth.after)) for route in readers]
         needs: dict[int, tuple[int, int]] = {}
         stored_heads = set()
-        for head, kv_head, kind in map(learned.windowed, readers):
-            if not isinstance(kind, Linear):
-                behind, _, sinks = reach(kind, True, MAX_TOKENS)
-                if isinstance(kind, Window) and kind.tail:  # It reads the token that has just left.
-                    behind = min(behind + 1, MAX_TOKENS)
+        for head, kv_head, kind in readers:
+            if (need := kind.cache_need()) is not None:
+                behind, sinks = need
                 most_behind, most_sinks = needs.get(kv_head, (0, 0))
                 behind = max(behind, most_behind)
                 needs[kv_head] = (behind, max(sinks, most_sinks) if behind < MAX_TOKENS else 0)

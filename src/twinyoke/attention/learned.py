@@ -13,11 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from twinyoke.headplan.kinds import Head, Linear, Window
+from twinyoke.headplan.kinds.head import MAX_LEARNED_FEATURES
+from twinyoke.headplan.routes import Route, routes_of
 from twinyoke.kernels.cpu.target import host_target
 
 from .cpu import tails as cpu_tails
 from .dispatch import has_tail_kernel, needs_gradients, solve
-from .heads import MAX_LEARNED_FEATURES, Head, Linear, Route, Window, learned_features, routes_of
 from .problem import Problem, empty_lse, empty_output
 
 
@@ -62,10 +64,10 @@ class Leaving(NamedTuple):
 def check_feature_map(feature_map: object, heads: Sequence[Head], q: Tensor, causal: bool) -> FeatureMap:
     if not isinstance(feature_map, FeatureMap):
         raise TypeError(f"tails and 'learned' heads need feature_map=FeatureMap(...), not {feature_map!r}")
-    for kind in filter(learned_features, heads):
-        if (wanted := (q.shape[1], q.shape[3], learned_features(kind))) != feature_map.shape:
+    for kind in (kind for kind in heads if kind.learned_features):
+        if (wanted := (q.shape[1], q.shape[3], kind.learned_features)) != feature_map.shape:
             raise ValueError(f"{kind} needs a FeatureMap{wanted}, not a FeatureMap{feature_map.shape}")
-        if isinstance(kind, Window) and not causal:
+        if kind.kernel == "softmax" and not causal:
             raise ValueError("only a causal window can have a tail")
     if feature_map.weight.device != q.device:
         raise ValueError(f"feature_map is on {feature_map.weight.device}, but q is on {q.device}")
@@ -73,12 +75,12 @@ def check_feature_map(feature_map: object, heads: Sequence[Head], q: Tensor, cau
 
 
 def learned_routes(routes: Sequence[Route]) -> tuple[Route, ...]:
-    return tuple(route for route in routes if learned_features(route.kind))
+    return tuple(route for route in routes if route.kind.learned_features)
 
 
 def windowed(route: Route) -> Route:
     """A learned linear head stands as the least window, so that one launch serves all of a layer's heads."""
-    is_linear = isinstance(route.kind, Linear) and learned_features(route.kind)
+    is_linear = route.kind.kernel == "linear" and route.kind.learned_features
     return route._replace(kind=Window(1)) if is_linear else route
 
 
@@ -90,7 +92,7 @@ def solved(problem: Problem) -> Solved:
 
 def leaving(routes: Sequence[Route], k: Tensor, v: Tensor, mask: Tensor | None, steps: int) -> Leaving:
     """At the last `steps` tokens."""
-    table = [(own.kv_head, *cpu_tails.delay_of(own)) for own in routes]
+    table = [(route.kv_head, *route.kind.tail_delay()) for route in routes]
     kv_heads, lags, sinks = torch.tensor(table, device=k.device).T[..., None]
     positions = torch.arange(k.shape[2] - steps, k.shape[2], device=k.device) - lags
     is_absent, positions = (positions < sinks)[None, ..., None], positions.clamp(min=0)
@@ -133,7 +135,7 @@ def _join(windows: Solved, tails: Solved, routes: Sequence[Route]) -> Tensor:
     """It may write into the windows' output."""
     out, heads = windows.out, [route.head for route in routes]
     shares = tail_odds(windows.lse[:, heads], tails.lse).sigmoid()[..., None]
-    if linear := [number for number, route in enumerate(routes) if isinstance(route.kind, Linear)]:
+    if linear := [number for number, route in enumerate(routes) if route.kind.kernel == "linear"]:
         shares = shares.index_fill(1, torch.tensor(linear, device=out.device), 1.0)
     joined = out[:, heads].to(shares.dtype).lerp(tails.out, shares).to(out.dtype)
     out = out.clone() if needs_gradients(out, joined) else out

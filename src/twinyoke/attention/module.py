@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from twinyoke.headplan.kinds import Head, Linear, Window
 from twinyoke.planning.report import check_count
 
 from .api import attend
-from .heads import Head, Linear, Window, learned_features
 from .learned import FeatureMap
 
 _STATE_FORMAT = 1
@@ -58,7 +58,7 @@ class MixedAttention(nn.Module):
         if feature_map == "learned" and features is None:
             features = tail or self._dim
         self._window, self._linear = Window(window, sinks, tail), Linear(feature_map, features, seed)
-        learned = {learned_features(self._window), learned_features(self._linear)} - {0}
+        learned = {self._window.learned_features, self._linear.learned_features} - {0}
         if len(learned) > 1:
             raise ValueError(f"tails and learned heads need as many features, not {tail} and {features}")
         self.feature_map = FeatureMap(heads, self._dim, learned.pop()) if learned else None

@@ -6,6 +6,7 @@ No branch depends on a tensor's values, so nothing here waits for a device.
 import functools
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
@@ -14,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from twinyoke.headplan.kinds import Head, Linear
+from twinyoke.headplan.routes import Route, by_kernel, by_kind
 from twinyoke.kernels.cpu.attention.operands import FLOOR
 from twinyoke.kernels.cpu.codegen.vector import LOG2_E
 
-from .heads import Full, Linear, Window, reach
 from .problem import Problem
 from .sums import Sums, absorb, log2_features, read, relative
 
@@ -42,32 +44,38 @@ def without_autocast(device: str) -> AbstractContextManager[object]:
 
 
 def run(problem: Problem) -> None:
-    precision = torch.promote_types(problem.q.dtype, torch.float32)
-    kinds = [route.kind for route in problem.routes]
+    softmax_routes, linear_routes = by_kernel(problem.routes)
     with without_autocast(problem.q.device.type):
-        for kind in [kind for number, kind in enumerate(kinds) if kind not in kinds[:number]]:
-            heads = [route.head for route in problem.routes if route.kind == kind]
-            kv_heads = [route.kv_head for route in problem.routes if route.kind == kind]
-            distinct = sorted(set(kv_heads))
-            source = [distinct.index(kv_head) for kv_head in kv_heads]
-            q = problem.q[:, heads].to(precision)
-            k, v = (x[:, distinct].to(precision) for x in (problem.k, problem.v))
-            if problem.key_mask is not None:  # Padding may hold anything, NaN included.
-                k, v = (x.masked_fill(~problem.key_mask[:, None, :, None], 0) for x in (k, v))
-            if isinstance(kind, Linear):
-                out, lse = _linear(problem, kind, q, k, v, source)
-            else:
-                out, lse = _softmax(problem, kind, q, k[:, source], v[:, source])
-            problem.out[:, heads] = out.to(problem.out.dtype)
-            if problem.lse is not None:
-                problem.lse[:, heads] = lse
+        for kind, routes in by_kind(softmax_routes):
+            q, k, v, source = _inputs(problem, routes)
+            _store(problem, routes, _softmax(problem, kind, q, k[:, source], v[:, source]))
+        for kind, routes in linear_routes:
+            _store(problem, routes, _linear(problem, kind, *_inputs(problem, routes)))
 
 
-def _softmax(problem: Problem, kind: Full | Window, q: Tensor, k: Tensor, v: Tensor) -> _Result:
+def _inputs(problem: Problem, routes: Sequence[Route]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """q, k and v of these heads alone, in at least float32; and for each head of q, its head of k and v."""
+    precision = torch.promote_types(problem.q.dtype, torch.float32)
+    kv_heads = sorted({route.kv_head for route in routes})
+    q = problem.q[:, [route.head for route in routes]].to(precision)
+    k, v = (x[:, kv_heads].to(precision) for x in (problem.k, problem.v))
+    if problem.key_mask is not None:  # Padding may hold anything, NaN included.
+        k, v = (x.masked_fill(~problem.key_mask[:, None, :, None], 0) for x in (k, v))
+    return q, k, v, [kv_heads.index(route.kv_head) for route in routes]
+
+
+def _store(problem: Problem, routes: Sequence[Route], result: _Result) -> None:
+    heads, (out, lse) = [route.head for route in routes], result
+    problem.out[:, heads] = out.to(problem.out.dtype)
+    if problem.lse is not None:
+        problem.lse[:, heads] = lse
+
+
+def _softmax(problem: Problem, kind: Head, q: Tensor, k: Tensor, v: Tensor) -> _Result:
     """One block of queries at a time, against the sinks and the keys in its reach."""
     batch, _, keys, _ = k.shape
     queries = q.shape[2]
-    behind, ahead, sinks = reach(kind, problem.causal, keys + queries)
+    behind, ahead, sinks = kind.reach(problem.causal, keys + queries)
     real = problem.key_mask
     if real is None:
         real = torch.ones(batch, keys, dtype=torch.bool, device=q.device)
@@ -145,7 +153,6 @@ def _within_chunk(log_q: Tensor, log_k: Tensor, v: Tensor) -> Sums:
 
 
 def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, source: list[int]) -> _Result:
-    """`source` gives, for each head of q, its head of k and v."""
     log_q, log_k = log2_features(kind, q, k, problem.scale)
     if problem.key_mask is not None:
         log_k = log_k.masked_fill(~problem.key_mask[:, None, :, None], -math.inf)

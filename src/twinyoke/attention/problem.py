@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .heads import Linear, Route
-
-MAX_TOKENS = 2**28
-"""Kernels compare positions in 32-bit lanes."""
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.routes import Route
 
 
 @dataclass(slots=True)

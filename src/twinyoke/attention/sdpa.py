@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+from twinyoke.headplan.kinds import Full
 from twinyoke.kernels.gpu.attention.tiles import DECODE_QUERIES
 
 from .encoding import encode, problem_of
 from .gradients import differentiable_gradients
-from .heads import Full
 from .problem import Problem
 
 log = logging.getLogger("twinyoke")
@@ -32,7 +32,7 @@ def can_run(problem: Problem) -> bool:
         and problem.scale > 0
         and queries > DECODE_QUERIES
         and (queries == keys or not problem.causal)
-        and all(isinstance(route.kind, Full) for route in problem.routes)
+        and all(route.kind.is_exact for route in problem.routes)
         and problem.is_whole
         and all(map(_is_aligned, (problem.q, problem.k, problem.v)))
         and _is_fused(problem)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.kinds.linear import directions, input_scales
 from twinyoke.kernels.cpu.attention.operands import FLOOR
 from twinyoke.kernels.cpu.codegen.vector import LOG2_E
-
-from .features import directions, feature_count, input_scales
-from .heads import Linear
 
 
 class Sums(NamedTuple):
@@ -67,7 +66,7 @@ def log2_features(kind: Linear, q: Tensor, k: Tensor, scale: float) -> tuple[Ten
         q, k = (torch.where(x > 0, x.clamp(min=0).log1p(), x) for x in (q, k))
     if kind.feature_map != "favor":
         return q * LOG2_E, k * LOG2_E
-    omega = torch.ops.twinyoke.directions(feature_count(kind, q.shape[3]), q.shape[3], kind.seed)
+    omega = torch.ops.twinyoke.directions(kind.feature_count(q.shape[3]), q.shape[3], kind.seed)
     omega = omega.to(q.dtype).to(q.device).T
     q_scale, k_scale = input_scales(scale)
     q, k = q * q_scale, k * k_scale

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from twinyoke.attention import Full, Linear, Window, attend
-from twinyoke.attention.heads import Head
 from twinyoke.attention.reference import attend_reference
+from twinyoke.headplan.kinds import Head
 
 from .setting import Setting, relative_error
 from .timing import Contender, Race

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from twinyoke.attention import Linear, Window, attend
-from twinyoke.attention.heads import routes_of
 from twinyoke.attention.problem import Problem
+from twinyoke.headplan.routes import routes_of
 from twinyoke.planning.cost import Work
 from twinyoke.planning.head_split import Heads
 from twinyoke.planning.machine import DType

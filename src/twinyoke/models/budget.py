@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from twinyoke.headplan.plan import Conversion
+
 from .evaluate.metrics import TEXT, Quality
 from .families import family_of
-from .plan import Conversion
 
 DEFAULT_KL = 0.01
 DEFAULT_CLASSIFIER_LOSS = 1.0

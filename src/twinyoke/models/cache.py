@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from twinyoke.attention.growth import Growth
-from twinyoke.attention.heads import Route
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
+from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.routes import Route
 
 
 class PlannedLayer(CacheLayerMixin):

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from twinyoke.attention.growth import Growth, Run, confine
-from twinyoke.attention.heads import Full, Head, Linear, Window
+from twinyoke.headplan.growth import Growth, Run, confine
+from twinyoke.headplan.kinds import Full, Head
+from twinyoke.headplan.plan import ModelPlan
 from twinyoke.planning.cost import CannotRun, price
 from twinyoke.planning.head_split import Heads, scores
 from twinyoke.planning.machine import DType, Processor
@@ -17,16 +17,6 @@ from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .families import family_of, head_counts, head_size, layers_of
 from .integration import growth_of
-from .plan import Plan
-
-
-def _widths(config: Any, kind: Head, context: int) -> list[int]:
-    """Windows that take as much arithmetic as the head. A feature takes that of two keys."""
-    if isinstance(kind, Linear):
-        return [2 * (kind.features or head_size(config))]
-    if isinstance(kind, Window):
-        return [kind.size + kind.sinks, 2 * kind.tail] if kind.tail else [kind.size + kind.sinks]
-    return [2 * context]
 
 
 def _by_layer(model: PreTrainedModel, kinds: Sequence[Sequence[Head]]) -> list[list[Head]]:
@@ -42,12 +32,12 @@ def _runs(kinds: Sequence[Head], context: int, causal: bool, growth: Growth | No
     return [Run(0, context, tuple(growth.bidirectional(kind, context) for kind in kinds))]
 
 
-def _scores(model: PreTrainedModel, plan: Plan, context: int) -> NDArray[np.float64]:
+def _scores(model: PreTrainedModel, plan: ModelPlan, context: int) -> NDArray[np.float64]:
     """[layers, heads]"""
     causal = family_of(model.config).causal
 
     def count(kind: Head, tokens: int) -> int:
-        widths = _widths(model.config, kind, context) if tokens else []
+        widths = kind.cost(head_size(model.config), context) if tokens else []
         return sum(scores(tokens, width, causal) for width in widths)
 
     rows = []
@@ -60,12 +50,12 @@ def _scores(model: PreTrainedModel, plan: Plan, context: int) -> NDArray[np.floa
 
 def head_scores(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:
     """[layers, options]"""
-    return _scores(model, Plan((tuple(options),) * len(layers_of(model))), context)
+    return _scores(model, ModelPlan((tuple(options),) * len(layers_of(model))), context)
 
 
-def work_share(model: PreTrainedModel, plan: Plan, context: int) -> float:
+def work_share(model: PreTrainedModel, plan: ModelPlan, context: int) -> float:
     """The plan's attention scores, as a share of the original's. Windows count as they have grown."""
-    original = Plan(tuple((Full(),) * len(layer) for layer in plan.layers))
+    original = ModelPlan(tuple((Full(),) * len(layer) for layer in plan.layers))
     return float(_scores(model, plan, context).sum() / _scores(model, original, context).sum())
 
 
@@ -77,7 +67,7 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
         shape = Heads(head_size(config), context, family_of(config).causal, dtype)
 
         def seconds(kind: Head) -> float:
-            widths = _widths(config, kind, context)
+            widths = kind.cost(shape.dim, context)
             return sum(price(processor, shape.window(count, width)).seconds for width in widths) / count
 
         return np.array([[seconds(kind) for kind in heads] for heads in layers])

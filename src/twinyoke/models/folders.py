@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from twinyoke.headplan.plan import PLAN_FILE, read_plan
 from twinyoke.io.text import bundled_text
 
 from . import pipeline, storage
@@ -28,7 +29,6 @@ from .families import check_context, family_of, token_limit
 from .integration import install, plan_of
 from .loading import Hardware, open_model
 from .pipeline import Data, Options
-from .plan import PLAN_FILE, read_plan
 from .progress import Progress
 
 DEFAULT_CONTEXT = 4096

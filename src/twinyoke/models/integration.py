@@ -13,16 +13,18 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
-from twinyoke.attention.growth import Growth, attend_runs, confine
-from twinyoke.attention.heads import Full, Head, Route, Window, learned_features, per_head, routes_of
 from twinyoke.attention.learned import FeatureMap
+from twinyoke.attention.runs import attend_runs
 from twinyoke.fused.tracing import current_trace
+from twinyoke.headplan.growth import Growth, confine
+from twinyoke.headplan.kinds import Full, Head
+from twinyoke.headplan.plan import ModelPlan
+from twinyoke.headplan.routes import Route, per_head, routes_of
 from twinyoke.kernels.gpu.target import is_capturing
 
 from . import fusing, learned
 from .cache import PlannedLayer, claim_layer
 from .families import family_of, head_counts, head_size, layers_of
-from .plan import Plan
 
 IMPLEMENTATION = "twinyoke"
 _DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
@@ -36,9 +38,9 @@ def attend_layer(
     feature_map: FeatureMap | None = None,
 ) -> Tensor:  # fmt: skip
     """In an encoder the class token stays global: every window has it as a sink, and it attends exactly."""
-    if causal or all(isinstance(kind, Full) for kind in heads):
+    if causal or all(kind.is_exact for kind in heads):
         return attend_checked(q, k, v, heads, causal, scale, mask, softcap, feature_map)
-    heads = [Window(kind.size, max(1, kind.sinks)) if isinstance(kind, Window) else kind for kind in heads]
+    heads = [kind.with_first_key() for kind in heads]
     out = attend_checked(q, k, v, heads, False, scale, mask, softcap, feature_map)
     out = out.clone() if out.requires_grad else out  # The backward pass needs it as it is.
     out[:, :, :1] = attend_checked(q[:, :, :1], k, v, [Full()] * len(heads), False, scale, mask, softcap)
@@ -50,7 +52,7 @@ class LayerPlan:
     """Kept on each attention module as `twinyoke`."""
 
     index: int
-    whole: Plan
+    whole: ModelPlan
     routes: tuple[Route, ...]
     """This layer's heads as they run, after `confine`."""
     stock_class: type[nn.Module]
@@ -71,11 +73,11 @@ def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]])
     for each layer. In a layer that is local by design, `Full()` means that layer's own window.
     """
     layers = len(layers_of(model))
-    install(model, Plan(_by_layer(heads, layers, head_counts(model.config)[0])))
+    install(model, ModelPlan(_by_layer(heads, layers, head_counts(model.config)[0])))
     return model
 
 
-def install(model: PreTrainedModel, plan: Plan) -> None:
+def install(model: PreTrainedModel, plan: ModelPlan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
     _check_feature_maps(model.config, plan)
@@ -102,15 +104,15 @@ def install(model: PreTrainedModel, plan: Plan) -> None:
             module.__class__ = family.stand_in
 
 
-def growth_of(plan: Plan, local_window: int | None) -> Growth | None:
+def growth_of(plan: ModelPlan, local_window: int | None) -> Growth | None:
     return None if plan.grows_after is None else Growth(plan.grows_after, local_window)
 
 
-def _check_feature_maps(config: Any, plan: Plan) -> None:
+def _check_feature_maps(config: Any, plan: ModelPlan) -> None:
     for index, kinds in enumerate(plan.layers):
         shape = getattr(plan.learned.get(str(index)), "shape", None)
-        for kind in filter(learned_features, kinds):
-            if shape != (len(kinds), head_size(config), learned_features(kind)):
+        for kind in (kind for kind in kinds if kind.learned_features):
+            if shape != (len(kinds), head_size(config), kind.learned_features):
                 has = f"it has {shape[2]}" if shape else "they come from convert, by distilling"
                 raise ValueError(f"{kind} in layer {index} needs learned features that the plan lacks: {has}")
 
@@ -131,7 +133,7 @@ def remove(model: PreTrainedModel) -> None:
         _set_implementation(model, first.stock_implementation)
 
 
-def switch_to(model: PreTrainedModel, plan: Plan | None) -> None:
+def switch_to(model: PreTrainedModel, plan: ModelPlan | None) -> None:
     if plan is None:
         remove(model)
     else:
@@ -144,7 +146,7 @@ def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
         del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
-def plan_of(model: PreTrainedModel) -> Plan | None:
+def plan_of(model: PreTrainedModel) -> ModelPlan | None:
     first: LayerPlan | None = getattr(layers_of(model)[0].attention, "twinyoke", None)
     return first.whole if first else None
 

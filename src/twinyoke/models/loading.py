@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrain
 from transformers.utils import logging
 
 from twinyoke.devices.torch_device import usable_device
+from twinyoke.headplan.plan import PLAN_FILE
 
 from .families import check_vocabulary, family_of
-from .plan import PLAN_FILE
 from .storage import default_dtype, load, load_stock
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

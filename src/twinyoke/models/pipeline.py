@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from transformers import PreTrainedModel
 
-from twinyoke.attention.heads import Full
+from twinyoke.headplan.kinds import Full
+from twinyoke.headplan.plan import Conversion, Distilled, ModelPlan
 from twinyoke.io.questions import Question
 
 from .budget import Budget, budget_for
@@ -33,7 +34,6 @@ from .evaluate.running import evaluating
 from .evaluate.sample import Sample
 from .families import check_context, check_vocabulary, family_of, token_limit
 from .integration import install, plan_restored
-from .plan import Conversion, Distilled, Plan
 from .progress import Progress
 from .search import classifiers as classifier_search
 from .search.candidates import Candidates, exact_plan
@@ -82,7 +82,7 @@ class Selection(NamedTuple):
 
 
 class Confirmation(NamedTuple):
-    plan: Plan
+    plan: ModelPlan
     """With the record of its conversion."""
     spent: float
     """The share of the budget."""

@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from twinyoke.files import temporary_sibling
+from twinyoke.headplan.plan import PLAN_FILE, Identity, plan_text, read_plan
 
 from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .learned import read_weights, set_aside, write_weights
-from .plan import PLAN_FILE, Identity, plan_text, read_plan
 
 
 def save(

@@ -5,6 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.routes import by_kernel
 from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.attention import grad_output, linear_backward, softmax_backward
 from twinyoke.kernels.cpu.attention.operands import Sizes
@@ -14,11 +16,9 @@ from twinyoke.kernels.cpu.huge_pages import prefer_huge_pages
 from twinyoke.kernels.cpu.target import Target
 from twinyoke.kernels.cpu.threads import Job
 
-from ..features import feature_count
-from ..heads import Linear
 from ..problem import Problem, empty_lse, empty_output
 from . import forward
-from .forward import Launch, band_of, projections, split, strided, table
+from .forward import Launch, band_of, projections, strided, table
 
 
 def run(
@@ -26,7 +26,7 @@ def run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients at q, k and v of a solved problem with lse, from `g` at its output."""
     q, k, v = given = problem.q, problem.k, problem.v
-    softmax_routes, linear_routes = split(problem.routes)
+    softmax_routes, linear_routes = by_kernel(problem.routes)
     if linear_routes and q.dtype != torch.float32:
         # A linear head's output is near the values' mean, and its rounding would swamp what is left of g . v.
         q, k, v, g = (x.float() for x in (q, k, v, g))
@@ -50,7 +50,7 @@ def run(
         arguments = softmax_backward.Arguments(*shared, launch.scoring, bands.address, batch)
         jobs.append(Job(kernel, batch * len(softmax_routes), arguments, bands))
     for kind, routes in linear_routes:
-        pairs, features = table([route[:2] for route in routes]), feature_count(kind, dim)
+        pairs, features = table([route[:2] for route in routes]), kind.feature_count(dim)
         back, forth, norm_weight = projections(kind, dim, abs(problem.scale))
         scanning = linear_backward.Arguments(
             *shared, pairs.address, batch, queries * problem.causal, features,

@@ -13,6 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.kinds.linear import directions, input_scales
+from twinyoke.headplan.routes import Route, by_kernel
 from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.attention import decode, linear, softmax
 from twinyoke.kernels.cpu.attention.operands import Operands, Sizes
@@ -24,9 +28,7 @@ from twinyoke.kernels.cpu.huge_pages import prefer_huge_pages
 from twinyoke.kernels.cpu.target import Target
 from twinyoke.kernels.cpu.threads import Job
 
-from ..features import directions, feature_count, input_scales
-from ..heads import Linear, Route, by_kind, reach
-from ..problem import MAX_TOKENS, Problem
+from ..problem import Problem
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.float32: "float32",
@@ -65,7 +67,7 @@ def _ceil_div(a: int, b: int) -> int:
 def run(problem: Problem, target: Target) -> None:
     prefer_huge_pages(problem.out.data_ptr(), problem.out.nbytes)
     launch = Launch(problem, target)
-    softmax_routes, linear_routes = split(problem.routes)
+    softmax_routes, linear_routes = _by_kernel(problem.routes)
     # Linear heads are the longest tasks, so they start first and softmax tasks fill in behind them.
     for kind, routes in linear_routes:
         launch.add_linear(kind, routes)
@@ -132,7 +134,7 @@ class Launch:
 
     def add_linear(self, kind: Linear, routes: tuple[Route, ...]) -> None:
         heads, bounds = _pairs_by_kv_head(routes)
-        groups, features = len(bounds.array) - 1, Sizes.padded(feature_count(kind, self.dim))
+        groups, features = len(bounds.array) - 1, Sizes.padded(kind.feature_count(self.dim))
         for_queries, for_keys, norm_weight = projections(kind, self.dim, self.problem.scale)
 
         def job(work: linear.Pass, recurrent: bool) -> Job:
@@ -154,7 +156,7 @@ class Launch:
         `job` is told whether to use the recurrent form.
         """
         problem = self.problem
-        units, features = self.batch * groups, feature_count(kind, self.dim)
+        units, features = self.batch * groups, kind.feature_count(self.dim)
 
         def empty_states(slots: int) -> NDArray[np.float32]:
             return np.empty((slots, units, self.value_dim + 2, features), np.float32)
@@ -202,17 +204,11 @@ def _states(slots: NDArray[np.float32]) -> Strided:
 
 # The tables below depend only on a layer's plan, and a decode step has no time to build them again.
 _remember = functools.lru_cache(maxsize=4096)
-
-
-@_remember
-def split(routes: tuple[Route, ...]) -> tuple[tuple[Route, ...], list[tuple[Linear, tuple[Route, ...]]]]:
-    linear_routes = [(kind, own) for kind, own in by_kind(routes).items() if isinstance(kind, Linear)]
-    return tuple(route for route in routes if not isinstance(route.kind, Linear)), linear_routes
+_by_kernel = _remember(by_kernel)
 
 
 def band_of(route: Route, causal: bool) -> softmax.Band:
-    assert not isinstance(route.kind, Linear)
-    return softmax.Band(route.head, route.kv_head, *reach(route.kind, causal, 2 * MAX_TOKENS))
+    return softmax.Band(route.head, route.kv_head, *route.kind.reach(causal, 2 * MAX_TOKENS))
 
 
 @_remember
@@ -251,7 +247,7 @@ def _pairs_by_kv_head(routes: tuple[Route, ...]) -> tuple[Table, Table]:
 @functools.lru_cache(maxsize=256)
 def projections(kind: Linear, dim: int, scale: float) -> tuple[Table, Table, float]:
     """What gives log2 features: matrices for queries and keys, and the weight of a key's squared norm."""
-    features = feature_count(kind, dim)
+    features = kind.feature_count(dim)
     padded = np.zeros((Sizes.padded(features), Sizes.padded(dim)))
     if kind.feature_map == "favor":
         padded[:features, :dim] = directions(features, dim, kind.seed) * LOG2_E

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.routes import Route
 from twinyoke.kernels.cpu.attention import linear, tail
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.codegen import jit
@@ -14,21 +16,14 @@ from twinyoke.kernels.cpu.codegen.vector import LOG2_E
 from twinyoke.kernels.cpu.target import Target
 from twinyoke.kernels.cpu.threads import Job
 
-from ..heads import Linear, Route, Window
-from ..problem import MAX_TOKENS, Problem
+from ..problem import Problem
 from .forward import Launch, Table, table
-
-
-def delay_of(route: Route) -> tuple[int, int]:
-    """How late keys join a head's sums, and how many of the first never do."""
-    kind = route.kind
-    return (min(kind.size, MAX_TOKENS), min(kind.sinks, MAX_TOKENS)) if isinstance(kind, Window) else (0, 0)
 
 
 @functools.lru_cache(maxsize=4096)
 def _tables(routes: tuple[Route, ...]) -> tuple[Table, Table, Table]:
     pairs = [(route.head, route.kv_head) for route in routes]
-    return table(pairs), table(range(len(routes) + 1)), table([delay_of(route) for route in routes])
+    return table(pairs), table(range(len(routes) + 1)), table([route.kind.tail_delay() for route in routes])
 
 
 def run(problem: Problem, weight: Tensor, bias: Tensor, steps: int, target: Target) -> None:

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Head
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.routes import per_head, routes_of
+
 from ..api import check_scale, check_tensors
 from ..dispatch import is_transformed, needs_gradients
-from ..heads import Head, learned_features, per_head, routes_of
-from ..problem import MAX_TOKENS
 from .agreement import agree, check_group, device_types
 from .passes import Attention, Call, exchanges_of
 from .ranks import Ranks
@@ -85,7 +87,7 @@ def _run(
 def _check_stretch(q: Tensor, k: Tensor, kinds: Sequence[Head], group: dist.ProcessGroup) -> None:
     if q.shape[2] != k.shape[2]:
         raise ValueError(f"a rank needs as many queries as keys: q is {list(q.shape)}, k is {list(k.shape)}")
-    if learned := next(filter(learned_features, kinds), None):
+    if learned := next((kind for kind in kinds if kind.learned_features), None):
         raise ValueError(f"attend_distributed takes no heads with learned features, such as {learned}")
     if q.device.type not in (types := device_types(group)):
         raise ValueError(f"q is on {q.device}, but the group sends only tensors on {' or '.join(types)}")

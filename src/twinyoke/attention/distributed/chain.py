@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
 from twinyoke.kernels.cpu.attention.operands import FLOOR
 
-from ..heads import Linear
 from ..sums import Sums, absorb, log2_features, read
 from .local import Block, Gradients, Heads, Result, at_sums, leaf, precise
 from .ranks import Ranks

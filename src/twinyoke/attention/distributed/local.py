@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Head
+from twinyoke.headplan.routes import Route, routes_of
 from twinyoke.kernels.cpu.attention.operands import FLOOR
 
 from .. import portable
 from ..dispatch import why_no_kernels
 from ..encoding import encode, problem_of
-from ..heads import Head, Route, routes_of
 from ..problem import Problem, empty_lse
 from ..sums import Sums
 

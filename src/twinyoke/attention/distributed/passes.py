@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..heads import Full, Linear, Route, Window, by_kind, reach
+from twinyoke.headplan.routes import Route, by_kernel
+
 from ..portable import without_autocast
 from ..problem import empty_output
 from .agreement import agree
@@ -27,27 +28,24 @@ Exchange: TypeAlias = Ring | Halo | Chain
 
 def exchanges_of(routes: Sequence[Route], causal: bool, scale: float, ranks: Ranks) -> list[Exchange]:
     """The windows that share a key/value head share one halo, which is wide enough for each."""
+    softmax_routes, linear_routes = by_kernel(routes)
+    windows = [route for route in softmax_routes if not route.kind.is_exact]
     needs: dict[int, tuple[int, ...]] = {}
-    for _, kv_head, kind in routes:
-        if isinstance(kind, Window):
-            own = reach(kind, causal, ranks.stretches[-1].stop)
-            needs[kv_head] = tuple(map(max, own, needs.get(kv_head, own)))
-    windows: dict[tuple[int, ...], list[Route]] = {}
-    for route in routes:
-        if isinstance(route.kind, Window):
-            windows.setdefault(needs[route.kv_head], []).append(route)
+    for _, kv_head, kind in windows:
+        reach = kind.reach(causal, ranks.stretches[-1].stop)
+        needs[kv_head] = tuple(map(max, reach, needs.get(kv_head, reach)))
+    by_need: dict[tuple[int, ...], list[Route]] = {}
+    for route in windows:
+        by_need.setdefault(needs[route.kv_head], []).append(route)
 
-    found: list[Exchange] = [
-        Halo(Heads.of(own, causal, scale), ranks, *need) for need, own in windows.items()
+    exchanges: list[Exchange] = [
+        Halo(Heads.of(sharing, causal, scale), ranks, *need) for need, sharing in by_need.items()
     ]
-    kinds = by_kind(routes)
-    for kind, sharing in kinds.items():
-        if isinstance(kind, Linear):
-            found.append(Chain(Heads.of(sharing, causal, scale), ranks, kind))
+    exchanges += [Chain(Heads.of(sharing, causal, scale), ranks, kind) for kind, sharing in linear_routes]
     # Last, since a causal ring leaves the ranks out of step, and whatever followed would wait for it.
-    if Full() in kinds:
-        found.append(Ring(Heads.of(kinds[Full()], causal, scale), ranks))
-    return found
+    if exact := [route for route in softmax_routes if route.kind.is_exact]:
+        exchanges.append(Ring(Heads.of(exact, causal, scale), ranks))
+    return exchanges
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds.linear import input_scales
 from twinyoke.kernels.gpu.attention import linear
 from twinyoke.kernels.gpu.attention.linear import Results
 from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput
@@ -17,7 +18,6 @@ from twinyoke.kernels.gpu.language import ceil_div, launch, strided
 from twinyoke.kernels.gpu.streams import Job
 from twinyoke.kernels.gpu.target import multiprocessors
 
-from ..features import feature_count, input_scales
 from ..problem import Problem
 from .tables import LinearHeads, split_directions
 
@@ -36,7 +36,7 @@ class LinearLaunches:
         q, k, v, kind = problem.q, problem.k, problem.v, heads.kind
         self.batches, self.head_count, self.queries, self.dim = q.shape
         self.keys, self.value_dim = v.shape[2:]
-        self.features = feature_count(kind, self.dim)
+        self.features = kind.feature_count(self.dim)
         self.paired = self.queries if problem.causal else 0
         """Places at which both a query and a key stand. All the other keys come before all queries."""
         directions = None

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.kinds.linear import directions
+from twinyoke.headplan.routes import Route, by_kernel
 from twinyoke.kernels.gpu.attention.bands import Band
 from twinyoke.kernels.gpu.attention.linear import Member
 from twinyoke.kernels.gpu.attention.tiles import NARROW
 from twinyoke.kernels.gpu.target import is_capturing
-
-from ..features import directions
-from ..heads import Linear, Route, by_kind, reach
-from ..problem import MAX_TOKENS
 
 
 class SoftmaxHeads(NamedTuple):
@@ -65,12 +65,12 @@ def _table(rows: Sequence[object], device: torch.device) -> Tensor:
 @functools.cache
 def layout(routes: tuple[Route, ...], causal: bool, device: torch.device) -> Layout:
     horizon = 0 if causal else 2 * MAX_TOKENS
+    softmax_routes, linear_routes = by_kernel(routes)
     bands = [
-        Band(head, kv_head, *reach(kind, causal, 2 * MAX_TOKENS), horizon)
-        for head, kv_head, kind in routes
-        if not isinstance(kind, Linear)
+        Band(head, kv_head, *kind.reach(causal, 2 * MAX_TOKENS), horizon)
+        for head, kv_head, kind in softmax_routes
     ]
-    linear = [_linear(kind, own, device) for kind, own in by_kind(routes).items() if isinstance(kind, Linear)]
+    linear = [_linear(kind, of_kind, device) for kind, of_kind in linear_routes]
     return Layout(_softmax(bands, device) if bands else None, linear)
 
 

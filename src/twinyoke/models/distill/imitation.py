@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twinyoke.attention import learned
-from twinyoke.attention.growth import confine
-from twinyoke.attention.heads import Head, Linear, Route, Window, learned_features, routes_of
 from twinyoke.attention.learned import FeatureMap, Solved
 from twinyoke.attention.problem import Problem, empty_output
+from twinyoke.headplan.growth import confine
+from twinyoke.headplan.kinds import Head
+from twinyoke.headplan.routes import Route, routes_of
 
 from ..evaluate.running import LOGIT_ROWS, final_hidden, logits_of
 from ..evaluate.sample import Sample
@@ -41,7 +42,7 @@ class TrialMap(FeatureMap):
         self.register_buffer("spread", torch.ones(2, heads, 1, dim))
 
     def affine(self, routes: Sequence[Route]) -> tuple[Tensor, Tensor]:
-        is_linear = [isinstance(route.kind, Linear) for route in routes]
+        is_linear = [route.kind.kernel == "linear" for route in routes]
         weight, bias = self.linear.affine(routes) if all(is_linear) else super().affine(routes)
         if any(is_linear) and not all(is_linear):
             chosen, other = (
@@ -82,7 +83,7 @@ def match_heads(
     left: list[float] = []
 
     def teacher(feature_map: TrialMap, local_window: int | None) -> Callable[..., Tensor]:
-        trained = [option for option in options if learned_features(confine(option, local_window))]
+        trained = [option for option in options if confine(option, local_window).learned_features]
         random.Random(int(sample.tokens.sum())).shuffle(trained)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], *settings: Any) -> Tensor:
@@ -95,11 +96,15 @@ def match_heads(
                 feature_map.standardise(q, k)
             for number, option in enumerate(trained):
                 routes = routes_of([option] * q.shape[1], k.shape[1])
-                window = solve([option] * q.shape[1]) if isinstance(option, Window) else None
+                window = solve([option] * q.shape[1]) if option.kernel == "softmax" else None
                 tokens = learned.leaving(routes, k, v, None, k.shape[2])
                 with torch.enable_grad():
                     tail = learned.solve_tails(q, routes, tokens, feature_map.affine(routes), True)
-                    if window and is_first and not any(isinstance(one, Window) for one in trained[:number]):
+                    if (
+                        window
+                        and is_first
+                        and not any(earlier.kernel == "softmax" for earlier in trained[:number])
+                    ):
                         _start_at_the_right_share(feature_map, original, window, tail)
                         continue
                     error, share_loss = _errors(original, window, tail)

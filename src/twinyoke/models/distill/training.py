@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinyoke.attention.heads import Full, Head, Linear, Window, learned_features
+from twinyoke.headplan.kinds import Full, Head, Linear, Window
+from twinyoke.headplan.plan import Distilled, ModelPlan
 
 from ..evaluate.probe_kinds import SCORING_KINDS
 from ..evaluate.probes import probe_samples
@@ -23,7 +24,6 @@ from ..evaluate.sample import Sample
 from ..families import head_counts, head_size, layers_of
 from ..integration import install
 from ..learned import Learned, new_adapters, tensors_of
-from ..plan import Distilled, Plan
 from ..progress import Progress
 from ..search.candidates import Candidates, exact_plan
 from ..search.language import LanguageSearch, windows_for
@@ -226,12 +226,12 @@ def distill(
     return candidates, number, Distilled(minutes=minutes, steps=heads.steps + whole.steps, rank=rank)
 
 
-def settled(plan: Plan) -> Plan:
+def settled(plan: ModelPlan) -> ModelPlan:
     """With only the feature maps that its heads use, in the form that is stored."""
     learned: dict[str, nn.Module] = {}
     for place, module in plan.learned.items():
         if not isinstance(module, TrialMap):
             learned[place] = module
-        elif any(map(learned_features, kinds := plan.layers[int(place)])):
-            learned[place] = module.settled(kinds)
+        elif any(kind.learned_features for kind in plan.layers[int(place)]):
+            learned[place] = module.settled(plan.layers[int(place)])
     return dataclasses.replace(plan, learned=learned)

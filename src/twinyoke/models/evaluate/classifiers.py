@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from twinyoke.headplan.plan import ModelPlan
+
 from ..integration import plan_restored, switch_to
-from ..plan import Plan
 from ..progress import Progress
 from .examples import Example, Feeder
 from .running import evaluating, not_finite
@@ -58,7 +59,7 @@ def logits_for(model: Any, batch: dict[str, Tensor]) -> Tensor:
 @torch.no_grad()
 def measure(
     model: PreTrainedModel,
-    variants: Mapping[str, Plan | None],
+    variants: Mapping[str, ModelPlan | None],
     feeder: Feeder,
     examples: Sequence[Example],
     labels: Sequence[int] | None,

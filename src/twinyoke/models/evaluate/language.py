@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from twinyoke.headplan.plan import ModelPlan
+
 from ..cache import cache_bytes
 from ..integration import plan_restored, switch_to
-from ..plan import Plan
 from ..progress import Progress
 from .metrics import Quality, compare, judged_hidden, summarise
 from .probe_kinds import ALL_KINDS, PASS_KEYS
@@ -61,7 +62,10 @@ class _Runs:
 
 @torch.no_grad()
 def measure(
-    model: PreTrainedModel, variants: Mapping[str, Plan | None], samples: Sequence[Sample], progress: Progress
+    model: PreTrainedModel,
+    variants: Mapping[str, ModelPlan | None],
+    samples: Sequence[Sample],
+    progress: Progress,
 ) -> dict[str, Figures]:
     """Each variant is compared with the first. None is the stock model; variants with one plan run once."""
     plans = list(dict.fromkeys(_identity(plan) for plan in variants.values()))
@@ -93,7 +97,7 @@ def measure(
     return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
 
 
-def _identity(plan: Plan | None) -> object:
+def _identity(plan: ModelPlan | None) -> object:
     return plan and (plan.layers, tuple(map(id, plan.learned.values())))
 
 

@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from twinyoke.attention.dispatch import path_name
-from twinyoke.attention.heads import Full
+from twinyoke.headplan.kinds import Full
+from twinyoke.headplan.plan import ModelPlan, head_to_json
 
 from ..budget import Budget
 from ..costs import work_share
-from ..plan import Plan, head_to_json
 from . import classifiers, language
 
 log = logging.getLogger("twinyoke")
@@ -21,16 +21,16 @@ log = logging.getLogger("twinyoke")
 Report: TypeAlias = dict[str, Any]
 
 
-def variants_of(plan: Plan | None) -> dict[str, Plan | None]:
+def variants_of(plan: ModelPlan | None) -> dict[str, ModelPlan | None]:
     """A language model's columns, by their keys."""
     if plan is None:
         return {"before": None}
-    exact = Plan(tuple((Full(),) * len(layer) for layer in plan.layers))
+    exact = ModelPlan(tuple((Full(),) * len(layer) for layer in plan.layers))
     untailed = {"without_tails": plan.without_tails()} if plan.without_tails() != plan else {}
     return {"before": None, "exact": exact, "after": plan, **untailed}
 
 
-def describe(model: PreTrainedModel, plan: Plan | None, context: int | None) -> Report:
+def describe(model: PreTrainedModel, plan: ModelPlan | None, context: int | None) -> Report:
     """What is known without measuring."""
     report = {
         "context": context,
@@ -50,7 +50,7 @@ def describe(model: PreTrainedModel, plan: Plan | None, context: int | None) -> 
 
 
 def language_report(
-    model: PreTrainedModel, plan: Plan | None, context: int, figures: Mapping[str, language.Figures]
+    model: PreTrainedModel, plan: ModelPlan | None, context: int, figures: Mapping[str, language.Figures]
 ) -> Report:
     report = describe(model, plan, context) | {name: column.as_json() for name, column in figures.items()}
     if plan is None:
@@ -81,7 +81,7 @@ def warn_if_no_probe_is_answered(report: Report) -> None:
 
 
 def classifier_report(
-    model: PreTrainedModel, plan: Plan | None, context: int, figures: Mapping[str, classifiers.Figures]
+    model: PreTrainedModel, plan: ModelPlan | None, context: int, figures: Mapping[str, classifiers.Figures]
 ) -> Report:
     columns = {name: dataclasses.asdict(column) for name, column in figures.items()}
     report = describe(model, plan, context) | columns

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from twinyoke.attention.heads import Full, Head
+from twinyoke.headplan.kinds import Full, Head
+from twinyoke.headplan.plan import ModelPlan
 
 from ..costs import head_scores, head_seconds
 from ..families import head_counts, layers_of
-from ..plan import Plan
 from .frontier import Frontier, frontier
 
 
@@ -27,13 +27,13 @@ class Choices:
     """[sites, options], in the same unit for all the choices of a search."""
     sensitivity: NDArray[np.float64]
     """[sites, options]: the estimated distance from the original, if that site alone had that option."""
-    assign: Callable[[Plan, Sequence[int]], Plan]
+    assign: Callable[[ModelPlan, Sequence[int]], ModelPlan]
     """Writes an option for each site into a plan."""
 
 
 @dataclass(frozen=True)
 class Candidates:
-    base: Plan
+    base: ModelPlan
     """What the choices are written into."""
     choices: tuple[Choices, ...]
 
@@ -44,16 +44,16 @@ class Candidates:
         finite = (np.nan_to_num(choices.sensitivity, nan=1e30, posinf=1e30) for choices in self.choices)
         return frontier(costs, [row for table in finite for row in table])
 
-    def plan(self, number: int) -> Plan:
+    def plan(self, number: int) -> ModelPlan:
         plan, options = self.base, iter(self.frontier.choices(number))
         for choices in self.choices:
             plan = choices.assign(plan, list(itertools.islice(options, len(choices.costs))))
         return plan if number else dataclasses.replace(plan, learned={})
 
 
-def exact_plan(model: PreTrainedModel, grows_after: int | None = None) -> Plan:
+def exact_plan(model: PreTrainedModel, grows_after: int | None = None) -> ModelPlan:
     layer = (Full(),) * head_counts(model.config)[0]
-    return Plan((layer,) * len(layers_of(model)), grows_after=grows_after)
+    return ModelPlan((layer,) * len(layers_of(model)), grows_after=grows_after)
 
 
 def head_choices(
@@ -66,7 +66,7 @@ def head_choices(
     """`sensitivity` is [layers, heads, options]. Cost is predicted time, or else attention scores."""
     heads = sensitivity.shape[1]
 
-    def assign(plan: Plan, chosen: Sequence[int]) -> Plan:
+    def assign(plan: ModelPlan, chosen: Sequence[int]) -> ModelPlan:
         kinds = [options[option] for option in chosen]
         layers = tuple(tuple(kinds[first : first + heads]) for first in range(0, len(kinds), heads))
         return dataclasses.replace(plan, layers=layers)

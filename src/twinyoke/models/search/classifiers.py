@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from twinyoke.attention.heads import Full, Head, Window
+from twinyoke.headplan.kinds import Full, Head, Window
 
 from ..budget import share
 from ..costs import work_share

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from twinyoke.attention.heads import Full, Head, Window
+from twinyoke.headplan.kinds import Full, Head, Window
+from twinyoke.headplan.plan import ModelPlan
 
 from ..budget import Budget
 from ..costs import work_share
@@ -22,7 +23,6 @@ from ..evaluate.running import final_hidden, not_finite
 from ..evaluate.sample import Sample
 from ..integration import install
 from ..learned import Learned
-from ..plan import Plan
 from ..progress import Progress
 from . import sensitivity
 from .candidates import Candidates, exact_plan, head_choices
@@ -92,7 +92,7 @@ class LanguageSearch:
         if budget.max_work is not None:
             least = next(iter(windows_for(self.context)), Full())
             share = work_share(
-                model, Plan(tuple((least,) * len(x) for x in self._exact.layers)), self.context
+                model, ModelPlan(tuple((least,) * len(x) for x in self._exact.layers)), self.context
             )
             if 100 * share > budget.max_work:
                 raise ValueError(
@@ -196,7 +196,7 @@ class LanguageSearch:
         heads = head_choices(self.model, options, table, self.context, self._budget.max_work is not None)
         return Candidates(dataclasses.replace(self._exact, learned=learned), (heads,))
 
-    def _measure(self, plan: Plan, version: str) -> Quality:
+    def _measure(self, plan: ModelPlan, version: str) -> Quality:
         def scores(index: int, sample: Sample) -> Tensor:
             if index not in self._originals:
                 install(self.model, self._exact)

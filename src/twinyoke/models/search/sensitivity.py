@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from twinyoke.attention.growth import confine
-from twinyoke.attention.heads import Head
+from twinyoke.headplan.growth import confine
+from twinyoke.headplan.kinds import Head
 
 from ..evaluate.running import LOGIT_ROWS, final_hidden, logits_of
 from ..evaluate.sample import Sample

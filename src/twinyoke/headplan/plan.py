@@ -2,22 +2,20 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from twinyoke.attention.heads import Full, Head, Linear, Window
 from twinyoke.files import read_record
 
-from .learned import Learned
+from .kinds import KINDS, Head
 
 PLAN_FILE = "twinyoke.json"
 FORMAT = 3
 MAX_PLAN_BYTES = 16 << 20
-
-_KINDS: dict[str, type[Head]] = {"full": Full, "window": Window, "linear": Linear}
 
 
 class _Record(BaseModel):
@@ -55,23 +53,21 @@ class Identity(_Record):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ModelPlan:
     layers: tuple[tuple[Head, ...], ...]
     """A kind for each head of each layer."""
     conversion: Conversion | None = None
-    learned: Learned = field(default_factory=dict, compare=False)
+    learned: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Torch modules by name, which are stored beside the plan file: see `models.learned`."""
     grows_after: int | None = None
     """Past this many tokens, windows grow with the input: see `growth`. With None they never do."""
 
     @property
     def is_exact(self) -> bool:
-        return all(isinstance(kind, Full) for layer in self.layers for kind in layer)
+        return all(kind.is_exact for layer in self.layers for kind in layer)
 
-    def without_tails(self) -> "Plan":
-        layers = tuple(
-            tuple(Window(kind.size, kind.sinks) if isinstance(kind, Window) else kind for kind in layer)
-            for layer in self.layers
-        )
+    def without_tails(self) -> "ModelPlan":
+        layers = tuple(tuple(kind.without_tail() for kind in layer) for layer in self.layers)
         return dataclasses.replace(self, layers=layers)
 
 
@@ -85,11 +81,11 @@ class _File(_Record):
 
 
 def head_to_json(kind: Head) -> dict[str, Any]:
-    fields = {name: value for name, value in dataclasses.asdict(kind).items() if value or name != "tail"}
-    return {"kind": type(kind).__name__.lower(), **fields}
+    names = {listed: name for name, listed in KINDS.items()}
+    return {"kind": names[type(kind)], **kind.stored_fields()}
 
 
-def plan_text(plan: Plan, identity: Identity, weights: str | None = None) -> str:
+def plan_text(plan: ModelPlan, identity: Identity, weights: str | None = None) -> str:
     """JSON with one head on a line."""
     layers = (
         ",\n".join(f"      {json.dumps(head_to_json(kind))}" for kind in layer) for layer in plan.layers
@@ -105,7 +101,7 @@ def plan_text(plan: Plan, identity: Identity, weights: str | None = None) -> str
     return "{\n" + ",\n".join(f'  "{name}": {text}' for name, text in fields.items()) + "\n}\n"
 
 
-def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
+def read_plan(path: Path) -> tuple[ModelPlan, Identity, str | None]:
     """Also the SHA-256 of the learned weights, which the plan does not hold yet."""
 
     def damaged(cause: object) -> ValueError:
@@ -120,12 +116,12 @@ def read_plan(path: Path) -> tuple[Plan, Identity, str | None]:
     def head(layer: int, number: int) -> Head:
         fields = dict(file.layers[layer][number])
         name = str(fields.pop("kind", ""))
-        if name.lower() not in _KINDS:
-            raise damaged(f"layer {layer}, head {number}: the kind {name!r} is none of {', '.join(_KINDS)}")
+        if name.lower() not in KINDS:
+            raise damaged(f"layer {layer}, head {number}: the kind {name!r} is none of {', '.join(KINDS)}")
         try:
-            return _KINDS[name.lower()](**fields)
+            return KINDS[name.lower()](**fields)
         except (TypeError, ValueError) as error:
             raise damaged(f"layer {layer}, head {number}: {error}") from None
 
     layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
-    return Plan(layers, file.conversion, grows_after=file.grows_after), file.model, file.weights
+    return ModelPlan(layers, file.conversion, grows_after=file.grows_after), file.model, file.weights

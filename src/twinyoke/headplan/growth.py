@@ -15,15 +15,11 @@ heads are exact.
 In a layer that is local by design, no window grows beyond the layer's, and that window is what exact means.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from .heads import Full, Head, Window
-from .learned import FeatureMap
+from .kinds import Full, Head, Window
 
 MIN_STEP = 32
 """Shorter steps would cost more in launches than their narrower windows save."""
@@ -31,7 +27,11 @@ MIN_STEP = 32
 
 def confine(kind: Head, local_window: int | None) -> Head:
     """A softmax head that would see all of a local layer's window sees exactly that."""
-    if local_window and (isinstance(kind, Full) or (isinstance(kind, Window) and kind.size >= local_window)):
+    if (
+        local_window
+        and kind.kernel == "softmax"
+        and kind.reach(True, local_window).behind >= local_window - 1
+    ):
         return Window(local_window)
     return kind
 
@@ -67,10 +67,9 @@ class Growth:
         """For a causal query."""
         if position < self.after:
             return kind
-        if isinstance(kind, Window) and not kind.tail:
-            start, _ = self.step_at(position)
-            return confine(Window(kind.size + start - self.after, kind.sinks), self.local_window)
-        return confine(Full(), self.local_window)
+        start, _ = self.step_at(position)
+        wider = kind.widened(start - self.after)
+        return confine(Full() if wider is None else wider, self.local_window)
 
     def runs(self, kinds: Sequence[Head], start: int, stop: int) -> list[Run]:
         """The causal queries from `start` to `stop - 1`, in as few runs as there can be."""
@@ -94,26 +93,5 @@ class Growth:
         """For every query of an input that has `tokens` tokens."""
         if tokens <= self.after:
             return kind
-        if isinstance(kind, Window) and (size := kind.size + 2 * (tokens - self.after)) // 2 < tokens - 1:
-            return Window(size, kind.sinks)
-        return Full()
-
-
-def attend_runs(
-    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run],
-    scale: float, mask: Tensor | None, softcap: float | None, feature_map: FeatureMap | None,
-) -> Tensor:  # fmt: skip
-    """Causal attention over a whole sequence, with one call for each run. `attend` is as `attend_checked`."""
-    outputs = []
-    for start, stop, kinds in runs:
-        inputs = q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop]
-        key_mask = None if mask is None else mask[:, :stop]
-        outputs.append(attend(*inputs, kinds, True, scale, key_mask, softcap, feature_map))
-    return join_runs(outputs)
-
-
-def join_runs(outputs: Sequence[Tensor]) -> Tensor:
-    """In memory as [batch, tokens, heads, dim], so that a model joins its heads without another copy."""
-    if len(outputs) == 1:
-        return outputs[0]
-    return torch.cat([out.transpose(1, 2) for out in outputs], 1).transpose(1, 2)
+        wider = kind.widened(2 * (tokens - self.after))
+        return Full() if wider is None or wider.reach(False, tokens).behind >= tokens - 1 else wider
