@@ -4,7 +4,7 @@ from support import needs_cuda
 
 from twinyoke.calibration import machine as calibration
 from twinyoke.calibration.attention import gpu_attention_experiments
-from twinyoke.calibration.timing import Rates
+from twinyoke.calibration.experiments import Rates
 from twinyoke.planning import plan_attention
 from twinyoke.planning.head_split import Heads, sdpa_is_faster
 
@@ -15,7 +15,10 @@ def test_the_kernels_and_sdpa_are_timed_at_the_same_sizes(triton):
     rates = Rates()
     for experiment in gpu_attention_experiments(rates, torch.zeros(1).device, heads=1, tokens=128):
         experiment.run()
-    table = {op: own["bfloat16"] for op, own in rates.table("softmax", "sdpa", "linear", "chunked").items()}
+    table = {
+        op: by_dtype["bfloat16"]
+        for op, by_dtype in rates.table("softmax", "sdpa", "linear", "chunked").items()
+    }
     assert table["sdpa"].keys() < table["softmax"].keys() and table["linear"][64] > 0 < table["chunked"][64]
 
 

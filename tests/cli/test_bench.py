@@ -9,8 +9,9 @@ import psutil
 import pytest
 import torch
 
-from twinyoke.bench import attention, setting, timing
-from twinyoke.bench.timing import Contender, Race
+from twinyoke import timing
+from twinyoke.bench import attention, comparison, setting
+from twinyoke.bench.comparison import Benchmark, Implementation
 from twinyoke.models import loading
 
 
@@ -25,52 +26,53 @@ def bench(cli, monkeypatch):
 
 
 @pytest.fixture
-def race(monkeypatch):
-    """Runs contenders, each given as the seconds of its calls and its error. Returns the calls too."""
+def compare(monkeypatch):
+    """Runs implementations, each given as the seconds of its calls and its error. Returns the calls too."""
     now, calls = [0.0], []
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0], sleep=lambda _: None))
 
-    def contender(name, seconds, error=0.0):
+    def implementation(name, seconds, error=0.0):
         remaining = iter(seconds)
 
         def call():
             calls.append(name)
             now[0] += next(remaining)
 
-        return Contender(name, call, lambda _: error)
+        return Implementation(name, call, lambda _: error)
 
-    def run(**contenders):
-        ours, *peers = (contender(name, *own) for name, own in contenders.items())
-        return timing.run(Race("work", ours, peers, 1e-3), 2, lambda: None, lambda: None), "".join(calls)
+    def run(**implementations):
+        ours, *peers = (implementation(name, *behaviour) for name, behaviour in implementations.items())
+        result = comparison.compare(Benchmark("work", ours, peers, 1e-3), 2, lambda: None, lambda _: None)
+        return result, "".join(calls)
 
     return run
 
 
-def test_they_take_turns_and_the_first_call_is_kept_apart(race):
-    result, calls = race(a=[(50, 1, 1)], b=[(1, 9, 9)], c=[(70, 3, 3)])
+def test_they_take_turns_and_the_first_call_is_kept_apart(compare):
+    result, calls = compare(a=[(50, 1, 1)], b=[(1, 9, 9)], c=[(70, 3, 3)])
     assert calls == "abc" * 3 and (result.ours.first_seconds, result.ours.seconds) == (50, 1)
     assert (result.best_peer, result.speedup, result.verdict) == ("c", 3, "faster")
 
 
 @pytest.mark.parametrize(("ours", "verdict"), [((1, 4, 4), "slower"), ((1, 1, 2.5), "level")])
-def test_a_loss_and_a_draw(race, ours, verdict):
-    assert race(a=[ours], b=[(1, 2, 3)])[0].verdict == verdict
+def test_a_loss_and_a_draw(compare, ours, verdict):
+    assert compare(a=[ours], b=[(1, 2, 3)])[0].verdict == verdict
 
 
 @pytest.mark.parametrize("peer", [[(1,), 0.1], [(1,), float("nan")], [()]], ids=["wrong", "nan", "raises"])
-def test_a_faulty_peer_is_not_timed(race, peer):
-    result, calls = race(a=[(1, 1, 1)], b=peer, c=[(2, 2, 2)])
+def test_a_faulty_peer_is_not_timed(compare, peer):
+    result, calls = compare(a=[(1, 1, 1)], b=peer, c=[(2, 2, 2)])
     assert calls == "abcacac" and result.peers[0].fault and result.best_peer == "c"
 
 
-def test_every_race_passes_its_check(bench):
+def test_every_benchmark_passes_its_check(bench):
     status, out, err = bench("--json")
     results = json.loads(out)["results"]
     assert status == 0 and len(results) == 13
     for result in results:
         assert f"{result['work']} ..." in err and result["verdict"] == "level"
         assert all(
-            own["error"] < 1e-4 and len(own["turns"]) == 2 for own in (result["ours"], *result["peers"])
+            side["error"] < 1e-4 and len(side["turns"]) == 2 for side in (result["ours"], *result["peers"])
         )
 
 

@@ -1,1 +1,1 @@
-"""Our operators against their installed peers, one family of races in each file."""
+"""Our operators against installed baselines, a family in each file. benchmarks/ imports the same work."""

@@ -12,13 +12,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from twinyoke.attention import Full
 from twinyoke.models import apply
 
+from .comparison import Benchmark, Implementation
 from .setting import Setting, relative_error
-from .timing import Contender, Race
 
 _LAYERS, _VOCABULARY, _PROMPT, _STEPS = 3, 1024, 16, 8
 
 
-def races(setting: Setting) -> Iterator[Race]:
+def benchmarks(setting: Setting) -> Iterator[Benchmark]:
     """Every head is `Full()`, so that both compute the same. A plan with windows saves more."""
     count = setting.sizes.tokens // 2
     shape: dict[str, Any] = {
@@ -36,20 +36,22 @@ def races(setting: Setting) -> Iterator[Race]:
     converted, tokens = apply(copy.deepcopy(stock), Full()), torch.randint(_VOCABULARY, (1, count))
     expected, given = original(tokens, logits_to_keep=1).logits, tokens.to(setting.device)
 
-    def race(work: str, function: Callable[[Any, Tensor], Any], error: Callable[[Any], float]) -> Race:
+    def benchmark(
+        work: str, function: Callable[[Any, Tensor], Any], error: Callable[[Any], float]
+    ) -> Benchmark:
         ours, theirs = (
-            Contender(name, partial(function, model, given), error)
+            Implementation(name, partial(function, model, given), error)
             for name, model in (("twinyoke", converted), ("transformers", stock))
         )
-        return Race(f"Llama of {_LAYERS} layers, {work}", ours, [theirs], setting.tolerance)
+        return Benchmark(f"Llama of {_LAYERS} layers, {work}", ours, [theirs], setting.tolerance)
 
     def generated_error(output: Any) -> float:
         """Rounding may choose other tokens, so the reference is given those that were chosen."""
         logits = original(output.sequences[:, :-1].cpu(), logits_to_keep=_STEPS).logits
         return relative_error(torch.stack(output.logits, 1), logits)
 
-    yield race(f"prefill of {count}", _prefill, partial(relative_error, expected=expected))
-    yield race(f"{_STEPS} new tokens", _generate, generated_error)
+    yield benchmark(f"prefill of {count}", _prefill, partial(relative_error, expected=expected))
+    yield benchmark(f"{_STEPS} new tokens", _generate, generated_error)
 
 
 def _prefill(model: Any, tokens: Tensor) -> Any:

@@ -1,34 +1,27 @@
-"""Run families of races."""
+"""Run families of benchmarks."""
 
 import importlib
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
-from . import timing
+from .comparison import Benchmark, Result, compare
 from .setting import Setting
 
 
-def run_races(
+def run_benchmarks(
     families: Sequence[str], setting: Setting, rounds: int, progress: Callable[[str, int, int], None]
-) -> list[timing.Result]:
-    """`families` name modules of `races`."""
+) -> list[Result]:
+    """`families` name modules of this package, each with a function `benchmarks`."""
 
     def wait() -> None:
         if setting.device.type != "cpu":
             torch.accelerator.synchronize(setting.device)
 
-    def run(race: timing.Race) -> timing.Result:
-        done = itertools.count()
-
-        def step() -> None:
-            progress(race.work, next(done), rounds + 1)
-
-        step()
-        return timing.run(race, rounds, wait, step)
+    def run(benchmark: Benchmark) -> Result:
+        return compare(benchmark, rounds, wait, lambda done: progress(benchmark.work, round(100 * done), 100))
 
     torch.manual_seed(0)
     with torch.no_grad():
         modules = (importlib.import_module(f"{__package__}.{name}") for name in families)
-        return [run(race) for module in modules for race in module.races(setting)]
+        return [run(benchmark) for module in modules for benchmark in module.benchmarks(setting)]

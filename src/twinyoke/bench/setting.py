@@ -1,4 +1,4 @@
-"""What the races share: where they run, how large they are, and the measure of error."""
+"""What the benchmarks share: where they run, how large they are, and the measure of error."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,5 +31,5 @@ class Setting:
 
 
 def relative_error(result: Any, expected: Any) -> float:
-    found, wanted = (torch.as_tensor(own).cpu().double() for own in (result, expected))
+    found, wanted = (torch.as_tensor(array).cpu().double() for array in (result, expected))
     return float((found - wanted).norm() / wanted.norm()) if found.shape == wanted.shape else torch.inf

@@ -11,10 +11,11 @@ from twinyoke.kernels.gpu.target import why_no_kernels
 from twinyoke.planning.cost import ITEM_BYTES, Work
 from twinyoke.planning.machine import Accelerator, DType, Engine, Host, Link
 from twinyoke.planning.program import HOST
+from twinyoke.timing import median_seconds
 
 from .attention import gpu_attention_experiments
-from .dense import GROWTH, add_tasks, fitting, timed_steps
-from .timing import Experiment, Rates, median_seconds, run_in_rounds, typical
+from .dense import add_tasks, fitting, timed_steps
+from .experiments import GROWTH, Experiment, Rates, run_experiments, typical
 
 _HALVES: tuple[DType, ...] = ("float16", "bfloat16")
 
@@ -38,20 +39,22 @@ def measure_accelerator(
     for dtype in dtypes:
         timed_steps(4, 3, dtype, host, device)  # Loads the device's libraries.
     tiny = timed_steps(4, 3, "float32", host, device)
-    launch = typical([own for step, own in tiny if step.task and step.place != HOST])
-    latency = typical([own for step, own in tiny if not step.task])
+    launch = typical([spent for step, spent in tiny if step.task and step.place != HOST])
+    latency = typical([spent for step, spent in tiny if not step.task])
     rates = Rates()
     bandwidths: dict[int, list[float]] = {}
 
     def measure_tiles(tile: int, dtype: DType) -> None:
         steps, size = timed_steps(tile, 3, dtype, host, device), tile * tile * ITEM_BYTES[dtype]
-        add_tasks(rates, [(step, max(own - launch, own / 4)) for step, own in steps if step.place != HOST], 1)
+        add_tasks(
+            rates, [(step, max(spent - launch, spent / 4)) for step, spent in steps if step.place != HOST], 1
+        )
         bandwidths.setdefault(size, []).extend(
-            size / max(own - latency, own / 4) for step, own in steps if not step.task
+            size / max(spent - latency, spent / 4) for step, spent in steps if not step.task
         )
 
     def measure_product(dtype: DType) -> None:
-        with contextlib.suppress(RuntimeError, TypeError):  # If it lacks the type, so will its profile.
+        with contextlib.suppress(RuntimeError, TypeError):  # The device may lack this type.
             a = torch.ones(4096, 4096, dtype=getattr(torch, dtype), device=name)
             (a @ a)[0, 0].item()
             rates.add(Work("matmul", dtype, 2 * 4096**3, 4096), median_seconds(lambda: (a @ a)[0, 0].item()))
@@ -65,7 +68,7 @@ def measure_accelerator(
         experiments += [Experiment(partial(measure_product, dtype)) for dtype in _HALVES]
     if why_no_kernels(torch.device(name)) is None:
         experiments += gpu_attention_experiments(rates, torch.device(name))
-    run_in_rounds(experiments, seconds, progress)
+    run_experiments(experiments, seconds, progress)
 
     streams = assumed.link.streams
     table = rates.table("matmul", "triangular", "factor", "softmax", "sdpa", "linear", "chunked")

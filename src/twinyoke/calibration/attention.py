@@ -12,8 +12,9 @@ from twinyoke.headplan.routes import routes_of
 from twinyoke.planning.cost import Work
 from twinyoke.planning.head_split import Heads
 from twinyoke.planning.machine import DType
+from twinyoke.timing import median_seconds, queued
 
-from .timing import Experiment, Rates, median_seconds
+from .experiments import Experiment, Rates
 
 _TOKENS = 2048
 _QUEUED = 4
@@ -26,8 +27,8 @@ def attention_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
     sample = torch.randn(3, 1, 1, _TOKENS, 128, generator=torch.Generator().manual_seed(0))
 
     def measure(work: Work, shape: Heads, kind: Window | Linear, heads: int) -> None:
-        one = sample[..., : shape.tokens, : shape.dim].to(getattr(torch, dtype))
-        q, k, v = one.repeat(1, 1, heads, 1, 1)
+        head = sample[..., : shape.tokens, : shape.dim].to(getattr(torch, dtype))
+        q, k, v = head.repeat(1, 1, heads, 1, 1)
         attend(q[:, :1], k[:, :1], v[:, :1], kind, causal=shape.causal)  # Compiles the kernel.
         rates.add(work, median_seconds(partial(attend, q, k, v, kind, causal=shape.causal)))
 
@@ -57,19 +58,17 @@ def gpu_attention_experiments(
         4, 1, heads, tokens, 64, generator=generator, dtype=torch.bfloat16, device=device
     )
 
+    def first(length: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        return q[:, :, :length], k[:, :, :length], v[:, :, :length], out[:, :, :length]
+
     def ours(shape: Heads, kind: Window | Linear) -> Callable[[], object]:
-        own_q, own_k, own_v, own_out = (x[:, :, : shape.tokens] for x in (q, k, v, out))
-        problem = Problem(own_q, own_k, own_v, own_out, routes_of([kind] * heads, heads), shape.causal, 0.125)
+        problem = Problem(*first(shape.tokens), routes_of([kind] * heads, heads), shape.causal, 0.125)
         return partial(passes.forward, problem)
 
     def measure(work: Work, call: Callable[[], object]) -> None:
-        def several() -> None:
-            for _ in range(_QUEUED):
-                call()
-            out[0, 0, 0, 0].item()  # Waits for the device.
-
         call()  # Compiles the kernel.
-        rates.add(work, median_seconds(several) / _QUEUED)
+        wait = out[0, 0, 0, 0].item  # Reading an element waits for the device.
+        rates.add(work, median_seconds(queued(call, wait, _QUEUED)) / _QUEUED)
 
     usual = Heads(64, tokens, True, "bfloat16")
     runs = [(usual.window(heads, size), ours(usual, Window(size))) for size in (tokens // 128, tokens // 32)]
@@ -78,7 +77,6 @@ def gpu_attention_experiments(
     for length in (tokens // 8, tokens):
         shape = Heads(64, length, True, "bfloat16")
         full = shape.window(heads, length)
-        own_q, own_k, own_v = (x[:, :, :length] for x in (q, k, v))
-        sdpa = partial(F.scaled_dot_product_attention, own_q, own_k, own_v, is_causal=True)
+        sdpa = partial(F.scaled_dot_product_attention, *first(length)[:3], is_causal=True)
         runs += [(full, ours(shape, Window(length))), (full._replace(op="sdpa"), sdpa)]
     return [Experiment(partial(measure, *run)) for run in runs]

@@ -17,11 +17,10 @@ from twinyoke.planning.program import HOST, Program, Step
 from twinyoke.planning.simulator import Slot, simulate
 from twinyoke.planning.tilings import Crew, Factorization, Substitution
 from twinyoke.runtime.executor import execute
+from twinyoke.timing import median_seconds, repeat
 
-from .timing import Experiment, Rates, median_seconds, repeat, typical
+from .experiments import GROWTH, Experiment, Rates, typical
 
-GROWTH = 6.0
-"""Of the time, when a size doubles: eight times the work, at a better rate."""
 _SKEW = 8
 """Spare columns, so that rows are not a power of two apart."""
 _LARGEST_BYTES = 200 << 20
@@ -34,15 +33,16 @@ def _positive_definite(size: int, dtype: DType) -> Array:
 
 
 def fitting(tiles: Sequence[int], refinement: int, dtype: DType) -> list[int]:
+    """The tile sides whose matrix, of `refinement` tiles a side, is small enough to calibrate with."""
     return [tile for tile in tiles if (tile * refinement) ** 2 * np.dtype(dtype).itemsize <= _LARGEST_BYTES]
 
 
 def _runs(
     tile: int, refinement: int, dtype: DType, host: Host, device: Attached | None = None
 ) -> tuple[Program, list[tuple[float, list[Slot]]]]:
-    """One visit to a factorization. A device gets every task that it can do."""
+    """A factorization, and the time and slots of a few runs. A device gets every task that it can do."""
     size, devices = tile * refinement, [device] if device else []
-    places = Places(host, [own.profile for own in devices])
+    places = Places(host, [attached.profile for attached in devices])
     graph = Factorization(size, dtype).graph("overlap", refinement, Crew(host.units, host.units))
     program = lower(
         graph, [0 if device and places.can(0, task.work) else HOST for task in graph.tasks], places
@@ -93,7 +93,7 @@ def tile_experiments(rates: Rates, dtype: DType, host: Host) -> list[Experiment]
     timed_steps(8, 2, dtype, host)  # Compiles the kernels.
 
     def measure(tile: int) -> None:
-        # A factor's time counts most when it is the whole problem, with no other thread to wait for.
+        # A tile's Cholesky is timed alone: its rate matters most when one tile is the whole matrix.
         together, alone = timed_steps(tile, refinement, dtype, host), timed_steps(tile, 1, dtype, host)
         add_tasks(rates, [pair for pair in together if pair[0].name != "factor"], host.units)
         add_tasks(rates, [pair for pair in alone if pair[0].name == "factor"], host.units)

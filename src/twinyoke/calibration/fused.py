@@ -11,8 +11,9 @@ from twinyoke.fused.lowering import layout_of
 from twinyoke.fused.tiling import Tiles
 from twinyoke.planning.cost import Work
 from twinyoke.planning.machine import DType
+from twinyoke.timing import median_seconds
 
-from .timing import Experiment, Rates, median_seconds
+from .experiments import Experiment, Rates
 
 _DEPTH, _WIDTH = 576, 1536
 
@@ -46,7 +47,8 @@ def fused_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
         seconds, operations = ours(partial(F.silu, x), 128)
         rates.add(Work("elementwise", dtype, operations * x.numel(), 1), seconds)
 
-    runs = [partial(products, rows) for rows in (32, 128, 256)] + [
-        partial(eager, rows) for rows in (8, 64, 512)
-    ]
-    return [Experiment(run) for run in runs + [vector] * (dtype == "float32")]
+    runs = [partial(products, rows) for rows in (32, 128, 256)]
+    runs += [partial(eager, rows) for rows in (8, 64, 512)]
+    if dtype == "float32":
+        runs.append(partial(vector))
+    return [Experiment(run) for run in runs]

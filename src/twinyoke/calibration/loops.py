@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from twinyoke.planning.cost import Work
 from twinyoke.planning.machine import OpClass
+from twinyoke.timing import median_seconds
 
-from .timing import Experiment, Rates, median_seconds
+from .experiments import Experiment, Rates
 
 Vector = NDArray[np.float64]
 _STEPS = 1 << 19
-"""The least work of one call, which hides the cost of making it."""
+"""The fewest loop iterations in one call, so that the cost of the call itself is negligible."""
 
 
 def _arithmetic(x: Vector, times: int) -> float:
@@ -72,16 +73,16 @@ def _columns(x: Vector, times: int) -> float:
 def loop_experiments(rates: Rates, threads: int) -> list[Experiment]:
     """A profile's rates are for all units, so they are stored as if each core had a loop of its own."""
     compiled: dict[Any, Any] = {
-        own: numba.njit(own, error_model="numpy")
-        for own in (_arithmetic, _chain, _divide, _function, _stream, _columns)
+        loop: numba.njit(loop, error_model="numpy")
+        for loop in (_arithmetic, _chain, _divide, _function, _stream, _columns)
     }
 
-    def measure(op: OpClass, loop: Callable[[Vector, int], float], shape: tuple[int, ...], each: int) -> None:
+    def measure(op: OpClass, loop: Callable[[Vector, int], float], shape: tuple[int, ...], ops: int) -> None:
         x, times = np.ones(shape), max(1, _STEPS // shape[0])
         run = partial(compiled[loop], x)
         run(1)
         size = x.nbytes if loop in (_stream, _columns) else 1
-        work = Work(op, "float64", each * shape[0] * times, size)
+        work = Work(op, "float64", ops * shape[0] * times, size)
         rates.add(work, median_seconds(partial(run, times)), threads)
 
     def measure_all() -> None:

@@ -1,7 +1,6 @@
 """The whole calibration, and its budget of time."""
 
 import datetime
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,17 +10,18 @@ import torch
 
 from twinyoke.devices.torch_device import DTYPES, TorchDevice, present
 from twinyoke.kernels.cpu.target import host_target
-from twinyoke.planning.machine import LOOP_CLASSES, SVD_CLASSES, DType, Engine, Host, Machine
+from twinyoke.planning.machine import FORMAT, LOOP_CLASSES, SVD_CLASSES, DType, Engine, Host, Machine, OpClass
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.threads import blas_threads
+from twinyoke.timing import rest
 
 from .accelerators import measure_accelerator, memory_bandwidth
 from .attention import attention_experiments
 from .dense import lapack_experiments, overheads, tile_experiments
+from .experiments import Experiment, Rates, run_experiments, typical
 from .fused import fused_experiments
 from .loops import loop_experiments
 from .svd import lapack_svd_experiments, stage_experiments
-from .timing import Experiment, Rates, run_in_rounds, typical
 
 SECONDS = 32.0
 """Of measuring. Imports and some compiling come on top, and the whole must stay under a minute."""
@@ -51,54 +51,50 @@ def calibrate(
         measure_accelerator(name, host, 0.4 * SECONDS / len(devices), stage(name)) for name in devices
     ]
     source = f"Measured on {llvm.get_host_cpu_name()} with {threads} threads, {datetime.date.today()}."
-    return Machine(format=4, name="local", source=source, host=host, accelerators=tuple(accelerators))
+    return Machine(format=FORMAT, name="local", source=source, host=host, accelerators=tuple(accelerators))
 
 
 def _second_level_cache() -> int | None:
     """In bytes, where Linux tells."""
     try:
-        return (
-            int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
-            or None
-        )
+        kibibytes = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")
+        return int(kibibytes) << 10 or None
     except (OSError, ValueError):
         return None
 
 
 def _measure_host(threads: int, seconds: float, progress: Callable[[float], None]) -> Host:
-    rates, stand_in = Rates(), host_of(assumed_machine()).with_units(threads)
-    fixed: list[tuple[float, float]] = []
-    experiments = [Experiment(lambda: fixed.append(overheads(stand_in)))]
-    experiments += [own for dtype in DTYPES for own in tile_experiments(rates, dtype, stand_in)]
-    if host_target():
-        experiments += [own for dtype in _ATTENTION_DTYPES for own in attention_experiments(rates, dtype)]
-        experiments += [own for dtype in _FUSED_DTYPES for own in fused_experiments(rates, dtype)]
-        for dtype in _SVD_DTYPES:
-            experiments += stage_experiments(
-                rates, dtype, threads, lambda: typical([own for _, own in fixed])
-            )
-    experiments += loop_experiments(rates, threads)
-    experiments += [own for dtype in DTYPES for own in lapack_experiments(rates, dtype)]
-    experiments += [own for dtype in _SVD_DTYPES for own in lapack_svd_experiments(rates, dtype)]
-    experiments.append(Experiment(lambda: time.sleep(0.1)))  # LAPACK's threads spin for a while after a call.
-    run_in_rounds(experiments, seconds, progress)
+    rates, assumed = Rates(), host_of(assumed_machine()).with_units(threads)
+    fixed_costs: list[tuple[float, float]] = []
+    experiments = [Experiment(lambda: fixed_costs.append(overheads(assumed)))]
 
+    def add(make: Callable[..., list[Experiment]], dtypes: Sequence[DType], *arguments: object) -> None:
+        for dtype in dtypes:
+            experiments.extend(make(rates, dtype, *arguments))
+
+    add(tile_experiments, DTYPES, assumed)
+    if host_target():
+        add(attention_experiments, _ATTENTION_DTYPES)
+        add(fused_experiments, _FUSED_DTYPES)
+        add(
+            stage_experiments,
+            _SVD_DTYPES,
+            threads,
+            lambda: typical([dispatch for _, dispatch in fixed_costs]),
+        )
+    experiments += loop_experiments(rates, threads)
+    add(lapack_experiments, DTYPES)
+    add(lapack_svd_experiments, _SVD_DTYPES)
+    experiments.append(Experiment(rest))  # So that LAPACK's threads are idle when the next round starts.
+    run_experiments(experiments, seconds, progress)
+
+    products: tuple[OpClass, ...] = ("matmul", "linear", "chunked", "fused", "eager")
+    factors: tuple[OpClass, ...] = ("triangular", "factor", "lapack_factor", "lapack_solve")
     kinds = {
-        "matrix": rates.table(
-            "matmul",
-            "triangular",
-            "factor",
-            "lapack_factor",
-            "lapack_solve",
-            "linear",
-            "chunked",
-            "fused",
-            "eager",
-            *SVD_CLASSES,
-        ),
+        "matrix": rates.table(*products, *factors, *SVD_CLASSES),
         "vector": rates.table("copy", "softmax", "outer", "elementwise", *LOOP_CLASSES),
     }
-    startup, dispatch = map(typical, zip(*fixed, strict=True))
+    startup, dispatch = map(typical, zip(*fixed_costs, strict=True))
     return Host(
         name="host",
         memory_bytes=psutil.virtual_memory().total,

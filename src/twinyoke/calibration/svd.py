@@ -12,9 +12,9 @@ from twinyoke.planning.cost import Work
 from twinyoke.planning.machine import SVD_CLASSES, DType
 from twinyoke.planning.svd.shapes import Shape
 from twinyoke.runtime import record
+from twinyoke.timing import median_seconds
 
-from .dense import GROWTH
-from .timing import Experiment, Rates, median_seconds
+from .experiments import GROWTH, Experiment, Rates
 
 _PLANS = ((16, 5), (32, 4), (64, 4))
 """Bands and depths."""
@@ -22,7 +22,7 @@ _SIZE = 1000
 
 
 def _random(rows: int, columns: int, dtype: DType) -> Array:
-    """Few of its singular values deflate."""
+    """A matrix whose singular values seldom deflate, so that divide and conquer does its full work."""
     return np.random.default_rng(0).standard_normal((rows, columns)).astype(dtype)
 
 
@@ -36,7 +36,9 @@ def _add(rates: Rates, timed: list[tuple[Work, float]], units: int) -> None:
     for pool in pools.values():
         operations = sum(work.operations for work, _ in pool)
         size = sum(work.size * work.operations for work, _ in pool) / operations
-        rates.add(pool[0][0]._replace(operations=operations, size=size), sum(own for _, own in pool), units)
+        rates.add(
+            pool[0][0]._replace(operations=operations, size=size), sum(spent for _, spent in pool), units
+        )
 
 
 def stage_experiments(
@@ -62,13 +64,15 @@ def stage_experiments(
         timed = [
             (task.work, max(seconds - task.work.calls * dispatch(), seconds / 4))
             for run in recording.runs
-            for step, seconds in ((run._program.steps[own.step], own.end - own.start) for own in run._slots)
+            for step, seconds in (
+                (run._program.steps[slot.step], slot.end - slot.start) for slot in run._slots
+            )
             if (task := step.task) and task.work.op in SVD_CLASSES
         ]
         _add(rates, timed, units)
 
     decompose(100)  # Compiles the kernels.
-    # On a slow machine or a short budget the first rules out the second, and the rates stay assumed.
+    # The first only times a small SVD. If that is too slow, the second is skipped and its rates stay assumed.
     return [Experiment(partial(decompose, 100)), Experiment(measure, 12.0)]
 
 

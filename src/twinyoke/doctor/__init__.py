@@ -1,1 +1,1 @@
-"""Check an installation: what it has, which paths its operators take, and how fast they are."""
+"""Check an installation: what it has, and which paths its operators take."""

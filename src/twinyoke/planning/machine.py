@@ -1,11 +1,11 @@
 """A machine as data. docs/planning/machines.md describes each field."""
 
-from typing import Annotated, Literal, Self, TypeAlias, get_args
+from typing import Annotated, Final, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-FORMAT = 4
-"""Format 3 lacks `network` and LOOP_CLASSES; 2 also `buffer_bytes` and the classes from "fused"; 1 "sdpa"."""
+FORMAT: Final = 4
+"""Format 2 added "sdpa"; 3 `buffer_bytes`, "fused", "eager" and SVD_CLASSES; 4 `network` and LOOP_CLASSES."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
@@ -16,7 +16,7 @@ OpClass: TypeAlias = Literal[
     "reflect", "diamond", "merge", "panel", "chase", "secular", "leaf", "dqds",
     "lapack_svd", "lapack_svdvals", "lapack_qr",
 ]  # fmt: skip
-LOOP_CLASSES: tuple[OpClass, ...] = tuple(own for own in get_args(OpClass) if own.startswith("loop_"))
+LOOP_CLASSES: tuple[OpClass, ...] = tuple(op for op in get_args(OpClass) if op.startswith("loop_"))
 SVD_CLASSES: tuple[OpClass, ...] = get_args(OpClass)[get_args(OpClass).index("reflect") :]
 
 Positive: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
@@ -80,13 +80,13 @@ class Host(Processor):
                 return rate * units / old
             if not op.startswith("lapack"):
                 return {size: value * units / old for size, value in rate.items()}
-            # One threaded call follows Amdahl's law; the assumption is that it is half serial at 500.
+            # One threaded call follows Amdahl's law; it is assumed to be half serial at size 500.
             return {size: value * (500 + size / old) / (500 + size / units) for size, value in rate.items()}
 
         def resized(engine: Engine) -> Engine:
             rates = {
-                op: {dtype: scaled(op, rate, engine.units) for dtype, rate in own.items()}
-                for op, own in engine.rates.items()
+                op: {dtype: scaled(op, rate, engine.units) for dtype, rate in by_dtype.items()}
+                for op, by_dtype in engine.rates.items()
             }
             return engine.model_copy(update={"units": units, "rates": rates})
 

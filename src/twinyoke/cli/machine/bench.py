@@ -15,7 +15,7 @@ from ..exits import FAULT_FOUND
 from ..inputs import AsJson, DeviceName, DTypeName
 
 if TYPE_CHECKING:
-    from twinyoke.bench.timing import Result
+    from twinyoke.bench.comparison import Result
 
 _LOOK_SECONDS, _BUSY_PERCENT = 0.3, 25
 
@@ -47,7 +47,7 @@ def bench(
 
     from twinyoke.attention.dispatch import path_name
     from twinyoke.bench import setting
-    from twinyoke.bench.running import run_races
+    from twinyoke.bench.running import run_benchmarks
     from twinyoke.models.loading import choose_hardware
     from twinyoke.planning.profiles import local_machine
     from twinyoke.planning.threads import blas_threads
@@ -69,7 +69,7 @@ def bench(
         note(f"The CPU is {report['busy_percent']:.0f}% busy, so this will be slow and its figures poor.")
     names = list(dict.fromkeys(families or Family))
     with progress_bars() as progress:
-        results = run_races(
+        results = run_benchmarks(
             names, setting.Setting(*hardware, setting.Sizes(), torch_compile), rounds, progress
         )
     if as_json:
