@@ -5,7 +5,7 @@ import pytest
 
 from twinyoke.planning import load_machine, plan_attention, plan_cholesky
 from twinyoke.planning.cost import rate_at
-from twinyoke.planning.profiles import write_profile
+from twinyoke.planning.profiles import cached_profile, write_profile
 from twinyoke.planning.refinement import Plan
 
 STORED = Path(__file__).with_name("machine_format_1.json")
@@ -81,6 +81,28 @@ def test_unknown_newer_and_damaged_profiles(tmp_path):
 def test_a_damaged_cache_is_reported_and_assumed_rates_serve(profile_path, caplog):
     profile_path.write_text("{")
     assert load_machine().name == "assumed" and "twinyoke calibrate" in caplog.text
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_cached_profile_is_measured_once_and_leaves_the_local_one_alone(
+    profile_path, monkeypatch, is_calibrated
+):
+    monkeypatch.setenv("TWINYOKE_CACHE", str(profile_path.parent))
+    if is_calibrated:
+        profile_path.write_bytes(STORED.read_bytes())
+    first, second = load_machine("gaudi1"), load_machine("gaudi2")
+    assert cached_profile("a build", lambda: first) == cached_profile("a build", lambda: second) == first
+    (stored,) = profile_path.parent.glob("profiles/*")
+    assert cached_profile("another build", lambda: second) == second and load_machine(stored) == first
+    stored.write_text("{")
+    assert cached_profile("a build", lambda: second) == load_machine(stored) == second
+    assert load_machine() == load_machine(STORED if is_calibrated else "assumed")
+
+
+def test_a_profile_that_cannot_be_cached_still_serves(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TWINYOKE_CACHE", str(tmp_path / "file"))
+    assert cached_profile("a build", lambda: load_machine("gaudi1")).name == "gaudi1"
 
 
 def test_time_for_each_operation_is_linear_in_the_reciprocal_of_size():

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from twinyoke.planning.profiles import host_of, local_machine
 
-from .calibration import operations_of, tokens_of
+from .costs import NodeCost, Read, op_seconds, pass_seconds
 from .devices.device import Op
 from .model import BATCH, Model
 from .nodes import VIEWS, read_op
-from .offload import Read, Step, op_seconds, pass_seconds
 from .runners import HostRunner, Runner
 
 
@@ -41,7 +40,7 @@ class Report:
     taken: list[Taken]
     rejected: list[Rejected]
     left_on_cpu: list[Taken]
-    """The device has nothing against them."""
+    """The device could run them, but ggml's scheduler did not give them to it."""
     splits: int
     uploads: int
     downloads: int
@@ -51,7 +50,7 @@ class Report:
     predicted_with: str
 
 
-class Seen(NamedTuple):
+class SeenNode(NamedTuple):
     op: Op
     reason: str | None
     is_offloaded: bool
@@ -59,8 +58,8 @@ class Seen(NamedTuple):
 
 def observe(
     model: Model, tokens: Sequence[int], *, every: bool = False, passes: int = 2
-) -> tuple[list[Seen], Counter[str]]:
-    """The nodes of the last pass, views included, and its transfers. The first puts the cache in place."""
+) -> tuple[list[SeenNode], Counter[str]]:
+    """The nodes of the last pass, views included, and its transfers. A first pass uploads the KV cache."""
     runner = model.runner
     assert runner
     nodes: list[tuple[int, Op, str | None]] = []
@@ -80,7 +79,7 @@ def observe(
             context.feed(tokens, every=every)
     runner.ran = None
     moved = runner.memory.moved - before if runner.memory else before
-    return [Seen(op, reason, node in ran) for node, op, reason in nodes], moved
+    return [SeenNode(op, reason, node in ran) for node, op, reason in nodes], moved
 
 
 def report(model: Model, tokens: int) -> Report:
@@ -89,34 +88,34 @@ def report(model: Model, tokens: int) -> Report:
     if not 1 <= tokens <= BATCH:
         raise ValueError(f"a forward pass takes 1 to {BATCH} tokens, not {tokens}")
     seen, moved = observe(model, [index % model.words for index in range(tokens)])
-    steps, computed = _steps(runner, seen), [own for own in seen if own.op.name not in VIEWS]
-    offloaded = {index for index, own in enumerate(computed) if own.is_offloaded}
+    costs, computed = _costs(runner, seen), [node for node in seen if node.op.name not in VIEWS]
+    offloaded = {index for index, node in enumerate(computed) if node.is_offloaded}
     profile = runner.device._profile() if runner.memory else None
     link = profile.link if profile else None
-    seconds = pass_seconds(steps, offloaded, link)
+    seconds = pass_seconds(costs, offloaded, link)
 
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for index, own in enumerate(computed):
-        if not own.is_offloaded and own.reason:
-            groups[own.op.name, own.reason].append(index)
+    for index, node in enumerate(computed):
+        if not node.is_offloaded and node.reason:
+            groups[node.op.name, node.reason].append(index)
     rejected = [
         Rejected(
             op,
             len(group),
             reason,
             computed[group[0]].op.output.name,
-            seconds - pass_seconds(steps, offloaded.union(group), link),
+            seconds - pass_seconds(costs, offloaded.union(group), link),
         )
         for (op, reason), group in groups.items()
     ]
-    places = [own.is_offloaded for own in computed]
+    places = [node.is_offloaded for node in computed]
     return Report(
         runner.device.name,
         runner.device.emulated,
         tokens,
-        _counted([own for own in computed if own.is_offloaded]),
-        sorted(rejected, key=lambda own: -own.predicted_saving),
-        _counted([own for own in computed if not own.is_offloaded and not own.reason]),
+        _counted([node for node in computed if node.is_offloaded]),
+        sorted(rejected, key=lambda rejection: -rejection.predicted_saving),
+        _counted([node for node in computed if not node.is_offloaded and not node.reason]),
         1 + sum(a != b for a, b in itertools.pairwise(places)),
         moved["uploads"],
         moved["downloads"],
@@ -127,36 +126,35 @@ def report(model: Model, tokens: int) -> Report:
     )
 
 
-def _counted(seen: list[Seen]) -> list[Taken]:
-    return [Taken(*own) for own in Counter(own.op.name for own in seen).most_common()]
+def _counted(seen: list[SeenNode]) -> list[Taken]:
+    return [Taken(op, count) for op, count in Counter(node.op.name for node in seen).most_common()]
 
 
-def _steps(runner: Runner, seen: list[Seen]) -> list[Step]:
+def _costs(runner: Runner, seen: list[SeenNode]) -> list[NodeCost]:
     """Tensors are followed by name: the scheduler has replaced those that cross by copies, "place#name#0"."""
     host = host_of(local_machine()).with_units(runner.threads)
     profile = runner.device._profile() if runner.memory else None
     producers: dict[str, int] = {}
-    steps: list[Step] = []
+    costs: list[NodeCost] = []
     for op, _, _ in seen:
-        inputs = {re.sub(r"^\w+#|#\d*$", "", own.name): own for own in op.inputs if own}
+        inputs = {re.sub(r"^\w+#|#\d*$", "", tensor.name): tensor for tensor in op.inputs if tensor}
         if op.name in VIEWS:
             if op.output.root and op.output.root.name in producers:
                 producers[op.output.name] = producers[op.output.root.name]
             continue
-        # Ops that pick rows touch no more than their smallest large operand.
-        sizes = [own.dense_bytes for own in (*inputs.values(), op.output)]
-        size = 2 * min(sizes[0], sizes[-1]) if op.name in ("GET_ROWS", "SET_ROWS") else sum(sizes)
-        work = operations_of(op), max(1, tokens_of(op)), size
         if profile:
-            times = op_seconds(host, *work), op_seconds(profile, *work)
+            times = op_seconds(host, op), op_seconds(profile, op)
         else:
             assert isinstance(runner, HostRunner)
-            has_kernel = op.name in runner.device.ops and not runner.device.refuses(op) and op.output.elements
-            # With no kernel to time, the best guess is that one would match ggml's.
-            times = runner.race.seconds(op, runner.threads) if has_kernel else (op_seconds(host, *work),) * 2
+            if op.name in runner.device.ops and not runner.device.refuses(op) and op.output.elements:
+                times = runner.calibration.seconds(op, runner.threads)
+            else:  # With no kernel to time, the best guess is that one would match ggml's.
+                times = op_seconds(host, op), op_seconds(host, op)
         reads = [
-            Read(producers[name], name, own.dense_bytes) for name, own in inputs.items() if name in producers
+            Read(producers[name], name, tensor.dense_bytes)
+            for name, tensor in inputs.items()
+            if name in producers
         ]
-        producers[op.output.name] = producers[(op.output.root or op.output).name] = len(steps)
-        steps.append(Step(*times, tuple(reads)))
-    return steps
+        producers[op.output.name] = producers[(op.output.root or op.output).name] = len(costs)
+        costs.append(NodeCost(*times, tuple(reads)))
+    return costs

@@ -8,13 +8,13 @@ from typing import Any
 
 from . import arrays
 from .bindings import Ggml
-from .calibration import Race, tokens_of
+from .calibration import HostCalibration
 from .choices import Selection
+from .costs import pays, tokens_of
 from .devices.device import Device, Op, Tensor
 from .devices.host import Host
 from .memory import Memory
 from .nodes import MOVES, fingerprint, name_of, op_names, read_op, read_tensor
-from .offload import pays
 from .structs import FOR_COMPUTE, IS_OUTPUT, ggml_backend_buffer, ggml_tensor
 from .workbench import run_on_cpu
 
@@ -61,7 +61,7 @@ class HostRunner(Runner):
 
     def __init__(self, ggml: Ggml, device: Host, selection: Selection) -> None:
         super().__init__(ggml, device, selection)
-        self.race, self._host = Race(ggml, device), device
+        self.calibration, self._host = HostCalibration(ggml, device), device
         self._probe: int | None = None
         self._products: dict[tuple[bytes, int, Selection], bool] = {}
         self._numbers = {ggml.op_names.index(name): name for name in device.ops}
@@ -88,7 +88,7 @@ class HostRunner(Runner):
             return reason
         if not all(tensor.elements for tensor in (*op.inputs, op.output) if tensor):
             return "it is empty"
-        if self._host.always or pays(*self.race.seconds(op, self.threads)):
+        if self._host.always or pays(*self.calibration.seconds(op, self.threads)):
             return None
         return "the cost model predicts no gain at this size"
 

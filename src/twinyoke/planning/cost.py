@@ -87,8 +87,11 @@ def _precisions(dtype: DType, lowest: DType | None) -> list[DType]:
     return [dtype, real, *lower]
 
 
-def price(processor: Processor, work: Work, lowest: DType | None = None) -> Price:
-    """On the fastest engine that has the best precision on offer. A LAPACK call takes all the units."""
+def price(processor: Processor, work: Work, lowest: DType | None = None, *, all_units: bool = False) -> Price:
+    """On the fastest engine that has the best precision on offer, down to `lowest`.
+
+    The work takes one of the engine's units, unless it is a LAPACK call or `all_units` is set.
+    """
     if work.otherwise and not any(work.op in engine.rates for engine in processor.engines):
         work = work.otherwise
     dispatch = processor.dispatch if isinstance(processor, Host) else 0.0
@@ -96,7 +99,7 @@ def price(processor: Processor, work: Work, lowest: DType | None = None) -> Pric
         offers = []
         for engine in processor.engines:
             if rate := _rates(engine, work.op).get(precision):
-                share = 1 if work.op.startswith("lapack") else engine.units
+                share = 1 if all_units or work.op.startswith("lapack") else engine.units
                 busy = max(
                     work.operations / rate_at(rate, work.size), work.bytes / processor.memory_bandwidth
                 )
@@ -110,6 +113,11 @@ def price(processor: Processor, work: Work, lowest: DType | None = None) -> Pric
     field = f"rates.{work.op if listed else _GENERAL.get(work.op, work.op)}.{work.dtype}"
     only = f", only {' and '.join(others)}" if others else ""
     raise CannotRun(f"no engine of {processor.name} has {field}{only}")
+
+
+def streaming_seconds(processor: Processor, size: float) -> float:
+    """For work that only reads and writes `size` bytes, and so needs no rate."""
+    return min(engine.launch for engine in processor.engines) + size / processor.memory_bandwidth
 
 
 def transfer_seconds(link: Link, size: float, messages: float = 1) -> float:

@@ -1,9 +1,11 @@
 """Find, read and write machine profiles."""
 
+import contextlib
 import functools
+import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from twinyoke.files import cache_folder, read_record, write_atomically
@@ -55,6 +57,22 @@ def assumed_machine() -> Machine:
     return read_profile(_SHIPPED / "assumed.json")
 
 
+def cached_profile(conditions: object, measure: Callable[[], Machine]) -> Machine:
+    """A profile that holds only under `conditions`, such as a library's build. It is measured on first use.
+
+    Each has a file of its own, written whole. So processes need no lock, and `local_machine` is not affected.
+    """
+    path = cache_folder() / "profiles" / f"{hashlib.sha256(repr(conditions).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError):  # It is missing or damaged.
+        return read_profile(path)
+    machine = measure()
+    try:
+        write_profile(machine, path)
+    except OSError as error:
+        log.info("twinyoke: measured rates cannot be kept, so the next run measures again: %s", error)
+    return machine
+
+
 def host_of(machine: Machine) -> Host:
     """A profile of a card alone is planned as if the card were in this machine."""
     host = machine.host or local_machine().host
@@ -68,15 +86,16 @@ def as_used(host: Host) -> Host:
 
 
 def with_assumed(host: Host, ops: Sequence[OpClass], dtype: DType) -> tuple[Host, list[OpClass]]:
-    """With assumed rates for those op classes that it lacks in `dtype`, in proportion to its matmul rate."""
+    """The host with assumed rates, scaled by its matmul rate, for the `ops` that it lacks; and those ops."""
     dtype = real_type(dtype)
-    if not (missing := [op for op in ops if not any(dtype in own.rates.get(op, ()) for own in host.engines)]):
+    missing = [op for op in ops if not any(dtype in engine.rates.get(op, ()) for engine in host.engines)]
+    if not missing:
         return host, missing
     assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", dtype, 1e12, 1024)
     ratio = price(assumed, product).seconds / price(host, product).seconds
     rates = {
         op: {
-            dtype: {size: own * ratio for size, own in rate.items()}
+            dtype: {size: value * ratio for size, value in rate.items()}
             if isinstance(rate, dict)
             else rate * ratio
         }
