@@ -1,21 +1,16 @@
 """The bounded queue between a matrix stage and a vector stage."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import deque
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from twinyoke.planning.report import check_count
 
+from .product_tiles import ProductTile
 from .tiling import QUEUE_DEPTH
-
-if TYPE_CHECKING:
-    from .explicit import Tile
 
 MAX_DEPTH = 64
 
@@ -41,7 +36,7 @@ class Queue:
         self._calls: dict[int, list[str]] = {}
         """What each thread that is in a pipeline's stage has done."""
 
-    def allocate(self, tile: Tile) -> Tensor:
+    def allocate(self, tile: ProductTile) -> Tensor:
         """A buffer of the tile's shape and type, with nothing in it yet."""
         if not hasattr(tile, "multiply"):
             raise TypeError(f"allocate takes a tile from matmul_tiles, not a {type(tile).__name__}")

@@ -3,7 +3,7 @@
 from twinyoke.planning.refinement import Plan
 
 from .api import cho_factor, cho_solve, cholesky, solve, solve_triangular
-from .singular.api import pca, svd, svdvals
+from .singular_api import pca, svd, svdvals
 
 __all__ = [
     "Plan", "cho_factor", "cho_solve", "cholesky", "pca", "solve", "solve_triangular", "svd", "svdvals",

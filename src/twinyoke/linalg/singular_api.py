@@ -16,11 +16,11 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.planning.report import check_count
 from twinyoke.planning.svd.shapes import Shape
 
-from ..operands import NAMES, as_array, converted, like, require_finite
-from ..running import Setup, announce, setup_for
-from .lapack import by_lapack
-from .routes import route_for
-from .stages import decompose
+from .operands import NAMES, as_array, converted, like, require_finite
+from .running import Setup, announce, setup_for
+from .singular.lapack import by_lapack
+from .singular.routes import route_for
+from .singular.stages import decompose
 
 _SCAN_ELEMENTS = 1 << 22
 
@@ -48,7 +48,7 @@ def svd(
     if lapack_driver not in ("gesdd", "gesvd"):
         raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
     if is_lazy(a):
-        from ..cluster import singular
+        from .cluster import singular
 
         if lapack_driver == "gesvd":
             raise ValueError("lapack_driver='gesvd' is one call of LAPACK, which cannot take a Dask array")
