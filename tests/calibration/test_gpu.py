@@ -6,7 +6,7 @@ from twinyoke.calibration import machine as calibration
 from twinyoke.calibration.attention import gpu_attention_experiments
 from twinyoke.calibration.experiments import Rates
 from twinyoke.planning import plan_attention
-from twinyoke.planning.head_split import Heads, sdpa_is_faster
+from twinyoke.planning.head_split import HeadShape, sdpa_is_faster
 
 pytestmark = pytest.mark.gpu
 
@@ -28,4 +28,4 @@ def test_a_calibrated_gpu_is_planned_for(monkeypatch):
     monkeypatch.setattr(calibration, "_measure_host", lambda *_: calibration.assumed_machine().host)
     machine = calibration.calibrate(["cuda:0"])
     assert "on cuda:0" in plan_attention(heads=16, dim=64, tokens=4096, window=128, machine=machine).work
-    assert "by the profile" in sdpa_is_faster(machine, "cuda:0", Heads(64, 4096, True, "bfloat16"))[1]
+    assert "by the profile" in sdpa_is_faster(machine, "cuda:0", HeadShape(64, 4096, True, "bfloat16"))[1]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from fusing import PATTERNS, arguments, assert_agrees, attention, check, leaky, mlp, random_expression
 
 from twinyoke.fused import costs, fuse
-from twinyoke.fused.tiling import Tiles
+from twinyoke.fused.tiling import TileSizes
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -44,7 +44,9 @@ def test_float64(function, kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("tiles", [Tiles(32, 16, 32, 1), Tiles(96, 48, 64, 3), Tiles(256, 384, 1024, 2)])
+@pytest.mark.parametrize(
+    "tiles", [TileSizes(32, 16, 32, 1), TileSizes(96, 48, 64, 3), TileSizes(256, 384, 1024, 2)]
+)
 def test_any_tiles_give_the_same(tiles, dtype, monkeypatch, kernels):
     if kernels == "triton":
         pytest.skip("its tiles come from a table")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinyoke.fused.tiling import Fusable, Stage, best_tiles, fused_schedule, fused_seconds, tilings
+from twinyoke.fused.tiling import Fusable, SweepWork, best_tiles, fused_schedule, fused_seconds, tilings
 from twinyoke.planning import load_machine
 
 ASCEND = load_machine("kunpeng920-ascend910").accelerators[0]
@@ -10,8 +10,8 @@ HOST = load_machine("assumed").host
 
 
 def product(rows, depth, width, operations=8, dtype="float16"):
-    stage = Stage(width, (depth,), operations, (), 2 * width, 2 * width * depth, True)
-    return Fusable(dtype, 1, rows, (Stage(depth, (), 6, (), 2 * depth), stage), 4 * depth, 0, True)
+    stage = SweepWork(width, (depth,), operations, (), 2 * width, 2 * width * depth, True)
+    return Fusable(dtype, 1, rows, (SweepWork(depth, (), 6, (), 2 * depth), stage), 4 * depth, 0, True)
 
 
 def with_buffers(processor, size):

@@ -94,7 +94,9 @@ def test_no_task_of_the_svd_reads_much_more_than_a_strip(monkeypatch):
     a = normal((256, 900))
     monkeypatch.setattr(singular, "_STRIP_BYTES", a.nbytes // 16)
     lazy = linalg.svdvals(da.from_array(a, 128), plan=Plan(band=8))
-    chains = [own.func for own in lazy.dask.values() if isinstance(getattr(own, "func", None), tiles.Chain)]
+    chains = [
+        own.func for own in lazy.dask.values() if isinstance(getattr(own, "func", None), tiles.TaskChain)
+    ]
     assert max(sum(np.prod(tile.shape) for tile in own.tiles) for own in chains) < a.size / 4
     np.testing.assert_allclose(lazy.compute(), scipy.linalg.svdvals(a), atol=1e-12)
 

@@ -9,8 +9,8 @@ from toy_machines import toy
 
 from twinyoke.planning import Plan, load_machine, plan_attention, plan_cholesky, profiles, refinement
 from twinyoke.planning.program import HOST
-from twinyoke.planning.refinement import Planner, fastest
-from twinyoke.planning.tilings import Crew, Factorization, Substitution
+from twinyoke.planning.refinement import CholeskyPlanner, fastest
+from twinyoke.planning.tilings import Factorization, Substitution, Workers
 
 ASCEND = "kunpeng920-ascend910"
 
@@ -92,7 +92,7 @@ def test_any_schedule_respects_order_units_and_memory(model, n, r, k, cores, sid
     machine = toy(cores=cores, host=2.0, transfer=0.3, accelerators=3, memory=memory)
     problem = Substitution(n, "float64", sides, lower) if sides else Factorization(n, "float64")
     plan = Plan(model=model, refinement=r, accelerators=k)
-    (schedule,) = Planner(problem, machine.host, machine.accelerators, plan).search().values()
+    (schedule,) = CholeskyPlanner(problem, machine.host, machine.accelerators, plan).search().values()
     steps, slots = schedule.program.steps, {slot.step: slot for slot in schedule.slots}
     ends, events = [], []
     for number, step in enumerate(steps):
@@ -116,7 +116,7 @@ def test_any_schedule_respects_order_units_and_memory(model, n, r, k, cores, sid
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_does_the_same_arithmetic(model):
     for problem in (Factorization(1000, "float64"), Substitution(1000, "complex64", 300, False)):
-        tasks = problem.graph(model, 6, Crew(3, 3)).tasks
+        tasks = problem.graph(model, 6, Workers(3, 3)).tasks
         total = sum(task.work.operations for task in tasks if task.op != "copy")
         assert total == pytest.approx(problem.whole.operations)
 
@@ -143,7 +143,7 @@ def test_a_slow_link_keeps_work_on_the_host():
 
 @pytest.mark.parametrize("n", [20, 60, 900, 5000])
 def test_the_quick_search_finds_about_the_best_of_the_sweep(n):
-    planner = Planner(Factorization(n, "float64"), load_machine().host, (), Plan())
+    planner = CholeskyPlanner(Factorization(n, "float64"), load_machine().host, (), Plan())
     quick, swept = planner.search(), planner.search(sweep=True)
     assert quick[fastest(quick)].seconds <= 1.03 * swept[fastest(swept)].seconds
     assert len(quick) < len(swept) and (fastest(quick).model == "lapack") == (n < 500)
@@ -151,7 +151,7 @@ def test_the_quick_search_finds_about_the_best_of_the_sweep(n):
 
 @pytest.mark.parametrize("n", [8, 96, 128, 160, 192, 224])
 def test_the_report_sends_a_small_problem_where_a_call_does(n):
-    quick = Planner(Factorization(n, "float64"), load_machine().host, (), Plan()).search()
+    quick = CholeskyPlanner(Factorization(n, "float64"), load_machine().host, (), Plan()).search()
     assert plan_cholesky(n).chosen.model == fastest(quick).model == "lapack"
 
 

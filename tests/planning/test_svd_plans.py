@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from twinyoke.planning import Plan, load_machine, plan_svd
-from twinyoke.planning.svd.search import Choice, Planner
-from twinyoke.planning.svd.shapes import Shape
-from twinyoke.planning.tilings import Crew
+from twinyoke.planning.svd.search import SvdChoice, SvdPlanner
+from twinyoke.planning.svd.shapes import SvdShape
+from twinyoke.planning.tilings import Workers
 
 ASCEND = {"machine": "kunpeng920-ascend910"}
 
@@ -83,9 +83,11 @@ def overlap(a, b):
 )  # fmt: skip
 def test_regions_that_change_are_equal_or_disjoint(rows, more, model, band, depth, strips, qr_first, room):
     """Dependencies are inferred from that."""
-    planner = Planner(Shape(rows, rows + more, "float64", rows, rows + more), load_machine().host, (), Plan())
-    for stage in planner.stages(Choice(model, band, depth, strips, qr_first)).in_order():
-        graph = stage.graph(Crew(3, 3, room))
+    planner = SvdPlanner(
+        SvdShape(rows, rows + more, "float64", rows, rows + more), load_machine().host, (), Plan()
+    )
+    for stage in planner.stages(SvdChoice(model, band, depth, strips, qr_first)).in_order():
+        graph = stage.graph(Workers(3, 3, room))
         for tasks in [graph.tasks] if graph.tiled else graph.phases:
             changed = {task.changes for task in tasks}
             regions = changed | {own for task in tasks for own in task.reads}

@@ -15,7 +15,7 @@ from twinyoke.planning.machine import DType, Host
 from twinyoke.planning.placement import Places
 from twinyoke.planning.program import HOST, Program, Step
 from twinyoke.planning.simulator import Slot, simulate
-from twinyoke.planning.tilings import Crew, Factorization, Substitution
+from twinyoke.planning.tilings import Factorization, Substitution, Workers
 from twinyoke.runtime.executor import execute
 from twinyoke.timing import median_seconds, repeat
 
@@ -43,7 +43,7 @@ def _runs(
     """A factorization, and the time and slots of a few runs. A device gets every task that it can do."""
     size, devices = tile * refinement, [device] if device else []
     places = Places(host, [attached.profile for attached in devices])
-    graph = Factorization(size, dtype).graph("overlap", refinement, Crew(host.units, host.units))
+    graph = Factorization(size, dtype).graph("overlap", refinement, Workers(host.units, host.units))
     program = lower(
         graph, [0 if device and places.can(0, task.work) else HOST for task in graph.tasks], places
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from twinyoke.fused import costs, running
 from twinyoke.fused.api import launch_of
 from twinyoke.fused.lowering import layout_of
-from twinyoke.fused.tiling import Tiles
+from twinyoke.fused.tiling import TileSizes
 from twinyoke.planning.cost import Work
 from twinyoke.planning.machine import DType
 from twinyoke.timing import median_seconds
@@ -27,7 +27,7 @@ def fused_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
         """Seconds, and vector operations for each element, in blocks of `rows`."""
         launch = launch_of(function)
         run = partial(
-            running.run_on_cpu, launch, running.empty_results(launch), threads, Tiles(rows, 192, _DEPTH)
+            running.run_on_cpu, launch, running.empty_results(launch), threads, TileSizes(rows, 192, _DEPTH)
         )
         run()  # Compiles the kernel.
         work = costs.describe(launch.operator, layout_of(launch))

@@ -10,7 +10,7 @@ from twinyoke import linalg
 from twinyoke.devices.blas import Array
 from twinyoke.planning.cost import Work
 from twinyoke.planning.machine import SVD_CLASSES, DType
-from twinyoke.planning.svd.shapes import Shape
+from twinyoke.planning.svd.shapes import SvdShape
 from twinyoke.runtime import record
 from twinyoke.timing import median_seconds
 
@@ -81,7 +81,7 @@ def lapack_svd_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
         a = _random(columns, rows, dtype)
         for vectors in (0, rows):
             seconds = median_seconds(partial(linalg.svd, a, False, bool(vectors), plan="lapack"))
-            rates.add(Shape(rows, columns, dtype, vectors, vectors).lapack_calls[0], seconds)
+            rates.add(SvdShape(rows, columns, dtype, vectors, vectors).lapack_calls[0], seconds)
 
     squares = [
         Experiment(partial(measure, size, size), GROWTH * (size > 300)) for size in (20, 90, 300, 600, 1200)

@@ -77,9 +77,9 @@ def cholesky() -> Finding:
 def svd(vectors: bool) -> Finding:
     from twinyoke.linalg.running import Setup
     from twinyoke.linalg.singular.routes import route_for
-    from twinyoke.planning.svd.shapes import Shape
+    from twinyoke.planning.svd.shapes import SvdShape
 
-    shape = Shape(_ORDER, _ORDER, "float64", _ORDER * vectors, _ORDER * vectors)
+    shape = SvdShape(_ORDER, _ORDER, "float64", _ORDER * vectors, _ORDER * vectors)
     route = route_for(shape, Setup(None, None).resources)
     choice = (route.lapack or next(iter(route.programs.values()))[0]).choice
     status: Status = "slow" if route.lapack and route.notes else "ok"

@@ -34,18 +34,22 @@ class FusionError(RuntimeError):
     """An op would run in torch, and `strict` is set."""
 
 
-class Fused(Protocol[Parameters, Result]):
+class FusedFunction(Protocol[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
 
     def explain(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Explanation: ...
 
 
 @overload
-def fuse(function: Callable[Parameters, Result], *, strict: bool = False) -> Fused[Parameters, Result]: ...
+def fuse(
+    function: Callable[Parameters, Result], *, strict: bool = False
+) -> FusedFunction[Parameters, Result]: ...
 
 
 @overload
-def fuse(*, strict: bool = False) -> Callable[[Callable[Parameters, Result]], Fused[Parameters, Result]]: ...
+def fuse(
+    *, strict: bool = False
+) -> Callable[[Callable[Parameters, Result]], FusedFunction[Parameters, Result]]: ...
 
 
 def fuse(function: Any = None, *, strict: bool = False) -> Any:
@@ -58,10 +62,10 @@ def fuse(function: Any = None, *, strict: bool = False) -> Any:
         return functools.partial(fuse, strict=strict)
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {type(function).__name__}")
-    return _Fused(function, strict)
+    return _FusedFunction(function, strict)
 
 
-class _Fused:
+class _FusedFunction:
     """Not a closure, so that it binds as a method with its `explain`, and is copied with its module."""
 
     __wrapped__: Any
@@ -95,10 +99,10 @@ class _Fused:
         kernels, refused = kernels_of(lambda: self.__wrapped__(*args, **kwargs), explain_launch)
         return Explanation(self._title, tuple(kernels), refused)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "_Fused":
+    def __get__(self, instance: object, owner: type | None = None) -> "_FusedFunction":
         if instance is None or not inspect.isfunction(self.__wrapped__):
             return self
-        return _Fused(types.MethodType(self.__wrapped__, instance), self._strict)
+        return _FusedFunction(types.MethodType(self.__wrapped__, instance), self._strict)
 
     def __reduce__(self) -> Any:
         """A decorated function has lost its name to this object, which is then pickled by that name."""
@@ -106,7 +110,7 @@ class _Fused:
             with contextlib.suppress(KeyError, AttributeError):
                 if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]) is self:
                     return function.__qualname__
-        return _Fused, (function, self._strict)
+        return _FusedFunction, (function, self._strict)
 
 
 def kernels_of(

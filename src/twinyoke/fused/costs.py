@@ -13,7 +13,7 @@ from twinyoke.planning.machine import DType, Host, Machine
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
 from .nodes import NAMES, Node
-from .tiling import Fusable, Stage, Tiles, best_tiles
+from .tiling import Fusable, SweepWork, TileSizes, best_tiles
 
 _OPERATIONS = {"cast": 0, "div": 4, "sqrt": 4, "attend": 18} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 20
@@ -27,7 +27,7 @@ def _item(dtype: str) -> int:
     return int(getattr(torch, dtype).itemsize)
 
 
-def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Stage:
+def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> SweepWork:
     ops, width = operator.ops, widths[sweep.along]
     own = [i for i in sweep.ops if ops[i].wide and i not in sweep.loads]
     products, attends = operator.named(["product"], own), operator.named(["attend"], sweep.folds)
@@ -37,7 +37,7 @@ def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Stage:
         for i in (*products, *attends)
         for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
     )
-    return Stage(
+    return SweepWork(
         width,
         tuple(widths[ops[i].args[0]] for i in products),
         sum(_OPERATIONS.get(ops[i].name, 1) for i in (*own, *sweep.folds)) + _MOVE_OPERATIONS * len(moved),
@@ -139,10 +139,10 @@ def host_for(machine: Machine, work: Fusable, threads: int) -> tuple[Host, Fusab
     return own, work if _can_multiply(own, work.dtype) else work._replace(dtype="float32")
 
 
-def host_tiles(operator: Operator, layout: LaunchLayout, threads: int) -> Tiles:
+def host_tiles(operator: Operator, layout: LaunchLayout, threads: int) -> TileSizes:
     return _host_tiles(operator, layout, threads, local_machine())
 
 
 @functools.lru_cache(maxsize=1024)
-def _host_tiles(operator: Operator, layout: LaunchLayout, threads: int, machine: Machine) -> Tiles:
+def _host_tiles(operator: Operator, layout: LaunchLayout, threads: int, machine: Machine) -> TileSizes:
     return best_tiles(*host_for(machine, describe(operator, layout), threads))

@@ -14,14 +14,14 @@ from twinyoke.planning.profiles import local_machine
 
 from . import costs
 from .lowering import Launch, layout_of
-from .tiling import Tiles, bytes_saved, fused_seconds, separate_schedule
+from .tiling import TileSizes, bytes_saved, fused_seconds, separate_schedule
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelExplanation:
     path: str
     stages: tuple[str, ...]
-    tiles: Tiles
+    tiles: TileSizes
     bytes_saved: int
     """Of main memory's traffic, against the same ops run one by one."""
     predicted_seconds: float | None
@@ -32,7 +32,7 @@ class Kernel:
 @dataclass(frozen=True, repr=False)
 class Explanation:
     name: str
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelExplanation, ...]
     in_torch: dict[str, str]
     """Each op that is not fused, and why."""
 
@@ -83,7 +83,7 @@ def _calls(launch: Launch) -> dict[int, str]:
     return calls
 
 
-def explain_launch(launch: Launch) -> Kernel:
+def explain_launch(launch: Launch) -> KernelExplanation:
     operator, layout, machine = launch.operator, layout_of(launch), local_machine()
     work, ops = costs.describe(operator, layout), costs.separate_ops(launch.roots)
     processor: Processor | None
@@ -98,7 +98,10 @@ def explain_launch(launch: Launch) -> Kernel:
 
         processor = next((own for own in machine.accelerators if own.name == str(launch.device)), None)
         tile, priced = launching.tile_of(operator, layout, launch.device), work
-        path, tiles = "Triton", Tiles(*tile[:3], launching.parts_of(operator, layout, tile, launch.device))
+        path, tiles = (
+            "Triton",
+            TileSizes(*tile[:3], launching.parts_of(operator, layout, tile, launch.device)),
+        )
     fused = separate = None
     if processor:
         with contextlib.suppress(CannotRun):
@@ -109,4 +112,4 @@ def explain_launch(launch: Launch) -> Kernel:
             )
     calls = _calls(launch)
     stages = tuple(_stage(operator, launch.widths, calls, sweep) for sweep in operator.sweeps)
-    return Kernel(path, stages, tiles, bytes_saved(work, ops), fused, separate)
+    return KernelExplanation(path, stages, tiles, bytes_saved(work, ops), fused, separate)

@@ -21,7 +21,7 @@ class Unfusable(Exception):
     """Its message says why."""
 
 
-class Misfit(Unfusable):
+class BadOperands(Unfusable):
     """torch should refuse these operands too, and its error is the one to show."""
 
 
@@ -115,7 +115,7 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         return broadcast(b, a)
     extra = len(a) - len(b)
     if any(x != y and 1 not in (x, y) for x, y in zip(a[extra:], b, strict=True)):
-        raise Misfit("its shapes do not broadcast")
+        raise BadOperands("its shapes do not broadcast")
     return (*a[:extra], *map(max, a[extra:], b))
 
 
@@ -154,7 +154,7 @@ def as_type(x: Operand, dtype: torch.dtype) -> Node:
     if isinstance(x, Node):
         return cast(x, dtype)
     if not isinstance(x, (int, float)) or (isinstance(x, int) and not -(2**63) <= x < 2**63):
-        raise Misfit(f"it has an operand of type {type(x).__name__}")
+        raise BadOperands(f"it has an operand of type {type(x).__name__}")
     if dtype.is_floating_point:
         return cast(Node("number", working(dtype), (), value=float(x)), dtype)
     if isinstance(x, float):
@@ -180,7 +180,7 @@ def _promoted(a: object, b: object, default: torch.dtype) -> torch.dtype:
         if isinstance(kind, tuple):
             return torch.empty((1,) * kind[1], dtype=kind[0], device="cpu")
         if not isinstance(kind, type) or not issubclass(kind, (int, float)):
-            raise Misfit(f"it has an operand of type {getattr(kind, '__name__', kind)}")
+            raise BadOperands(f"it has an operand of type {getattr(kind, '__name__', kind)}")
         return kind(1)
 
     return torch.result_type(sample(a), sample(b))
@@ -228,7 +228,7 @@ def regrouped(x: Node, before: Shape, after: Shape, done: dict[tuple[Node, Shape
 def product(left: Node, right: Node) -> Node:
     """left right^T, in the working type. `right` has two dimensions or more, or is a single column."""
     if not left.shape or not right.shape or left.width != right.width or left.dtype != right.dtype:
-        raise Misfit("its operands do not fit")
+        raise BadOperands("its operands do not fit")
     if not left.dtype.is_floating_point:
         raise Unfusable("the kernels multiply only floats")
     if not right.is_pointwise:

@@ -21,7 +21,7 @@ from . import costs, packing
 from .gradients import with_gradients
 from .lowering import Launch, layout_of, lower
 from .nodes import leaf
-from .tiling import Tiles
+from .tiling import TileSizes
 
 
 def why_no_kernels(device: torch.device) -> str | None:
@@ -85,7 +85,7 @@ def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
     return packing.packed(weight.detach(), lambda x: _forward(lower([leaf(x)], x.device))[0], keep, target)
 
 
-def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: Tiles | None = None) -> None:
+def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: TileSizes | None = None) -> None:
     """On `count` threads. The launch's weights are contiguous along the depth, and `results` wholly."""
     operator, layout = launch.operator, layout_of(launch)
     kernel, tasks, table = _prepared(
@@ -97,7 +97,7 @@ def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: Tiles |
 
 @functools.lru_cache(maxsize=1024)
 def _prepared(
-    operator: Operator, layout: LaunchLayout, tiles: Tiles, target: Target
+    operator: Operator, layout: LaunchLayout, tiles: TileSizes, target: Target
 ) -> tuple[jit.Kernel, int, Any]:
     kernel = jit.load(Fused(operator), target)
     table, scratch_bytes = table_of(operator, layout, tiles, target, kernel.scratch_bytes)

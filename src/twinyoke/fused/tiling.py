@@ -34,7 +34,7 @@ _LAUNCH_CALLS = 6
 """Starting a kernel takes about as much Python as tracing this many ops."""
 
 
-class Stage(NamedTuple):
+class SweepWork(NamedTuple):
     """One sweep along a block of rows: tiles of its products, and the vector work on each."""
 
     width: int
@@ -58,7 +58,7 @@ class Fusable(NamedTuple):
     dtype: DType
     batch: int
     rows: int
-    stages: tuple[Stage, ...]
+    stages: tuple[SweepWork, ...]
     kept_bytes: int
     """For each row: what stages hand on to later ones."""
     bytes: int
@@ -67,7 +67,7 @@ class Fusable(NamedTuple):
     """Whether several tasks may share a block of rows."""
 
 
-class Tiles(NamedTuple):
+class TileSizes(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -76,7 +76,7 @@ class Tiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TilingCandidate:
     rows: int
     columns: int
     depth: int
@@ -86,7 +86,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Comparison(Report[Tiling]):
+class Comparison(Report[TilingCandidate]):
     separate: Schedule = field(repr=False)
     bytes_saved: int
 
@@ -124,14 +124,14 @@ def _launch(processor: Processor) -> float:
     return max(engine.launch for engine in processor.engines)
 
 
-def _waves(processor: Processor, work: Fusable, tiles: Tiles) -> tuple[int, int]:
+def _waves(processor: Processor, work: Fusable, tiles: TileSizes) -> tuple[int, int]:
     """How many, and the tasks in each."""
     tasks = work.batch * math.ceil(work.rows / tiles.rows) * tiles.parts
     return math.ceil(tasks / _cores(processor)), min(tasks, _cores(processor))
 
 
 def _stages(
-    processor: Processor, work: Fusable, tiles: Tiles, lowest: DType | None
+    processor: Processor, work: Fusable, tiles: TileSizes, lowest: DType | None
 ) -> list[tuple[int, list[_Busy]]]:
     """For each stage of one wave: its tiles, and each engine's time for all of them."""
     _, tasks = _waves(processor, work, tiles)
@@ -152,7 +152,9 @@ def _stages(
     return stages
 
 
-def kernel_seconds(processor: Processor, work: Fusable, tiles: Tiles, lowest: DType | None = None) -> float:
+def kernel_seconds(
+    processor: Processor, work: Fusable, tiles: TileSizes, lowest: DType | None = None
+) -> float:
     wave = 0.0
     for count, parts in _stages(processor, work, tiles, lowest):
         total, longest = sum(part.seconds for part in parts), max(parts).seconds
@@ -162,7 +164,7 @@ def kernel_seconds(processor: Processor, work: Fusable, tiles: Tiles, lowest: DT
 
 
 def fused_seconds(
-    processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
+    processor: Processor, work: Fusable, tiles: TileSizes, calls: int, lowest: DType | None = None
 ) -> float:
     """With the time that Python takes to trace so many `calls`."""
     return kernel_seconds(processor, work, tiles, lowest) + tracing_seconds(processor, calls)
@@ -172,7 +174,7 @@ def tracing_seconds(processor: Processor, calls: int) -> float:
     return processor.dispatch * (calls + _LAUNCH_CALLS) if isinstance(processor, Host) else 0.0
 
 
-def tilings(processor: Processor, work: Fusable) -> list[Tiles]:
+def tilings(processor: Processor, work: Fusable) -> list[TileSizes]:
     """For each height of block, the tile that fits the buffers and is read and written the fewest times."""
     item, sums = ITEM_BYTES[work.dtype], max(4, ITEM_BYTES[work.dtype])
     products = max(1, *(len(stage.depths) + len(stage.feeds) for stage in work.stages))
@@ -194,14 +196,14 @@ def tilings(processor: Processor, work: Fusable) -> list[Tiles]:
     for rows in _ROWS:
         shapes = [shape for shape in itertools.product(_COLUMNS, _DEPTHS) if fits(rows, *shape)]
         if rows == _ROWS[0] or (shapes and rows < work.rows + _ROWS[0]):
-            tiles = Tiles(rows, *min(shapes, key=traffic, default=(_COLUMNS[0], _DEPTHS[0])))
+            tiles = TileSizes(rows, *min(shapes, key=traffic, default=(_COLUMNS[0], _DEPTHS[0])))
             blocks, cores = work.batch * math.ceil(work.rows / rows), _cores(processor)
             shares = {1, cores // math.gcd(blocks, cores)} if work.divides else {1}
             found += [tiles._replace(parts=parts) for parts in sorted(shares)]
     return found
 
 
-def best_tiles(processor: Processor, work: Fusable, lowest: DType | None = None) -> Tiles:
+def best_tiles(processor: Processor, work: Fusable, lowest: DType | None = None) -> TileSizes:
     return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles, lowest))
 
 
@@ -216,7 +218,7 @@ def _lanes(processor: Processor) -> dict[str, int]:
 
 
 def fused_schedule(
-    processor: Processor, work: Fusable, tiles: Tiles, calls: int, lowest: DType | None = None
+    processor: Processor, work: Fusable, tiles: TileSizes, calls: int, lowest: DType | None = None
 ) -> Schedule:
     lanes, (waves, _) = _lanes(processor), _waves(processor, work, tiles)
     start = _Busy(_launch(processor) + tracing_seconds(processor, calls), next(iter(lanes)))
@@ -270,7 +272,9 @@ def compare(
         }
         best = min(times, key=times.__getitem__)
         schedules = {own: fused_schedule(processor, work, own, len(ops), lowest) for own in times}
-        candidates = {own: Tiling(*own, seconds, schedules[own].bound()) for own, seconds in times.items()}
+        candidates = {
+            own: TilingCandidate(*own, seconds, schedules[own].bound()) for own, seconds in times.items()
+        }
         return Comparison(
             f"{title} on {processor.name}, {work.dtype}",
             machine,
@@ -289,7 +293,7 @@ def bytes_saved(work: Fusable, ops: Sequence[tuple[str, Work]]) -> int:
     return max(0, round(sum(own.bytes for _, own in ops)) - work.bytes)
 
 
-def _notes(processor: Processor, work: Fusable, tiles: Tiles) -> list[str]:
+def _notes(processor: Processor, work: Fusable, tiles: TileSizes) -> list[str]:
     notes = []
     if work.bytes > processor.memory_bytes:
         notes.append(f"inputs and output take {work.bytes / 1e9:,.1f} GB, more than {processor.name} holds")

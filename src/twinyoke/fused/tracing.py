@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .changes import EXPOSING, changes_a_tensor, copy_operands, is_plain
 from .deferred import Deferred
 from .lowering import Launch, lower
-from .nodes import NAMES, Misfit, NeedsMemory, Node, Shape, Unfusable, leaf, regrouped, transposed
+from .nodes import NAMES, BadOperands, NeedsMemory, Node, Shape, Unfusable, leaf, regrouped, transposed
 from .rules import RULES
 from .rules.registry import ALIASING, IN_PLACE, NEEDS_DEVICE, Extreme, Squeezed
 from .running import why_no_kernels, why_not_in
@@ -113,7 +113,7 @@ class Trace(TorchFunctionMode):
                     return result
         except Unfusable as error:
             reason = str(error)
-            if isinstance(error, Misfit):
+            if isinstance(error, BadOperands):
                 _let_torch_raise(function, args, kwargs)
         return self._run_in_torch(function, name, args, kwargs, reason)
 
@@ -247,7 +247,7 @@ class Trace(TorchFunctionMode):
     def _device(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
         devices = {x.place if isinstance(x, Deferred) else x.device for x in tensors}
         if len(devices) > 1:
-            raise Misfit("its operands are on several devices")
+            raise BadOperands("its operands are on several devices")
         device = devices.pop() if devices else torch.empty(0, device=kwargs.get("device")).device
         if reason := why_no_kernels(device):
             raise Unfusable(reason)
@@ -285,7 +285,7 @@ class Trace(TorchFunctionMode):
             self.compute([x for x in tensors if nodes[id(x)] is need.node and isinstance(x, Deferred)])
             return self._defer(function, name, args, kwargs)
         except (TypeError, AttributeError) as error:  # Arguments that the rule's signature does not foresee.
-            raise Misfit("it is not fused with these arguments") from error
+            raise BadOperands("it is not fused with these arguments") from error
 
         if reason := why_not_in(device, {node.dtype, *(own.dtype for own in nodes.values())}):
             raise Unfusable(reason)
@@ -296,7 +296,7 @@ class Trace(TorchFunctionMode):
         node.call = node.call or (name.strip("_") if node.args else None)
         if in_place:
             if (node.shape, node.dtype) != (args[0].node.shape, args[0].node.dtype):
-                raise Misfit("its result has another shape or type than the tensor that it changes")
+                raise BadOperands("its result has another shape or type than the tensor that it changes")
             args[0].node = node
             args[0].hides_gradient = node.requires_grad and self._with_gradients
             return args[0]

@@ -13,11 +13,11 @@ from twinyoke.planning.cost import CannotRun
 from twinyoke.planning.machine import Accelerator, Host, Machine
 from twinyoke.planning.profiles import host_of, local_machine
 from twinyoke.planning.program import Program
-from twinyoke.planning.refinement import Choice, Plan, Planner, fastest
+from twinyoke.planning.refinement import CholeskyChoice, CholeskyPlanner, Plan, fastest
 from twinyoke.planning.simulator import Slot
-from twinyoke.planning.svd import search
+from twinyoke.planning.svd.search import SvdChoice
 from twinyoke.planning.threads import blas_threads
-from twinyoke.planning.tilings import Problem
+from twinyoke.planning.tilings import TiledProblem
 from twinyoke.runtime import recording
 from twinyoke.runtime.executor import execute
 
@@ -37,7 +37,7 @@ class Resources(NamedTuple):
 
 class Decision(NamedTuple):
     problem: object
-    choice: Choice | search.Choice
+    choice: CholeskyChoice | SvdChoice
     program: Program
     used: tuple[str, ...]
     """The accelerators that the program's places stand for."""
@@ -49,14 +49,14 @@ def host_for(machine: Machine, threads: int) -> Host:
     return host_of(machine).with_units(threads)
 
 
-def _planner(problem: Problem, resources: Resources) -> Planner:
-    return Planner(
+def _planner(problem: TiledProblem, resources: Resources) -> CholeskyPlanner:
+    return CholeskyPlanner(
         problem, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _search(problem: Problem, resources: Resources) -> tuple[Choice, float, tuple[str, ...]]:
+def _search(problem: TiledProblem, resources: Resources) -> tuple[CholeskyChoice, float, tuple[str, ...]]:
     planner = _planner(problem, resources)
     tried = planner.search()
     choice = fastest(tried)
@@ -71,13 +71,13 @@ def _search(problem: Problem, resources: Resources) -> tuple[Choice, float, tupl
     return choice, tried[choice].seconds, tuple(planner.notes)
 
 
-def predicted_seconds(problem: Problem, resources: Resources) -> float:
+def predicted_seconds(problem: TiledProblem, resources: Resources) -> float:
     """For a problem of about this size."""
     return _search(problem.rounded(), resources)[1]
 
 
 @functools.lru_cache(maxsize=64)
-def _decide(problem: Problem, resources: Resources) -> Decision:
+def _decide(problem: TiledProblem, resources: Resources) -> Decision:
     planner = _planner(problem, resources)
     try:
         choice, _, notes = _search(problem.rounded(), resources)
@@ -125,7 +125,7 @@ class Setup:
                 profiles.append(device.profile.model_copy(update={"name": name}))
         self.resources = Resources(local_machine(), blas_threads(), tuple(profiles), plan)
 
-    def decide(self, problem: Problem) -> Decision:
+    def decide(self, problem: TiledProblem) -> Decision:
         decision = _decide(problem, self.resources)
         for message in decision.notes:
             announce(message)

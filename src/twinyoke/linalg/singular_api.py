@@ -14,7 +14,7 @@ from twinyoke.arrays import check_size, common_type, is_lazy
 from twinyoke.devices.blas import Array
 from twinyoke.planning.refinement import Plan
 from twinyoke.planning.report import check_count
-from twinyoke.planning.svd.shapes import Shape
+from twinyoke.planning.svd.shapes import SvdShape
 
 from .operands import NAMES, as_array, converted, like, require_finite
 from .running import Setup, announce, setup_for
@@ -125,10 +125,10 @@ def _scan(a: Array, name: str) -> None:
         require_finite(part, name)
 
 
-def _shape(a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None) -> Shape:
+def _shape(a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None) -> SvdShape:
     small, large = sorted(a.shape[-2:])
     left, right = vectors or (0, 0)
-    return Shape(small, large, NAMES[dtype.char], left, right)
+    return SvdShape(small, large, NAMES[dtype.char], left, right)
 
 
 def _one(

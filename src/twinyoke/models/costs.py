@@ -11,7 +11,7 @@ from twinyoke.headplan.growth import Growth, Run, confine
 from twinyoke.headplan.kinds import Full, Head
 from twinyoke.headplan.plan import ModelPlan
 from twinyoke.planning.cost import CannotRun, price
-from twinyoke.planning.head_split import Heads, scores
+from twinyoke.planning.head_split import HeadShape, scores
 from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
@@ -64,7 +64,7 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
     config, layers = model.config, _by_layer(model, [options] * len(layers_of(model)))
 
     def costs(processor: Processor, dtype: DType, count: int) -> NDArray[np.float64]:
-        shape = Heads(head_size(config), context, family_of(config).causal, dtype)
+        shape = HeadShape(head_size(config), context, family_of(config).causal, dtype)
 
         def seconds(kind: Head) -> float:
             widths = kind.cost(shape.dim, context)

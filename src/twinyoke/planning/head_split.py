@@ -28,7 +28,7 @@ _DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16", "float64")
 
 
 @dataclass(frozen=True)
-class Split:
+class HeadSplit:
     window_heads: int
     linear_heads: int
     outer_product_share: float
@@ -47,7 +47,7 @@ def scores(tokens: int, window: int, causal: bool = True) -> int:
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadShape:
     """The work of attention heads of one shape. Counts of heads may be fractions."""
 
     dim: int
@@ -74,7 +74,7 @@ class Heads:
         return Work("outer", self.dtype, count * self.tokens * 4 * self.dim**2, self.dim)
 
 
-def sdpa_is_faster(machine: Machine, device: str, shape: Heads) -> tuple[bool, str]:
+def sdpa_is_faster(machine: Machine, device: str, shape: HeadShape) -> tuple[bool, str]:
     """Whether full heads should take torch's SDPA on an accelerator instead of our kernel, and why."""
     ours = shape.window(1, 2 * shape.tokens)
     for processor in machine.accelerators:
@@ -123,7 +123,7 @@ def plan_attention(
     dtype: DType | None = None,
     machine: Machine | str | os.PathLike[str] | None = None,
     lowest_precision: DType | None = None,
-) -> Report[Split]:
+) -> Report[HeadSplit]:
     """Predict every split of `heads` into window and linear heads, with its best share of outer products.
 
     Without `dtype`, it is the first of float32, bfloat16 and float16 that the machine has.
@@ -144,7 +144,7 @@ def plan_attention(
     except CannotRun:
         shares = [0.0]
 
-    def best(window_heads: int) -> tuple[Split, Schedule]:
+    def best(window_heads: int) -> tuple[HeadSplit, Schedule]:
         linear, windows = (heads - window_heads) * batch, shape.window(window_heads * batch, int(window))
         schedules = {
             share: schedule_of(
@@ -155,7 +155,7 @@ def plan_attention(
             for share in shares
         }
         share, own = min(schedules.items(), key=lambda pair: _longest_first(pair[1]))
-        return Split(window_heads, heads - window_heads, share, own.seconds, own.bound()), own
+        return HeadSplit(window_heads, heads - window_heads, share, own.seconds, own.bound()), own
 
     results = [best(window_heads) for window_heads in range(heads + 1)]
     chosen, schedule = min(results, key=lambda pair: _longest_first(pair[1]))
@@ -173,9 +173,12 @@ def plan_attention(
 
 def place_heads(
     machine: Machine, dim: int, tokens: int, causal: bool, dtype: DType | None, lowest: DType | None
-) -> tuple[Processor, Heads, list[str]]:
+) -> tuple[Processor, HeadShape, list[str]]:
     """The first processor, accelerators first, that can run both kinds of head."""
-    shapes, notes = [Heads(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)], []
+    shapes, notes = (
+        [HeadShape(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)],
+        [],
+    )
     for processor in machine.processors:
         reasons = []
         for shape in shapes:

@@ -18,7 +18,7 @@ Copy: TypeAlias = tuple[int, Region]
 
 def lower(graph: Graph, placement: Sequence[int], places: Places) -> Program:
     tasks = graph.tasks
-    builder = _Builder(places, graph.item_bytes or ITEM_BYTES[tasks[0].work.dtype], graph.messages)
+    builder = _ProgramBuilder(places, graph.item_bytes or ITEM_BYTES[tasks[0].work.dtype], graph.messages)
     where = iter(placement)
     phases = [[(task, next(where)) for task in phase] for phase in graph.phases if phase]
     for scope in [phases] if graph.tiled else [[phase] for phase in phases]:
@@ -38,7 +38,7 @@ def lanes_of(places: Places) -> dict[str, int]:
     return lanes
 
 
-class _Builder:
+class _ProgramBuilder:
     def __init__(self, places: Places, item_bytes: int, messages: Mapping[Region, float]) -> None:
         self.places, self.item_bytes, self.messages = places, item_bytes, messages
         self.made: set[Region] = set()

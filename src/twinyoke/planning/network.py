@@ -15,7 +15,7 @@ from .program import Program, Step, in_turn
 from .refinement import MAX_REFINEMENT, check_dtype
 from .report import Report, check_count
 from .simulator import Schedule, simulate
-from .tilings import Crew, Factorization, cut
+from .tilings import Factorization, Workers, cut
 
 MAX_NODES = 64
 ASSUMED_NETWORK = Link(bandwidth=1.25e9, latency=1e-4)
@@ -73,7 +73,7 @@ def scale_cholesky(
             notes.append(f"on {count} of the nodes, the factor's {needed / 1e9:,.0f} GB would spill to disk")
         parts = refinement or min(MAX_REFINEMENT, len(Cluster(count * host.units).tiles(n, dtype)))
         tiles = {own: number for number, own in enumerate(cut((0, n), parts))}
-        tasks = [own for own in problem.graph("overlap", parts, Crew(1, 1)).tasks if own.op != "copy"]
+        tasks = [own for own in problem.graph("overlap", parts, Workers(1, 1)).tasks if own.op != "copy"]
         rows = next(own for own in range(math.isqrt(count), 0, -1) if not count % own)
         owners = [
             tiles[own.changes.rows] % rows + rows * (tiles[own.changes.columns] % (count // rows))

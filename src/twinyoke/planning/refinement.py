@@ -16,7 +16,7 @@ from .profiles import as_used, host_of, load_machine
 from .program import Program, Step
 from .report import Report, check_count
 from .simulator import Schedule, simulate
-from .tilings import MODELS, Crew, Factorization, Model, Problem
+from .tilings import MODELS, Factorization, Model, TiledProblem, Workers
 
 MAX_REFINEMENT = 64
 MAX_ACCELERATORS = 64
@@ -121,7 +121,7 @@ def check_dtype(dtype: DType) -> None:
         raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
 
 
-class Choice(NamedTuple):
+class CholeskyChoice(NamedTuple):
     model: Literal["lapack"] | Model
     refinement: int = 1
     accelerators: int = 0
@@ -136,7 +136,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CholeskyCandidate:
     model: Literal["lapack"] | Model
     refinement: int
     accelerators: int
@@ -146,18 +146,18 @@ class Candidate:
     bytes_moved: int
 
 
-class Planner:
+class CholeskyPlanner:
     """Plans for one problem, on a host and those of the accelerators that can help."""
 
     def __init__(
-        self, problem: Problem, host: Host, accelerators: tuple[Accelerator, ...], plan: Plan
+        self, problem: TiledProblem, host: Host, accelerators: tuple[Accelerator, ...], plan: Plan
     ) -> None:
         self.problem, self.host, self.plan = problem, host, plan
         if plan.has_stages:
             raise ValueError("a plan's band and depth are for the SVD alone")
         self.usable, self.notes = usable_accelerators(accelerators, problem.dtype, plan)
 
-    def program(self, choice: Choice) -> Program:
+    def program(self, choice: CholeskyChoice) -> Program:
         problem = self.problem
         if choice.model == "lapack":
             seconds, lane, _ = price(self.host, problem.whole)
@@ -165,35 +165,39 @@ class Planner:
             return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
         places = Places(self.host, self.usable[: choice.accelerators], self.plan.lowest_precision)
         room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
-        crew = Crew(self.host.units, choice.accelerators or self.host.units, room / ITEM_BYTES[problem.dtype])
-        graph = problem.graph(choice.model, choice.refinement, crew)
+        workers = Workers(
+            self.host.units, choice.accelerators or self.host.units, room / ITEM_BYTES[problem.dtype]
+        )
+        graph = problem.graph(choice.model, choice.refinement, workers)
         if choice.model == "overlap":
             return lower(graph, by_owner(graph, places, choice.offload_panels), places)
         return lower(graph, in_rounds(graph, places), places)
 
-    def _series(self) -> Iterator[Choice]:
+    def _series(self) -> Iterator[CholeskyChoice]:
         """Every choice that the plan leaves open, apart from the refinement."""
         plan = self.plan
         for count in accelerator_counts(plan, len(self.usable)):
             for model in MODELS:
                 if plan.model in (None, model):
-                    yield Choice(model, 1, count)
+                    yield CholeskyChoice(model, 1, count)
             places, panel = Places(self.host, self.usable), Work("factor", self.problem.dtype, 1, 1)
             works = (panel, panel._replace(op="triangular"))
             able = count and all(places.can(place, work) for place in range(count) for work in works)
             if able and plan.model in (None, "overlap"):
-                yield Choice("overlap", 1, count, True)
+                yield CholeskyChoice("overlap", 1, count, True)
 
-    def is_small(self, tried: dict[Choice, Schedule]) -> bool:
+    def is_small(self, tried: dict[CholeskyChoice, Schedule]) -> bool:
         """Whether LAPACK ends before a thread has started. No gain then repays loading the kernels."""
-        return Choice("lapack") in tried and tried[Choice("lapack")].seconds <= self.host.startup
+        return (
+            CholeskyChoice("lapack") in tried and tried[CholeskyChoice("lapack")].seconds <= self.host.startup
+        )
 
-    def search(self, *, sweep: bool = False) -> dict[Choice, Schedule]:
+    def search(self, *, sweep: bool = False) -> dict[CholeskyChoice, Schedule]:
         """The choices tried. Unless `sweep` is set, it skips those that cannot repay their planning."""
         plan, size = self.plan, self.problem.size
-        tried: dict[Choice, Schedule] = {}
+        tried: dict[CholeskyChoice, Schedule] = {}
         if not plan.rules_out_lapack:
-            tried[Choice("lapack")] = simulate(self.program(Choice("lapack")))
+            tried[CholeskyChoice("lapack")] = simulate(self.program(CholeskyChoice("lapack")))
             if self.is_small(tried) and not sweep:
                 return tried
         # Refinement 1 has no product to offload.
@@ -232,7 +236,7 @@ def _is_slow_to_plan(schedule: Schedule, seconds: float) -> bool:
     return len(schedule.program.steps) * _SECONDS_TO_PLAN_A_STEP > max(_WORTHWHILE * seconds, 0.003)
 
 
-def fastest(tried: dict[Choice, Schedule]) -> Choice:
+def fastest(tried: dict[CholeskyChoice, Schedule]) -> CholeskyChoice:
     return min(tried, key=lambda choice: tried[choice].seconds)
 
 
@@ -242,7 +246,7 @@ def plan_cholesky(
     dtype: DType = "float64",
     machine: Machine | str | os.PathLike[str] | None = None,
     plan: Plan | None = None,
-) -> Report[Candidate]:
+) -> Report[CholeskyCandidate]:
     """Predict a Cholesky factorization of order `n` in every way that `plan` leaves open.
 
     If `plan` asks for more accelerators than `machine` has, its last one is repeated.
@@ -252,10 +256,10 @@ def plan_cholesky(
     machine, plan = load_machine(machine), plan or Plan()
     accelerators, host = repeated(machine, plan), as_used(host_of(machine))
     problem = Factorization(int(n), dtype)
-    planner = Planner(problem, host, accelerators, plan)
+    planner = CholeskyPlanner(problem, host, accelerators, plan)
     tried = planner.search(sweep=True)
     candidates = {
-        choice: Candidate(*choice, own.seconds, own.bound(), own.program.bytes_moved)
+        choice: CholeskyCandidate(*choice, own.seconds, own.bound(), own.program.bytes_moved)
         for choice, own in tried.items()
     }
     notes = planner.notes
@@ -265,7 +269,7 @@ def plan_cholesky(
         notes.append(f"input and output take {needed / 1e9:,.1f} GB, more than the host's memory")
     choice = fastest(tried)
     if choice.model != "lapack" and planner.is_small(tried):
-        choice = Choice("lapack")
+        choice = CholeskyChoice("lapack")
         notes.append("LAPACK is chosen because a problem this small does not repay loading the kernels")
     if choice.refinement == MAX_REFINEMENT and not plan.refinement:
         notes.append(f"refinement {MAX_REFINEMENT} is the limit, and a finer one might be faster still")

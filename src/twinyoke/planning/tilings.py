@@ -28,7 +28,7 @@ _ALIGNMENT = 32
 _MOST_PIECES = 32
 
 
-class Crew(NamedTuple):
+class Workers(NamedTuple):
     """Who shares the large steps of the recursive and iterative models."""
 
     threads: int
@@ -88,16 +88,16 @@ def _graph(model: Model, phases: list[list[Task]]) -> Graph:
     return Graph([phase for phase in phases if phase], model in ("blocked", "overlap"))
 
 
-def _pieces(crew: Crew, sides: tuple[int, int], depth: int) -> int:
-    """Cuts along each side of a product: enough to keep the crew busy, and for a piece to fit."""
-    count = 1 if crew.multipliers == 1 else math.ceil(math.sqrt(8 * crew.multipliers))
+def _pieces(workers: Workers, sides: tuple[int, int], depth: int) -> int:
+    """Cuts along each side of a product: enough to keep the workers busy, and for a piece to fit."""
+    count = 1 if workers.multipliers == 1 else math.ceil(math.sqrt(8 * workers.multipliers))
     count = max(1, min(count, max(sides) // (4 * _ALIGNMENT)))
 
     def elements(count: int) -> int:
         rows, columns = (_length(max(cut((0, side), count), key=_length)) for side in sides)
         return rows * columns + (rows + columns) * depth
 
-    while count < _MOST_PIECES and crew.has_devices and elements(count) > crew.room:
+    while count < _MOST_PIECES and workers.has_devices and elements(count) > workers.room:
         count += 1
     return count
 
@@ -115,10 +115,10 @@ class _Dense:
         """A nearby problem that stands for this one, so that one search serves many sizes."""
         return replace(self, size=round_size(self.size))
 
-    def graph(self, model: Model, refinement: int, crew: Crew) -> Graph:
-        return self.graph_over(cut((0, self.size), refinement), model, crew)
+    def graph(self, model: Model, refinement: int, workers: Workers) -> Graph:
+        return self.graph_over(cut((0, self.size), refinement), model, workers)
 
-    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+    def graph_over(self, tiles: list[Span], model: Model, workers: Workers) -> Graph:
         raise NotImplementedError
 
     def _update(self, c: Region, a: Region, b: Region) -> Task:
@@ -147,11 +147,11 @@ class Factorization(_Dense):
     def whole(self) -> Work:
         return Work("lapack_factor", self.dtype, self.size**3 / 3 * self._weight, self.size)
 
-    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+    def graph_over(self, tiles: list[Span], model: Model, workers: Workers) -> Graph:
         if tiled := model in ("blocked", "overlap"):
             phases = [[self._copy(rows, own) for i, own in enumerate(tiles) for rows in tiles[i:]]]
         else:
-            strips = cut((0, self.size), 1 if crew.threads == 1 else 2 * crew.threads)
+            strips = cut((0, self.size), 1 if workers.threads == 1 else 2 * workers.threads)
             phases = [[self._copy(rows, (0, rows[1])) for rows in strips]]
         for diagonal, known, rest in _rounds(model, tiles):
             if diagonal:
@@ -163,9 +163,9 @@ class Factorization(_Dense):
             if not rest:
                 continue
             below = _hull(rest)
-            strips = rest if tiled else cut(below, max(1, min(crew.threads, _length(below) // _ALIGNMENT)))
+            strips = rest if tiled else cut(below, max(1, min(workers.threads, _length(below) // _ALIGNMENT)))
             phases.append([self._solve(_tile(rows, known), _tile(known, known)) for rows in strips])
-            strips = rest if tiled else cut(below, _pieces(crew, (_length(below),) * 2, _length(known)))
+            strips = rest if tiled else cut(below, _pieces(workers, (_length(below),) * 2, _length(known)))
             phases.append(
                 [
                     self._update(_tile(rows, columns), _tile(rows, known), _tile(columns, known))
@@ -207,10 +207,10 @@ class Substitution(_Dense):
     def rounded(self) -> Self:
         return replace(super().rounded(), sides=round_size(self.sides))
 
-    def graph_over(self, tiles: list[Span], model: Model, crew: Crew) -> Graph:
+    def graph_over(self, tiles: list[Span], model: Model, workers: Workers) -> Graph:
         tiled = model in ("blocked", "overlap")
         # Right-hand sides are independent: a strip for each thread, and more if tiles would be tall.
-        count = min(max(1, self.sides // _length(tiles[0]) // crew.threads), 4) * crew.threads
+        count = min(max(1, self.sides // _length(tiles[0]) // workers.threads), 4) * workers.threads
         strips = cut((0, self.sides), max(1, min(count, self.sides // _ALIGNMENT)))
         phases = []
         for diagonal, known, rest in _rounds(model, tiles if self.lower else tiles[::-1]):
@@ -221,7 +221,7 @@ class Substitution(_Dense):
                 )
             if rest and not tiled:
                 sides = _length(_hull(rest)), _length(strips[0])
-                rest = cut(_hull(rest), _pieces(crew, sides, _length(known)))
+                rest = cut(_hull(rest), _pieces(workers, sides, _length(known)))
             phases.append(
                 [
                     self._update(Region("x", own, later), Region("x", own, known), Region("t", later, known))
@@ -232,4 +232,4 @@ class Substitution(_Dense):
         return _graph(model, phases)
 
 
-Problem: TypeAlias = Factorization | Substitution
+TiledProblem: TypeAlias = Factorization | Substitution

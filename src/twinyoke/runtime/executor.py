@@ -32,7 +32,7 @@ def execute(
 
     After a failing step or Ctrl-C no step starts, those in flight end, and the exception is raised.
     """
-    tiles = _Tiles(arrays, devices, settings or {}, operations or {})
+    tiles = _TileStore(arrays, devices, settings or {}, operations or {})
     try:
         return run_steps(program, tiles.perform, progress)
     finally:
@@ -43,10 +43,10 @@ def run_steps(
     program: Program, perform: Callable[[Step], None], progress: Callable[[float], None] | None = None
 ) -> list[Slot]:
     """The same, for steps of any kind. The calling thread serves the first lane."""
-    return _Crew(program, perform, progress).run()
+    return _WorkerPool(program, perform, progress).run()
 
 
-class _Tiles:
+class _TileStore:
     def __init__(
         self,
         arrays: Mapping[str, Array],
@@ -80,7 +80,7 @@ class _Tiles:
                 self.buffers[place, region] = self.devices[place].upload(self._view(region))
 
 
-class _Crew:
+class _WorkerPool:
     """The calling thread is the first worker. Others start when there is a step that nobody is free for."""
 
     def __init__(

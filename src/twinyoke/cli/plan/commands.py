@@ -104,7 +104,7 @@ def cholesky(
     """Compare computation models, refinement levels and numbers of accelerators."""
     from twinyoke.planning import Plan, plan_cholesky
     from twinyoke.planning.network import scale_cholesky
-    from twinyoke.planning.refinement import Choice
+    from twinyoke.planning.refinement import CholeskyChoice
 
     if (size is None) == (n is None):
         raise ValueError("give the matrix's order once, as in: twinyoke plan cholesky --n 8000")
@@ -130,7 +130,7 @@ def cholesky(
     rows = [
         [str(level), *(marked_time(own.get(level), chosen) for own in series.values())] for level in levels
     ]
-    summary = str(Choice(chosen.model, chosen.refinement, chosen.accelerators, chosen.offload_panels))
+    summary = str(CholeskyChoice(chosen.model, chosen.refinement, chosen.accelerators, chosen.offload_panels))
     lines = {name: [(level, one.seconds) for level, one in own.items()] for name, own in series.items()}
     save_files(report, summary, plot, trace, lines, "refinement", chosen.refinement)
     print_plan(report, summary, ["refinement", *series], rows, as_json)

@@ -29,7 +29,7 @@ def svd(
 ) -> None:
     """Show how the band's width trades stage 1 against the later stages, and choose it."""
     from twinyoke.planning import Plan, plan_svd
-    from twinyoke.planning.svd.search import Candidate, Choice
+    from twinyoke.planning.svd.search import SvdCandidate, SvdChoice
 
     from ..display import duration
 
@@ -53,7 +53,7 @@ def svd(
         [own for own in ranked if (own.model == "lapack") == wanted] for wanted in (False, True)
     )
 
-    def best_by(setting: str) -> list[Candidate]:
+    def best_by(setting: str) -> list[SvdCandidate]:
         best = {getattr(own, setting): own for own in reversed(staged)}
         return [best[value] for value in sorted(best)]
 
@@ -76,7 +76,7 @@ def svd(
     lines = {name: [(own.band, own.stages[name]) for own in bands if own.stages.get(name)] for name in names}
     lines["total"], edges = [(own.band, own.seconds) for own in bands], [own.band for own in bands] or [1]
     lines["LAPACK"] = [(edge, own.seconds) for own in lapack for edge in edges]
-    summary = str(Choice(*(getattr(chosen, name) for name in Choice._fields)))
+    summary = str(SvdChoice(*(getattr(chosen, name) for name in SvdChoice._fields)))
     lines = {name: points for name, points in lines.items() if points}
     save_files(report, summary, plot, trace, lines, "band width", chosen.band or edges[0])
     print_plan(report, summary, ["band", *names, "total"], rows, as_json)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     Operand,
     Unfusable,
@@ -47,7 +47,7 @@ def _leaky_relu(input: Node, negative_slope: float = 0.01) -> Node:
 @rule()
 def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
     if min_val > max_val:
-        raise Misfit("its limits are in the wrong order")
+        raise BadOperands("its limits are in the wrong order")
     x = real(input)
     return cast(_clipped(x, operand(min_val, x.dtype), operand(max_val, x.dtype)), input.dtype)
 
@@ -58,7 +58,7 @@ def _gelu(input: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":  # (1 + tanh y) / 2 is sigmoid(2y), which does not cancel.
         return cast(x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi)), input.dtype)
     if approximate != "none":
-        raise Misfit("its approximation is unknown")
+        raise BadOperands("its approximation is unknown")
     return cast(x * 0.5 * (erf(x * math.sqrt(0.5)) + 1.0), input.dtype)
 
 
@@ -71,7 +71,7 @@ def _elu(input: Node, alpha: float = 1.0) -> Node:
 @rule()
 def _celu(input: Node, alpha: float = 1.0) -> Node:
     if alpha == 0:
-        raise Misfit("its alpha is 0")
+        raise BadOperands("its alpha is 0")
     x = real(input)
     scale = operand(alpha, x.dtype)
     return cast(_exponential_unit(x, scale, x / scale), input.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     Operand,
     Unfusable,
@@ -23,9 +23,9 @@ def _arithmetic(name: str, a: Operand, b: Operand, alpha: float = 1) -> Node:
     dtype = quotient_type(promoted(a, b)) if name == "div" else promoted(a, b)
     has_bool = any(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in (a, b))
     if dtype == torch.bool or (name == "sub" and has_bool):
-        raise Misfit("it is not fused for bools")
+        raise BadOperands("it is not fused for bools")
     if isinstance(alpha, float) and not dtype.is_floating_point:
-        raise Misfit("its alpha is no integer")
+        raise BadOperands("its alpha is no integer")
     right = operand(b, dtype) if alpha == 1 else operand(b, dtype) * operand(alpha, dtype)
     return cast(apply(name, operand(a, dtype), right), dtype)
 
@@ -99,12 +99,12 @@ def _square(input: Node) -> Node:
 @rule("clamp", "clip", "clamp_min")
 def clamp(input: Node, min: "Operand | None" = None, max: "Operand | None" = None) -> Node:
     if min is None and max is None:
-        raise Misfit("it has no limit")
+        raise BadOperands("it has no limit")
     for limit, name in ((min, "maximum"), (max, "minimum")):
         if limit is not None:
             dtype = promoted(input, limit)
             if dtype == torch.bool:
-                raise Misfit("it is not fused for bools")
+                raise BadOperands("it is not fused for bools")
             x, bound = operand(input, dtype), operand(limit, dtype)
             inside = x >= bound if name == "maximum" else x <= bound
             input = cast(where(inside, x, apply(name, x, bound)), dtype)
@@ -119,7 +119,7 @@ def _clamp_max(input: Node, max: Operand) -> Node:
 def _signed(name: str) -> Callable[[Node], Node]:
     def unary(input: Node) -> Node:
         if input.dtype == torch.bool:
-            raise Misfit("it is not fused for bools")
+            raise BadOperands("it is not fused for bools")
         return cast(apply(name, operand(input, input.dtype)), input.dtype)
 
     return unary

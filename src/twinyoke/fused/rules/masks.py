@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     Operand,
     Unfusable,
@@ -36,7 +36,7 @@ def _bitwise(name: str) -> Callable[[Node, Operand], Node]:
     def combine(input: Node, other: Operand) -> Node:
         dtype = promoted(input, other)
         if dtype.is_floating_point:
-            raise Misfit("it is not for floats")
+            raise BadOperands("it is not for floats")
         if "shift" in name and (dtype == torch.bool or other not in range(8 * dtype.itemsize)):
             raise Unfusable("it is fused only for a shift by a Python number below the type's width")
         return apply(name, as_type(input, dtype), as_type(other, dtype))
@@ -67,7 +67,7 @@ for _name in ("left", "right"):
 @rule("bitwise_not", "__invert__")
 def _bitwise_not(input: Node) -> Node:
     if input.dtype.is_floating_point:
-        raise Misfit("it is not for floats")
+        raise BadOperands("it is not for floats")
     return apply("bitwise_not", input)
 
 
@@ -80,14 +80,14 @@ def filling(value: Operand, dtype: torch.dtype) -> Node:
     if isinstance(value, (int, float)) and dtype != torch.bool:
         limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
         if not limits.min <= value <= limits.max and (math.isfinite(value) or not dtype.is_floating_point):
-            raise Misfit(f"its value does not fit {dtype}")
+            raise BadOperands(f"its value does not fit {dtype}")
     return as_type(value, dtype)
 
 
 @rule("where", spaces=[torch])
 def _where(condition: Node, input: Operand, other: Operand) -> Node:
     if condition.dtype != torch.bool:
-        raise Misfit("its condition is not boolean")
+        raise BadOperands("its condition is not boolean")
     dtype = promoted(input, other)
     return where(condition, filling(input, dtype), filling(other, dtype))
 
@@ -100,14 +100,14 @@ def _where_else(input: Node, condition: Node, other: Operand) -> Node:
 @rule()
 def _masked_fill(input: Node, mask: Node, value: Operand) -> Node:
     if mask.dtype != torch.bool or (isinstance(value, Node) and value.shape):
-        raise Misfit("its mask is not boolean, or its value is no number")
+        raise BadOperands("its mask is not boolean, or its value is no number")
     return where(mask, filling(value, input.dtype), input)
 
 
 def _triangle(name: str) -> None:
     def keep(device: torch.device, input: Node, diagonal: int = 0) -> Node:
         if len(input.shape) < 2:
-            raise Misfit("it needs two dimensions")
+            raise BadOperands("it needs two dimensions")
         rows, columns = (torch.arange(size, device=device) for size in input.shape[-2:])
         ahead, limit = leaf(columns) - leaf(rows[:, None]), as_type(diagonal, torch.int64)
         return where(ahead <= limit if name == "tril" else ahead >= limit, input, as_type(0, input.dtype))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     Unfusable,
     broadcast,
@@ -20,14 +20,14 @@ from .registry import Squeezed, rule
 
 def _plus(x: Node, addend: Node, dtype: torch.dtype) -> Node:
     if addend.dtype != dtype or broadcast(x.shape, addend.shape) != x.shape:
-        raise Misfit("what it adds does not fit")
+        raise BadOperands("what it adds does not fit")
     return x + cast(addend, x.dtype)
 
 
 @rule("matmul", "__matmul__", spaces=[torch, Tensor, torch.linalg])
 def _matmul(input: Node, other: Node) -> Node | Squeezed:
     if not isinstance(other, Node):
-        raise Misfit("its operand is no tensor")
+        raise BadOperands("its operand is no tensor")
     result = cast(product(input, transposed(other) if len(other.shape) > 1 else other), input.dtype)
     if len(other.shape) == 1:
         return Squeezed(result, -1)
@@ -37,7 +37,7 @@ def _matmul(input: Node, other: Node) -> Node | Squeezed:
 def _stacked(rank: int, name: str, adding: str) -> None:
     def multiply(a: Node, b: Node) -> Node:
         if not len(a.shape) == len(b.shape) == rank or a.shape[:-2] != b.shape[:-2]:
-            raise Misfit("its shapes do not fit")
+            raise BadOperands("its shapes do not fit")
         return product(a, transposed(b))
 
     def add_product(input: Node, a: Node, b: Node, *, beta: float = 1, alpha: float = 1) -> Node:
@@ -59,7 +59,7 @@ _stacked(3, "bmm", "baddbmm")
 @rule()
 def _linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
     if len(weight.shape) != 2:
-        raise Misfit("its weight is no matrix")
+        raise BadOperands("its weight is no matrix")
     result = product(input, weight)
     return cast(result if bias is None else _plus(result, bias, input.dtype), input.dtype)
 

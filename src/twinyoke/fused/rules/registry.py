@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     cast,
     working,
@@ -50,7 +50,7 @@ def rule(*names: str, spaces: Sequence[Any] = (torch, Tensor, F, torch.special))
 
 def real(x: Node) -> Node:
     if not x.dtype.is_floating_point:
-        raise Misfit(f"it is fused only for floats, not {x.dtype}")
+        raise BadOperands(f"it is fused only for floats, not {x.dtype}")
     return cast(x, working(x.dtype))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..nodes import (
-    Misfit,
+    BadOperands,
     Node,
     Unfusable,
     apply,
@@ -25,7 +25,7 @@ def _along_row(input: Node, dim: Any, dtype: Any = None) -> Node:
     """`input` in its working type, if `dim` is its last dimension."""
     dims = dim if isinstance(dim, (tuple, list)) else [dim]
     if any(isinstance(own, int) and not -len(input.shape) <= own < len(input.shape) for own in dims):
-        raise Misfit("it has no such dimension")
+        raise BadOperands("it has no such dimension")
     if len(dims) != 1 or dims[0] not in (-1, len(input.shape) - 1):
         raise Unfusable("only reductions over the last dimension are fused")
     return real(cast(input, dtype or input.dtype))
@@ -146,9 +146,9 @@ def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine
     x = _along_row(input, -1)
     given = [own for own in affine if own is not None]
     if tuple(shape) != x.shape[-1:] or any(own.shape != tuple(shape) for own in given):
-        raise Misfit("its shapes do not fit")
+        raise BadOperands("its shapes do not fit")
     if len({own.dtype for own in given}) > 1 or any(own.dtype not in (input.dtype, x.dtype) for own in given):
-        raise Misfit("its types differ")
+        raise BadOperands("its types differ")
     x = x - _average(x) if centre else x
     x = x * (1.0 / apply("sqrt", _average(x * x) + operand(eps, x.dtype)))
     for name, own in zip(("mul", "add"), affine, strict=False):

@@ -13,8 +13,8 @@ from twinyoke.devices.torch_device import TorchDevice
 from twinyoke.planning.machine import DType
 from twinyoke.planning.network import Cluster
 from twinyoke.planning.refinement import Plan
-from twinyoke.runtime.cluster.building import Builder
-from twinyoke.runtime.cluster.tiles import Offer
+from twinyoke.runtime.cluster.building import DaskGraphBuilder
+from twinyoke.runtime.cluster.tiles import DeviceOffer
 
 from ..operands import as_array
 from ..running import as_list, as_plan
@@ -76,10 +76,10 @@ def _named(device: Any) -> tuple[str, int | None]:
     return (str(device[0]), device[1]) if isinstance(device, tuple) else (str(device), None)
 
 
-def builder_for(dtype: DType, devices: Any, plan: Plan, room: float, *identity: object) -> Builder:
+def builder_for(dtype: DType, devices: Any, plan: Plan, room: float, *identity: object) -> DaskGraphBuilder:
     """`identity` is all else that the result depends on."""
     named = None
     if devices is not None or plan.accelerators == 0:
         named = tuple(map(_named, as_list(devices or ())[: plan.accelerators]))
-    offer = Offer(named, bool(plan.accelerators or plan.model), plan.lowest_precision)
-    return Builder(tokenize(dtype, tuple(offer), room, *identity), dtype, offer, room)
+    offer = DeviceOffer(named, bool(plan.accelerators or plan.model), plan.lowest_precision)
+    return DaskGraphBuilder(tokenize(dtype, tuple(offer), room, *identity), dtype, offer, room)

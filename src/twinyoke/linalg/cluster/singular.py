@@ -24,15 +24,15 @@ from twinyoke.planning.machine import DType
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.refinement import Plan
 from twinyoke.planning.svd.compressing import levels
-from twinyoke.planning.svd.search import Choice, Planner
-from twinyoke.planning.svd.shapes import SIDES, Shape, steps_of
-from twinyoke.planning.tilings import Crew
-from twinyoke.runtime.cluster.building import Builder, Held, Key, Result, spans_of
+from twinyoke.planning.svd.search import SvdChoice, SvdPlanner
+from twinyoke.planning.svd.shapes import SIDES, SvdShape, steps_of
+from twinyoke.planning.tilings import Workers
+from twinyoke.runtime.cluster.building import ChunkMap, DaskGraphBuilder, Key, ResultArray, spans_of
 
 from ..operands import NAMES
 from ..running import Setup
 from ..singular.routes import laid_out
-from ..singular.stages import Runner, exponent_of, from_band
+from ..singular.stages import StageRunner, exponent_of, from_band
 from .setup import as_lazy, builder_for, cluster_in_use, plan_of, require_a_worker_for
 
 _BAND = 64
@@ -49,7 +49,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
         require_a_worker_for(_vector_bytes(small, dtype), "finding the singular vectors")
     if not has_kernels():
         raise ValueError("the SVD of a Dask array needs a processor with AVX2 or NEON")
-    shape = Shape(small, large, dtype, *((small, large if full else small) if compute_uv else (0, 0)))
+    shape = SvdShape(small, large, dtype, *((small, large if full else small) if compute_uv else (0, 0)))
     room = min(_STRIP_BYTES, cluster.room)
     builder = builder_for(dtype, devices, plan, room, "svd", a.name, repr(shape), repr(plan), cluster.threads)
     builder.take("source", a, transposed=is_tall)
@@ -60,20 +60,20 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     scaling = {("load", "scale"): builder.call("scale", _scale, exponent)}
 
     # Blocks of a long matrix shrink it first. A single block would gather a triangle, and is left out.
-    crew, compressing, blocks = Crew(cluster.threads, cluster.threads), [], []
+    workers, compressing, blocks = Workers(cluster.threads, cluster.threads), [], []
     for level in (own for own in levels(shape) if own.blocks > 1):
-        builder.add(level.graph(crew).tasks, householder.OPERATIONS, scaling)
+        builder.add(level.graph(workers).tasks, householder.OPERATIONS, scaling)
         builder.arrays["source"], scaling = builder.arrays.pop("triangles"), {}
         blocks.append({name: builder.arrays.pop(name) for name in list(builder.arrays) if "block" in name})
         compressing.append(level)
     width = compressing[-1].blocks * small if compressing else large
-    core = Shape(small, width, dtype, shape.left, min(shape.right, width))
-    planner = Planner(core, host_of(assumed_machine()), (), Plan(depth=plan.depth))
+    core = SvdShape(small, width, dtype, shape.left, min(shape.right, width))
+    planner = SvdPlanner(core, host_of(assumed_machine()), (), Plan(depth=plan.depth))
     strips = plan.refinement or max(2, cluster.threads, math.ceil(small * width * ITEM_BYTES[dtype] / room))
-    choice = Choice("blocked", plan.band or min(_BAND, max(1, small // 4)), planner.depths()[0], strips)
+    choice = SvdChoice("blocked", plan.band or min(_BAND, max(1, small // 4)), planner.depths()[0], strips)
     stages = planner.stages(choice)
     banding = stages.banding
-    summed = _with_sums_in_trees(banding.graph(crew).tasks, room / ITEM_BYTES[dtype])
+    summed = _with_sums_in_trees(banding.graph(workers).tasks, room / ITEM_BYTES[dtype])
     builder.add(summed, {**householder.OPERATIONS, "add": _add}, scaling)
 
     panels = [banding.panel(side, at) for side in SIDES for at in range(banding.rounds + (side == "right"))]
@@ -83,12 +83,12 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     )
     small_values = builder.call("values", functools.partial(_taken, "values", slice(None)), middle)
     scaled = functools.partial(_values, real_type(dtype)), [small_values, exponent]
-    values = Result("values", {(0,): scaled}, ((small,),), real_type(dtype))
+    values = ResultArray("values", {(0,): scaled}, ((small,),), real_type(dtype))
     if not stages.restoring:
         return builder.finish(values)[0]
 
     unchasing, unbanding = stages.restoring
-    tasks = unchasing.graph(crew).tasks
+    tasks = unchasing.graph(workers).tasks
     _scatter(builder, middle, list(dict.fromkeys(one for own in tasks for one in (own.changes, *own.reads))))
     builder.add((own for own in tasks if own.op != "spread"), householder.OPERATIONS)
     if rest := [(small + top, small + stop) for top, stop in steps_of(core.right - small, 1024)]:
@@ -96,11 +96,11 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
             Region("right", own, own): builder.call("identity", functools.partial(np.eye, own[1] - own[0]))
             for own in rest
         }
-        builder.arrays["right"].append(Held.of(diagonal))
-    builder.add(unbanding.graph(crew).tasks, householder.OPERATIONS)
+        builder.arrays["right"].append(ChunkMap.of(diagonal))
+    builder.add(unbanding.graph(workers).tasks, householder.OPERATIONS)
     for level in reversed(compressing):
         builder.arrays |= {"short": builder.arrays.pop("right"), **blocks.pop()}
-        builder.add(level.undone(shape.right).graph(crew).tasks, householder.OPERATIONS)
+        builder.add(level.undone(shape.right).graph(workers).tasks, householder.OPERATIONS)
         builder.arrays["right"] = builder.arrays.pop("long")
 
     builder.mirror("short side", "left", transposed=not is_tall, conjugated=True)
@@ -140,14 +140,14 @@ def _add(total: Array, *shares: Array, left: int) -> None:
         total[:, left:] += own[:, left:]
 
 
-def _scatter(builder: Builder, middle: Key, regions: list[Region]) -> None:
+def _scatter(builder: DaskGraphBuilder, middle: Key, regions: list[Region]) -> None:
     for name in dict.fromkeys(own.array for own in regions):
         keys = {
             own: builder.call("scatter", functools.partial(_taken, name, slice(*own.rows)), middle)
             for own in regions
             if own.array == name
         }
-        builder.arrays[name] = [Held.of(keys)]
+        builder.arrays[name] = [ChunkMap.of(keys)]
 
 
 def _exponent(chunk: Array) -> int | None:
@@ -166,7 +166,7 @@ def _triangle(panel: Array) -> Array:
     return np.array(parts_of(panel)[2])
 
 
-def _middle(shape: Shape, choice: Choice, panels: list[Region], *triangles: Array) -> dict[str, Array]:
+def _middle(shape: SvdShape, choice: SvdChoice, panels: list[Region], *triangles: Array) -> dict[str, Array]:
     size, setup = shape.rows, Setup(None, None)
     if shape.left:
         check_size((size, size), _vector_bytes(size, shape.dtype))
@@ -174,7 +174,7 @@ def _middle(shape: Shape, choice: Choice, panels: list[Region], *triangles: Arra
     assert route.stages
     with np.errstate(all="ignore"):
         values, spread, arrays = from_band(
-            dict(zip(panels, triangles, strict=True)).__getitem__, route.stages, Runner(route, setup)
+            dict(zip(panels, triangles, strict=True)).__getitem__, route.stages, StageRunner(route, setup)
         )
         for side, name in enumerate(SIDES if spread else ()):
             assert spread

@@ -14,7 +14,7 @@ from twinyoke.planning.cost import ITEM_BYTES
 from twinyoke.planning.graph import Span, Task
 from twinyoke.planning.machine import DType
 from twinyoke.planning.refinement import Plan
-from twinyoke.planning.tilings import Crew, Factorization, Substitution, cut
+from twinyoke.planning.tilings import Factorization, Substitution, Workers, cut
 from twinyoke.runtime.cluster.building import Prioritised, spans_of
 
 from ..factoring import not_positive_definite
@@ -52,7 +52,7 @@ class _System:
     def factor(self, a: da.Array, lower: bool) -> None:
         """The array "factor" becomes L, with a = L L^H."""
         self.builder.take("source", a, transposed=not lower, conjugated=not lower)
-        graph = Factorization(self.size, self.dtype).graph_over(self.tiles, "overlap", Crew(1, 1))
+        graph = Factorization(self.size, self.dtype).graph_over(self.tiles, "overlap", Workers(1, 1))
         factor = functools.partial(_factor, lowest=self.plan.lowest_precision)
         self.builder.add(graph.tasks, {"copy": _copy, "factor": factor})
 
@@ -61,7 +61,7 @@ class _System:
         self.builder.mirror("t", triangle, transposed=how != PLAIN, conjugated=how == CONJUGATED)
         problem = Substitution(self.size, self.dtype, sides, lower == (how == PLAIN))
         strips = max(1, sides // (self.tiles[0][1] * 4))
-        graph = problem.graph_over(self.tiles, "overlap", Crew(strips, 1))
+        graph = problem.graph_over(self.tiles, "overlap", Workers(strips, 1))
         self.builder.add(map(_with_offset, graph.tasks), {"solve": functools.partial(_solve, unit=unit)})
 
     def take_sides(self, b: da.Array) -> int:

@@ -14,7 +14,7 @@ _TOLERATED = 16 * np.finfo(_DOUBLE).eps
 """For each row of a leaf."""
 
 
-class Solved(NamedTuple):
+class BidiagonalSvd(NamedTuple):
     """B = left^T diag(values) right. A last row of `right` beyond the values is B's null vector."""
 
     left: Array
@@ -32,7 +32,7 @@ def _padded(e: Array) -> Array:
     return np.append(e, 0.0)
 
 
-def _by_qr(d: Array, e: Array, left: Array, right: Array) -> Solved:
+def _by_qr(d: Array, e: Array, left: Array, right: Array) -> BidiagonalSvd:
     """`left` and `right` are in Fortran's order."""
     size, values, work = len(d), d.copy(), np.empty(4 * len(d) + 4)
     shape = len(e) + 1 - size, size, right.shape[1], len(left), 0
@@ -40,10 +40,10 @@ def _by_qr(d: Array, e: Array, left: Array, right: Array) -> Solved:
         "lasdq", "U", *shape, values, _padded(e), right, len(right), left, len(left), left, 1, work
     ):
         raise np.linalg.LinAlgError("SVD did not converge")
-    return Solved(left.T, values, right)
+    return BidiagonalSvd(left.T, values, right)
 
 
-def by_qr_iteration(d: Array, e: Array) -> Solved:
+def by_qr_iteration(d: Array, e: Array) -> BidiagonalSvd:
     return _by_qr(d, e, np.eye(len(d), order="F"), np.eye(len(e) + 1, order="F"))
 
 
@@ -56,7 +56,7 @@ def singular_values(d: Array, e: Array, note: Callable[[str], None]) -> Array:
     return -np.sort(-_by_qr(d, e, np.zeros((1, len(d))), np.zeros((len(d), 0))).values)
 
 
-def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> Solved:
+def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> BidiagonalSvd:
     """LAPACK's divide and conquer can fail without saying so, so its result is checked."""
     rows, columns = len(d), len(e) + 1
     left, values, right = np.eye(rows, order="F"), d.copy(), np.eye(columns, order="F")
@@ -74,14 +74,14 @@ def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> Solved:
         integers,
         work,
     )
-    solved = Solved(left.T, values, right)
+    solved = BidiagonalSvd(left.T, values, right)
     if converges("lasd0", *arguments) and _holds(d, e, solved):
         return solved
     note("a leaf of divide and conquer did not converge, so QR iteration solved it")
     return by_qr_iteration(d, e)
 
 
-def _holds(d: Array, e: Array, solved: Solved) -> bool:
+def _holds(d: Array, e: Array, solved: BidiagonalSvd) -> bool:
     """On one vector with no pattern. einsum, because BLAS would wake its threads."""
     (left, values, right), size = solved, len(d)
     probe = np.sin(np.arange(1, len(right) + 1) ** 2.0)

@@ -12,7 +12,7 @@ import scipy.linalg
 
 from twinyoke.arrays import MAX_ELEMENTS
 from twinyoke.devices.blas import Array
-from twinyoke.planning.svd.shapes import Shape
+from twinyoke.planning.svd.shapes import SvdShape
 
 from ..running import announce
 
@@ -28,7 +28,7 @@ def _prepared(
     return functools.partial(routine, lwork=min(size, MAX_ELEMENTS), **options)
 
 
-def by_lapack(a: Array, shape: Shape, driver: str) -> tuple[Array, ...]:
+def by_lapack(a: Array, shape: SvdShape, driver: str) -> tuple[Array, ...]:
     u, s, vh, info = _prepared(driver, a.dtype, a.shape, shape.left > 0, shape.right > shape.rows)(a)
     if info < 0:
         raise np.linalg.LinAlgError(f"LAPACK's {driver} refused its argument {-info}")

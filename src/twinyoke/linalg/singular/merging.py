@@ -90,7 +90,7 @@ def _roots(poles: Array, z: Array) -> tuple[Array, Array, Array, Array]:
     return poles[np.arange(count) + above], np.where(above, from_above, from_below), roots, rho
 
 
-class Conquest:
+class DivideAndConquer:
     """The ops of `planning/svd/dividing.py`. `values[i]` belongs to row i of both sides' vectors."""
 
     def __init__(self, d: Array, e: Array, dtype: np.dtype[np.floating]) -> None:
@@ -106,7 +106,7 @@ class Conquest:
         span = slice(node[0], node[1] + side)
         return self.sides[side][span, span]
 
-    def _store(self, node: Span, solved: bidiagonal.Solved) -> None:
+    def _store(self, node: Span, solved: bidiagonal.BidiagonalSvd) -> None:
         self._block(0, node)[:], self.values[slice(*node)], self._block(1, node)[:] = solved
 
     def leaf(self, _: Array, *, node: Span) -> None:

@@ -7,29 +7,29 @@ from twinyoke.devices.host import has_kernels
 from twinyoke.planning.cost import CannotRun
 from twinyoke.planning.program import Program
 from twinyoke.planning.refinement import Plan
-from twinyoke.planning.svd.search import LAPACK, Choice, Planner, Stages, fastest
-from twinyoke.planning.svd.shapes import Shape, Stage
+from twinyoke.planning.svd.search import LAPACK, SvdChoice, SvdPlanner, SvdStages, fastest
+from twinyoke.planning.svd.shapes import SvdShape, SvdStage
 
 from ..running import Decision, Resources, host_for
 
 Extents = dict[str, tuple[int, int]]
 
 
-class Route(NamedTuple):
+class SvdRoute(NamedTuple):
     lapack: Decision | None
-    stages: Stages | None
-    programs: dict[Stage, tuple[Decision, Extents]]
+    stages: SvdStages | None
+    programs: dict[SvdStage, tuple[Decision, Extents]]
     notes: tuple[str, ...]
 
 
-def _planner(shape: Shape, resources: Resources) -> Planner:
-    return Planner(
+def _planner(shape: SvdShape, resources: Resources) -> SvdPlanner:
+    return SvdPlanner(
         shape, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _search(shape: Shape, resources: Resources) -> tuple[Choice, tuple[str, ...]]:
+def _search(shape: SvdShape, resources: Resources) -> tuple[SvdChoice, tuple[str, ...]]:
     planner, plan = _planner(shape, resources), resources.plan
     choice, notes = fastest(planner.search()), planner.notes
     if choice != LAPACK and not has_kernels():
@@ -61,23 +61,28 @@ def _extents(program: Program) -> Extents:
 
 
 def laid_out(
-    shape: Shape, resources: Resources, choice: Choice, notes: tuple[str, ...], *, only_middle: bool = False
-) -> Route:
+    shape: SvdShape,
+    resources: Resources,
+    choice: SvdChoice,
+    notes: tuple[str, ...],
+    *,
+    only_middle: bool = False,
+) -> SvdRoute:
     """The middle is from the band to the bidiagonal's vectors."""
     planner = _planner(shape, resources)
     if choice == LAPACK:
-        return Route(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
+        return SvdRoute(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
     stages, programs = planner.stages(choice), {}
     for stage in (stages.chasing, stages.bidiagonal) if only_middle else stages.in_order():
         own = choice.of(stage)
         program = planner.program(stage, own.accelerators)
         used = tuple(accelerator.name for accelerator in planner.usable[: own.accelerators])
         programs[stage] = Decision(f"{shape}: {stage.name}", own, program, used, ()), _extents(program)
-    return Route(None, stages, programs, notes)
+    return SvdRoute(None, stages, programs, notes)
 
 
 @functools.lru_cache(maxsize=32)
-def route_for(shape: Shape, resources: Resources) -> Route:
+def route_for(shape: SvdShape, resources: Resources) -> SvdRoute:
     try:
         return laid_out(shape, resources, *_search(shape.rounded(), resources))
     except CannotRun:  # What fits depends on the exact size.

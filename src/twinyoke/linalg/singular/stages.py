@@ -11,13 +11,13 @@ from twinyoke.devices.blas import Array
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.graph import Region
 from twinyoke.planning.svd.dividing import Dividing
-from twinyoke.planning.svd.search import Stages
-from twinyoke.planning.svd.shapes import SIDES, Stage
+from twinyoke.planning.svd.search import SvdStages
+from twinyoke.planning.svd.shapes import SIDES, SvdStage
 
 from ..running import Setup, announce
 from . import bidiagonal
-from .merging import Conquest, NoRoot
-from .routes import Route
+from .merging import DivideAndConquer, NoRoot
+from .routes import SvdRoute
 
 
 class Factors(NamedTuple):
@@ -28,12 +28,16 @@ class Factors(NamedTuple):
     right: Array | None
 
 
-class Runner:
-    def __init__(self, route: Route, setup: Setup) -> None:
+class StageRunner:
+    def __init__(self, route: SvdRoute, setup: Setup) -> None:
         self.route, self.setup = route, setup
 
     def __call__(
-        self, stage: Stage, given: Mapping[str, Array], scale: float = 1.0, **operations: Callable[..., None]
+        self,
+        stage: SvdStage,
+        given: Mapping[str, Array],
+        scale: float = 1.0,
+        **operations: Callable[..., None],
     ) -> dict[str, Array]:
         """Returns the arrays that were not given, which start as zeros."""
         decision, extents = self.route.programs[stage]
@@ -47,9 +51,9 @@ class Runner:
         return made
 
 
-def decompose(a: Array, route: Route, setup: Setup) -> Factors:
+def decompose(a: Array, route: SvdRoute, setup: Setup) -> Factors:
     """The values are float64, and fall."""
-    stages, run, exponent = route.stages, Runner(route, setup), exponent_of(a)
+    stages, run, exponent = route.stages, StageRunner(route, setup), exponent_of(a)
     assert stages
     scale, blocks = math.ldexp(1.0, -exponent), []
     for level in stages.compressing:
@@ -82,7 +86,7 @@ def _completed(vectors: int, known: int, length: int, dtype: np.dtype[Any]) -> A
     return rows
 
 
-def _two_stages(a: Array, scale: float, stages: Stages, run: Runner) -> Factors:
+def _two_stages(a: Array, scale: float, stages: SvdStages, run: StageRunner) -> Factors:
     banding = stages.banding
     panels = {
         group.array: householder.workspace(group.rows[1], group.columns[1], a.dtype)
@@ -109,7 +113,7 @@ def _two_stages(a: Array, scale: float, stages: Stages, run: Runner) -> Factors:
 
 
 def from_band(
-    triangle: Callable[[Region], Array], stages: Stages, run: Runner
+    triangle: Callable[[Region], Array], stages: SvdStages, run: StageRunner
 ) -> tuple[Array, Callable[..., None] | None, dict[str, Array]]:
     """From each panel's triangle to the values, the op that writes their vectors, and the reflectors."""
     banding = stages.banding
@@ -126,7 +130,7 @@ def from_band(
     return _values(np.abs(d), np.abs(e), stages.bidiagonal, run), None, sweeps
 
 
-def _values(d: Array, e: Array, stage: Stage, run: Runner) -> Array:
+def _values(d: Array, e: Array, stage: SvdStage, run: StageRunner) -> Array:
     values, notes = np.empty((1, len(d))), list[str]()
     run(
         stage,
@@ -146,9 +150,9 @@ def _phases(d: Array, e: Array) -> tuple[Array, Array]:
     return p, turns[0] / p
 
 
-def _vectors(d: Array, e: Array, stage: Dividing, run: Runner) -> tuple[Array, Callable[..., None]]:
+def _vectors(d: Array, e: Array, stage: Dividing, run: StageRunner) -> tuple[Array, Callable[..., None]]:
     """The sorted values, and the op that writes their vectors."""
-    conquest = Conquest(np.abs(d), np.abs(e), np.dtype(stage.dtype))
+    conquest = DivideAndConquer(np.abs(d), np.abs(e), np.dtype(stage.dtype))
     operations = {own.__name__: own for own in (conquest.leaf, conquest.secular, conquest.arrange)}
     try:
         run(stage, dict(zip(SIDES, conquest.sides, strict=True)), 1.0, **operations)

@@ -20,14 +20,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..graph import Graph, Region, Span, Task
-from ..tilings import Crew, Model
-from .shapes import Stage, length, steps_of
+from ..tilings import Model, Workers
+from .shapes import SvdStage, length, steps_of
 
 MODELS: tuple[Model, ...] = ("overlap", "blocked", "iterative")
 
 
 @dataclass(frozen=True)
-class Panels(Stage):
+class Panels(SvdStage):
     """Where the panels lie. Those of a group share an array, so that they can later act as one."""
 
     rows: int
@@ -72,15 +72,15 @@ class Banding(Panels):
     model: Model
     strips: int
 
-    def _stays(self, crew: Crew) -> bool:
+    def _stays(self, workers: Workers) -> bool:
         """Whether the strips keep their edges. If not, each round cuts what remains evenly."""
-        return self.model == "blocked" or (self.model == "overlap" and crew.has_devices)
+        return self.model == "blocked" or (self.model == "overlap" and workers.has_devices)
 
-    def _cut(self, number: int, crew: Crew) -> list[Span]:
-        band, first = self.band, 1 if self._stays(crew) else number + 1
+    def _cut(self, number: int, workers: Workers) -> list[Span]:
+        band, first = self.band, 1 if self._stays(workers) else number + 1
         blocks, count = self.rounds + 1 - first, self.strips
-        if crew.has_devices:
-            fitting = int(crew.room // ((self.columns + 2 * band) * band)) - 4
+        if workers.has_devices:
+            fitting = int(workers.room // ((self.columns + 2 * band) * band)) - 4
             count = max(count, -(-blocks // fitting)) if fitting > 0 else count
         edges = [min(self.rows, (first + blocks * part // count) * band) for part in range(count + 1)]
         return [own for own in itertools.pairwise(edges) if own[1] > max(own[0], (number + 1) * band)]
@@ -94,12 +94,14 @@ class Banding(Panels):
             "factor_rows", self.factoring(length(panel.rows), self.columns - number * self.band), panel
         )
 
-    def _start(self, crew: Crew) -> list[list[Task]]:
+    def _start(self, workers: Workers) -> list[list[Task]]:
         first, whole = self.panel("right", 0), (0, self.columns)
-        loads = [self.load(self._strip(rows), Region("source", rows, whole)) for rows in self._cut(0, crew)]
+        loads = [
+            self.load(self._strip(rows), Region("source", rows, whole)) for rows in self._cut(0, workers)
+        ]
         return [[self.load(first, Region("source", first.rows, whole)), self._factor_right(0), *loads]]
 
-    def _round(self, number: int, crew: Crew) -> list[list[Task]]:
+    def _round(self, number: int, workers: Workers) -> list[list[Task]]:
         band, left = self.band, number * self.band
         top, width = left + band, self.columns - left
         right, panel, ahead = (
@@ -110,7 +112,7 @@ class Banding(Panels):
         pair, done = Region("pair", (0, 2 * band), (0, self.columns)), top + length(ahead.rows)
         projects, gathers, transforms = [], [], []
         # Counted from the end, a strip that stays keeps its partial sum's place too.
-        for place, rows in enumerate(reversed(self._cut(number, crew))):
+        for place, rows in enumerate(reversed(self._cut(number, workers))):
             strip, sides = self._strip(rows), Region("sides", rows, (0, 2 * band))
             partial = Region("partials", (place * band, (place + 1) * band), (0, self.columns))
             begin, later = max(rows[0], top), max(rows[0], done)
@@ -137,27 +139,29 @@ class Banding(Panels):
             [self._factor_right(number + 1)],
         ]
 
-    def _graph(self, parts: list[list[list[Task]]], crew: Crew) -> Graph:
+    def _graph(self, parts: list[list[list[Task]]], workers: Workers) -> Graph:
         phases = [phase for part in parts for phase in part]
         if self.model == "overlap":
-            together = [phases] if self._stays(crew) else parts
+            together = [phases] if self._stays(workers) else parts
             phases = [list(itertools.chain(*own)) for own in together]
-        return Graph(phases, self._stays(crew))
+        return Graph(phases, self._stays(workers))
 
-    def graph(self, crew: Crew) -> Graph:
-        return self._graph([self._start(crew), *(self._round(k, crew) for k in range(self.rounds))], crew)
+    def graph(self, workers: Workers) -> Graph:
+        return self._graph(
+            [self._start(workers), *(self._round(k, workers) for k in range(self.rounds))], workers
+        )
 
-    def predict(self, crew: Crew, seconds: Callable[[Graph], float]) -> float:
+    def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
         """A round's time is about quadratic in its number, so Gauss's two points give their sum."""
         if self.rounds < 6:
-            return seconds(self.graph(crew))
+            return seconds(self.graph(workers))
 
         def added(earlier: list[list[list[Task]]], number: int) -> float:
             """By one more round: strips are already where they stay, and threads have started."""
-            more = [*earlier, self._round(number, crew)]
-            return seconds(self._graph(more, crew)) - seconds(self._graph(earlier, crew))
+            more = [*earlier, self._round(number, workers)]
+            return seconds(self._graph(more, workers)) - seconds(self._graph(earlier, workers))
 
-        start = [self._start(crew), self._round(0, crew)]
+        start = [self._start(workers), self._round(0, workers)]
         points = (round(self.rounds / 2 + sign * (self.rounds - 1) / math.sqrt(12)) for sign in (-1, 1))
-        rounds = sum(added([self._round(number - 1, crew)], number) for number in points)
-        return seconds(self._graph(start, crew)) + rounds * (self.rounds - 1) / 2
+        rounds = sum(added([self._round(number - 1, workers)], number) for number in points)
+        return seconds(self._graph(start, workers)) + rounds * (self.rounds - 1) / 2

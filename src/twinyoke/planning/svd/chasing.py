@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from ..cost import ITEM_BYTES
 from ..graph import Graph, Region, Span, Task
-from ..tilings import Crew
-from .shapes import SIDES, Stage, length, steps_of
+from ..tilings import Workers
+from .shapes import SIDES, SvdStage, length, steps_of
 
 
 @dataclass(frozen=True)
-class Sweeps(Stage):
+class Sweeps(SvdStage):
     """Sweeps come in chunks, each with an array for each side's reflectors."""
 
     size: int
@@ -55,5 +55,5 @@ class Chasing(Sweeps):
             for own in range(count)
         ]
 
-    def graph(self, crew: Crew) -> Graph:
-        return Graph([self._phase(chunk, crew.threads) for chunk in self.chunks], False)
+    def graph(self, workers: Workers) -> Graph:
+        return Graph([self._phase(chunk, workers.threads) for chunk in self.chunks], False)

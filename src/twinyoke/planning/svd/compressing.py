@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..graph import Graph, Region, Span, Task
-from ..tilings import Crew, cut
-from .shapes import Shape, Stage, length, steps_of, strips_of
+from ..tilings import Workers, cut
+from .shapes import SvdShape, SvdStage, length, steps_of, strips_of
 
 _BLOCK_ELEMENTS = 1 << 19
 _SHRINKING = 8
@@ -17,7 +17,7 @@ _SHRINKING = 8
 
 
 @dataclass(frozen=True)
-class _Level(Stage):
+class _Level(SvdStage):
     rows: int
     columns: int
     blocks: int
@@ -35,10 +35,10 @@ class _Level(Stage):
             ]
             yield span, (number * self.rows, (number + 1) * self.rows), panels
 
-    def predict(self, crew: Crew, seconds: Callable[[Graph], float]) -> float:
-        few = min(self.blocks, 2 * max(crew.threads, crew.multipliers))
+    def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
+        few = min(self.blocks, 2 * max(workers.threads, workers.multipliers))
         sample = replace(self, columns=self.columns * few // self.blocks, blocks=few)
-        return seconds(sample.graph(crew)) * self.blocks / few
+        return seconds(sample.graph(workers)) * self.blocks / few
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Compressing(_Level):
 
     name = "QR first"
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         tasks = []
         for span, place, panels in self._blocks():
             tasks += [self.load(panel, Region("source", panel.rows, span)) for panel in panels]
@@ -71,11 +71,11 @@ class Expanding(_Level):
     name = "back through QR"
     vectors: int
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         tasks, known = [], min(self.vectors, self.rows)
         for span, place, panels in self._blocks():
             for part in (0, known), (known, self.vectors):
-                for rows in strips_of(part, crew, length(span), panels[0].elements, self.blocks):
+                for rows in strips_of(part, workers, length(span), panels[0].elements, self.blocks):
                     strip = Region("long", rows, span)
                     if rows[0] < known:
                         tasks.append(self.load(strip, Region("short", rows, place)))
@@ -86,7 +86,7 @@ class Expanding(_Level):
         return Graph([tasks], True)
 
 
-def levels(shape: Shape) -> list[Compressing]:
+def levels(shape: SvdShape) -> list[Compressing]:
     """The vectors that complete a full basis need one Q, and so one block."""
     rows, columns, result = shape.rows, shape.columns, []
     while columns > rows:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..graph import Graph, Region, Span, Task
-from ..tilings import Crew, cut, harmonic_mean
-from .shapes import SIDES, Stage, length, strips_of
+from ..tilings import Workers, cut, harmonic_mean
+from .shapes import SIDES, SvdStage, length, strips_of
 
 TABLE_ROWS = 7
 _SMALLEST_NODE = 3
@@ -19,18 +19,18 @@ def middle(node: Span) -> int:
 
 
 @dataclass(frozen=True)
-class Values(Stage):
+class ValuesOnly(SvdStage):
     name = "values by dqds"
     has_products = False
     size: int
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         work = self.work("dqds", self.size**2, 1, 1)
         return Graph([[Task("dqds", work, Region("values", (0, 1), (0, self.size)))]], False)
 
 
 @dataclass(frozen=True)
-class Dividing(Stage):
+class Dividing(SvdStage):
     """Into "left" and "right", which hold zeros."""
 
     name = "divide and conquer"
@@ -51,30 +51,30 @@ class Dividing(Stage):
             kept, options = self._block(f"kept {name}", side, node), (("node", node), ("side", side))
             yield Task("arrange", self.moving(kept.elements), kept, (table,), options)
 
-    def _merge(self, node: Span, nodes: int, crew: Crew) -> Iterator[Task]:
+    def _merge(self, node: Span, nodes: int, workers: Workers) -> Iterator[Task]:
         """Before deflation, which only the data can tell, half of the old vectors reach each half."""
         size, table, edge = length(node), self._table(node), middle(node) + 1
         for side, name in enumerate(SIDES):
             first, last = self._block(name, side, node).columns
             for half, whole in enumerate(((first, edge), (edge, last))):
-                pieces = int(2.5 * size * length(whole) // crew.room) + 1 if crew.has_devices else 1
+                pieces = int(2.5 * size * length(whole) // workers.room) + 1 if workers.has_devices else 1
                 for columns in cut(whole, min(pieces, length(whole))):
                     kept, width = Region(f"kept {name}", node, columns), length(columns)
                     # A device also holds the weights, which it computes from the table.
                     for rows in strips_of(
-                        node, crew, width + size, kept.elements + table.elements, 4 * nodes
+                        node, workers, width + size, kept.elements + table.elements, 4 * nodes
                     ):
                         mean = harmonic_mean(length(rows), width, size // 2)
                         work = self.work("merge", length(rows) * width * size, mean, 3)
                         options = ("top", rows[0] - node[0]), ("side", side), ("half", half)
                         yield Task("merge", work, Region(name, rows, columns), (kept, table), options)
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         nodes, leaves, phases = [(0, self.size)], [], []
         for _ in range(self.depth):
             leaves += [node for node in nodes if length(node) < _SMALLEST_NODE]
             nodes = [node for node in nodes if length(node) >= _SMALLEST_NODE]
-            phases.append([task for node in nodes for task in self._merge(node, len(nodes), crew)])
+            phases.append([task for node in nodes for task in self._merge(node, len(nodes), workers)])
             phases.append([task for node in nodes for task in self._prepare(node)])
             nodes = [own for node in nodes for own in ((node[0], middle(node)), (middle(node) + 1, node[1]))]
         solve = [

@@ -6,7 +6,7 @@ Both change the rows of "left" and "right".
 from dataclasses import dataclass
 
 from ..graph import Graph, Region, Span, Task
-from ..tilings import Crew, harmonic_mean
+from ..tilings import Workers, harmonic_mean
 from .banding import Panels
 from .chasing import Sweeps
 from .shapes import SIDES, length, strips_of
@@ -31,11 +31,11 @@ class Unchasing(Sweeps):
         options = ("first", chunks[0][0]), ("size", self.size), ("band", self.band)
         return Task("unchase", work, strip, tuple(self.kept(strip.array, own) for own in chunks), options)
 
-    def graph(self, crew: Crew) -> Graph:
-        tasks, chunks, step = [], self.chunks, 1 if crew.has_devices else _CHUNKS_ON_HOST
+    def graph(self, workers: Workers) -> Graph:
+        tasks, chunks, step = [], self.chunks, 1 if workers.has_devices else _CHUNKS_ON_HOST
         beside = self.kept("left", chunks[0]).elements if chunks else 0
         for side, name in enumerate(SIDES):
-            for rows in strips_of((0, self.vectors), crew, self.size, beside, 2):
+            for rows in strips_of((0, self.vectors), workers, self.size, beside, 2):
                 strip = Region(name, rows, (0, self.size))
                 tasks.append(
                     Task("spread", self.moving(strip.elements), strip, (), (("rows", rows), ("side", side)))
@@ -51,7 +51,7 @@ class Unbanding(Panels):
     name = "back to full"
     vectors: tuple[int, int]
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         tasks = []
         for name, vectors, width in zip(SIDES, self.vectors, (self.rows, self.columns), strict=True):
             groups = {own: length(own.columns) - 2 * length(own.rows) for own in reversed(self.groups(name))}
@@ -65,7 +65,7 @@ class Unbanding(Panels):
                     )
                 )
             for rows in strips_of(
-                (0, vectors), crew, width, max((own.elements for own in groups), default=0), 2
+                (0, vectors), workers, width, max((own.elements for own in groups), default=0), 2
             ):
                 strip = Region(name, rows, (0, width))
                 tasks += [

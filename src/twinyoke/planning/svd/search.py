@@ -21,13 +21,13 @@ from ..program import Program, Step, in_turn
 from ..refinement import MAX_REFINEMENT, Plan, accelerator_counts, check_dtype, repeated, usable_accelerators
 from ..report import Report, check_count
 from ..simulator import Schedule, simulate
-from ..tilings import Crew, Model
+from ..tilings import Model, Workers
 from .banding import MODELS, Banding
 from .chasing import Chasing
 from .compressing import Compressing, Expanding, levels
-from .dividing import Dividing, Values
+from .dividing import Dividing, ValuesOnly
 from .restoring import Unbanding, Unchasing
-from .shapes import ALWAYS_LONG, Shape, Stage
+from .shapes import ALWAYS_LONG, SvdShape, SvdStage
 
 BANDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _WIDEST_ON_HOST = 96
@@ -39,7 +39,7 @@ _LEAST_STARTS = 8
 """Two stages take longer than starting this many threads, however small the matrix."""
 
 
-class Choice(NamedTuple):
+class SvdChoice(NamedTuple):
     model: Literal["lapack"] | Model
     band: int = 0
     depth: int | None = None
@@ -59,30 +59,30 @@ class Choice(NamedTuple):
             f"refinement {self.refinement}, {where if self.accelerators else 'host only'}"
         )
 
-    def of(self, stage: Stage) -> "Choice":
+    def of(self, stage: SvdStage) -> "SvdChoice":
         return (
             self if stage.has_products and stage.name not in self.on_host else self._replace(accelerators=0)
         )
 
 
-LAPACK = Choice("lapack")
+LAPACK = SvdChoice("lapack")
 
 
-class Stages(NamedTuple):
+class SvdStages(NamedTuple):
     compressing: list[Compressing]
     banding: Banding
     chasing: Chasing
-    bidiagonal: Values | Dividing
+    bidiagonal: ValuesOnly | Dividing
     restoring: tuple[Unchasing, Unbanding] | None
     expanding: list[Expanding]
 
-    def in_order(self) -> list[Stage]:
+    def in_order(self) -> list[SvdStage]:
         middle = self.banding, self.chasing, self.bidiagonal, *(self.restoring or ())
         return [*self.compressing, *middle, *self.expanding]
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SvdCandidate:
     model: Literal["lapack"] | Model
     band: int
     depth: int | None
@@ -96,8 +96,8 @@ class Candidate:
     """Known for the chosen one."""
 
 
-class Planner:
-    def __init__(self, shape: Shape, host: Host, accelerators: Sequence[Accelerator], plan: Plan) -> None:
+class SvdPlanner:
+    def __init__(self, shape: SvdShape, host: Host, accelerators: Sequence[Accelerator], plan: Plan) -> None:
         if plan.model == "recursive":
             raise ValueError(f"the SVD's models are lapack, {', '.join(MODELS)}; recursive is for Cholesky")
         self.shape, self.plan = shape, plan
@@ -109,12 +109,12 @@ class Planner:
                 "assumed from its matmul rate; `twinyoke calibrate` measures this machine's"
             )
         self.failure: CannotRun | None = None
-        self._predicted: dict[tuple[Stage, int], float] = {}
+        self._predicted: dict[tuple[SvdStage, int], float] = {}
 
     def _fitted(self, band: int) -> int:
         return max(1, min(band, self.shape.rows - 1))
 
-    def stages(self, choice: Choice) -> Stages:
+    def stages(self, choice: SvdChoice) -> SvdStages:
         assert choice.model != "lapack"
         shape, dtype, size = self.shape, self.shape.dtype, self.shape.rows
         compressing, band = levels(shape) if choice.qr_first else [], self._fitted(choice.band)
@@ -123,28 +123,30 @@ class Planner:
         banding = Banding(dtype, size, columns, band, choice.model, choice.refinement)
         chasing = Chasing(dtype, size, band, bool(shape.left), cache)
         if choice.depth is None:
-            return Stages(compressing, banding, chasing, Values(real_type(dtype), size), None, [])
+            return SvdStages(compressing, banding, chasing, ValuesOnly(real_type(dtype), size), None, [])
         vectors = shape.left, min(shape.right, columns)
         restoring = Unchasing(dtype, size, band, shape.left), Unbanding(dtype, size, columns, band, vectors)
         expanding = [level.undone(shape.right) for level in reversed(compressing)]
         dividing = Dividing(real_type(dtype), size, choice.depth)
-        return Stages(compressing, banding, chasing, dividing, restoring, expanding)
+        return SvdStages(compressing, banding, chasing, dividing, restoring, expanding)
 
-    def _crew(self, stage: Stage, count: int) -> tuple[Crew, Callable[[Graph], Program]]:
+    def _workers_and_lowering(
+        self, stage: SvdStage, count: int
+    ) -> tuple[Workers, Callable[[Graph], Program]]:
         places = Places(self.host, self.usable[:count], self.plan.lowest_precision)
         room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
-        crew = Crew(self.host.units, count or self.host.units, room / ITEM_BYTES[stage.dtype])
+        workers = Workers(self.host.units, count or self.host.units, room / ITEM_BYTES[stage.dtype])
 
         def lowered(graph: Graph) -> Program:
             if not graph.tasks:
                 return Program([], {})
             return lower(graph, by_owner(graph, places, False, stage.host_shares), places)
 
-        return crew, lowered
+        return workers, lowered
 
-    def program(self, stage: Stage, accelerators: int) -> Program:
-        crew, lowered = self._crew(stage, accelerators)
-        return lowered(stage.graph(crew))
+    def program(self, stage: SvdStage, accelerators: int) -> Program:
+        workers, lowered = self._workers_and_lowering(stage, accelerators)
+        return lowered(stage.graph(workers))
 
     @functools.cached_property
     def lapack(self) -> Program:
@@ -154,19 +156,19 @@ class Planner:
         seconds, lane = sum(own.seconds for own in prices), prices[0].lane
         return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
 
-    def _seconds(self, stage: Stage, count: int) -> float:
+    def _seconds(self, stage: SvdStage, count: int) -> float:
         if isinstance(stage, Unbanding) and not count:
             stage = dataclasses.replace(stage, band=min(32, stage.band))  # Its groups are much the same.
         if (stage, count) not in self._predicted:
-            crew, lowered = self._crew(stage, count)
+            workers, lowered = self._workers_and_lowering(stage, count)
             try:
-                seconds = stage.predict(crew, lambda graph: simulate(lowered(graph)).seconds)
+                seconds = stage.predict(workers, lambda graph: simulate(lowered(graph)).seconds)
             except CannotRun as reason:
                 self.failure, seconds = reason, math.inf
             self._predicted[stage, count] = seconds
         return self._predicted[stage, count]
 
-    def _priced(self, choice: Choice, must_offload: bool) -> tuple[Choice, dict[str, float]]:
+    def _priced(self, choice: SvdChoice, must_offload: bool) -> tuple[SvdChoice, dict[str, float]]:
         """Each stage with the accelerators or without them, whichever is faster."""
         stages = self.stages(choice).in_order()
         times, alone = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -187,7 +189,7 @@ class Planner:
         deepest, shallowest = (max(0, math.ceil(math.log2(self.shape.rows / leaf))) for leaf in _LEAVES)
         return range(shallowest, max(deepest, shallowest + 1))
 
-    def _variations(self, choice: Choice, sweep: bool) -> Iterator[Callable[[Choice], list[Choice]]]:
+    def _variations(self, choice: SvdChoice, sweep: bool) -> Iterator[Callable[[SvdChoice], list[SvdChoice]]]:
         """The settings that are varied in turn, each from the best so far. The band comes last."""
         plan, shape, count = self.plan, self.shape, choice.accelerators
         units = count or self.host.units
@@ -212,10 +214,10 @@ class Planner:
         ratio = self.shape.columns / self.shape.rows
         return [own for own in (True, False) if (ratio > 1.25 if own else ratio < ALWAYS_LONG)]
 
-    def search(self, *, sweep: bool = False) -> dict[Choice, dict[str, float]]:
+    def search(self, *, sweep: bool = False) -> dict[SvdChoice, dict[str, float]]:
         """The choices tried, with the time of each stage. `sweep` adds those that are only of interest."""
         plan, shape = self.plan, self.shape
-        tried: dict[Choice, dict[str, float]] = {}
+        tried: dict[SvdChoice, dict[str, float]] = {}
         if not plan.rules_out_lapack:
             if shape.lapack_workspace <= MAX_ELEMENTS:
                 tried[LAPACK] = {"LAPACK": self.lapack.steps[0].seconds}
@@ -225,7 +227,7 @@ class Planner:
                 raise CannotRun(f"{shape} is too large for LAPACK, whose workspace is counted in 32 bits")
         counts = accelerator_counts(plan, len(self.usable))
         for count in counts:
-            best = Choice(
+            best = SvdChoice(
                 plan.model or MODELS[0],
                 self._fitted(plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8))),
                 self.depths()[0],
@@ -243,7 +245,7 @@ class Planner:
         return tried
 
 
-def fastest(tried: dict[Choice, dict[str, float]]) -> Choice:
+def fastest(tried: dict[SvdChoice, dict[str, float]]) -> SvdChoice:
     return min(tried, key=lambda own: sum(tried[own].values()) / (_MARGIN if own == LAPACK else 1))
 
 
@@ -256,7 +258,7 @@ def plan_svd(
     full_matrices: bool = False,
     machine: Machine | str | os.PathLike[str] | None = None,
     plan: Plan | None = None,
-) -> Report[Candidate]:
+) -> Report[SvdCandidate]:
     """Predict an SVD, stage by stage, for each band width and depth that `plan` leaves open.
 
     If `plan` asks for more accelerators than `machine` has, its last one is repeated.
@@ -272,12 +274,12 @@ def plan_svd(
     check_dtype(dtype)
     machine, plan = load_machine(machine), plan or Plan()
     vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
-    shape, host = Shape(small, large, dtype, *vectors), as_used(host_of(machine))
-    planner = Planner(shape, host, repeated(machine, plan), plan)
+    shape, host = SvdShape(small, large, dtype, *vectors), as_used(host_of(machine))
+    planner = SvdPlanner(shape, host, repeated(machine, plan), plan)
     tried = planner.search(sweep=True)
     choice = fastest(planner.search())
     schedule, notes = _schedule(planner, choice), planner.notes
-    candidates = {own: Candidate(*own, sum(times.values()), times) for own, times in tried.items()}
+    candidates = {own: SvdCandidate(*own, sum(times.values()), times) for own, times in tried.items()}
     candidates[choice] = dataclasses.replace(candidates[choice], bound=schedule.bound())
     if not machine.host:
         notes.append(f"{machine.name} describes no host, so this machine's stands in")
@@ -292,7 +294,7 @@ def plan_svd(
     return Report(str(shape), machine, list(candidates.values()), candidates[choice], notes, schedule)
 
 
-def _schedule(planner: Planner, choice: Choice) -> Schedule:
+def _schedule(planner: SvdPlanner, choice: SvdChoice) -> Schedule:
     if choice == LAPACK:
         return simulate(planner.lapack)
     stages = planner.stages(choice).in_order()

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from ..cost import ITEM_BYTES, Work, real_type
 from ..graph import Graph, Region, Span, Task
 from ..machine import DType, OpClass
-from ..tilings import Crew, cut, harmonic_mean, round_size
+from ..tilings import Workers, cut, harmonic_mean, round_size
 
 SIDES = ("left", "right")
 ALWAYS_LONG = 4
@@ -24,7 +24,7 @@ _LAPACK_TALL = 11 / 6
 
 
 @dataclass(frozen=True)
-class Shape:
+class SvdShape:
     rows: int
     columns: int
     dtype: DType
@@ -77,19 +77,19 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Stage:
+class SvdStage:
     name: ClassVar[str]
     has_products: ClassVar[bool] = True
     host_shares: ClassVar[bool] = True
     """Whether the host takes a share of the products beside accelerators."""
     dtype: DType
 
-    def graph(self, crew: Crew) -> Graph:
+    def graph(self, workers: Workers) -> Graph:
         raise NotImplementedError
 
-    def predict(self, crew: Crew, seconds: Callable[[Graph], float]) -> float:
+    def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
         """A stage of many like tasks times only a few of them."""
-        return seconds(self.graph(crew))
+        return seconds(self.graph(workers))
 
     def work(self, op: OpClass, operations: float, size: float, calls: int, elements: float = 0) -> Work:
         """`operations` as for real numbers. `elements` pass through memory."""
@@ -124,12 +124,12 @@ def steps_of(size: int, step: int) -> list[Span]:
     return [(first, min(size, first + step)) for first in range(0, size, step)]
 
 
-def strips_of(span: Span, crew: Crew, width: int, beside: float, others: int = 1) -> list[Span]:
+def strips_of(span: Span, workers: Workers, width: int, beside: float, others: int = 1) -> list[Span]:
     """Rows for tasks that read `beside` elements more. There are `others` such spans to share out."""
-    rows, workers = length(span), -(-crew.multipliers // others)
-    if crew.has_devices and rows:
-        most = max(1, int((crew.room - beside) // width)) if crew.room > beside + width else rows
-        count = max(2 * workers, -(-rows * 5 // (4 * most)))
+    rows, sharing = length(span), -(-workers.multipliers // others)
+    if workers.has_devices and rows:
+        most = max(1, int((workers.room - beside) // width)) if workers.room > beside + width else rows
+        count = max(2 * sharing, -(-rows * 5 // (4 * most)))
     else:
-        count = workers * max(1, rows // (_STRIP_ROWS * workers))
+        count = sharing * max(1, rows // (_STRIP_ROWS * sharing))
     return cut(span, max(1, min(count, rows)))

@@ -25,12 +25,12 @@ from twinyoke.planning.machine import SVD_CLASSES, DType
 from twinyoke.planning.profiles import assumed_machine, host_of, with_assumed
 from twinyoke.planning.program import Program, Step
 
-from .tiles import Chain, Offer, Part, Tile, numbered
+from .tiles import DeviceOffer, TaskChain, TilePart, TileRecipe, numbered
 
 Key: TypeAlias = Any
 
 
-class Held(NamedTuple):
+class ChunkMap(NamedTuple):
     """Disjoint rectangles of an array, and the key of each."""
 
     edges: Array
@@ -41,32 +41,32 @@ class Held(NamedTuple):
     """These two say what to do to a key's value."""
 
     @classmethod
-    def of(cls, keys: Mapping[Region, Key]) -> "Held":
+    def of(cls, keys: Mapping[Region, Key]) -> "ChunkMap":
         edges = np.array([(*own.rows, *own.columns) for own in keys], np.int64).reshape(-1, 4)
         return cls(edges, list(keys.values()))
 
-    def turned(self, *, transposed: bool, conjugated: bool) -> "Held":
+    def turned(self, *, transposed: bool, conjugated: bool) -> "ChunkMap":
         edges = self.edges[:, [2, 3, 0, 1]] if transposed else self.edges
-        return Held(edges, self.keys, self.transposed ^ transposed, self.conjugated ^ conjugated)
+        return ChunkMap(edges, self.keys, self.transposed ^ transposed, self.conjugated ^ conjugated)
 
 
 @dataclass
-class _Open:
+class _OpenChain:
     """A chain that may still grow."""
 
     tasks: list[Task] = field(default_factory=list)
-    tiles: list[Tile] = field(default_factory=list)
+    tiles: list[TileRecipe] = field(default_factory=list)
     numbers: dict[Hashable, int] = field(default_factory=dict)
     arguments: dict[Key, int] = field(default_factory=dict)
     elements: int = 0
 
 
-class Builder:
+class DaskGraphBuilder:
     """`name` is unique to the computation. A chain ends once it reads `room` bytes."""
 
-    def __init__(self, name: str, dtype: DType, offer: Offer, room: float) -> None:
+    def __init__(self, name: str, dtype: DType, offer: DeviceOffer, room: float) -> None:
         self.name, self.dtype, self._offer, self._room = name, dtype, offer, room / ITEM_BYTES[dtype]
-        self.arrays: defaultdict[str, list[Held]] = defaultdict(list)
+        self.arrays: defaultdict[str, list[ChunkMap]] = defaultdict(list)
         """What each array holds, the latest writes last."""
         self._inputs: list[da.Array] = []
         self._tasks: dict[Key, DaskTask] = {}
@@ -78,7 +78,7 @@ class Builder:
         self._inputs.append(array)
         rows, columns = (list(enumerate(spans_of(own))) for own in array.chunks)
         keys = {Region(name, a, b): (array.name, i, j) for i, a in rows for j, b in columns}
-        self.arrays[name] = [Held.of(keys).turned(transposed=transposed, conjugated=conjugated)]
+        self.arrays[name] = [ChunkMap.of(keys).turned(transposed=transposed, conjugated=conjugated)]
 
     def mirror(self, name: str, of: str, *, transposed: bool, conjugated: bool) -> None:
         self.arrays[name] = [
@@ -103,7 +103,7 @@ class Builder:
     ) -> None:
         """Any two of the tasks' regions are equal or disjoint. `settings` gives an op's option by a key."""
         latest: dict[Region, Key] = {}
-        growing: dict[Region, _Open] = {}
+        growing: dict[Region, _OpenChain] = {}
 
         def close(region: Region) -> None:
             if own := growing.pop(region, None):
@@ -114,11 +114,11 @@ class Builder:
                     if op in ops
                 )
                 used = {op: operations[op] for op in ops if op in operations}
-                chain = Chain(tuple(own.tasks), tuple(own.tiles), self.dtype, used, self._offer, given)
+                chain = TaskChain(tuple(own.tasks), tuple(own.tiles), self.dtype, used, self._offer, given)
                 seconds = sum(price(self._host, task.work).seconds for task in own.tasks)
                 latest[region] = self.call(own.tasks[-1].op, chain, *own.arguments, seconds=seconds)
 
-        def joined(chain: _Open, region: Region) -> Region:
+        def joined(chain: _OpenChain, region: Region) -> Region:
             if (version := (region, latest.get(region))) not in chain.numbers:
                 chain.numbers[version] = len(chain.tiles)
                 if region in latest:
@@ -138,7 +138,7 @@ class Builder:
                 and chain.elements >= self._room
             ):
                 close(task.changes)
-            chain = growing.setdefault(task.changes, _Open())
+            chain = growing.setdefault(task.changes, _OpenChain())
             changes, *reads = (joined(chain, own) for own in (task.changes, *task.reads))
             chain.tasks.append(task._replace(changes=changes, reads=tuple(reads), home=None))
         for region in list(growing):
@@ -147,11 +147,11 @@ class Builder:
         for region, key in latest.items():
             written[region.array][region] = key
         for name, keys in written.items():
-            self.arrays[name].append(Held.of(keys))
+            self.arrays[name].append(ChunkMap.of(keys))
 
     @staticmethod
-    def _tile(region: Region, writes: Sequence[Held], arguments: dict[Key, int]) -> Tile:
-        (top, bottom), (left, right), parts = region.rows, region.columns, list[Part]()
+    def _tile(region: Region, writes: Sequence[ChunkMap], arguments: dict[Key, int]) -> TileRecipe:
+        (top, bottom), (left, right), parts = region.rows, region.columns, list[TilePart]()
         for held in reversed(writes):
             shared = np.clip(held.edges, (top, top, left, left), (bottom, bottom, right, right))
             areas = (shared[:, 1] - shared[:, 0]) * (shared[:, 3] - shared[:, 2])
@@ -159,14 +159,14 @@ class Builder:
                 corner = held.edges[at, 0], held.edges[at, 2]
                 taken, into = (_slices(shared[at], *own) for own in (corner, (top, left)))
                 number = arguments.setdefault(held.keys[at], len(arguments))
-                parts.append(Part(number, held.transposed, held.conjugated, taken, into))
+                parts.append(TilePart(number, held.transposed, held.conjugated, taken, into))
             if areas.sum() == region.elements:
                 break
-        return Tile((bottom - top, right - left), tuple(reversed(parts)))
+        return TileRecipe((bottom - top, right - left), tuple(reversed(parts)))
 
     def result(
         self, name: str, shape: tuple[int, int], function: Callable[[Array], Array] = np.asarray
-    ) -> "Result":
+    ) -> "ResultArray":
         """An array, in the chunks of its latest writes. `function` may check each."""
         edges, sides = self.arrays[name][-1].edges, []
         for length, own in zip(shape, (edges[:, :2], edges[:, 2:]), strict=True):
@@ -176,9 +176,9 @@ class Builder:
             arguments: dict[Key, int] = {}
             tile = self._tile(Region(name, rows, columns), self.arrays[name], arguments)
             tasks[i, j] = _Applied(function, tile, self.dtype), list(arguments)
-        return Result(name, tasks, tuple(tuple(b - a for a, b in own) for own in sides), self.dtype)
+        return ResultArray(name, tasks, tuple(tuple(b - a for a, b in own) for own in sides), self.dtype)
 
-    def finish(self, *results: "Result") -> list[da.Array]:
+    def finish(self, *results: "ResultArray") -> list[da.Array]:
         numbers = {key: number for number, key in enumerate(self._tasks)}
         steps = [
             Step("compute", tuple(numbers[key] for key in task.dependencies if key in numbers), "", seconds)
@@ -211,7 +211,7 @@ class Prioritised(da.Array):  # type: ignore[misc]
             return da.Array.__dask_optimize__(graph, keys, **options)
 
 
-class Result(NamedTuple):
+class ResultArray(NamedTuple):
     name: str
     tasks: Mapping[tuple[int, ...], tuple[Callable[..., Array], list[Key]]]
     chunks: tuple[tuple[int, ...], ...]
@@ -221,7 +221,7 @@ class Result(NamedTuple):
 @dataclass(frozen=True)
 class _Applied:
     function: Callable[[Array], Any]
-    tile: Tile
+    tile: TileRecipe
     dtype: DType
 
     def __call__(self, *arguments: Any) -> Any:
@@ -243,10 +243,10 @@ def spans_of(chunks: Sequence[int]) -> list[Span]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _whole(region: Region, argument: int) -> Tile:
+def _whole(region: Region, argument: int) -> TileRecipe:
     shape = region.rows[1] - region.rows[0], region.columns[1] - region.columns[0]
     everything = slice(0, shape[0]), slice(0, shape[1])
-    return Tile(shape, (Part(argument, False, False, everything, everything),))
+    return TileRecipe(shape, (TilePart(argument, False, False, everything, everything),))
 
 
 def _slices(edges: Array, top: int, left: int) -> tuple[slice, slice]:

@@ -35,7 +35,7 @@ TOPIC = "twinyoke"
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd"
 
 
-class Part(NamedTuple):
+class TilePart(NamedTuple):
     """A rectangle of one of a Dask task's arguments, and where it goes in a tile."""
 
     argument: int
@@ -45,11 +45,11 @@ class Part(NamedTuple):
     into: tuple[slice, slice]
 
 
-class Tile(NamedTuple):
+class TileRecipe(NamedTuple):
     """Zeros, but for its parts. A later part covers an earlier one."""
 
     shape: tuple[int, int]
-    parts: tuple[Part, ...]
+    parts: tuple[TilePart, ...]
 
     def made(self, arguments: Sequence[Any], dtype: DType, *, fresh: bool) -> Array:
         """Unless `fresh`, it may be a view of an argument."""
@@ -70,7 +70,7 @@ class Tile(NamedTuple):
         return tile
 
 
-class Offer(NamedTuple):
+class DeviceOffer(NamedTuple):
     """The devices that a worker may use."""
 
     devices: tuple[tuple[str, int | None], ...] | None = None
@@ -81,14 +81,14 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chain:
+class TaskChain:
     """Tasks that change one tile in turn. Their regions' arrays are numbers of `tiles`, and theirs is 0."""
 
     tasks: tuple[Task, ...]
-    tiles: tuple[Tile, ...]
+    tiles: tuple[TileRecipe, ...]
     dtype: DType
     operations: Mapping[str, Callable[..., None]]
-    offer: Offer
+    offer: DeviceOffer
     settings: tuple[tuple[str, str, int], ...]
     """An op, its option, and the argument that gives it."""
 
@@ -111,7 +111,7 @@ def numbered(number: int, region: Region) -> Region:
     )
 
 
-def _placed(tasks: tuple[Task, ...], offer: Offer) -> tuple[Program, Attached] | None:
+def _placed(tasks: tuple[Task, ...], offer: DeviceOffer) -> tuple[Program, Attached] | None:
     """With the products on a device, if this worker has one that pays."""
     if not (any(own.work.op in PRODUCTS for own in tasks) and (devices := _devices(offer.devices))):
         return None
