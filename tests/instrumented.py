@@ -56,8 +56,8 @@ def build(source, folder):
         variables = {"flops": 0, "first": start, "last": start + memory.nbytes, "marks": marks.ctypes.data}
         for name, value in variables.items():
             ctypes.c_long.in_dll(library, name).value = value
-        getattr(library, entry)(ctypes.c_long(n), *(ctypes.c_void_p(own.ctypes.data) for own in memory))
-        used = [(8 * np.count_nonzero(own & 1), 8 * np.count_nonzero(own & 2)) for own in marks]
+        getattr(library, entry)(ctypes.c_long(n), *(ctypes.c_void_p(array.ctypes.data) for array in memory))
+        used = [(8 * np.count_nonzero(flags & 1), 8 * np.count_nonzero(flags & 2)) for flags in marks]
         return ctypes.c_long.in_dll(library, "flops").value, used
 
     return run

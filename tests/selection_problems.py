@@ -14,8 +14,8 @@ def random_problem(rng, count):
         spans.append((start, min(len(pieces), start + rng.randint(2, 5))))
     changes = [rng.uniform(-1, 0.3) * 10 ** rng.uniform(-1, 1) for _ in pieces]
     candidates = [
-        Candidate(frozenset(range(*own)), sum(changes[own[0] : own[1]]) + rng.uniform(-0.2, 0.2))
-        for own in spans
+        Candidate(frozenset(range(*span)), sum(changes[span[0] : span[1]]) + rng.uniform(-0.2, 0.2))
+        for span in spans
     ]
 
     def some(choices):
@@ -29,11 +29,15 @@ def random_problem(rng, count):
 
 def brute_force(problem):
     sets = [([], set())]
-    for number, own in enumerate(problem.candidates):
-        sets += [([*chosen, number], held | own.pieces) for chosen, held in sets if not held & own.pieces]
+    for number, candidate in enumerate(problem.candidates):
+        sets += [
+            ([*chosen, number], held | candidate.pieces)
+            for chosen, held in sets
+            if not held & candidate.pieces
+        ]
 
     def change(chosen, held):
-        sides = [({own.writer, *own.readers}, own.seconds) for own in problem.transfers]
+        sides = [({transfer.writer, *transfer.readers}, transfer.seconds) for transfer in problem.transfers]
         moving = sum(seconds for ends, seconds in sides if ends & held and ends - held)
         return moving + sum(problem.candidates[number].change for number in chosen)
 

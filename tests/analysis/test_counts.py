@@ -24,7 +24,7 @@ KINDS = {
 
 
 def footprints(result, names):
-    found = {own.array: (own.bytes_read, own.bytes_written) for own in result.arrays}
+    found = {array.array: (array.bytes_read, array.bytes_written) for array in result.arrays}
     return [found.get(name, (0, 0)) for name in names]
 
 
@@ -46,7 +46,7 @@ def test_a_kernel_is_known_for_what_it_is_at_any_size(kind, name):
     result = analyze(KERNELS, entry=name, values={"n": 40_000})
     assert result.tasks[0].kind == kind and result.exact
     call = {"cholesky": "cholesky(a, lower=True)", "trsm": "solve_triangular(a, b, lower=True)"}.get(name)
-    assert [own.call for own in result.tasks if own.call] == [f"twinyoke.linalg.{call}"] * bool(call)
+    assert [task.call for task in result.tasks if task.call] == [f"twinyoke.linalg.{call}"] * bool(call)
 
 
 def test_huge_counts_are_whole_numbers():
@@ -62,7 +62,7 @@ def test_huge_counts_are_whole_numbers():
     }
     assert result.total.bytes_written == 4 * n * (n + 1)
     triangle = n * (n - 1) // 2
-    assert [(own.runs, own.passes) for own in result.loops] == [
+    assert [(loop.runs, loop.passes) for loop in result.loops] == [
         (1, n), (n, triangle), (triangle, triangle * (n - 2) // 3), (n, triangle),
     ]  # fmt: skip
 
@@ -76,8 +76,8 @@ def test_an_example_is_counted_exactly_at_each_refinement(name, tmp_path):
     for n, refinement in ((3, None), (64, 1), (101, 2), (101, 8)):
         result = analyze(source, values={"n": n}, refinement=refinement)
         assert (result.total.flops, footprints(result, "A")) == run("cholesky", n, 1)
-        holders = {own.within for own in result.tasks}
-        assert sum(own.total.flops for own in result.tasks if own.id not in holders) == result.total.flops
+        holders = {task.within for task in result.tasks}
+        assert sum(task.total.flops for task in result.tasks if task.id not in holders) == result.total.flops
 
 
 def random_function(name, rng):
@@ -88,16 +88,16 @@ def random_function(name, rng):
         for _ in range(rng.randint(1, 2)):
             any_of = [*counters, "0"]
             if len(counters) < 3 and (not counters or rng.random() < 0.65):
-                own, step = "ijk"[len(counters)], rng.choice([1, 1, 1, 2, 3])
+                counter, step = "ijk"[len(counters)], rng.choice([1, 1, 1, 2, 3])
                 low = rng.choice([*any_of, "1"])
                 high = rng.choice(["n", "n", "n / 2", *counters, f"({low} + 4 < n ? {low} + 4 : n)"])
                 head = rng.choice(
                     [
-                        f"for (int {own} = {low}; {own} < {high}; {own} += {step})",
-                        f"for (long {own} = {high} - 1; {own} >= {low}; {own} -= {step})",
+                        f"for (int {counter} = {low}; {counter} < {high}; {counter} += {step})",
+                        f"for (long {counter} = {high} - 1; {counter} >= {low}; {counter} -= {step})",
                     ]
                 )
-                lines.append(f"{head} {{\n{block([*counters, own])}\n}}")
+                lines.append(f"{head} {{\n{block([*counters, counter])}\n}}")
                 continue
             a, b, c = (
                 f"{rng.choice('ABC')}[{rng.choice(any_of)} * n + {rng.choice(any_of)} + {rng.randint(0, 1)}]"

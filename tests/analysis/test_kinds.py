@@ -36,4 +36,4 @@ CUBE = "FOR(i, 0, n) FOR(j, 0, n) FOR(k, 0, n)"
 )
 def test_the_kind_is_right_and_no_call_is_offered(body, kind, analyzed):
     result = analyzed(HEAD + body + "}", n=200)
-    assert result.tasks[0].kind == kind and not any(own.call for own in result.tasks)
+    assert result.tasks[0].kind == kind and not any(task.call for task in result.tasks)

@@ -107,7 +107,7 @@ def test_swapped_buffers_and_a_doubling_loop_are_followed(analyzed):
         n=1000,
     )
     assert result.total.flops == 5 * 999 + 999 and result.exact
-    assert [own.passes for own in result.loops] == [5, 5 * 999, 10, 999]
+    assert [loop.passes for loop in result.loops] == [5, 5 * 999, 10, 999]
 
 
 LAPACK = """
@@ -134,7 +134,10 @@ void values(int n, double *a, double *s) { LAPACKE_dgesdd(101, 'N', n, n, a, n, 
 def test_a_routine_is_counted_and_its_call_is_given(entry, kind, flops, call, analyzed):
     result = analyzed(LAPACK, options={"entry": entry}, n=500)
     assert result.total.flops == pytest.approx(flops * 500**3, rel=0.01)
-    assert [(own.kind, own.call) for own in result.tasks] == [(kind, None), (kind, f"twinyoke.linalg.{call}")]
+    assert [(task.kind, task.call) for task in result.tasks] == [
+        (kind, None),
+        (kind, f"twinyoke.linalg.{call}"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,7 @@ def test_a_routines_options_are_in_its_call(call, ours, analyzed):
     result = analyzed(
         f"int {call.partition('(')[0]}(); void f(int n, double *a, double *b) {{ {call}; }}", n=99
     )
-    assert [own.call for own in result.tasks if own.call] == [f"twinyoke.linalg.{ours}"] * bool(ours)
+    assert [task.call for task in result.tasks if task.call] == [f"twinyoke.linalg.{ours}"] * bool(ours)
 
 
 @pytest.mark.parametrize(

@@ -57,13 +57,13 @@ def test_arrays_give_shapes_and_types_and_are_left_alone():
 def test_calls_array_expressions_and_blas_are_followed():
     result = analyze(layers, values={"a": "float32[300, 200]", "b": "float32[200,100]"})
     assert result.total.flops == 2 * 2 * 300 * 200 * 100 + 300 * 100
-    assert {"multiply", "sgemm"} <= {own.name for own in result.tasks if own.kind == "matmul"}
+    assert {"multiply", "sgemm"} <= {task.name for task in result.tasks if task.kind == "matmul"}
 
 
 def test_a_file_is_read_with_its_lines():
     result = analyze(__file__, entry="cholesky", values={"a": "1000x1000"})
     first = cholesky.py_func.__code__.co_firstlineno
-    assert [own.line - first for own in result.loops] == [2, 3, 5]
+    assert [loop.line - first for loop in result.loops] == [2, 3, 5]
     assert result.total.flops == 333_833_500 and "cholesky(a" in result.tasks[0].call
 
 

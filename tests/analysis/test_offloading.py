@@ -14,8 +14,8 @@ N, D = 8192, 1024
 
 
 def pieces(result):
-    holders = {own.within for own in result.tasks}
-    return [own for own in result.tasks if own.id not in holders]
+    holders = {task.within for task in result.tasks}
+    return [task for task in result.tasks if task.id not in holders]
 
 
 def pipeline(**options):
@@ -25,20 +25,20 @@ def pipeline(**options):
 @pytest.mark.parametrize(("name", "refinement"), [("cholesky_recursive.c", 4), ("cholesky_blocked.c", None)])
 def test_updates_are_offloaded_and_factorisations_stay(name, refinement):
     result = analyze(EXAMPLES / name, values={"n": 16384}, refinement=refinement, **ASCEND)
-    places = {(own.name, own.kind, own.engine) for own in pieces(result)}
+    places = {(task.name, task.kind, task.engine) for task in pieces(result)}
     assert places - {("gemm", "matmul", "Ascend 910 cube")} == {
         ("syrk", "matmul", "Ascend 910 cube"),
         ("potrf", "factor", None),
         ("trsm", "triangular", None),
     }
     assert result.speedup > 2 and result.bound.startswith("trsm on Kunpeng 920")
-    assert any("computed in float16" in own for own in result.notes)
+    assert any("computed in float16" in note for note in result.notes)
 
 
 def test_nothing_loses_precision_unless_allowed():
     result = analyze(EXAMPLES / "cholesky_blocked.c", values={"n": 16384}, machine=ASCEND["machine"])
     assert (result.chosen, result.speedup, result.bytes_moved) == ([], 1, 0)
-    assert "--lowest-precision" in next(own.reason for own in result.tasks if own.name == "syrk")
+    assert "--lowest-precision" in next(task.reason for task in result.tasks if task.name == "syrk")
 
 
 @pytest.mark.parametrize(("refinement", "leaves"), [(1, 1), (2, 2), (3, 4), (8, 8)])
@@ -46,9 +46,9 @@ def test_recursion_is_unfolded_by_level(refinement, leaves):
     result = analyze(
         EXAMPLES / "triangular_solver.c", values={"n": 4096, "m": 512}, refinement=refinement, **ASCEND
     )
-    assert sorted(own.name for own in pieces(result)) == ["halves"] * leaves + ["update"] * (leaves - 1)
+    assert sorted(task.name for task in pieces(result)) == ["halves"] * leaves + ["update"] * (leaves - 1)
     assert result.total.flops == 4096**2 * 512 and result.refinement == leaves
-    assert sum(own.total.flops for own in pieces(result) if own.engine) == result.total.flops * (
+    assert sum(task.total.flops for task in pieces(result) if task.engine) == result.total.flops * (
         1 - 1 / leaves
     )
 
@@ -59,7 +59,7 @@ def test_recursion_is_unfolded_by_level(refinement, leaves):
 )
 def test_the_printed_call_runs(name, values):
     result = analyze(EXAMPLES / name, values={"n": 2048} | values, refinement=2, **ASCEND)
-    (call,) = [own.call for own in result.tasks if own.call]
+    (call,) = [task.call for task in result.tasks if task.call]
     assert ('"blocked", refinement=8' if "blocked" in name else '"recursive", refinement=2') in call
     a = np.random.default_rng(0).random((64, 64))
     a = a + a.T + 64 * np.eye(64)
@@ -69,30 +69,30 @@ def test_the_printed_call_runs(name, values):
 
 def test_data_that_stays_on_the_device_is_not_charged():
     result = pipeline()
-    offloaded = {own.name for own in pieces(result) if own.engine}
+    offloaded = {task.name for task in pieces(result) if task.engine}
     assert offloaded == {"standardise", "dense", "relu", "softmax"}
     # The samples, means, scales and weights go up. One column comes down.
     assert result.bytes_moved == 4 * (N * D + 2 * D + 2 * D * D + N)
-    assert result.bytes_moved == sum(own.bytes for own in result.flows if own.is_moved)
-    reasons = {own.name: own.reason for own in result.tasks}
+    assert result.bytes_moved == sum(flow.bytes for flow in result.flows if flow.is_moved)
+    reasons = {task.name: task.reason for task in result.tasks}
     assert "printf at line 58" in reasons["pipeline"] and "8,192 launches" in reasons["smooth"]
 
 
 def test_the_simulated_time_is_the_sum_that_the_search_minimised():
     result, link = pipeline(), load_machine(ASCEND["machine"]).accelerators[0].link
-    moving = sum(link.latency + own.bytes / link.bandwidth for own in result.flows if own.is_moved)
-    working = sum(own.device_seconds if own.engine else own.host_seconds for own in pieces(result))
+    moving = sum(link.latency + flow.bytes / link.bandwidth for flow in result.flows if flow.is_moved)
+    working = sum(task.device_seconds if task.engine else task.host_seconds for task in pieces(result))
     assert result.seconds == result.least_seconds == pytest.approx(moving + working)
     assert result.speedup == pytest.approx(result.host_seconds / result.seconds)
-    assert {own.op for own in result.graph.tasks} >= {"dense", "smooth"}
+    assert {task.op for task in result.graph.tasks} >= {"dense", "smooth"}
 
 
 def test_a_time_loop_goes_whole_and_its_arrays_cross_once(analyzed):
     text = KERNELS.read_text().replace("double", "float").replace("0.2 *", "0.2f *")
     result = analyzed(text, options={"entry": "jacobi_2d", **ASCEND}, n=4000)
-    assert [own.name for own in result.tasks if own.id in result.chosen] == ["jacobi_2d"]
+    assert [task.name for task in result.tasks if task.id in result.chosen] == ["jacobi_2d"]
     assert result.bytes_moved == 4 * (4000**2 - 4 + 4 * 3998 + 2 * 3998**2)
-    assert all(own.reason == "it is part of jacobi_2d" for own in pieces(result))
+    assert all(task.reason == "it is part of jacobi_2d" for task in pieces(result))
 
 
 def test_a_task_that_would_save_less_than_its_transfers_stays(analyzed):
@@ -104,12 +104,14 @@ def test_a_task_that_would_save_less_than_its_transfers_stays(analyzed):
 def test_the_memory_budget_is_kept():
     one_layer = 4 * (2 * N * D + D * D)
     result = pipeline(device_memory=one_layer)
-    dense = [own for own in result.tasks if own.name == "dense"]
-    assert sorted(own.place for own in dense) == ["device", "host"]
-    assert "the budget is" in next(own.reason for own in dense if own.place == "host")
-    assert not any(own.engine for own in pipeline(device_memory=one_layer - 1).tasks if own.name == "dense")
+    dense = [task for task in result.tasks if task.name == "dense"]
+    assert sorted(task.place for task in dense) == ["device", "host"]
+    assert "the budget is" in next(task.reason for task in dense if task.place == "host")
+    assert not any(
+        task.engine for task in pipeline(device_memory=one_layer - 1).tasks if task.name == "dense"
+    )
     two = pipeline(device_memory=one_layer, accelerators=2)
-    assert two.accelerators == 2 and all(own.engine for own in two.tasks if own.name == "dense")
+    assert two.accelerators == 2 and all(task.engine for task in two.tasks if task.name == "dense")
 
 
 def test_accelerators_that_buy_nothing_are_not_used():
@@ -122,7 +124,7 @@ def test_accelerators_that_buy_nothing_are_not_used():
 def test_a_stopped_search_says_so_and_gives_its_bound():
     best, stopped = pipeline(), pipeline(time_limit=1e-9)
     assert stopped.least_seconds <= best.seconds < stopped.seconds
-    assert any("the search stopped" in own for own in stopped.notes)
+    assert any("the search stopped" in note for note in stopped.notes)
 
 
 def test_host_time_follows_the_profile_of_the_host():
@@ -131,5 +133,5 @@ def test_host_time_follows_the_profile_of_the_host():
     result = analyze(KERNELS, entry="cholesky", values={"n": 600}, machine=machine)
     chains, divisions = (600**3 - 600) / 6 / 1e9, 600**2 / 2 * 1e-8  # No division takes 10 ns there.
     assert chains < result.host_seconds < chains + divisions
-    assert not any("assumed" in own for own in result.notes)
-    assert any("assumed" in own for own in pipeline().notes)
+    assert not any("assumed" in note for note in result.notes)
+    assert any("assumed" in note for note in pipeline().notes)

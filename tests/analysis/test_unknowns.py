@@ -42,7 +42,7 @@ def test_a_branch_on_data_counts_at_its_most_until_its_share_is_given(analyzed):
     text = "void f(int n, double *x) { for (int i = 0; i < n; i++)\nif (x[i] > 0) x[i] *= 2; }"
     result = analyzed(text, n=100)
     assert result.total.flops == 100 and not result.exact
-    assert [(own.line, own.counted) for own in result.unknowns] == [(2, "at its most")]
+    assert [(unknown.line, unknown.counted) for unknown in result.unknowns] == [(2, "at its most")]
     assert analyzed(text, options={"values": {"branch:2": 0.25}}, n=100).total.flops == 25
 
 
@@ -60,7 +60,7 @@ def test_a_sparse_product_is_counted_once_its_rows_and_sizes_are_given(analyzed)
 
 def test_recursion_on_data_is_unknown(analyzed):
     result = analyzed("double f(double x) { return x < 1 ? x : f(x / 2) + 1; }")
-    assert result.total.flops is None and any("recurs on data" in own.what for own in result.unknowns)
+    assert result.total.flops is None and any("recurs on data" in unknown.what for unknown in result.unknowns)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_nothing_is_run_whatever_the_file_is_called(name, tmp_path, monkeypatch)
         '#include <stdlib.h>\n__attribute__((constructor)) void g(void) { system("touch made"); }\n' + SCALE
     )
     assert analyze(name, entry="f", values={"n": 3}).total.flops == 3
-    assert [own.name for own in tmp_path.iterdir()] == [name]
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_without_a_compiler_it_says_how_to_get_one(analyzed, monkeypatch):
@@ -138,7 +138,9 @@ def test_a_setting_that_is_not_needed_is_noted(analyzed):
 def test_only_a_check_that_ends_in_an_error_is_taken_to_pass(line, option, analyzed):
     text = "void exit(int); int puts(const char *);\nvoid f(int n, float *x) {\nfor (int i = 0; i < n; i++)\n"
     result = analyzed(f"{text}{line}\n}}", n=9)
-    assert [own.option.split()[1].partition("=")[0] for own in result.unknowns] == [option] * bool(option)
+    assert [unknown.option.split()[1].partition("=")[0] for unknown in result.unknowns] == [option] * bool(
+        option
+    )
 
 
 def test_sizes_that_the_program_refuses_are_an_error(analyzed):

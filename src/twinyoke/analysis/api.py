@@ -62,25 +62,25 @@ def analyze(
     if isinstance(include, str | os.PathLike) or isinstance(define, str):
         raise TypeError("include and define are lists, as in define=['N=100']")
     profile, settings = load_machine(machine), Settings(values or {})
-    function, arguments = _read(program, entry, settings, [os.fspath(own) for own in include], define)
+    function, arguments = _read(program, entry, settings, [os.fspath(folder) for folder in include], define)
     host, assumed = host_side(profile)
     levels = None if refinement is None else (int(refinement) - 1).bit_length()
-    most = len(profile.accelerators) if accelerators is None else int(accelerators)
+    limit = len(profile.accelerators) if accelerators is None else int(accelerators)
 
     def decide(known: Program) -> Analysis:
-        choices, deadline, splits = list(gangs(profile, most)), time.monotonic() + time_limit, []
-        for at, (accelerator, number) in enumerate(choices):
-            seconds = max(0.0, deadline - time.monotonic()) / (len(choices) - at)
+        choices, deadline, splits = list(gangs(profile, limit)), time.monotonic() + time_limit, []
+        for index, (accelerator, number) in enumerate(choices):
+            seconds = max(0.0, deadline - time.monotonic()) / (len(choices) - index)
             splits.append(Split(known, accelerator, number, lowest_precision, device_memory, seconds))
         splits = splits or [Split(known)]
         on_host = sum(known.host_seconds)
-        enough = (1 + _WORTHWHILE) * (on_host + min(own.selection.change for own in splits))
-        good = [own for own in splits if on_host + own.selection.change <= enough] or splits
-        best = min(good, key=lambda own: (own.number, own.selection.change))
+        enough = (1 + _WORTHWHILE) * (on_host + min(split.selection.change for split in splits))
+        good = [split for split in splits if on_host + split.selection.change <= enough] or splits
+        best = min(good, key=lambda split: (split.number, split.selection.change))
         notes = _notes(known, settings, assumed)
         least = best.schedule.seconds
-        if any(own.selection.bound < own.selection.change for own in splits):
-            least = max(0.0, on_host + min(own.selection.bound for own in splits))
+        if any(split.selection.bound < split.selection.change for split in splits):
+            least = max(0.0, on_host + min(split.selection.bound for split in splits))
             notes.append(
                 f"the search stopped at its limit of {time_limit:g} s with the best set so far; "
                 f"no set takes less than {least:.3g} s"
@@ -118,12 +118,12 @@ def _read(
 
 def _notes(program: Program, settings: Settings, assumed: set[OpClass]) -> list[str]:
     notes = [f"--set {name} was not needed" for name in settings.unused]
-    used = {work.op for own in program.pieces for work in program.works.on_host(own.item)}
-    if any(own.startswith("loop") for own in used & assumed):
+    used = {work.op for piece in program.pieces for work in program.works.on_host(piece.item)}
+    if any(op.startswith("loop") for op in used & assumed):
         notes.append("the host's profile has no rates for plain loops, so those of a recent core are assumed")
-    if routines := sorted(own for own in used & assumed if not own.startswith("loop")):
+    if routines := sorted(op for op in used & assumed if not op.startswith("loop")):
         notes.append(f"the host's profile has no rate for {', '.join(routines)}, so it is assumed")
-    if any(own.is_folded and "matmul" in program.kinds.flops(own.item) for own in program.pieces):
+    if any(piece.is_folded and "matmul" in program.kinds.flops(piece.item) for piece in program.pieces):
         notes.append(
             f"recursion is unfolded into {2**program.levels} parts, which still hold products: "
             "a larger --refinement can offload more"

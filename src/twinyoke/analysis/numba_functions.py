@@ -45,12 +45,12 @@ def function_in(path: Path, entry: str | None) -> Dispatcher:
         raise ValueError(f"importing {path} raised {type(error).__name__}: {error}") from None
     finally:
         sys.path.remove(folder)
-    found = {name: own for name, own in names.items() if isinstance(own, Dispatcher)}
+    found = {name: value for name, value in names.items() if isinstance(value, Dispatcher)}
     called = {
         name
-        for own in found.values()
-        for name in own.py_func.__code__.co_names
-        if name != own.py_func.__name__
+        for function in found.values()
+        for name in function.py_func.__code__.co_names
+        if name != function.py_func.__name__
     }
     uncalled = [name for name in found if name not in called]
     if (entry := entry or (uncalled[0] if len(uncalled) == 1 else None)) in found:
@@ -67,13 +67,16 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
         raise TypeError(f"the program must be a file's path or a numba.njit function, not {function!r}")
     parameters = inspect.signature(function.py_func).parameters.values()
     declared = function.signatures[0] if len(function.signatures) == 1 else [None] * len(parameters)
-    arguments = [_argument(own, kind, settings) for own, kind in zip(parameters, declared, strict=True)]
-    if missing := [own.name for own in arguments if own.type is None]:
+    arguments = [
+        _argument(parameter, numba_type, settings)
+        for parameter, numba_type in zip(parameters, declared, strict=True)
+    ]
+    if missing := [argument.name for argument in arguments if argument.type is None]:
         raise ValueError(
             f"numba needs the type of {', '.join(missing)}: give a number, as in --set {missing[0]}=100, "
             f"or an array, as in --set '{missing[0]}=float64[100,100]'"
         )
-    copy, signature = _unoptimised(function, {}), tuple(own.type for own in arguments)
+    copy, signature = _unoptimised(function, {}), tuple(argument.type for argument in arguments)
     try:
         with warnings.catch_warnings(action="ignore", category=NumbaWarning):  # They are about the copy.
             copy.compile(signature)
@@ -81,13 +84,13 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
         raise ValueError(f"numba cannot compile {function.py_func.__name__}:\n{error}") from None
     module = module_of(copy.inspect_llvm(signature).encode(), function.py_func.__name__)
     symbol = copy.overloads[signature].fndesc.mangled_name
-    entry = next(own for own in module.functions.values() if own.symbol[1:].strip('"') == symbol)
+    entry = next(defined for defined in module.functions.values() if defined.symbol[1:].strip('"') == symbol)
 
     def given(inputs: Inputs) -> list[Value]:
         results: list[Value] = [
-            Pointer(inputs.new_array(own, is_input=False), 0) for own in ("result", "error")
+            Pointer(inputs.new_array(name, is_input=False), 0) for name in ("result", "error")
         ]
-        return results + [value for own in arguments for value in _flattened(own, inputs)]
+        return results + [value for argument in arguments for value in _flattened(argument, inputs)]
 
     return entry, given
 
@@ -105,8 +108,8 @@ def _unoptimised(function: Dispatcher, copies: dict[Dispatcher, Any]) -> Any:
             return _unoptimised(value, copies) if isinstance(value, Dispatcher) else value
 
         names |= {name: copied(names[name]) for name in source.__code__.co_names if name in names}
-        for cell, own in zip(cells, source.__closure__ or (), strict=True):
-            cell.cell_contents = copied(own.cell_contents)
+        for cell, original in zip(cells, source.__closure__ or (), strict=True):
+            cell.cell_contents = copied(original.cell_contents)
     return copies[function]
 
 
@@ -122,15 +125,17 @@ def _argument(parameter: inspect.Parameter, declared: Any, settings: Settings) -
     if found := _DESCRIBED.fullmatch(f"[{text}]" if is_array and text.isdigit() else text):
         try:
             dtype = np.dtype(found[1] or (declared.dtype.name if is_array else "float64"))
-            shape = tuple(int(own) for own in re.split("[,x]", found[2] or found[3]))
+            shape = tuple(int(length) for length in re.split("[,x]", found[2] or found[3]))
             if dtype.kind not in "biufc" or min(shape) < 0:
                 raise TypeError
         except (TypeError, ValueError):
             raise ValueError(f"--set {name}={value} is not an array such as float64[100,100]") from None
         is_fortran = is_array and declared.layout == "F"
-        steps = (shape[:at] if is_fortran else shape[at + 1 :] for at in range(len(shape)))
+        faster_axes = (shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(len(shape)))
         kind = numba.types.Array(numba.from_dtype(dtype), len(shape), "F" if is_fortran else "C")
-        return _Argument(name, kind, None, shape, tuple(dtype.itemsize * math.prod(own) for own in steps))
+        return _Argument(
+            name, kind, None, shape, tuple(dtype.itemsize * math.prod(lengths) for lengths in faster_axes)
+        )
     if text in ("true", "false"):
         value = text == "true"
     elif isinstance(value, str):
@@ -148,16 +153,18 @@ def _flattened(argument: _Argument, inputs: Inputs) -> list[Value]:
         return [Real(constant=value)]
     if not isinstance(kind, numba.types.Array):
         return [inputs.settings.integer(name, 64) if value is None else int(value)]
-    item = np.dtype(kind.dtype.name).itemsize
-    reaches = [step * max(0, length - 1) for step, length in zip(strides, shape, strict=True)]
-    array = inputs.new_array(name, (sum(map(abs, reaches)) + item) * bool(math.prod(shape)), is_input=True)
+    itemsize = np.dtype(kind.dtype.name).itemsize
+    reaches = [stride * max(0, length - 1) for stride, length in zip(strides, shape, strict=True)]
+    array = inputs.new_array(
+        name, (sum(map(abs, reaches)) + itemsize) * bool(math.prod(shape)), is_input=True
+    )
     array.is_bulk = True
     return [
         0,
         0,
         math.prod(shape),
-        item,
-        Pointer(array, -sum(min(0, own) for own in reaches)),
+        itemsize,
+        Pointer(array, -sum(min(0, reach) for reach in reaches)),
         *shape,
         *strides,
     ]

@@ -31,7 +31,7 @@ class Program:
         self.pieces = self.top.pieces
         self.tasks = [part for part in self.top.walk() if part.is_task]
         self._numbers = {piece: number for number, piece in enumerate(self.pieces)}
-        timed, self.has_coarse_flows = [(own.item, own.time) for own in self.pieces], False
+        timed, self.has_coarse_flows = [(piece.item, piece.time) for piece in self.pieces], False
         try:
             self.flows = flows_between(timed, footprints)
         except (TooIntricate, isl.Error):
@@ -44,28 +44,29 @@ class Program:
             loops.scan(part.item)
         self.works = Works(self.counts, footprints, self.kinds, loops)
         self.host_seconds, self.library_seconds = (
-            [sum(places.price(HOST, work).seconds for work in way(own.item)) for own in self.pieces]
-            for way in (self.works.on_host, functools.partial(self.works.by_library, places=places))
+            [sum(places.price(HOST, work).seconds for work in works_of(piece.item)) for piece in self.pieces]
+            for works_of in (self.works.on_host, functools.partial(self.works.by_library, places=places))
         )
         self.data_bytes = self.distinct_bytes(self.top)
 
     def inside(self, part: Part) -> frozenset[int]:
-        return frozenset(self._numbers[own] for own in part.pieces)
+        return frozenset(self._numbers[piece] for piece in part.pieces)
 
     def runs(self, part: Part) -> float:
         return float(self.counts.runs(part.item))
 
     def distinct_bytes(self, part: Part) -> int:
         arrays = self.footprints.arrays(part.item)
-        return sum(self.footprints.distinct_bytes(part.item, own, "read", "written") for own in arrays)
+        return sum(self.footprints.distinct_bytes(part.item, array, "read", "written") for array in arrays)
 
     def messages(self, flow: Flow) -> float:
         """Values are sent when they are made, or when they are needed if that is less often."""
         made, *needed = (
-            1.0 if own == OUTSIDE else self.runs(self.pieces[own]) for own in (flow.writer, *flow.readers)
+            1.0 if piece == OUTSIDE else self.runs(self.pieces[piece])
+            for piece in (flow.writer, *flow.readers)
         )
         return max(1.0, min(made, max(needed), flow.bytes / self.footprints.layouts[flow.array].unit))
 
     @functools.cached_property
     def shares(self) -> Counter[frozenset[int]]:
-        return shares_of([own.item for own in self.pieces], self.footprints)
+        return shares_of([piece.item for piece in self.pieces], self.footprints)

@@ -25,7 +25,7 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
     calls = dict(calls_for(program.top, split, lowest))
     tasks = [_task(split, part, ids[part], holders.get(part), calls.get(part)) for part in ids]
     seconds, host_seconds = split.schedule.seconds, sum(program.host_seconds)
-    lowered = {(own.task.work.dtype, own.precision) for own in split.schedule.program.steps if own.task}
+    lowered = {(step.task.work.dtype, step.precision) for step in split.schedule.program.steps if step.task}
     notes = notes + [
         f"products of {dtype} are computed in {used}, as allowed, and are only as accurate as that"
         for dtype, used in sorted((dtype, used) for dtype, used in lowered if used)
@@ -38,30 +38,30 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
         total=tasks[0].total,
         arrays=[
             Footprint(
-                array=own.name,
-                bytes_read=footprints.distinct_bytes(root, own, "read"),
-                bytes_written=footprints.distinct_bytes(root, own, "written"),
-                bytes=footprints.distinct_bytes(root, own, "read", "written"),
+                array=array.name,
+                bytes_read=footprints.distinct_bytes(root, array, "read"),
+                bytes_written=footprints.distinct_bytes(root, array, "written"),
+                bytes=footprints.distinct_bytes(root, array, "read", "written"),
             )
-            for own in sorted(footprints.data(root), key=lambda own: own.number)
+            for array in sorted(footprints.data(root), key=lambda array: array.number)
         ],
         loops=[
             Loop(function=function, line=line, runs=round(runs), passes=round(passes))
             for (function, line), (runs, passes) in program.counts.passes(root).items()
         ],
-        tasks=sorted(tasks, key=lambda own: -own.host_seconds),
+        tasks=sorted(tasks, key=lambda task: -task.host_seconds),
         flows=[
             Flow(
-                array=own.array.name,
-                writer=id_of(own.writer),
-                readers=[id_of(reader) for reader in sorted(own.readers)],
-                bytes=own.bytes,
-                is_moved=len({at in split.offloaded for at in (own.writer, *own.readers)}) > 1,
+                array=flow.array.name,
+                writer=id_of(flow.writer),
+                readers=[id_of(reader) for reader in sorted(flow.readers)],
+                bytes=flow.bytes,
+                is_moved=len({piece in split.offloaded for piece in (flow.writer, *flow.readers)}) > 1,
             )
-            for own in program.flows
+            for flow in program.flows
         ],
         refinement=2**program.levels,
-        chosen=[ids[own] for own in split.chosen],
+        chosen=[ids[part] for part in split.chosen],
         accelerator=split.accelerator.name if split.accelerator and split.chosen else None,
         accelerators=split.number * bool(split.chosen),
         bytes_moved=split.schedule.program.bytes_moved - len(split.chosen),  # Each start is a byte.
@@ -81,7 +81,7 @@ def _task(split: Split, part: Part, number: int, within: int | None, call: str |
     program, label = split.program, part.label
     inside = program.inside(part)
     lanes: dict[str, float] = defaultdict(float)
-    for work in (work for at in inside & split.offloaded for work in split.works[at]):
+    for work in (work for piece in inside & split.offloaded for work in split.works[piece]):
         lanes[split.places.price(0, work).lane] += work.operations
     is_offloaded = inside <= split.offloaded
     return Task(
@@ -93,7 +93,7 @@ def _task(split: Split, part: Part, number: int, within: int | None, call: str |
         kind=program.kinds.of(part.item) if part.is_task else "statements",
         runs=round(program.runs(part)),
         total=_total(program, part),
-        host_seconds=sum(program.host_seconds[at] for at in inside),
+        host_seconds=sum(program.host_seconds[piece] for piece in inside),
         device_seconds=split.device_seconds(part) if part in split.candidates else None,
         place="device" if is_offloaded else "both" if inside & split.offloaded else "host",
         engine=max(lanes, key=lanes.__getitem__) if is_offloaded else None,
@@ -105,15 +105,17 @@ def _task(split: Split, part: Part, number: int, within: int | None, call: str |
 def _total(program: Program, part: Part) -> Total:
     counts, footprints, item = program.counts, program.footprints, part.item
     operations: dict[str, dict[str, int]] = {}
-    for (name, precision), own in sorted(counts.operations(item).items()):
-        operations.setdefault(precision, {})[name] = round(own)
+    for (name, precision), number in sorted(counts.operations(item).items()):
+        operations.setdefault(precision, {})[name] = round(number)
     flops, traffic = round(counts.flops(item)), counts.traffic(item)
     return Total(
-        flops=None if any(own.counted == "left out" for own in counts.unknowns(item)) else flops,
+        flops=None if any(unknown.counted == "left out" for unknown in counts.unknowns(item)) else flops,
         counted_flops=flops,
         operations=operations,
-        bytes_read=sum(footprints.distinct_bytes(item, own, "read") for own in footprints.data(item)),
-        bytes_written=sum(footprints.distinct_bytes(item, own, "written") for own in footprints.data(item)),
+        bytes_read=sum(footprints.distinct_bytes(item, array, "read") for array in footprints.data(item)),
+        bytes_written=sum(
+            footprints.distinct_bytes(item, array, "written") for array in footprints.data(item)
+        ),
         bytes_loaded=round(traffic.get(False, 0)),
         bytes_stored=round(traffic.get(True, 0)),
     )

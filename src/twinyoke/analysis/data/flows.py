@@ -31,8 +31,8 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
     depth = max((len(time) for _, time in pieces), default=0)
 
     def when(name: str, stage: int, time: Time) -> isl.UnionMap:
-        steps = ", ".join(map(str, (stage, *time, *[0] * (depth - len(time)))))
-        return isl.UnionMap(f"{{ {name}[{', '.join(_counters(time))}] -> [{steps}] }}")
+        timestamp = ", ".join(map(str, (stage, *time, *[0] * (depth - len(time)))))
+        return isl.UnionMap(f"{{ {name}[{', '.join(_counters(time))}] -> [{timestamp}] }}")
 
     result = []
     for array in footprints.arrays(footprints.root):
@@ -55,17 +55,17 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
         maps: list[isl.Map] = []
         problem.compute_flow().get_full_must_dependence().foreach_map(maps.append)
         read_by: defaultdict[int, list[tuple[int, isl.Set]]] = defaultdict(list)
-        for own in maps:  # writer -> [reader -> element]
+        for dependence in maps:  # writer -> [reader -> element]
             names = (
-                own.get_tuple_name(isl.dim_type.in_),
-                own.range().unwrap().get_tuple_name(isl.dim_type.in_),
+                dependence.get_tuple_name(isl.dim_type.in_),
+                dependence.range().unwrap().get_tuple_name(isl.dim_type.in_),
             )
             writer, reader = (int(name[1:]) if name[0] == "p" else OUTSIDE for name in names)
             if writer != reader:
-                read_by[writer].append((reader, own.range_factor_range().wrap().flatten().coalesce()))
+                read_by[writer].append((reader, dependence.range_factor_range().wrap().flatten().coalesce()))
         for writer in sorted(read_by):
             weight = 1 if writer == OUTSIDE else pieces[writer][0].weight
-            for readers, elements in _partition(sorted(read_by[writer], key=lambda own: own[0])).items():
+            for readers, elements in _partition(sorted(read_by[writer], key=lambda pair: pair[0])).items():
                 size = round(elements * footprints.layouts[array].unit * weight)
                 result += [Flow(array, writer, readers, size)] if size else []
     return result
@@ -83,7 +83,7 @@ def shares_of(pieces: Sequence[Item], footprints: Footprints) -> Counter[frozens
 
 
 def _counters(time: Time) -> list[str]:
-    return [own for own in time if isinstance(own, str)]
+    return [coordinate for coordinate in time if isinstance(coordinate, str)]
 
 
 def _relation(name: str, counters: list[str], points: isl.Set) -> isl.UnionMap:

@@ -36,17 +36,19 @@ class Footprints:
     def _arrays(self, item: Item) -> dict[Array, bool]:
         """Those that it uses, and whether it writes them."""
         if isinstance(item, Statement):
-            pairs = [(own.array, own.writes) for own in item.accesses if own.array in self.layouts]
+            pairs = [
+                (access.array, access.writes) for access in item.accesses if access.array in self.layouts
+            ]
         elif isinstance(item, Call):
             inner = self.arrays(item.body).items()
             pairs = [(item.actuals.get(array, (array,))[0], writes) for array, writes in inner]
         else:
-            pairs = [pair for own in item.items for pair in self.arrays(own).items()]
+            pairs = [pair for child in item.items for pair in self.arrays(child).items()]
         return {array: False for array, _ in pairs} | {array: True for array, writes in pairs if writes}
 
     def data(self, item: Item) -> list[Array]:
         """Its arrays, but for single numbers of the program's own that are kept in memory."""
-        return [own for own in self.arrays(item) if own.is_bulk or own.is_input]
+        return [array for array in self.arrays(item) if array.is_bulk or array.is_input]
 
     def _of(self, item: Item, array: Array, use: Use) -> isl.Set:
         writes = self.arrays(item).get(array)
@@ -68,18 +70,18 @@ class Footprints:
 
         def parts(use: Use) -> Iterator[isl.Set]:
             if isinstance(item, Node):
-                return (self.of(own, array, use) for own in item.items if array in self.arrays(own))
+                return (self.of(child, array, use) for child in item.items if array in self.arrays(child))
             return (
-                self.accessed(item, own) if _is_used(own, use) else self._nothing(array)
-                for own in item.accesses
-                if own.array is array
+                self.accessed(item, access) if _is_used(access, use) else self._nothing(array)
+                for access in item.accesses
+                if access.array is array
             )
 
         if use not in _KILLED_BY:
             return self._union(array, parts(use))
-        result = dead = self._nothing(array)
+        result = killed = self._nothing(array)
         for reads, writes in zip(parts(use), parts(_KILLED_BY[use]), strict=True):
-            result, dead = result.union(reads.subtract(dead)), dead.union(writes).coalesce()
+            result, killed = result.union(reads.subtract(killed)), killed.union(writes).coalesce()
         return self._union(array, [result])
 
     def _earlier(self, loop: Node, array: Array, use: Use) -> isl.Set:
@@ -114,9 +116,9 @@ class Footprints:
             self._points[key] = self._at(layout, index, where, (*statement.extra, "part"))
         return self._points[key]
 
-    def _at(self, layout: Layout, index: Integer, where: isl.Set, own: Iterable[str]) -> isl.Set:
+    def _at(self, layout: Layout, index: Integer, where: isl.Set, hidden: Iterable[str]) -> isl.Set:
         if not self.coarse:
-            return self._without(layout.points(index, where), own)
+            return self._without(layout.points(index, where), hidden)
         low, high = affine.extremes(index, where) or (0, -1)
         return layout.stretch(low, high + 1)
 
@@ -132,8 +134,8 @@ class Footprints:
             for part in points.get_basic_sets():
                 index, where = layout.as_index(isl.Set.from_basic_set(part))
                 index = affine.add(index, layout.element(offset, call.where))
-                own = (f"y{axis}" for axis in range(len(layout.strides)))
-                yield self._at(layout, index, where.intersect(call.where), own)
+                coordinates = (f"y{axis}" for axis in range(len(layout.strides)))
+                yield self._at(layout, index, where.intersect(call.where), coordinates)
 
     @staticmethod
     def _without(points: isl.Set, counters: Iterable[str]) -> isl.Set:

@@ -25,8 +25,8 @@ class Layout(NamedTuple):
     def coordinates(self, index: Integer, where: isl.Set) -> list[Integer]:
         result = []
         for stride in self.strides:
-            result.append(own := affine.within(affine.floor_divide(index, stride), where))
-            index = affine.subtract(index, affine.scale(own, stride))
+            result.append(coordinate := affine.within(affine.floor_divide(index, stride), where))
+            index = affine.subtract(index, affine.scale(coordinate, stride))
         return result
 
     def element(self, offset: Integer, where: isl.Set) -> Integer:
@@ -34,16 +34,16 @@ class Layout(NamedTuple):
 
     def points(self, index: Integer, where: isl.Set) -> isl.Set:
         """The element at `index`, for the counters `where`."""
-        for axis, own in enumerate(self.coordinates(index, where)):
-            where = where.intersect(affine.equal(affine.symbol(f"d{axis}"), own))
+        for axis, coordinate in enumerate(self.coordinates(index, where)):
+            where = where.intersect(affine.equal(affine.symbol(f"d{axis}"), coordinate))
         return self._as_dimensions(where)
 
     def stretch(self, start: int | None = None, end: int | None = None) -> isl.Set:
         """From one index to another; or everything."""
         axes = [affine.symbol(f"d{axis}") for axis in range(len(self.strides))]
         where = affine.equal(axes[0], axes[0])
-        for own, outer, stride in zip(axes[1:], self.strides, self.strides[1:], strict=False):
-            where = where.intersect(affine.between(0, own, outer // stride))
+        for axis, outer, stride in zip(axes[1:], self.strides, self.strides[1:], strict=False):
+            where = where.intersect(affine.between(0, axis, outer // stride))
         if start is not None and end is not None:
             where = where.intersect(affine.between(start, self._flat("d"), end))
         return self._as_dimensions(where).detect_equalities().remove_redundancies()
@@ -63,8 +63,8 @@ class Layout(NamedTuple):
     def _as_dimensions(self, where: isl.Set) -> isl.Set:
         points = isl.Set.from_params(where)
         for axis in range(len(self.strides)):
-            at = points.find_dim_by_name(affine.PARAM, f"d{axis}")
-            points = points.move_dims(affine.DIM, axis, affine.PARAM, at, 1)
+            position = points.find_dim_by_name(affine.PARAM, f"d{axis}")
+            points = points.move_dims(affine.DIM, axis, affine.PARAM, position, 1)
         return points.reset_space(points.get_space().params().add_dims(affine.DIM, len(self.strides)))
 
 
@@ -87,11 +87,13 @@ def layouts_of(root: Node, hints: set[int]) -> dict[Array, Layout]:
             both = list(dict.fromkeys(family.get(formal, [formal]) + family.get(array, [array])))
             family |= dict.fromkeys(both, both)
     result: dict[Array, Layout] = {}
-    for array in sorted(kept, key=lambda own: own.number):
+    for array in sorted(kept, key=lambda array: array.number):
         if array not in result:
             members = family[array]
-            used = [offset for own in members for offset in offsets[own]]
-            unit = math.gcd(*(size for own in members for size in sizes[own]), *map(_divisor, used)) or 1
+            used = [offset for member in members for offset in offsets[member]]
+            unit = (
+                math.gcd(*(size for member in members for size in sizes[member]), *map(_divisor, used)) or 1
+            )
             result |= dict.fromkeys(members, Layout(unit, _strides(used, unit, hints)))
     return result
 
@@ -105,30 +107,32 @@ def _divisor(offset: Integer) -> int:
         for _, aff in offset.get_pieces()
         for value in (
             aff.get_constant_val(),
-            *(aff.get_coefficient_val(kind, at) for kind in _VARIABLES for at in range(aff.dim(kind))),
+            *(aff.get_coefficient_val(kind, i) for kind in _VARIABLES for i in range(aff.dim(kind))),
         )
     )
-    return math.gcd(*(own.to_python() if own.is_int() else 1 for own in values))
+    return math.gcd(*(value.to_python() if value.is_int() else 1 for value in values))
 
 
 _VARIABLES = affine.PARAM, isl.dim_type.div
 
 
-def _is_near(step: int, length: int) -> bool:
+def _is_near(stride: int, length: int) -> bool:
     """Whole rows, or a step along a diagonal."""
-    return not step % length or (length > 16 and abs(step - length) == 1)
+    return not stride % length or (length > 16 and abs(stride - length) == 1)
 
 
 def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, ...]:
     """`hints` are the numbers that some counter was multiplied by, in elements or in bytes."""
-    lengths = {own for own in hints | {own // unit for own in hints if not own % unit} if own > 1}
+    lengths = {hint for hint in hints | {hint // unit for hint in hints if not hint % unit} if hint > 1}
     votes: Counter[int] = Counter()
     for offset in offsets:
-        for step in (abs(own) // unit for own in affine.slopes(offset).values()):
-            if step and (length := max((own for own in lengths if _is_near(step, own)), default=0)):
-                votes[length] += 4 if length == step else length > 16
+        for stride in (abs(slope) // unit for slope in affine.slopes(offset).values()):
+            if stride and (length := max((row for row in lengths if _is_near(stride, row)), default=0)):
+                votes[length] += 4 if length == stride else length > 16
     strides: list[int] = []
-    for length in sorted(+votes, key=lambda own: (-votes[own], -own)):
-        if len(strides) < _MOST_STRIDES and all(not max(length, own) % min(length, own) for own in strides):
+    for length in sorted(+votes, key=lambda row: (-votes[row], -row)):
+        if len(strides) < _MOST_STRIDES and all(
+            not max(length, kept) % min(length, kept) for kept in strides
+        ):
             strides.append(length)
     return (*sorted(strides, reverse=True), 1)

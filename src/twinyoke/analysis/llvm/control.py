@@ -22,19 +22,22 @@ class Region:
 class Control:
     def __init__(self, function: Function) -> None:
         self.function, blocks = function, function.blocks
-        self.after = {label: own[-1].labels for label, own in blocks.items()}
+        self.after = {label: block[-1].labels for label, block in blocks.items()}
         order = self._order()
         rank = {label: number for number, label in enumerate(order)}
         self._before: dict[str, list[str]] = {label: [] for label in order}
         for label in order:
-            for later in self.after[label]:
-                self._before[later].append(label)
+            for successor in self.after[label]:
+                self._before[successor].append(label)
         self.defined: dict[str, tuple[str, Instruction]] = {
-            own.name: (label, own) for label in order for own in blocks[label] if own.name
+            instruction.name: (label, instruction)
+            for label in order
+            for instruction in blocks[label]
+            if instruction.name
         }
         self.dominator = {order[0]: order[0]}
         for label in order[1:]:
-            earlier = [own for own in self._before[label] if rank[own] < rank[label]]
+            earlier = [source for source in self._before[label] if rank[source] < rank[label]]
             common = earlier[0]
             for other in earlier:
                 while common != other:
@@ -48,7 +51,10 @@ class Control:
         self._readers: dict[object, set[str]] = {}
         for label in order:
             for name in (
-                one.value for own in blocks[label] for one in own.operands if isinstance(one.value, str)
+                operand.value
+                for instruction in blocks[label]
+                for operand in instruction.operands
+                if isinstance(operand.value, str)
             ):
                 self._readers.setdefault(name, set()).add(label)
         self.is_tangled = False
@@ -58,7 +64,7 @@ class Control:
         owner: dict[str, Region] = {}
         for label in order:
             around = owner.get(label, self.body)
-            if latches := [own for own in self._before[label] if rank[own] >= rank[label]]:
+            if latches := [source for source in self._before[label] if rank[source] >= rank[label]]:
                 loop = Region(label, self._leading_to(latches, label) | {label}, [label])
                 self.is_tangled |= order[0] in loop.blocks
                 around.members.append(loop)
@@ -77,9 +83,9 @@ class Control:
             _, waiting = stack[-1]
             if not waiting:
                 done.append(stack.pop()[0])
-            elif (later := waiting.pop()) not in seen:
-                seen.add(later)
-                stack.append((later, list(self.after[later])))
+            elif (successor := waiting.pop()) not in seen:
+                seen.add(successor)
+                stack.append((successor, list(self.after[successor])))
         return done[::-1]
 
     def _leading_to(self, ends: list[str], stop: str) -> set[str]:
@@ -92,20 +98,24 @@ class Control:
 
     def _describe(self, region: Region) -> None:
         function = self.function
-        inside = [(label, own) for label in region.blocks for own in function.blocks[label]]
-        lines = [line for label, own in inside if (line := function.line_of(label, own))]
+        inside = [(label, instruction) for label in region.blocks for instruction in function.blocks[label]]
+        lines = [line for label, instruction in inside if (line := function.line_of(label, instruction))]
         if region is self.body:
             region.lines = function.line, max(lines, default=function.line)
             return
-        latches = (function.blocks[own][-1] for own in self._before[region.header] if own in region.blocks)
-        marked = next(filter(None, (function.module.debug.loop_line(own.loop) for own in latches)), 0)
+        latches = (
+            function.blocks[label][-1] for label in self._before[region.header] if label in region.blocks
+        )
+        marked = next(filter(None, (function.module.debug.loop_line(jump.loop) for jump in latches)), 0)
         first = marked or function.line_of(region.header, function.blocks[region.header][-1])
         region.lines = first or min(lines, default=0), max(lines, default=0)
         region.results = {
-            own.name for _, own in inside if not region.blocks.issuperset(self._readers.get(own.name, ()))
+            instruction.name
+            for _, instruction in inside
+            if not region.blocks.issuperset(self._readers.get(instruction.name, ()))
         }
 
 
-def _ends_well(own: Instruction) -> bool:
-    called = [operand.value for operand in own.operands] if own.opcode == "call" else []
-    return own.opcode == "ret" or called in (["@exit", 0], ["@_exit", 0], ["@_Exit", 0])
+def _ends_well(instruction: Instruction) -> bool:
+    called = [operand.value for operand in instruction.operands] if instruction.opcode == "call" else []
+    return instruction.opcode == "ret" or called in (["@exit", 0], ["@_exit", 0], ["@_Exit", 0])

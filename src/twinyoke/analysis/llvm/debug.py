@@ -60,12 +60,12 @@ class Debug:
         if self.field(node, "tag") == "DW_TAG_array_type":
             element = self.field(node, "baseType")
             return Member(f"[{offset // size}]", element) if (size := self.size(element)) else None
-        for own in self.items(self.field(node, "elements")):
-            start, kind = int(self.field(own, "offset") or 0) // 8, self.field(own, "baseType")
-            size = int(self.field(own, "size") or 0) // 8 or self.size(kind)
-            is_field = re.search("member|inheritance", self.field(own, "tag"))
-            if is_field and "Static" not in self.field(own, "flags") and start <= offset < start + size:
+        for member in self.items(self.field(node, "elements")):
+            start, kind = int(self.field(member, "offset") or 0) // 8, self.field(member, "baseType")
+            size = int(self.field(member, "size") or 0) // 8 or self.size(kind)
+            is_field = re.search("member|inheritance", self.field(member, "tag"))
+            if is_field and "Static" not in self.field(member, "flags") and start <= offset < start + size:
                 inner = self.member(kind, offset - start) or Member("", kind)
-                name = self.field(own, "name")
+                name = self.field(member, "name")
                 return inner._replace(path=f".{name}" * bool(name) + inner.path)
         return None

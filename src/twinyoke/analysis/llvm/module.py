@@ -74,8 +74,8 @@ class Function:
             if (register := str(tokens[-1])) != "...":
                 variable = self.variables.get(register, "")
                 name = debug.field(variable, "name") or re.sub(r"^(?=\d)", "arg", register[1:].strip('"'))
-                own = self.module.reader.type(tokens)
-                result.append(Parameter(register, own, name, debug.field(variable, "type")))
+                ir_type = self.module.reader.type(tokens)
+                result.append(Parameter(register, ir_type, name, debug.field(variable, "type")))
         return result
 
     @functools.cached_property
@@ -132,7 +132,9 @@ class Module:
         tokens = split(tokenize(rest[:_LONGEST_CONSTANT]))[0]
         value: Operand | bytes | None = None
         if str(tokens[-1]).startswith('c"'):
-            value = re.sub(rb"\\(\w\w)", lambda own: bytes([int(own[1], 16)]), str(tokens[-1])[2:-1].encode())
+            value = re.sub(
+                rb"\\(\w\w)", lambda escape: bytes([int(escape[1], 16)]), str(tokens[-1])[2:-1].encode()
+            )
         elif "extern" not in flags and len(rest) < _LONGEST_CONSTANT:
             value = self.reader.operand(tokens)
         described = re.search(r"!dbg (!\d+)", rest[-100:])
@@ -142,22 +144,36 @@ class Module:
 
     def entry(self, name: str | None) -> Function:
         """By name; else `main`, or the one function that no other calls."""
-        own = [function for function in self.functions.values() if not function.is_library]
-        own = [function for function in own if not function.name.startswith(("__cxx", "__clang", "_GLOBAL_"))]
+        written = [function for function in self.functions.values() if not function.is_library]
+        written = [
+            function for function in written if not function.name.startswith(("__cxx", "__clang", "_GLOBAL_"))
+        ]
         if name is not None:
-            found = [one for one in self.functions.values() if name in (one.name, one.symbol[1:].strip('"'))]
-            found = found or [one for one in self.functions.values() if one.name.startswith(name + "<")]
+            found = [
+                function
+                for function in self.functions.values()
+                if name in (function.name, function.symbol[1:].strip('"'))
+            ]
+            found = found or [
+                function for function in self.functions.values() if function.name.startswith(name + "<")
+            ]
             if len(found) > 1:
                 symbols = ", ".join(function.symbol[1:] for function in found)
                 raise ValueError(f"several functions are called {name}: give --entry one of {symbols}")
         else:
-            called = {symbol for one in self.functions.values() for symbol in one.mentions - {one.symbol}}
-            found = [one for one in own if one.name == "main"] or [o for o in own if o.symbol not in called]
+            called = {
+                symbol
+                for function in self.functions.values()
+                for symbol in function.mentions - {function.symbol}
+            }
+            found = [function for function in written if function.name == "main"] or [
+                function for function in written if function.symbol not in called
+            ]
         if len(found) == 1:
             return found[0]
-        if not own:
+        if not written:
             raise NoSuchFunction("the file defines no function")
-        names = ", ".join(function.name for function in (found or own)[:20])
+        names = ", ".join(function.name for function in (found or written)[:20])
         if name is None:
             raise ValueError(f"say with --entry which function to analyse: {names}")
         raise NoSuchFunction(f"the file defines no function {name!r}, only {names}")

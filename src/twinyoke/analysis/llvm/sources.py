@@ -30,7 +30,7 @@ def read_entry(path: Path, entry: str | None, include: Sequence[str], define: Se
         if include or define:
             raise ValueError(f"-I and -D are for C and C++, and {path} is LLVM IR")
         return module_of(path.read_bytes(), str(path)).entry(entry)
-    if not all(own.strip() for own in (*include, *define)):
+    if not all(value.strip() for value in (*include, *define)):
         raise ValueError("-I and -D each need a value")
     # Absolute paths, so that no name is taken for an option.
     flags = [*(f"-I{Path(folder).absolute()}" for folder in include), *(f"-D{macro}" for macro in define)]
@@ -78,9 +78,9 @@ def check_size(path: Path, name: str) -> None:
         raise ValueError(f"{name} is larger than the limit of {MAX_IR_BYTES >> 20} MB")
 
 
-def _run(command: list[str], given: bytes, failure: str) -> bytes:
+def _run(command: list[str], stdin: bytes, failure: str) -> bytes:
     try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=MAX_SECONDS, check=False)
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=MAX_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         raise ValueError(f"{failure} within {MAX_SECONDS} s") from None
     if done.returncode:

@@ -143,18 +143,18 @@ class Reader:
         return Type("struct", "", end + -end % align, align, fields, tuple(offsets))
 
     def operand(self, tokens: Sequence[Token], known: Type | None = None) -> Operand:
-        own, last = known or self.type(tokens), tokens[-1]
+        ir_type, last = known or self.type(tokens), tokens[-1]
         if isinstance(last, str):
-            return Operand(own, _scalar(last, own))
+            return Operand(ir_type, _scalar(last, ir_type))
         if last.bracket != "(":
-            packed = own.kind == "struct" and last.bracket == "<" and isinstance(last.tokens[0], Group)
+            packed = ir_type.kind == "struct" and last.bracket == "<" and isinstance(last.tokens[0], Group)
             inner = last.tokens[0].tokens if packed else last.tokens  # type: ignore[union-attr]
-            return Operand(own, tuple(map(self.operand, split(inner))))
+            return Operand(ir_type, tuple(map(self.operand, split(inner))))
         if "splat" in tokens:
-            return Operand(own, self.operand(last.tokens).value)
+            return Operand(ir_type, self.operand(last.tokens).value)
         words = (word for word in tokens if isinstance(word, str))
         opcode = next((word for word in words if word == "getelementptr" or word in CASTS), None)
-        return Operand(own, self.instruction([opcode, *last.tokens]) if opcode else None)
+        return Operand(ir_type, self.instruction([opcode, *last.tokens]) if opcode else None)
 
     def instruction(self, tokens: Sequence[Token]) -> Instruction:
         name, tokens = (str(tokens[0]), tokens[2:]) if tokens[1:2] == ["="] else ("", tokens)
@@ -163,22 +163,22 @@ class Reader:
         notes = {str(part[0]): str(part[-1]) for part in split(tokens) if str(part[0]).startswith("!")}
         parts = [part for part in split(tokens) if str(part[0]) not in notes and part[0] != "align"]
         words = tuple(word for word in (parts[0] if parts else ()) if isinstance(word, str))
-        own, labels = self.type(parts[0] if parts else ()), _labels(tokens)
+        ir_type, labels = self.type(parts[0] if parts else ()), _labels(tokens)
         operands: list[Operand] = []
         if opcode in BINARY:
-            operands = [self.operand(part, own) for part in parts]
+            operands = [self.operand(part, ir_type) for part in parts]
         elif opcode in CASTS:
             cut = parts[0].index("to")
-            operands, own = [self.operand(parts[0][:cut])], self.type(parts[0][cut:])
+            operands, ir_type = [self.operand(parts[0][:cut])], self.type(parts[0][cut:])
         elif opcode in ("call", "invoke"):
             operands, labels = self._call(parts[0]), labels[:1]  # No exception is thrown.
         elif opcode == "phi":
             pairs = [split(part[-1].tokens) for part in parts if isinstance(part[-1], Group)]
-            operands = [self.operand(value, own) for value, _ in pairs]
+            operands = [self.operand(value, ir_type) for value, _ in pairs]
             labels = tuple(str(label[0]) for _, label in pairs)
         elif opcode == "switch":
             cases = parts[1][-1].tokens if isinstance(parts[1][-1], Group) else []
-            operands = [self.operand(parts[0]), *(self.operand([case], own) for case in cases[1::5])]
+            operands = [self.operand(parts[0]), *(self.operand([case], ir_type) for case in cases[1::5])]
             labels += _labels(cases)
         elif opcode in ("load", "alloca", "getelementptr"):
             operands = [self.operand(_unordered(part)) for part in parts[1:]]
@@ -188,29 +188,29 @@ class Reader:
             words = tuple(str(part[0]) for part in parts[count:])
         elif opcode not in ("landingpad", "fence"):
             operands = [self.operand(_unordered(part)) for part in parts if part[0] != "label"]
-            own = operands[1].type if opcode in ("select", "atomicrmw") else own
+            ir_type = operands[1].type if opcode in ("select", "atomicrmw") else ir_type
         place = notes.get("!dbg", ""), notes.get("!llvm.loop", "")
-        return Instruction(opcode, name, own, tuple(operands), labels, words, *place)
+        return Instruction(opcode, name, ir_type, tuple(operands), labels, words, *place)
 
     def _call(self, tokens: Sequence[Token]) -> list[Operand]:
-        at = max(i for i, token in enumerate(tokens) if isinstance(token, Group) and token.bracket == "(")
-        arguments = tokens[at]
+        last = max(i for i, token in enumerate(tokens) if isinstance(token, Group) and token.bracket == "(")
+        arguments = tokens[last]
         assert isinstance(arguments, Group)
-        callee = self.operand(tokens[:at], POINTER)
+        callee = self.operand(tokens[:last], POINTER)
         return [callee, *map(self.operand, split(arguments.tokens))]
 
 
 def _unordered(tokens: list[Token]) -> list[Token]:
     """Without an atomic access's ordering."""
     orders = ("unordered", "monotonic", "acquire", "release", "acq_rel", "seq_cst", "syncscope")
-    return tokens[: next((at for at, token in enumerate(tokens) if token in orders), None)]
+    return tokens[: next((i for i, token in enumerate(tokens) if token in orders), None)]
 
 
 def _labels(tokens: Sequence[Token]) -> tuple[str, ...]:
-    return tuple(str(tokens[at + 1]) for at, token in enumerate(tokens) if token == "label")
+    return tuple(str(tokens[i + 1]) for i, token in enumerate(tokens) if token == "label")
 
 
-def _scalar(token: str, own: Type) -> str | int | float | None:
+def _scalar(token: str, ir_type: Type) -> str | int | float | None:
     if token[0] in "%@":
         return token
     if token in _WORDS:
@@ -218,5 +218,5 @@ def _scalar(token: str, own: Type) -> str | int | float | None:
     if re.fullmatch(r"0x[0-9A-F]{16}", token):
         return float(struct.unpack(">d", bytes.fromhex(token[2:]))[0])
     if re.fullmatch(r"-?\d+(\.\d*e[-+]\d+)?", token):
-        return float(token) if own.name.startswith(("float", "bfloat")) else int(token)
+        return float(token) if ir_type.name.startswith(("float", "bfloat")) else int(token)
     return None

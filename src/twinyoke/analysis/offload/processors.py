@@ -13,17 +13,17 @@ def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
     """A loop has one core, and a library call has all. Also returns the classes whose rates are assumed."""
     host, assumed = as_used(host_of(machine)), set[OpClass]()
     for dtype in ("float32", "float64"):
-        if any(dtype in own.rates.get("matmul", ()) for own in host.engines):
+        if any(dtype in engine.rates.get("matmul", ()) for engine in host.engines):
             host, missing = with_assumed(host, _LIBRARY, dtype)
             assumed.update(missing)
     loops = _loop_rates(host)
-    assumed.update(own for own in LOOP_CLASSES if own not in loops)
+    assumed.update(op for op in LOOP_CLASSES if op not in loops)
     rates = {op: {"float64": rate} for op, rate in (_loop_rates(host_of(assumed_machine())) | loops).items()}
     engines = [
-        own.model_copy(
-            update={"units": 1, "rates": {op: rate for op, rate in own.rates.items() if op not in rates}}
+        engine.model_copy(
+            update={"units": 1, "rates": {op: rate for op, rate in engine.rates.items() if op not in rates}}
         )
-        for own in host.engines
+        for engine in host.engines
     ]
     engines.append(Engine.model_validate({"name": "loops", "kind": "vector", "rates": rates}))
     fields = {"engines": tuple(engines), "shared_cores": True, "startup": 0.0, "dispatch": 0.0}
@@ -45,17 +45,17 @@ def _loop_rates(host: Host) -> dict[OpClass, Rate]:
 
 
 def _scaled(rate: Rate, factor: float) -> Rate:
-    return {size: own * factor for size, own in rate.items()} if isinstance(rate, dict) else rate * factor
+    return {size: value * factor for size, value in rate.items()} if isinstance(rate, dict) else rate * factor
 
 
-def gangs(machine: Machine, most: int) -> Iterator[tuple[Accelerator, int]]:
+def gangs(machine: Machine, budget: int) -> Iterator[tuple[Accelerator, int]]:
     """Each kind of accelerator, with each number of it that is worth trying. The last may be repeated."""
     kinds: dict[str, list[Accelerator]] = {}
-    for own in machine.accelerators:
-        kinds.setdefault(own.model_dump_json(exclude={"name"}), []).append(own)
+    for accelerator in machine.accelerators:
+        kinds.setdefault(accelerator.model_dump_json(exclude={"name"}), []).append(accelerator)
     for alike in kinds.values():
-        added = max(0, most - len(machine.accelerators)) * (machine.accelerators[-1] in alike)
-        limit = min(most, len(alike) + added)
+        added = max(0, budget - len(machine.accelerators)) * (machine.accelerators[-1] in alike)
+        limit = min(budget, len(alike) + added)
         for number in sorted({limit, *(2**power for power in range(limit.bit_length()))} - {0}):
             yield alike[0], number
 
@@ -67,8 +67,8 @@ def device_side(accelerator: Accelerator, number: int) -> Accelerator:
             update={
                 "units": 1,
                 "rates": {
-                    op: {dtype: _scaled(rate, number) for dtype, rate in own.items()}
-                    for op, own in engine.rates.items()
+                    op: {dtype: _scaled(rate, number) for dtype, rate in rates.items()}
+                    for op, rates in engine.rates.items()
                 },
             }
         )

@@ -9,7 +9,7 @@ def reason_for(part: Part, split: Split) -> str:
     inside = program.inside(part)
     if part in split.chosen:
         return "chosen"
-    if holder := next((own for own in split.chosen if part in own.walk()), None):
+    if holder := next((task for task in split.chosen if part in task.walk()), None):
         return f"it is part of {holder.name}"
     if inside <= split.offloaded:
         return "each of its parts is chosen"
@@ -17,21 +17,21 @@ def reason_for(part: Part, split: Split) -> str:
         return "there is no accelerator to use"
     if pinned := program.counts.pinned(part.item):
         return pinned
-    if refused := [at for at in sorted(inside) if at in split.refusals]:
+    if refused := [piece for piece in sorted(inside) if piece in split.refusals]:
         refusal = split.refusals[refused[0]]
         return refusal if not part.inner else f"of its part {program.pieces[refused[0]].name}: {refusal}"
     if not part.is_task:
         return "statements go only with the task around them"
-    if any(own.counted == "left out" for own in program.counts.unknowns(part.item)):
+    if any(unknown.counted == "left out" for unknown in program.counts.unknowns(part.item)):
         return "some of its work is unknown, and the rest does not pay"
     pieces = split.offloaded | inside
     if (held := problem.held(pieces)) > problem.memory:
         return f"with it, the device would hold {held:,} bytes, and the budget is {problem.memory:,.0f}"
-    replaced = [at for at in split.selection.chosen if problem.candidates[at].pieces <= inside]
-    saved = sum(problem.candidates[at].change for at in replaced)
+    replaced = [index for index in split.selection.chosen if problem.candidates[index].pieces <= inside]
+    saved = sum(problem.candidates[index].change for index in replaced)
     saved -= problem.candidates[split.candidates.index(part)].change
     if saved <= 0:
-        launches = sum(program.kinds.launches(own.item) for own in part.pieces)
+        launches = sum(program.kinds.launches(piece.item) for piece in part.pieces)
         cause = (
             f": its steps wait for each other, and need {launches:,.0f} launches"
             if launches > 10 * program.runs(part)

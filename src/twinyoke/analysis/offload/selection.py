@@ -42,8 +42,12 @@ class Problem(NamedTuple):
         return {piece for number in chosen for piece in self.candidates[number].pieces}
 
     def moving(self, pieces: set[int]) -> float:
-        cut = (own for own in self.transfers if len({p in pieces for p in (own.writer, *own.readers)}) > 1)
-        return sum(own.seconds for own in cut)
+        cut = (
+            transfer
+            for transfer in self.transfers
+            if len({p in pieces for p in (transfer.writer, *transfer.readers)}) > 1
+        )
+        return sum(transfer.seconds for transfer in cut)
 
     def held(self, pieces: set[int]) -> int:
         return sum(size for users, size in self.shares.items() if users & pieces)
@@ -62,11 +66,11 @@ class Selection(NamedTuple):
 def select(problem: Problem, seconds: float) -> Selection:
     """The search stops after `seconds`, with the best set so far."""
     # One that loses more than all could gain is never chosen, and would spoil the scale of the rest.
-    most = sum(min(0.0, own.change) for own in problem.candidates)
-    if not most:
+    floor = sum(min(0.0, candidate.change) for candidate in problem.candidates)
+    if not floor:
         return Selection([], 0.0, 0.0)
-    count, scale = len(problem.candidates), 1e7 / -most
-    costs = [min(own.change, -2 * most) for own in problem.candidates]
+    count, scale = len(problem.candidates), 1e7 / -floor
+    costs = [min(candidate.change, -2 * floor) for candidate in problem.candidates]
     rows: list[tuple[list[tuple[int, float]], float]] = []
 
     def variable(cost: float) -> int:
@@ -75,11 +79,11 @@ def select(problem: Problem, seconds: float) -> Selection:
 
     y = {piece: variable(0.0) for piece in sorted(problem.pieces(range(count)))}
     for piece, column in y.items():
-        holders = [number for number, own in enumerate(problem.candidates) if piece in own.pieces]
+        holders = [number for number, candidate in enumerate(problem.candidates) if piece in candidate.pieces]
         rows += [([(column, sign), *((number, -sign) for number in holders)], 0) for sign in (1, -1)]
     integers = len(costs)
     for transfer in problem.transfers:
-        ends, cost = {transfer.writer, *transfer.readers}, min(transfer.seconds, -2 * most)
+        ends, cost = {transfer.writer, *transfer.readers}, min(transfer.seconds, -2 * floor)
         high = variable(cost)
         rows += [([(y[piece], 1), (high, -1)], 0) for piece in ends & y.keys()]
         if ends <= y.keys():
@@ -93,9 +97,9 @@ def select(problem: Problem, seconds: float) -> Selection:
         rows.append((total, 1e4))
 
     while True:
-        entries = [(at, column, value) for at, (row, _) in enumerate(rows) for column, value in row]
-        places, columns, values = zip(*entries, strict=True)
-        matrix = coo_array((values, (places, columns)), shape=(len(rows), len(costs))).tocsr()
+        entries = [(i, column, value) for i, (row, _) in enumerate(rows) for column, value in row]
+        row_indices, columns, values = zip(*entries, strict=True)
+        matrix = coo_array((values, (row_indices, columns)), shape=(len(rows), len(costs))).tocsr()
         result = milp(
             np.array(costs) * scale,
             constraints=LinearConstraint(matrix, ub=[limit for _, limit in rows]),
@@ -103,7 +107,7 @@ def select(problem: Problem, seconds: float) -> Selection:
             bounds=Bounds(0, 1),
             options={"time_limit": seconds, "mip_rel_gap": 0, "presolve": False},
         )
-        chosen = [] if result.x is None else [at for at in range(count) if result.x[at] > 0.5]
+        chosen = [] if result.x is None else [i for i in range(count) if result.x[i] > 0.5]
         if problem.held(problem.pieces(chosen)) <= problem.memory:
             break
         # It is a few bytes over, within the solver's tolerance.
@@ -112,5 +116,5 @@ def select(problem: Problem, seconds: float) -> Selection:
     change = problem.change(chosen)
     if result.status == 0:
         return Selection(chosen, change, change)
-    bound = most if result.mip_dual_bound is None else max(most, result.mip_dual_bound / scale)
+    bound = floor if result.mip_dual_bound is None else max(floor, result.mip_dual_bound / scale)
     return Selection(chosen, change, min(change, bound))

@@ -36,42 +36,42 @@ class Split:
         self.places = Places(program.host, [device_side(accelerator, number)] if accelerator else [], lowest)
         self.works: dict[int, list[Work]] = {}
         self.refusals: dict[int, str] = {}
-        for at, piece in enumerate(program.pieces if accelerator else ()):
+        for index, piece in enumerate(program.pieces if accelerator else ()):
             try:
-                self.works[at] = program.works.on_device(piece.item, self.places)
+                self.works[index] = program.works.on_device(piece.item, self.places)
             except CannotRun as reason:
-                self.refusals[at] = str(reason)
+                self.refusals[index] = str(reason)
         self.candidates = [
-            own
-            for own in program.tasks
-            if program.inside(own) <= self.works.keys() and not program.counts.pinned(own.item)
+            task
+            for task in program.tasks
+            if program.inside(task) <= self.works.keys() and not program.counts.pinned(task.item)
         ]
         self.problem, self.selection = Problem([], [], {}, 0.0), Selection([], 0.0, 0.0)
         if accelerator:
             self.problem = self._problem(number * (memory or accelerator.memory_bytes))
             self.selection = select(self.problem, time_limit)
-        self.chosen = [self.candidates[at] for at in self.selection.chosen]
+        self.chosen = [self.candidates[index] for index in self.selection.chosen]
         self.offloaded = self.problem.pieces(self.selection.chosen)
 
     def _problem(self, memory: float) -> Problem:
         program, link = self.program, self.places.accelerators[0].link
         candidates = [
             Candidate(
-                inside := program.inside(own),
-                self.device_seconds(own) - sum(program.host_seconds[at] for at in inside),
+                inside := program.inside(task),
+                self.device_seconds(task) - sum(program.host_seconds[piece] for piece in inside),
             )
-            for own in self.candidates
+            for task in self.candidates
         ]
         transfers = [
-            Transfer(own.writer, own.readers, transfer_seconds(link, own.bytes, program.messages(own)))
-            for own in program.flows
+            Transfer(flow.writer, flow.readers, transfer_seconds(link, flow.bytes, program.messages(flow)))
+            for flow in program.flows
         ]
         shares = program.shares if candidates and program.data_bytes > memory else {}
         return Problem(candidates, transfers, shares, memory)
 
     def device_seconds(self, part: Part) -> float:
         """With a message from the host to start each run, and without its data's transfers."""
-        works = (work for at in self.program.inside(part) for work in self.works[at])
+        works = (work for piece in self.program.inside(part) for work in self.works[piece])
         starts = transfer_seconds(self.places.accelerators[0].link, 1, self.program.runs(part))
         return starts + sum(self.places.price(0, work).seconds for work in works)
 
@@ -79,29 +79,32 @@ class Split:
         """And its placement. The tasks run in turn, as the program's do, each for all of its runs at once."""
         program = self.program
         values = {
-            Region(f"{own.array.name} #{at}", (0, own.bytes), (0, 1)): own
-            for at, own in enumerate(program.flows)
+            Region(f"{flow.array.name} #{index}", (0, flow.bytes), (0, 1)): flow
+            for index, flow in enumerate(program.flows)
         }
-        messages = {region: program.messages(own) for region, own in values.items()}
+        messages = {region: program.messages(flow) for region, flow in values.items()}
         starts = {}
         for part in self.chosen:
             first = min(program.inside(part))
             starts[first] = Region(f"start #{first}", (0, 1), (0, 1))
             messages[starts[first]] = program.runs(part)
         tasks, placement = [], []
-        for at in (*range(len(program.pieces)), OUTSIDE):
+        for piece in (*range(len(program.pieces)), OUTSIDE):
             name, place, works = "return", HOST, [_IDLE]
-            if at in self.offloaded:
-                name, place, works = program.pieces[at].name, 0, self.works[at]
-            elif at != OUTSIDE:
-                name, works = program.pieces[at].name, program.works.on_host(program.pieces[at].item) or works
-            reads = [region for region, own in values.items() if at in own.readers]
-            makes = tuple(region for region, own in values.items() if at == own.writer)
-            reads += [starts[at]] if at in starts else []
+            if piece in self.offloaded:
+                name, place, works = program.pieces[piece].name, 0, self.works[piece]
+            elif piece != OUTSIDE:
+                name, works = (
+                    program.pieces[piece].name,
+                    program.works.on_host(program.pieces[piece].item) or works,
+                )
+            reads = [region for region, flow in values.items() if piece in flow.readers]
+            makes = tuple(region for region, flow in values.items() if piece == flow.writer)
+            reads += [starts[piece]] if piece in starts else []
             tasks.append(Task(name, works[0], _NOTHING, tuple(reads), makes=makes))
-            tasks += [Task(name, own, _NOTHING) for own in works[1:]]
+            tasks += [Task(name, work, _NOTHING) for work in works[1:]]
             placement += [place] * len(works)
-        return Graph([[own] for own in tasks], tiled=True, item_bytes=1, messages=messages), placement
+        return Graph([[task] for task in tasks], tiled=True, item_bytes=1, messages=messages), placement
 
     @functools.cached_property
     def schedule(self) -> Schedule:

@@ -112,8 +112,8 @@ def piecewise(pieces: Iterable[tuple[isl.Set, Integer]]) -> isl.PwAff:
 def involves(value: Integer | isl.Set, name: str) -> bool:
     if isinstance(value, int):
         return False
-    at = value.get_space().find_dim_by_name(PARAM, name)
-    return at >= 0 and value.involves_dims(PARAM, at, 1)
+    position = value.get_space().find_dim_by_name(PARAM, name)
+    return position >= 0 and value.involves_dims(PARAM, position, 1)
 
 
 def symbols(value: Integer | isl.Set) -> frozenset[str]:
@@ -123,13 +123,13 @@ def symbols(value: Integer | isl.Set) -> frozenset[str]:
 
 def project(points: isl.Set, name: str) -> isl.Set:
     """For any value of `name`."""
-    at = points.find_dim_by_name(PARAM, name)
-    return points if at < 0 else points.project_out(PARAM, at, 1)
+    position = points.find_dim_by_name(PARAM, name)
+    return points if position < 0 else points.project_out(PARAM, position, 1)
 
 
 def rename(points: isl.Set, name: str, new: str) -> isl.Set:
-    at = points.find_dim_by_name(PARAM, name)
-    return points if at < 0 else points.set_dim_name(PARAM, at, new)
+    position = points.find_dim_by_name(PARAM, name)
+    return points if position < 0 else points.set_dim_name(PARAM, position, new)
 
 
 def values_of(where: isl.Set, name: str) -> isl.Set:
@@ -158,9 +158,11 @@ def slopes(value: Integer) -> dict[str, int]:
     """The step for each counter, in the most general piece. One that acts only through a floor has 1."""
     if isinstance(value, int) or value.is_empty():
         return {}
-    aff = max((own for _, own in value.get_pieces()), key=lambda own: len(symbols(isl.PwAff.from_aff(own))))
-    steps = {
-        name: int(aff.get_coefficient_val(PARAM, at).floor().to_python())
-        for at, name in enumerate(aff.get_var_names_not_none(PARAM))
+    aff = max(
+        (piece for _, piece in value.get_pieces()), key=lambda piece: len(symbols(isl.PwAff.from_aff(piece)))
+    )
+    coefficients = {
+        name: int(aff.get_coefficient_val(PARAM, position).floor().to_python())
+        for position, name in enumerate(aff.get_var_names_not_none(PARAM))
     }
-    return {name: steps.get(name) or 1 for name in sorted(symbols(value))}
+    return {name: coefficients.get(name) or 1 for name in sorted(symbols(value))}

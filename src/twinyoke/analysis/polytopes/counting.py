@@ -62,8 +62,8 @@ def _rows(part: isl.BasicSet) -> list[Row]:
     for number in range(divs):
         floor = part.get_div(number)
         divisor = floor.get_denominator_val()
-        values = [floor.get_coefficient_val(isl.dim_type.in_, at) for at in range(dims)]
-        values += [floor.get_coefficient_val(_DIV, at) for at in range(divs)]
+        values = [floor.get_coefficient_val(isl.dim_type.in_, i) for i in range(dims)]
+        values += [floor.get_coefficient_val(_DIV, i) for i in range(divs)]
         row = [value.mul(divisor).to_python() for value in (*values, floor.get_constant_val())]
         row[dims + number] -= divisor.to_python()
         rows += [tuple(row), _shifted(_times(row, -1), divisor.to_python() - 1)]
@@ -71,7 +71,7 @@ def _rows(part: isl.BasicSet) -> list[Row]:
 
 
 def _times(row: Sequence[int], factor: int) -> Row:
-    return tuple(factor * own for own in row)
+    return tuple(factor * entry for entry in row)
 
 
 def _shifted(row: Row, by: int) -> Row:
@@ -82,13 +82,13 @@ def _minus(a: Row, b: Row) -> Row:
     return tuple(x - y for x, y in zip(a, b, strict=True))
 
 
-def _solved(row: Row, at: int) -> Row:
+def _solved(row: Row, var: int) -> Row:
     """What variable `at`, of coefficient ±1, is where the row is zero."""
-    return tuple(0 if i == at else -row[at] * own for i, own in enumerate(row))
+    return tuple(0 if i == var else -row[var] * entry for i, entry in enumerate(row))
 
 
-def _unit(width: int, at: int, factor: int = 1, constant: int = 0) -> Row:
-    return (*(factor * (i == at) for i in range(width)), constant)
+def _unit(width: int, var: int, factor: int = 1, constant: int = 0) -> Row:
+    return (*(factor * (i == var) for i in range(width)), constant)
 
 
 def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
@@ -97,7 +97,7 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
     tight: dict[Row, int] = {}
     for *coefficients, constant in rows:
         if divisor := math.gcd(*coefficients):
-            key = tuple(own // divisor for own in coefficients)
+            key = tuple(entry // divisor for entry in coefficients)
             tight[key] = min(constant // divisor, tight.get(key, constant // divisor))
         elif constant < 0:
             return Fraction(0)
@@ -105,67 +105,69 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
         return sum(weight.values(), Fraction(0))
     rows, width = [(*key, constant) for key, constant in tight.items()], len(next(iter(tight)))
 
-    def with_variable(at: int, form: Row) -> Fraction:
-        changed = [_minus(_minus(row, _times(form, -row[at])), _unit(width, at, row[at])) for row in rows]
-        return _sum(changed, _substituted(weight, at, form), steps)
+    def with_variable(var: int, form: Row) -> Fraction:
+        changed = [_minus(_minus(row, _times(form, -row[var])), _unit(width, var, row[var])) for row in rows]
+        return _sum(changed, _substituted(weight, var, form), steps)
 
     for key, constant in tight.items():
         if (slack := constant + tight.get(_times(key, -1), math.inf)) < 0:
             return Fraction(0)
         if slack == 0:
-            at = min((i for i in range(width) if key[i]), key=lambda i: abs(key[i]))
-            if abs(key[at]) == 1:
-                return with_variable(at, _solved((*key, constant), at))
+            var = min((i for i in range(width) if key[i]), key=lambda i: abs(key[i]))
+            if abs(key[var]) == 1:
+                return with_variable(var, _solved((*key, constant), var))
             # A step of Euclid's algorithm, which maps the lattice onto itself.
-            return with_variable(at, (*(1 if i == at else -(key[i] // key[at]) for i in range(width)), 0))
+            return with_variable(var, (*(1 if i == var else -(key[i] // key[var]) for i in range(width)), 0))
 
     if (box := _box(rows, width)) is None:
         return Fraction(0)
     rows = _needed(rows, box)
-    live = [at for at in range(width) if any(row[at] for row in rows)]
-    if easy := [at for at in live if all(abs(row[at]) <= 1 for row in rows)]:
-        at = min(easy, key=lambda at: sum(row[at] > 0 for row in rows) * sum(row[at] < 0 for row in rows))
-        return _sum_over(at, rows, weight, steps)
+    live = [var for var in range(width) if any(row[var] for row in rows)]
+    if unit_vars := [var for var in live if all(abs(row[var]) <= 1 for row in rows)]:
+        var = min(
+            unit_vars, key=lambda var: sum(row[var] > 0 for row in rows) * sum(row[var] < 0 for row in rows)
+        )
+        return _sum_over(var, rows, weight, steps)
 
-    if any(math.isinf(side) for at in live for side in box[at]):
+    if any(math.isinf(side) for var in live for side in box[var]):
         return _sum(rows + bounds, weight, steps) if (bounds := _true_box(rows, live)) else Fraction(0)
 
     def moduli(goal: int) -> dict[int, int]:
         """Split by these, the other variables leave `goal` with coefficients of ±1."""
         met = [row for row in rows if row[goal]]
         found = {
-            at: math.lcm(*(abs(row[goal]) // math.gcd(row[goal], row[at]) for row in met)) for at in live
+            var: math.lcm(*(abs(row[goal]) // math.gcd(row[goal], row[var]) for row in met)) for var in live
         }
-        return {at: modulus for at, modulus in found.items() if modulus > 1}
+        return {var: modulus for var, modulus in found.items() if modulus > 1}
 
-    split = min(map(moduli, live), key=lambda own: math.prod(own.values()))
-    cases, at = min((box[at][1] - box[at][0] + 1, at) for at in live)
+    split = min(map(moduli, live), key=lambda split: math.prod(split.values()))
+    cases, var = min((box[var][1] - box[var][0] + 1, var) for var in live)
     if by_residue := cases > _FEW * math.prod(split.values()):
-        at, cases = next(iter(split.items()))
+        var, cases = next(iter(split.items()))
     if cases > _MOST_STEPS:
         raise TooIntricate("its bounds or subscripts are too intricate")
-    factor, first = (int(cases), 0) if by_residue else (0, int(box[at][0]))
+    factor, first = (int(cases), 0) if by_residue else (0, int(box[var][0]))
     return sum(
-        (with_variable(at, _unit(width, at, factor, first + k)) for k in range(int(cases))), Fraction(0)
+        (with_variable(var, _unit(width, var, factor, first + k)) for k in range(int(cases))), Fraction(0)
     )
 
 
-def _sum_over(at: int, rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
-    lowers = [_solved(row, at) for row in rows if row[at] > 0]
-    uppers = [_solved(row, at) for row in rows if row[at] < 0]
+def _sum_over(var: int, rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
+    lowers = [_solved(row, var) for row in rows if row[var] > 0]
+    uppers = [_solved(row, var) for row in rows if row[var] < 0]
     if not lowers or not uppers:
         raise TooIntricate("a loop has no bound")
     partial: Polynomial = defaultdict(Fraction)
     for powers, factor in weight.items():
-        for power, own in enumerate(_faulhaber(powers[at])):
-            partial[(*powers[:at], power, *powers[at + 1 :])] += factor * own
-    total, rest = Fraction(0), [row for row in rows if not row[at]]
+        for power, coefficient in enumerate(_faulhaber(powers[var])):
+            partial[(*powers[:var], power, *powers[var + 1 :])] += factor * coefficient
+    total, rest = Fraction(0), [row for row in rows if not row[var]]
     for (i, low), (j, high) in itertools.product(enumerate(lowers), enumerate(uppers)):
         # A tie goes to the bound that is listed first.
         case = [_shifted(_minus(low, other), -(k < i)) for k, other in enumerate(lowers)]
         case += [_shifted(_minus(other, high), -(k < j)) for k, other in enumerate(uppers)]
-        summed = _substituted(partial, at, high)
-        for powers, factor in _substituted(partial, at, _shifted(low, -1)).items():
+        summed = _substituted(partial, var, high)
+        for powers, factor in _substituted(partial, var, _shifted(low, -1)).items():
             summed[powers] -= factor
         summed = {powers: factor for powers, factor in summed.items() if factor}
         total += _sum([*rest, *case, _minus(high, low)], summed, steps)
@@ -176,14 +178,14 @@ def _box(rows: list[Row], width: int) -> list[list[float]] | None:
     """Bounds on each variable, as exact integers or infinities. None if they show that there is no point."""
     box = [[-math.inf, math.inf] for _ in range(width)]
     for row in rows * 3:
-        terms = {i: own * box[i][own > 0] for i, own in enumerate(row[:-1]) if own}
-        for at in terms:
-            if (rest := row[-1] + sum(term for i, term in terms.items() if i != at)) != math.inf:
-                if row[at] > 0:
-                    box[at][0] = max(box[at][0], -(rest // row[at]))
+        terms = {i: entry * box[i][entry > 0] for i, entry in enumerate(row[:-1]) if entry}
+        for var in terms:
+            if (rest := row[-1] + sum(term for i, term in terms.items() if i != var)) != math.inf:
+                if row[var] > 0:
+                    box[var][0] = max(box[var][0], -(rest // row[var]))
                 else:
-                    box[at][1] = min(box[at][1], rest // -row[at])
-                if box[at][0] > box[at][1]:
+                    box[var][1] = min(box[var][1], rest // -row[var])
+                if box[var][0] > box[var][1]:
                     return None
     return box
 
@@ -192,15 +194,16 @@ def _true_box(rows: list[Row], live: list[int]) -> list[Row]:
     """The least and the greatest value of each variable, as rows; or none, if there is no point."""
     width = len(rows[0]) - 1
     forms = (
-        " + ".join(f"{own}*v{at}" for at, own in enumerate(row[:-1])) + f" + {row[-1]} >= 0" for row in rows
+        " + ".join(f"{entry}*v{var}" for var, entry in enumerate(row[:-1])) + f" + {row[-1]} >= 0"
+        for row in rows
     )
-    points = isl.Set(f"{{ [{', '.join(f'v{at}' for at in range(width))}] : {' and '.join(forms)} }}")
+    points = isl.Set(f"{{ [{', '.join(f'v{var}' for var in range(width))}] : {' and '.join(forms)} }}")
     bounds: list[Row] = []
-    for at in () if points.is_empty() else live:
-        low, high = points.dim_min_val(at), points.dim_max_val(at)
+    for var in () if points.is_empty() else live:
+        low, high = points.dim_min_val(var), points.dim_max_val(var)
         if not (low.is_int() and high.is_int()):
             raise TooIntricate("a loop has no bound")
-        bounds += [_unit(width, at, 1, -low.to_python()), _unit(width, at, -1, high.to_python())]
+        bounds += [_unit(width, var, 1, -low.to_python()), _unit(width, var, -1, high.to_python())]
     return bounds
 
 
@@ -208,14 +211,14 @@ def _needed(rows: list[Row], box: list[list[float]]) -> list[Row]:
     """Without those that the rows of one variable imply. Where that is so of the box, it replaces them."""
 
     def is_implied(row: Row) -> bool:
-        return row[-1] + sum(own * box[i][own < 0] for i, own in enumerate(row[:-1]) if own) >= 0
+        return row[-1] + sum(entry * box[i][entry < 0] for i, entry in enumerate(row[:-1]) if entry) >= 0
 
     kept = [row for row in rows if not is_implied(row)]
     dropped = [row for row in rows if is_implied(row)]
-    sides = {(at, own > 0) for row in dropped for at, own in enumerate(row[:-1]) if own}
+    sides = {(var, entry > 0) for row in dropped for var, entry in enumerate(row[:-1]) if entry}
     return kept + [
-        _unit(len(box), at, 1, -int(box[at][0])) if is_lower else _unit(len(box), at, -1, int(box[at][1]))
-        for at, is_lower in sorted(sides)
+        _unit(len(box), var, 1, -int(box[var][0])) if is_lower else _unit(len(box), var, -1, int(box[var][1]))
+        for var, is_lower in sorted(sides)
     ]
 
 
@@ -224,22 +227,22 @@ def _faulhaber(power: int) -> tuple[Fraction, ...]:
     """The coefficients of S, where S(x) - S(x - 1) = x ** power."""
     result = [Fraction(math.comb(power + 1, k) if k else 0) for k in range(power + 2)]
     for lower in range(power):
-        for k, own in enumerate(_faulhaber(lower)):
-            result[k] -= math.comb(power + 1, lower) * own
-    return tuple(own / (power + 1) for own in result)
+        for k, coefficient in enumerate(_faulhaber(lower)):
+            result[k] -= math.comb(power + 1, lower) * coefficient
+    return tuple(coefficient / (power + 1) for coefficient in result)
 
 
-def _substituted(polynomial: Polynomial, at: int, form: Row) -> Polynomial:
+def _substituted(polynomial: Polynomial, var: int, form: Row) -> Polynomial:
     """By Horner's rule."""
     result: Polynomial = defaultdict(Fraction)
-    for power in range(max((powers[at] for powers in polynomial), default=0), -1, -1):
+    for power in range(max((powers[var] for powers in polynomial), default=0), -1, -1):
         previous, result = result, defaultdict(Fraction)
         for powers, factor in previous.items():
             result[powers] += factor * form[-1]
-            for i, own in enumerate(form[:-1]):
-                if own:
-                    result[(*powers[:i], powers[i] + 1, *powers[i + 1 :])] += factor * own
+            for i, coefficient in enumerate(form[:-1]):
+                if coefficient:
+                    result[(*powers[:i], powers[i] + 1, *powers[i + 1 :])] += factor * coefficient
         for powers, factor in polynomial.items():
-            if powers[at] == power:
-                result[(*powers[:at], 0, *powers[at + 1 :])] += factor
+            if powers[var] == power:
+                result[(*powers[:var], 0, *powers[var + 1 :])] += factor
     return result

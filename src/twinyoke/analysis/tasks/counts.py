@@ -19,7 +19,7 @@ class Counts:
     def __init__(self) -> None:
         self._points: dict[str, int] = {}
         self.runs = functools.cache(self._runs)
-        self.operations = Total(self, lambda own: own.operations)
+        self.operations = Total(self, lambda statement: statement.operations)
         """By class and precision."""
         self.traffic = Total(self, _traffic)
         """The bytes of all loads (False) and stores (True)."""
@@ -44,25 +44,30 @@ class Counts:
         if isinstance(item, Statement) or not (runs := self.runs(item)):
             return {}
         if isinstance(item, Call):
-            return {key: (own * runs, passes * runs) for key, (own, passes) in self.passes(item.body).items()}
+            return {
+                key: (loop_runs * runs, passes * runs)
+                for key, (loop_runs, passes) in self.passes(item.body).items()
+            }
         total = {}
         if item.kind == "loop":
             passes = self.points(item.passes) * item.weight if item.counter else runs * item.listed
             total[item.function, item.lines[0]] = runs, passes
-        for key, (own, passes) in (pair for inner in item.items for pair in self.passes(inner).items()):
+        for key, (loop_runs, passes) in (pair for inner in item.items for pair in self.passes(inner).items()):
             before = total.get(key, (0, 0))
-            total[key] = before[0] + own, before[1] + passes
+            total[key] = before[0] + loop_runs, before[1] + passes
         return total
 
     def flops(self, item: Item) -> Fraction:
-        return sum((own for (kind, _), own in self.operations(item).items() if kind in FLOPS), Fraction(0))
+        return sum(
+            (number for (kind, _), number in self.operations(item).items() if kind in FLOPS), Fraction(0)
+        )
 
     def _unknowns(self, item: Item) -> tuple[Unknown, ...]:
         if isinstance(item, Statement) or not self.runs(item):
             return ()
         if isinstance(item, Call):
             return self.unknowns(item.body)
-        inner = (unknown for own in item.items for unknown in self.unknowns(own))
+        inner = (unknown for child in item.items for unknown in self.unknowns(child))
         return tuple(dict.fromkeys((*item.unknowns, *inner)))
 
     def _pinned(self, item: Item) -> str:
@@ -76,21 +81,21 @@ class Counts:
 class Total(Generic[Key]):
     """Sums what one run of each statement has."""
 
-    def __init__(self, counts: Counts, each: Callable[[Statement], Mapping[Key, int | Fraction]]) -> None:
-        self._counts, self._each = counts, each
+    def __init__(self, counts: Counts, per_run: Callable[[Statement], Mapping[Key, int | Fraction]]) -> None:
+        self._counts, self._each = counts, per_run
         self._known: dict[Item, dict[Key, Fraction]] = {}
 
     def __call__(self, item: Item) -> dict[Key, Fraction]:
         if item not in self._known:
             total: dict[Key, Fraction] = {}
             if isinstance(item, Node):
-                for own in item.items:
-                    for key, value in self(own).items():
+                for child in item.items:
+                    for key, value in self(child).items():
                         total[key] = total.get(key, 0) + value
-            elif (each := self(item.body) if isinstance(item, Call) else self._each(item)) and (
+            elif (per_run := self(item.body) if isinstance(item, Call) else self._each(item)) and (
                 runs := self._counts.runs(item)
             ):
-                total = {key: value * runs for key, value in each.items() if value}
+                total = {key: value * runs for key, value in per_run.items() if value}
             self._known[item] = total
         return self._known[item]
 

@@ -47,7 +47,9 @@ class Kinds:
         self.roots: set[Node] = set()
         self.flops = Total(counts, self._flops)
         """Those of the nests and routines, by kind."""
-        self._folded = Total(counts, lambda own: {"": self._nests[own].folded} if own in self._nests else {})
+        self._folded = Total(
+            counts, lambda statement: {"": self._nests[statement].folded} if statement in self._nests else {}
+        )
         self.launches = functools.cache(self._launches)
         self.has_sequence = functools.cache(self._has_sequence)
 
@@ -60,10 +62,10 @@ class Kinds:
                 self._find(item, update, loops)
         elif item not in self._seen:
             self._seen.add(item)
-            for own in item.items:
-                if isinstance(own, Statement) and item.op in _OF_ROUTINE:
-                    self._nests[own] = Nest(_OF_ROUTINE[item.op], item, own.operations.total())
-                self.scan(own, (*loops, item) if item.counter else loops)
+            for child in item.items:
+                if isinstance(child, Statement) and item.op in _OF_ROUTINE:
+                    self._nests[child] = Nest(_OF_ROUTINE[item.op], item, child.operations.total())
+                self.scan(child, (*loops, item) if item.counter else loops)
 
     def of(self, item: Item) -> Kind:
         flops, whole = self.flops(item), self._counts.flops(item)
@@ -81,9 +83,9 @@ class Kinds:
     def _find(self, statement: Statement, update: Update, loops: tuple[Node, ...]) -> None:
         if len(loops) < 3 or not self._counts.runs(statement):
             return
-        for term in (own for own in update.terms if len(own) <= _MOST_FACTORS):
+        for term in (term for term in update.terms if len(term) <= _MOST_FACTORS):
             for a, b in itertools.combinations(term, 2):
-                others = [own for own in term if own is not a and own is not b]
+                others = [factor for factor in term if factor is not a and factor is not b]
                 if found := self._nest(statement, update.target, [a, b, *others], loops):
                     adds, multiplies = (
                         sum(n for (kind, _), n in statement.operations.items() if kind == name)
@@ -100,29 +102,34 @@ class Kinds:
     ) -> tuple[Kind, Node] | None:
         """With the first two factors as the matrices. Each other must scale one of them, or the result."""
         counters, footprints = [loop.counter for loop in loops], self._footprints
-        loads = [own for factor in factors for own in factor] + [target] * isinstance(target, Access)
-        if any(isinstance(own, Access) and own.offset is None for own in loads):
+        loads = [access for factor in factors for access in factor] + [target] * isinstance(target, Access)
+        if any(isinstance(access, Access) and access.offset is None for access in loads):
             return None
         first, second, *others = (
-            np.vstack([self._steps(statement, own, counters) for own in factor]) for factor in factors
+            np.vstack([self._steps(statement, access, counters) for access in factor]) for factor in factors
         )
         if isinstance(target, str):
-            summed = np.eye(len(loops))[[own != target for own in counters]]
+            summed = np.eye(len(loops))[[counter != target for counter in counters]]
         else:  # A buffer that each pass of a loop starts afresh stands for one of its own in each.
             points = footprints.accessed(statement, target)
-            afresh = [not points.is_disjoint(footprints.once(own, target.array, "replaced")) for own in loops]
-            summed = np.vstack([self._steps(statement, target, counters), np.eye(len(loops))[afresh]])
+            is_private = [
+                not points.is_disjoint(footprints.once(loop, target.array, "replaced")) for loop in loops
+            ]
+            summed = np.vstack([self._steps(statement, target, counters), np.eye(len(loops))[is_private]])
 
         def is_product(used: Sequence[int]) -> bool:
-            return _is_product(*(own[:, used] for own in (first, second, summed, *others)))
+            return _is_product(*(matrix[:, used] for matrix in (first, second, summed, *others)))
 
         for start in reversed(range(len(loops) - 2)):
             if not is_product(inner := range(start, len(loops))):
                 continue
-            ordered = [at for at in inner if footprints.is_sequential(loops[at])]
-            if is_product([at for at in inner if at not in ordered]):
+            ordered = [depth for depth in inner if footprints.is_sequential(loops[depth])]
+            if is_product([depth for depth in inner if depth not in ordered]):
                 return "matmul", loops[start]
-            fed = [any(self._is_fed(statement, own, loops[start]) for own in one) for one in factors[:2]]
+            fed = [
+                any(self._is_fed(statement, access, loops[start]) for access in factor)
+                for factor in factors[:2]
+            ]
             if all(fed):
                 return "factor", loops[start]
             if any(fed) and (second if fed[0] else first)[:, ordered].any():
@@ -134,7 +141,9 @@ class Kinds:
         assert access.offset is not None
         layout, where = self._footprints.layouts.get(access.array, Layout(1, (1,))), statement.where
         axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, where), where))
-        return np.array([[own.get(counter, 0) for counter in counters] for own in axes], dtype=np.float64)
+        return np.array(
+            [[slopes.get(counter, 0) for counter in counters] for slopes in axes], dtype=np.float64
+        )
 
     def _is_fed(self, statement: Statement, access: Access, root: Node) -> bool:
         """Whether it reads what the nest writes."""
@@ -148,8 +157,8 @@ class Kinds:
             return self.has_sequence(item.body)
         if isinstance(item, Statement):
             return False
-        is_own = item.kind == "loop" and self._footprints.is_sequential(item)
-        return is_own or any(map(self.has_sequence, item.items))
+        is_sequential = item.kind == "loop" and self._footprints.is_sequential(item)
+        return is_sequential or any(map(self.has_sequence, item.items))
 
     def _launches(self, item: Item) -> float:
         """Kernels that an accelerator would start, one after another."""
@@ -178,6 +187,6 @@ def _is_product(
     return (
         max(rank(a), rank(b)) < both < rank(a) + rank(b)
         and rank(a, b, target) > rank(target)
-        and all(rank(own, target) > rank(own) for own in (a, b))
-        and all(any(rank(own, scale) == rank(own) for own in (a, b, target)) for scale in scales)
+        and all(rank(side, target) > rank(side) for side in (a, b))
+        and all(any(rank(side, scale) == rank(side) for side in (a, b, target)) for scale in scales)
     )

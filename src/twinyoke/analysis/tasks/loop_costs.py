@@ -38,7 +38,7 @@ class LoopCosts:
         self._counts, self._footprints, self._seconds = counts, footprints, seconds
         self._each: dict[Statement, dict[tuple[OpClass, int], Fraction]] = {}
         self._seen: set[Node] = set()
-        self._total = Total(counts, lambda own: self._each.get(own, {}))
+        self._total = Total(counts, lambda statement: self._each.get(statement, {}))
         root = footprints.root
         self._all_bytes = sum(
             footprints.distinct_bytes(root, array, "read", "written") for array in footprints.arrays(root)
@@ -46,7 +46,7 @@ class LoopCosts:
 
     def of(self, item: Item) -> list[Work]:
         """Without its library calls."""
-        return [Work(op, "float64", float(own), size) for (op, size), own in self._total(item).items()]
+        return [Work(op, "float64", float(number), size) for (op, size), number in self._total(item).items()]
 
     def scan(self, item: Item, loops: tuple[Node, ...] = ()) -> None:
         """This comes before any question about `item`."""
@@ -55,12 +55,18 @@ class LoopCosts:
         elif isinstance(item, Node) and not item.op and item not in self._seen:
             self._seen.add(item)
             loops = (*loops, item) if item.counter else loops
-            statements = [own for own in item.items if isinstance(own, Statement) and self._counts.runs(own)]
-            for own in (own for own in statements if own.extra):  # memcpy or memset
-                moved = sum(access.size for access in own.accesses)
-                self._charge(own, {("loop_stream", _rounded(self._all_bytes)): moved * self._runs(own)})
-            if body := [own for own in statements if not own.extra]:
-                is_innermost = bool(item.counter) and all(isinstance(own, Statement) for own in item.items)
+            statements = [
+                child for child in item.items if isinstance(child, Statement) and self._counts.runs(child)
+            ]
+            for statement in (statement for statement in statements if statement.extra):  # memcpy or memset
+                moved = sum(access.size for access in statement.accesses)
+                self._charge(
+                    statement, {("loop_stream", _rounded(self._all_bytes)): moved * self._runs(statement)}
+                )
+            if body := [statement for statement in statements if not statement.extra]:
+                is_innermost = bool(item.counter) and all(
+                    isinstance(child, Statement) for child in item.items
+                )
                 self._charge(body[0], self._body(body, loops, is_innermost))
             for inner in item.items:
                 self.scan(inner, loops)
@@ -70,39 +76,39 @@ class LoopCosts:
 
     def _charge(self, statement: Statement, demand: Demand) -> None:
         runs = self._counts.runs(statement)
-        self._each[statement] = {key: Fraction(own) / runs for key, own in demand.items()}
+        self._each[statement] = {key: Fraction(number) / runs for key, number in demand.items()}
 
     def _body(self, body: Sequence[Statement], loops: Sequence[Node], is_innermost: bool) -> Demand:
         operations: Counter[str] = Counter()
         streams: dict[_Stream, float] = {}
         chain = accesses = 0.0
-        for own in body:
-            runs = self._runs(own)
-            for (kind, _), number in own.operations.items():
+        for statement in body:
+            runs = self._runs(statement)
+            for (kind, _), number in statement.operations.items():
                 operations[kind] += round(number * runs)
-            for access in own.accesses:
-                stream = self._stream(own, access, loops)
+            for access in statement.accesses:
+                stream = self._stream(statement, access, loops)
                 if access.size and (not is_innermost or stream.steps[-1]):
                     accesses += runs
                     streams[stream] = max(runs, streams.get(stream, 0))
-            for update in own.updates if is_innermost else ():
+            for update in statement.updates if is_innermost else ():
                 target = update.target
                 if target == loops[-1].counter or (
-                    isinstance(target, Access) and not self._stream(own, target, loops).steps[-1]
+                    isinstance(target, Access) and not self._stream(statement, target, loops).steps[-1]
                 ):
                     chain = max(chain, update.steps * runs)
         lanes = 1
         if is_innermost and not chain and not operations["function"]:
-            is_dense = all(abs(own.steps[-1]) == own.size for own in streams)
+            is_dense = all(abs(stream.steps[-1]) == stream.size for stream in streams)
             if is_dense and streams and not self._footprints.is_sequential(loops[-1]):
-                lanes = max(1, _VECTOR // max(own.size for own in streams))
+                lanes = max(1, _VECTOR // max(stream.size for stream in streams))
         if chain and not self._footprints.is_sequential(loops[-1]):
             chain *= min(1.0, self._counts.trips(loops[-1]) / _OVERLAPPED)
         instructions = (operations.total() + accesses + max(map(self._runs, body))) / lanes
         memory: Demand = {}
         for stream, runs in streams.items() if loops else ():
-            key, each = self._accessing(stream, list(streams), loops)
-            memory[key] = memory.get(key, 0.0) + each * runs
+            key, per_access = self._accessing(stream, list(streams), loops)
+            memory[key] = memory.get(key, 0.0) + per_access * runs
         bounds: list[Demand] = [
             {("loop_arithmetic", 1): instructions, ("loop_function", 1): operations["function"]},
             {("loop_chain", 1): chain},
@@ -111,33 +117,35 @@ class LoopCosts:
         ]
         return max(
             bounds,
-            key=lambda own: sum(self._seconds(Work(op, "float64", n, size)) for (op, size), n in own.items()),
+            key=lambda bound: sum(
+                self._seconds(Work(op, "float64", n, size)) for (op, size), n in bound.items()
+            ),
         )
 
     def _stream(self, statement: Statement, access: Access, loops: Sequence[Node]) -> _Stream:
         if access.offset is None:  # Anywhere, which is as bad as a long stride.
             return _Stream(access.array, (_LINE + 8,) * len(loops), access.size)
-        steps = affine.slopes(affine.within(access.offset, statement.where))
-        return _Stream(access.array, tuple(steps.get(own.counter, 0) for own in loops), access.size)
+        slopes = affine.slopes(affine.within(access.offset, statement.where))
+        return _Stream(access.array, tuple(slopes.get(loop.counter, 0) for loop in loops), access.size)
 
     def _accessing(
         self, stream: _Stream, streams: Sequence[_Stream], loops: Sequence[Node]
     ) -> tuple[tuple[OpClass, int], float]:
         """The class and size of its accesses, and the operations of each."""
-        trips, step = [self._counts.trips(own) for own in loops], abs(stream.steps[-1])
-        if step >= _LINE:
-            span = _rounded(min(self._all_bytes, step * trips[-1]))
-            return ("loop_stride" if step % _CONFLICTING else "loop_conflict", span), 1
+        trips, stride = [self._counts.trips(loop) for loop in loops], abs(stream.steps[-1])
+        if stride >= _LINE:
+            span = _rounded(min(self._all_bytes, stride * trips[-1]))
+            return ("loop_stride" if stride % _CONFLICTING else "loop_conflict", span), 1
 
-        def touched(own: _Stream, start: int) -> float:
+        def touched(other: _Stream, start: int) -> float:
             """In a pass of the loop before `start`."""
-            moving = (n for n, moves in zip(trips[start:], own.steps[start:], strict=True) if moves)
-            return min(_LINE, max(own.size, abs(own.steps[-1]))) * math.prod(moving)
+            moving = (n for n, moves in zip(trips[start:], other.steps[start:], strict=True) if moves)
+            return min(_LINE, max(other.size, abs(other.steps[-1]))) * math.prod(moving)
 
-        between = float(self._all_bytes)
-        if reusing := [at for at, own in enumerate(stream.steps) if not own]:
-            between = min(between, sum(touched(own, reusing[-1] + 1) for own in streams))
-        return ("loop_stream", _rounded(between)), max(step, stream.size)
+        reuse_distance = float(self._all_bytes)
+        if reusing := [depth for depth, slope in enumerate(stream.steps) if not slope]:
+            reuse_distance = min(reuse_distance, sum(touched(other, reusing[-1] + 1) for other in streams))
+        return ("loop_stream", _rounded(reuse_distance)), max(stride, stream.size)
 
 
 def _rounded(size: float) -> int:

@@ -36,7 +36,7 @@ class Part:
         return f"loop at line {label.lines[0]}" if label.kind == "loop" else label.name
 
     def walk(self) -> list["Part"]:
-        return [self, *(part for own in self.inner for part in own.walk())]
+        return [self, *(part for child in self.inner for part in child.walk())]
 
     @property
     def pieces(self) -> list["Part"]:
@@ -86,16 +86,16 @@ class Cutter:
             node = self._unfolded[item]
         whole, inside = Part(node, time, node), (*time, *[node.counter] * bool(node.counter))
         groups: list[Node | Call | list[Statement]] = []
-        for own in filter(self._matters, node.items):
-            if not isinstance(own, Statement):
-                groups.append(own)
+        for child in filter(self._matters, node.items):
+            if not isinstance(child, Statement):
+                groups.append(child)
             elif groups and isinstance(groups[-1], list):
-                groups[-1].append(own)
+                groups[-1].append(child)
             else:
-                groups.append([own])
+                groups.append([child])
         for position, group in enumerate(groups):
             if isinstance(group, list):
-                where = affine.union(own.starts for own in group)
+                where = affine.union(statement.starts for statement in group)
                 between = Node(
                     "function", "statements", node.function, node.lines, where, node.weight, [*group]
                 )
@@ -122,7 +122,11 @@ class Cutter:
 
     def _is_atomic(self, node: Node) -> bool:
         kinds = self._kinds
-        if node.kind == "routine" or node in kinds.roots or all(isinstance(o, Statement) for o in node.items):
+        if (
+            node.kind == "routine"
+            or node in kinds.roots
+            or all(isinstance(child, Statement) for child in node.items)
+        ):
             return True
         if self._counts.pinned(node):
             return False
@@ -130,16 +134,16 @@ class Cutter:
             return kinds.flops(node).keys() == {"matmul"} and not kinds.has_sequence(node)
         if node.kind == "function" or self._footprints.is_sequential(node):
             return False
-        inner = [own for own in list(walk(node))[1:] if not isinstance(own, Statement)]
+        inner = [child for child in list(walk(node))[1:] if not isinstance(child, Statement)]
         if not kinds.flops(node):
-            return all(isinstance(own, Node) and own.kind != "routine" for own in inner)
-        parts = [own for own in node.items if not isinstance(own, Statement)]
+            return all(isinstance(child, Node) and child.kind != "routine" for child in inner)
+        parts = [child for child in node.items if not isinstance(child, Statement)]
         return kinds.flops(node).keys() == {"matmul"} and all(
-            isinstance(own, Node)
-            and own.kind == "loop"
-            and kinds.of(own) == "matmul"
-            and self._is_atomic(own)
-            for own in parts
+            isinstance(child, Node)
+            and child.kind == "loop"
+            and kinds.of(child) == "matmul"
+            and self._is_atomic(child)
+            for child in parts
         )
 
 
@@ -151,16 +155,20 @@ def unfolded(call: Call) -> Node:
         actual, start = call.actuals.get(array, (array, 0))
         return actual, affine.add(start, offset)
 
-    def access(own: Access) -> Access:
-        if own not in copies:
-            array, offset = place(own.array, 0 if own.offset is None else own.offset)
-            copies[own] = replace(own, array=array, offset=None if own.offset is None else offset)
-        return copies[own]
+    def access(original: Access) -> Access:
+        if original not in copies:
+            array, offset = place(original.array, 0 if original.offset is None else original.offset)
+            copies[original] = replace(
+                original, array=array, offset=None if original.offset is None else offset
+            )
+        return copies[original]
 
-    def update(own: Update) -> Update:
-        target = own.target if isinstance(own.target, str) else access(own.target)
+    def update(original: Update) -> Update:
+        target = original.target if isinstance(original.target, str) else access(original.target)
         return Update(
-            own.steps, tuple(tuple(tuple(map(access, one)) for one in term) for term in own.terms), target
+            original.steps,
+            tuple(tuple(tuple(map(access, factor)) for factor in term) for term in original.terms),
+            target,
         )
 
     def copy(item: Item) -> Item:

@@ -55,7 +55,7 @@ class Works:
             raise CannotRun(f"no accelerator computes in {dtype}")
         calls = max(0, round(self._kinds.launches(item)) - 1)
         operations = self._counts.operations(item)
-        vector = float(sum(STEPS.get(name, 1) * own for (name, _), own in operations.items()))
+        vector = float(sum(STEPS.get(name, 1) * number for (name, _), number in operations.items()))
         choices = [[self._work(item, "elementwise", vector, calls)]]
         if kind == "matmul":
             flops = float(self._kinds.flops(item)["matmul"])
@@ -68,10 +68,10 @@ class Works:
             runs = round(self._counts.runs(item))
             choices = [[self._work(item, op, float(self._counts.flops(item)), max(0, runs - 1))]]
         for works in choices:
-            if all(places.can(0, own) for own in works):
+            if all(places.can(0, work) for work in works):
                 return works
         first = choices[0][0]
-        offered = sorted({own for engine in device.engines for own in engine.rates.get(first.op, ())})
+        offered = sorted({offer for engine in device.engines for offer in engine.rates.get(first.op, ())})
         what = _WORDS.get(kind, "vector work")
         if not offered:
             raise CannotRun(f"it is {what}, which {device.name} has no engine for")
@@ -81,9 +81,9 @@ class Works:
     def _precision(self, item: Item) -> str:
         """The widest that a tenth of its floating-point operations have. Other work is priced as float32."""
         used: Counter[str] = Counter()
-        for (name, precision), own in self._counts.operations(item).items():
-            used[precision] += round(own) * (name != "integer")
-        common = [name for name, own in used.items() if own and 10 * own >= used.total()]
+        for (name, precision), number in self._counts.operations(item).items():
+            used[precision] += round(number) * (name != "integer")
+        common = [name for name, number in used.items() if number and 10 * number >= used.total()]
         return max(common, key=lambda name: MANTISSA_BITS.get(cast(DType, name), 100), default="float32")
 
     def _work(self, item: Item, op: OpClass, operations: float, calls: int = 0) -> Work:
@@ -100,7 +100,9 @@ class Works:
         if isinstance(item, Call):
             runs = float(self._counts.runs(item))
             inner = self._routines(item.body)
-            return [own._replace(operations=own.operations * runs, bytes=own.bytes * runs) for own in inner]
+            return [
+                work._replace(operations=work.operations * runs, bytes=work.bytes * runs) for work in inner
+            ]
         if not isinstance(item, Node) or not self._counts.runs(item):
             return []
         if item.op:
@@ -110,10 +112,10 @@ class Works:
                 return [Work("loop_stream", "float64", work.bytes, max(1.0, size))]
             return [work]
         merged: dict[tuple[OpClass, DType, int], Work] = {}
-        for own in (work for inner in item.items for work in self._routines(inner)):
-            key = own.op, own.dtype, round(own.size)
-            other = merged.get(key, own._replace(operations=0.0, bytes=0.0))
-            merged[key] = own._replace(
-                operations=own.operations + other.operations, bytes=own.bytes + other.bytes
+        for work in (work for inner in item.items for work in self._routines(inner)):
+            key = work.op, work.dtype, round(work.size)
+            other = merged.get(key, work._replace(operations=0.0, bytes=0.0))
+            merged[key] = work._replace(
+                operations=work.operations + other.operations, bytes=work.bytes + other.bytes
             )
         return list(merged.values())

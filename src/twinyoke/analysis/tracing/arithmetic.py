@@ -46,44 +46,48 @@ _SPACE = 1 << 100
 """Arrays are this far apart when their addresses are compared."""
 
 
-def unknown_of(own: Type, why: Opaque = DATA) -> Value:
-    if own.kind == "struct" or (own.kind == "array" and own.size <= 256):
-        parts = own.parts if own.kind == "struct" else own.parts * (own.size // max(1, own.parts[0].size))
+def unknown_of(ir_type: Type, why: Opaque = DATA) -> Value:
+    if ir_type.kind == "struct" or (ir_type.kind == "array" and ir_type.size <= 256):
+        parts = (
+            ir_type.parts
+            if ir_type.kind == "struct"
+            else ir_type.parts * (ir_type.size // max(1, ir_type.parts[0].size))
+        )
         return [unknown_of(part, why) for part in parts]
-    return Real() if "float" in own.name else why
+    return Real() if "float" in ir_type.name else why
 
 
 def evaluate(instruction: Instruction, values: Sequence[Value], where: isl.Set, strides: set[int]) -> Value:
     """`strides` collects the numbers that a counter is multiplied by: some are the lengths of rows."""
-    opcode, own = instruction.opcode, instruction.type
+    opcode, ir_type = instruction.opcode, instruction.type
     if opcode in CLASSES or opcode == "fneg":
         return _floating(instruction, values)
     if opcode == "select":
         condition = as_condition(values[0])
-        ways = [(where.intersect(condition.yes), values[1]), (where.intersect(condition.no), values[2])]
-        return merged([way for way in ways if not way[0].is_empty()] or ways, condition.doubt or DATA)
+        cases = [(where.intersect(condition.yes), values[1]), (where.intersect(condition.no), values[2])]
+        return merged([case for case in cases if not case[0].is_empty()] or cases, condition.doubt or DATA)
     if opcode in ("extractvalue", "insertvalue"):
         return _aggregate(instruction, values)
     if opcode == "getelementptr":
-        return _address(own, values, strides)
+        return _address(ir_type, values, strides)
     if opcode == "freeze":
         return values[0]
     if opcode in CASTS:
         return _cast(instruction, values[0])
-    if own.kind == "vector" or len(values) != 2:
+    if ir_type.kind == "vector" or len(values) != 2:
         reals = [value for value in values if isinstance(value, Real) and value.sources]
-        return reals[0] if len(reals) == 1 else blended(reals, 0, "") if reals else unknown_of(own)
+        return reals[0] if len(reals) == 1 else blended(reals, 0, "") if reals else unknown_of(ir_type)
     a, b = values
     if opcode == "icmp":
         return _compare(instruction.words[instruction.words[0] == "samesign"], a, b, where)
-    if own.name == "int1" and opcode in ("and", "or", "xor"):
+    if ir_type.name == "int1" and opcode in ("and", "or", "xor"):
         return _logic(opcode, as_condition(a), as_condition(b))
     if isinstance(a, Pointer) or isinstance(b, Pointer):
         return _on_addresses(opcode, a, b)
     if not (isinstance(a, Integer) and isinstance(b, Integer)):
         return (
             0
-            if opcode in ("mul", "and") and any(isinstance(x, int) and not x for x in values)
+            if opcode in ("mul", "and") and any(isinstance(value, int) and not value for value in values)
             else opaque(a, b)
         )
     result = _integer(instruction, a, b, where, strides)
@@ -95,7 +99,9 @@ def moved(base: Value, by: Value) -> Value:
     if isinstance(base, Pointer):
         return pointing(base.array, moved(base.offset, by))
     if isinstance(base, Either):
-        return Either(tuple((where, pointing(own.array, moved(own.offset, by))) for where, own in base.ways))
+        return Either(
+            tuple((where, pointing(pointer.array, moved(pointer.offset, by))) for where, pointer in base.ways)
+        )
     return affine.add(base, by) if isinstance(base, Integer) and isinstance(by, Integer) else opaque(base, by)
 
 
@@ -135,12 +141,12 @@ def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
 
 
 def _aggregate(instruction: Instruction, values: Sequence[Value]) -> Value:
-    def visit(whole: Value, own: Type, path: Sequence[int]) -> Value:
+    def visit(whole: Value, ir_type: Type, path: Sequence[int]) -> Value:
         if not path:
             return values[1] if len(values) > 1 else whole
         parts, kind = (
-            whole if isinstance(whole, list) else unknown_of(own),
-            own.parts[path[0] % len(own.parts)],
+            whole if isinstance(whole, list) else unknown_of(ir_type),
+            ir_type.parts[path[0] % len(ir_type.parts)],
         )
         if not isinstance(parts, list):
             return DATA
@@ -150,15 +156,15 @@ def _aggregate(instruction: Instruction, values: Sequence[Value]) -> Value:
     return visit(values[0], instruction.type, [int(word) for word in instruction.words])
 
 
-def _address(own: Type, values: Sequence[Value], strides: set[int]) -> Value:
+def _address(ir_type: Type, values: Sequence[Value], strides: set[int]) -> Value:
     address, *indices = values
     for depth, index in enumerate(indices):
-        if depth and own.kind == "struct":
+        if depth and ir_type.kind == "struct":
             assert isinstance(index, int)
-            address, own = moved(address, own.offsets[index]), own.parts[index]
+            address, ir_type = moved(address, ir_type.offsets[index]), ir_type.parts[index]
         else:
-            own = own.parts[0] if depth else own
-            address = moved(address, times(index, own.size, strides))
+            ir_type = ir_type.parts[0] if depth else ir_type
+            address = moved(address, times(index, ir_type.size, strides))
     return address
 
 
@@ -230,7 +236,7 @@ def _logic(opcode: str, a: Condition, b: Condition) -> Condition:
         return negated(_logic("and", negated(a), negated(b)))
     if opcode == "xor":
         return _logic("or", _logic("and", a, negated(b)), _logic("and", negated(a), b))
-    doubts = [own.doubt for own in (a, b) if own.doubt]
+    doubts = [condition.doubt for condition in (a, b) if condition.doubt]
     return Condition(a.yes.intersect(b.yes), affine.union([a.no, b.no]), opaque(*doubts) if doubts else None)
 
 
@@ -245,9 +251,11 @@ def _on_addresses(opcode: str, a: Value, b: Value) -> Value:
     return DATA
 
 
-def _integer(own: Instruction, a: Integer, b: Integer, where: isl.Set, strides: set[int]) -> Value | None:
-    opcode, bits = own.opcode, 8 * own.type.size
-    if opcode == "add" or "disjoint" in own.words:
+def _integer(
+    instruction: Instruction, a: Integer, b: Integer, where: isl.Set, strides: set[int]
+) -> Value | None:
+    opcode, bits = instruction.opcode, 8 * instruction.type.size
+    if opcode == "add" or "disjoint" in instruction.words:
         return affine.add(a, b)
     if opcode == "sub":
         return affine.subtract(a, b)

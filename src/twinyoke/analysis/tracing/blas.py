@@ -53,7 +53,7 @@ class _Call:
         return str(self.values.get(name)) in letters
 
     def operate(self, *ranges: Range, kinds: Sequence[str] = ("multiply", "add"), each: int = 1) -> None:
-        span = self.recorder.span(*((f"x{at}", low, high) for at, (low, high) in enumerate(ranges)))
+        span = self.recorder.span(*((f"x{axis}", low, high) for axis, (low, high) in enumerate(ranges)))
         for kind in kinds:
             span.operations[kind, self.precision] = each * (1 if kind == "sqrt" else self.real_operations)
 
@@ -71,12 +71,12 @@ class _Call:
     def operand(self, name: str, rows: Integer, columns: Integer, transposed: str) -> None:
         self.matrix(name, *((rows, columns) if self.has(transposed, "N") else (columns, rows)))
 
-    def vector(self, name: str, length: Integer, use: str = "r", item: int = 0) -> None:
-        span, step = self.recorder.span(("x0", 0, length)), self.values.get(f"inc{name}", 1)
-        index = times(I, abs(step) if isinstance(step, int) else step, self.recorder.inputs.strides)
+    def vector(self, name: str, length: Integer, use: str = "r", itemsize: int = 0) -> None:
+        span, stride = self.recorder.span(("x0", 0, length)), self.values.get(f"inc{name}", 1)
+        index = times(I, abs(stride) if isinstance(stride, int) else stride, self.recorder.inputs.strides)
         for letter in use:
-            address = moved(self.values[name], times(index, item or self.item, set()))
-            self.recorder.touch(address, item or self.item, letter == "w", True, span)
+            address = moved(self.values[name], times(index, itemsize or self.item, set()))
+            self.recorder.touch(address, itemsize or self.item, letter == "w", True, span)
 
     def result(self, name: str, rows: Integer, columns: Integer, half: bool = False) -> None:
         beta = self.values["beta"]
@@ -240,8 +240,8 @@ _NUMBA = {
 
 def _is_query(recorder: Recorder, routine: str, rest: Sequence[Value]) -> bool:
     """A call with lwork = -1 only asks how much workspace it would need."""
-    at = {"geqrf": 2, "gesvd": 1, "gesdd": 1}.get(routine, len(rest))
-    lwork = rest[at] if at < len(rest) else None
+    position = {"geqrf": 2, "gesvd": 1, "gesdd": 1}.get(routine, len(rest))
+    lwork = rest[position] if position < len(rest) else None
     if isinstance(lwork, Pointer):
         size = 8 if lwork.array.size == 8 else 4
         lwork = recorder.load(lwork, Type("int", f"int{8 * size}", size))

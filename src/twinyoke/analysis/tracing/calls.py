@@ -32,13 +32,13 @@ class Calls:
         self._stack: list[Function] = []
         self._open: set[Hashable] = set()
 
-    def call(self, function: Function, own: Type, arguments: Sequence[Value]) -> Value:
+    def call(self, function: Function, returns: Type, arguments: Sequence[Value]) -> Value:
         recorder = self._recorder
         arguments = arguments[: len(function.parameters)]
         if len(arguments) < len(function.parameters):
             raise ValueError(f"the call of {function.name} at line {recorder.line} has too few arguments")
         if function.is_recursive and any(caller.is_recursive for caller in self._stack):
-            return self._recur(function, own, arguments)
+            return self._recur(function, returns, arguments)
         node, result = self.enter(function, arguments)
         parent = recorder.node
         if all(isinstance(item, Statement) and not item.extra for item in node.items):
@@ -67,19 +67,19 @@ class Calls:
             return False
         return array not in recorder.inputs.consulted and not recorder.memory.holds_values(array)
 
-    def _recur(self, function: Function, own: Type, arguments: Sequence[Value]) -> Value:
+    def _recur(self, function: Function, returns: Type, arguments: Sequence[Value]) -> Value:
         recorder, memory = self._recorder, self._recorder.memory
         movable = {
-            at: value
-            for at, value in enumerate(arguments)
+            position: value
+            for position, value in enumerate(arguments)
             if isinstance(value, Pointer) and self._is_movable(value)
         }
-        fixed = [DATA if at in movable else _fixed(value) for at, value in enumerate(arguments)]
+        fixed = [DATA if position in movable else _fixed(value) for position, value in enumerate(arguments)]
         key = function, len(recorder.counters), tuple(movable), *map(_key, fixed)
         if key in self._open or len(self._stack) > MAX_DEPTH:
             cause = "on data" if key in self._open else f"more than {MAX_DEPTH} deep"
             return call_unknown(
-                recorder, function.name, f"{function.name}, which recurs {cause}", own, arguments
+                recorder, function.name, f"{function.name}, which recurs {cause}", returns, arguments
             )
         if not ((shared := self._shared.get(key)) and all(map(self._still_holds, shared.reads))):
             if len(self._shared) > MAX_BODIES:
@@ -91,8 +91,8 @@ class Calls:
             formals = [
                 recorder.inputs.new_array(value.array.name, is_input=False) for value in movable.values()
             ]
-            for at, formal in zip(movable, formals, strict=True):
-                fixed[at] = Pointer(formal, 0)
+            for position, formal in zip(movable, formals, strict=True):
+                fixed[position] = Pointer(formal, 0)
             self._open.add(key)
             try:
                 with recorder.inside(recorder.node):

@@ -60,7 +60,7 @@ class Frame:
         return self.recorder.inputs.constant(operand)
 
     def phis(self, label: str) -> list[Instruction]:
-        return [own for own in self.function.blocks[label] if own.opcode == "phi"]
+        return [instruction for instruction in self.function.blocks[label] if instruction.opcode == "phi"]
 
     def arriving(self, label: str, edges: Sequence[Edge]) -> dict[str, Value]:
         """What the block's phis take from these edges."""
@@ -68,8 +68,10 @@ class Frame:
 
         def taken(phi: Instruction) -> Value:
             operands = [(edge.guard.where, phi.operands[phi.labels.index(edge.source)]) for edge in edges]
-            defined = [way for way in operands if way[1].value is not None] or operands
-            return self._named(phi, merged([(where, self.value(own)) for where, own in defined], doubt))
+            defined = [case for case in operands if case[1].value is not None] or operands
+            return self._named(
+                phi, merged([(where, self.value(operand)) for where, operand in defined], doubt)
+            )
 
         return {phi.name: taken(phi) for phi in self.phis(label)}
 
@@ -100,10 +102,10 @@ class Frame:
         self._tick()
         recorder, (*body, last) = self.recorder, self.function.blocks[label]
         recorder.guard = self._guards[label] = guard
-        for own in (*body, last):
-            recorder.line = self.function.line_of(label, own) or recorder.line
-            if own.opcode != "phi" and (own is not last or own.opcode == "invoke"):
-                self.registers[own.name] = self._named(own, self._execute(own))
+        for instruction in (*body, last):
+            recorder.line = self.function.line_of(label, instruction) or recorder.line
+            if instruction.opcode != "phi" and (instruction is not last or instruction.opcode == "invoke"):
+                self.registers[instruction.name] = self._named(instruction, self._execute(instruction))
         if last.opcode == "ret":
             return [Edge(label, RETURN, guard)]
         if last.opcode in ("indirectbr", "callbr"):
@@ -114,71 +116,75 @@ class Frame:
             return [Edge(label, target, guard) for target in last.labels[:1]]
         return self._branch(label, last, guard, region)
 
-    def _named(self, own: Instruction, value: Value) -> Value:
+    def _named(self, instruction: Instruction, value: Value) -> Value:
         """An allocation takes its variable's name. Outside loops, the user may give a value that is read."""
         if isinstance(value, Pointer) and value.array.name.startswith("memory@"):
-            variable = self.function.variables.get(own.name, "")
+            variable = self.function.variables.get(instruction.name, "")
             value.array.name = self.function.module.debug.field(variable, "name") or value.array.name
         if (
             isinstance(value, Opaque)
             and value.is_data
-            and own.type.kind == "int"
+            and instruction.type.kind == "int"
             and not self.recorder.counters
         ):
-            name = self.function.module.debug.field(self.function.variables.get(own.name, ""), "name")
+            name = self.function.module.debug.field(self.function.variables.get(instruction.name, ""), "name")
             if (
-                name := name or value.variable * (own.opcode == "load")
+                name := name or value.variable * (instruction.opcode == "load")
             ) not in self.recorder.inputs.parameters:
-                given = self.recorder.settings.whole(name, 8 * own.type.size) if name else None
+                given = self.recorder.settings.whole(name, 8 * instruction.type.size) if name else None
                 return Opaque(variable=name or value.variable) if given is None else given
         return value
 
-    def _execute(self, own: Instruction) -> Value:
-        recorder, opcode = self.recorder, own.opcode
-        values = [self.value(operand) for operand in own.operands]
+    def _execute(self, instruction: Instruction) -> Value:
+        recorder, opcode = self.recorder, instruction.opcode
+        values = [self.value(operand) for operand in instruction.operands]
         if opcode == "load":
-            return recorder.load(values[0], own.type)
+            return recorder.load(values[0], instruction.type)
         if opcode == "store":
-            recorder.store(values[1], own.type, values[0])
+            recorder.store(values[1], instruction.type, values[0])
             return DATA
         if opcode == "alloca":
-            return self._allocate(own, values[0] if values else 1)
+            return self._allocate(instruction, values[0] if values else 1)
         if opcode in ("call", "invoke"):
             callee, *arguments = values
             if isinstance(callee, Function) and not REPLACED.match(callee.symbol[1:]):
-                return self._calls.call(callee, own.type, arguments)
+                return self._calls.call(callee, instruction.type, arguments)
             if isinstance(callee, str | Function):
                 return call_library(
-                    recorder, callee if isinstance(callee, str) else callee.symbol[1:], own, arguments
+                    recorder, callee if isinstance(callee, str) else callee.symbol[1:], instruction, arguments
                 )
-            what = "a call through a pointer" if own.operands[0].value else "inline assembly"
-            return call_unknown(recorder, str(recorder.line), what, own.type, arguments)
+            what = "a call through a pointer" if instruction.operands[0].value else "inline assembly"
+            return call_unknown(recorder, str(recorder.line), what, instruction.type, arguments)
         if opcode in ("atomicrmw", "cmpxchg", "va_arg", "landingpad", "fence"):
             recorder.pin(f"it uses {opcode}")
             if values and opcode != "va_arg":
                 recorder.store(
-                    values[0], own.operands[1].type, recorder.load(values[0], own.operands[1].type)
+                    values[0],
+                    instruction.operands[1].type,
+                    recorder.load(values[0], instruction.operands[1].type),
                 )
                 recorder.memory.forget(
                     [(values[0].array, None, 0)] if isinstance(values[0], Pointer) else [], recorder.guard
                 )
-            if kind := next((CLASSES[word] for word in own.words if word in CLASSES), ""):
-                recorder.count(kind, own.type.name)
-            return unknown_of(own.type) if opcode != "cmpxchg" else DATA
-        if opcode == "and" and own.operands[0].value is None:  # How fields are packed into an empty register.
+            if kind := next((CLASSES[word] for word in instruction.words if word in CLASSES), ""):
+                recorder.count(kind, instruction.type.name)
+            return unknown_of(instruction.type) if opcode != "cmpxchg" else DATA
+        if (
+            opcode == "and" and instruction.operands[0].value is None
+        ):  # How fields are packed into an empty register.
             return 0
-        result = evaluate(own, values, recorder.guard.where, recorder.inputs.strides)
+        result = evaluate(instruction, values, recorder.guard.where, recorder.inputs.strides)
         if opcode in CLASSES:
-            floats = own.type if "float" in own.type.name else own.operands[0].type
+            floats = instruction.type if "float" in instruction.type.name else instruction.operands[0].type
             recorder.count(CLASSES[opcode], floats.name, floats.lanes)
         elif opcode in BINARY and isinstance(result, Opaque) and result.is_data:
-            recorder.count("integer", own.type.name, own.type.lanes)
+            recorder.count("integer", instruction.type.name, instruction.type.lanes)
         return result
 
-    def _allocate(self, own: Instruction, count: Value) -> Value:
-        debug, variable = self.function.module.debug, self.function.variables.get(own.name, "")
-        size = own.type.size * count if isinstance(count, int) else None
-        name = debug.field(variable, "name") or own.name[1:].strip('"')
+    def _allocate(self, instruction: Instruction, count: Value) -> Value:
+        debug, variable = self.function.module.debug, self.function.variables.get(instruction.name, "")
+        size = instruction.type.size * count if isinstance(count, int) else None
+        name = debug.field(variable, "name") or instruction.name[1:].strip('"')
         array = self.recorder.inputs.new_array(name, size, is_input=False)
         array.outlives = False
         return Pointer(array, 0)
@@ -193,30 +199,34 @@ class Frame:
         cases = [affine.equal(tested, int(str(case.value))) for case in last.operands[1:]]
         sets = list(zip(last.labels, (affine.union(cases).complement(), *cases), strict=True))
         return {
-            label: affine.union(own for target, own in sets if target == label) for label in last.labels
+            label: affine.union(matching for target, matching in sets if target == label)
+            for label in last.labels
         }, None
 
     def _branch(self, label: str, last: Instruction, guard: Guard, region: Region) -> list[Edge]:
         recorder, (sets, doubt) = self.recorder, self._ways(last)
         ways = {
-            target: own for target, where in sets.items() if not (own := guard.only(where)).where.is_empty()
+            target: taken
+            for target, where in sets.items()
+            if not (taken := guard.only(where)).where.is_empty()
         }
         if doubt and len(ways) > 1:
             recorder.needs(doubt)
             self._deciding[label] = doubt
-            returning = {target: own for target, own in ways.items() if target in self.control.returning}
+            returning = {target: taken for target, taken in ways.items() if target in self.control.returning}
             ways = returning or ways  # A check of the data is taken to pass.
         if len(ways) < 2:
             return [Edge(label, target, guard) for target in ways]
-        ways = {target: own._replace(share=guard.share / len(ways)) for target, own in ways.items()}
+        ways = {target: taken._replace(share=guard.share / len(ways)) for target, taken in ways.items()}
         if not doubt:
-            return [Edge(label, target, own) for target, own in ways.items()]
+            return [Edge(label, target, taken) for target, taken in ways.items()]
         staying = [target for target in ways if target in region.blocks]
         if len(staying) == 1:
             stay = ways.pop(staying[0])
-            edges = [Edge(label, target, own.only(stay.where), doubt) for target, own in ways.items()]
+            edges = [Edge(label, target, taken.only(stay.where), doubt) for target, taken in ways.items()]
             edges += [
-                Edge(label, t, own._replace(where=own.where.subtract(stay.where))) for t, own in ways.items()
+                Edge(label, target, taken._replace(where=taken.where.subtract(stay.where)))
+                for target, taken in ways.items()
             ]
             return [
                 Edge(label, staying[0], stay),
@@ -238,12 +248,14 @@ class Frame:
         return [
             Edge(
                 label,
-                to,
-                own._replace(weight=own.weight * shares[to], doubts=own.doubts | {(unknown, label + to)}),
+                target,
+                taken._replace(
+                    weight=taken.weight * shares[target], doubts=taken.doubts | {(unknown, label + target)}
+                ),
             )
-            for to, own in ways.items()
+            for target, taken in ways.items()
         ]
 
     def result(self, edges: Sequence[Edge]) -> Value:
         returns = [(edge.guard.where, self.function.blocks[edge.source][-1].operands[0]) for edge in edges]
-        return merged([(where, self.value(own)) for where, own in returns]) if returns else DATA
+        return merged([(where, self.value(operand)) for where, operand in returns]) if returns else DATA

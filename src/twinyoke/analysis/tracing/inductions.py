@@ -34,8 +34,8 @@ def inductions(
 ) -> dict[str, Value]:
     """Each is given a symbol, and is an induction if the next pass gets that symbol plus a constant."""
     probes: dict[str, Value] = {}
-    for at, (name, value) in enumerate(first.items()):
-        probe: Value = affine.symbol(f"{counter}_{at}")
+    for index, (name, value) in enumerate(first.items()):
+        probe: Value = affine.symbol(f"{counter}_{index}")
         is_known = isinstance(value.offset if isinstance(value, Pointer) else value, Integer)
         probes[name] = (
             value if not is_known else pointing(value.array, probe) if isinstance(value, Pointer) else probe
@@ -46,7 +46,10 @@ def inductions(
         known = dict(probes)
         following = {
             phi.name: merged(
-                [(affine.ALWAYS, _slice(frame, loop, own, known, guard)) for own in _returning(phi, loop)]
+                [
+                    (affine.ALWAYS, _slice(frame, loop, operand, known, guard))
+                    for operand in _returning(phi, loop)
+                ]
             )
             for phi in wanted
         }
@@ -59,9 +62,11 @@ def inductions(
         name, start, probe, after = phi.name, first[phi.name], probes[phi.name], following.get(phi.name, DATA)
         if isinstance(start, Real):
             sources = {**start.sources, Carried(counter, name): Path(0, True)}
-            values[name] = Real({own: path for own, path in sources.items() if isinstance(own, Carried)})
+            values[name] = Real(
+                {source: path for source, path in sources.items() if isinstance(source, Carried)}
+            )
         elif isinstance(probe, Pointer) and isinstance(after, Pointer) and after.array is not probe.array:
-            other = next((own for own in following if probes[own] is after), name)
+            other = next((register for register in following if probes[register] is after), name)
             values[name] = (
                 _swapped(start, first[other], number) if following[other] is probe else _irregular(counter)
             )
@@ -71,8 +76,10 @@ def inductions(
                 frame.recorder.inputs.strides.update([abs(step)] * isinstance(start, Pointer))
                 values[name] = moved(start, affine.scale(number, step))
             elif any(
-                same(probes[own], after) and same(following[own], probe) and same(first[own], start)
-                for own in following
+                same(probes[register], after)
+                and same(following[register], probe)
+                and same(first[register], start)
+                for register in following
             ):  # Two equal sizes change places with their buffers.
                 values[name] = start
             else:
@@ -101,7 +108,7 @@ def _swapped(even: Value, odd: Value, number: Integer) -> Value:
 
 
 def _returning(phi: Instruction, loop: Region) -> list[Operand]:
-    return [own for own, label in zip(phi.operands, phi.labels, strict=True) if label in loop.blocks]
+    return [operand for operand, label in zip(phi.operands, phi.labels, strict=True) if label in loop.blocks]
 
 
 def _slice(frame: Frame, loop: Region, operand: Operand, known: dict[str, Value], guard: Guard) -> Value:
@@ -110,11 +117,11 @@ def _slice(frame: Frame, loop: Region, operand: Operand, known: dict[str, Value]
     if not isinstance(name, str) or frame.control.defined.get(name, ("",))[0] not in loop.blocks:
         return frame.value(operand)
     if name not in known:
-        own = frame.control.defined[name][1]
-        if own.opcode not in _PURE:
+        instruction = frame.control.defined[name][1]
+        if instruction.opcode not in _PURE:
             raise _NeedsBranches
-        values = [_slice(frame, loop, inner, known, guard) for inner in own.operands]
-        known[name] = evaluate(own, values, guard.where, set())
+        values = [_slice(frame, loop, inner, known, guard) for inner in instruction.operands]
+        known[name] = evaluate(instruction, values, guard.where, set())
     return known[name]
 
 
@@ -132,22 +139,22 @@ def _probed(
     recorder.blamed = blamed
     where = affine.union(edge.guard.where for edge in edges)
     return {
-        name: affine.within(own, where) if isinstance(own, Integer) else own
-        for name, own in following.items()
+        name: affine.within(value, where) if isinstance(value, Integer) else value
+        for name, value in following.items()
     }
 
 
 def is_stateful(frame: Frame, loop: Region, phi: Instruction) -> bool:
     """Whether an integer comes from its earlier value by more than additions, as a generator's state does."""
-    seen, waiting = set(), [(own.value, False) for own in _returning(phi, loop)]
+    seen, waiting = set(), [(operand.value, False) for operand in _returning(phi, loop)]
     while waiting:
         name, is_mixed = state = waiting.pop()
         if name == phi.name and is_mixed:
             return True
         if state not in seen and name != phi.name and isinstance(name, str) and name in frame.control.defined:
             seen.add(state)
-            label, own = frame.control.defined[name]
-            if label in loop.blocks and own.opcode != "icmp":
-                is_mixed |= own.opcode in ("mul", "shl", "lshr", "xor", "urem", "srem", "load")
-                waiting += [(inner.value, is_mixed) for inner in own.operands]
+            label, instruction = frame.control.defined[name]
+            if label in loop.blocks and instruction.opcode != "icmp":
+                is_mixed |= instruction.opcode in ("mul", "shl", "lshr", "xor", "urem", "srem", "load")
+                waiting += [(inner.value, is_mixed) for inner in instruction.operands]
     return False

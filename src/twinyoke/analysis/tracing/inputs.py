@@ -36,34 +36,34 @@ class Inputs:
         return self.arrays[-1]
 
     def argument(self, parameter: Parameter) -> Value:
-        _, own, name, source_type = parameter
-        if self._entry.name == "main" and own.kind == "int" and self.settings.text(name) is None:
+        _, ir_type, name, source_type = parameter
+        if self._entry.name == "main" and ir_type.kind == "int" and self.settings.text(name) is None:
             return Opaque(variable=name)
-        if own.kind != "ptr":
-            return self._number(name, own)
+        if ir_type.kind != "ptr":
+            return self._number(name, ir_type)
         if (callee := self.settings.text(name)) is not None:
             return self.module.entry(callee)
         pointee = self.module.debug.pointee(source_type) or source_type  # A struct may be passed by value.
         return Pointer(self.new_array(name, source_type=pointee, is_input=True), 0)
 
-    def _number(self, name: str, own: Type) -> Value:
-        if own.kind == "int":
-            return self.settings.integer(name, max(8, int(own.name[3:])))
-        value = self.settings.number(name) if own.kind == "float" else None
-        return unknown_of(own) if value is None else Real(constant=float(value))
+    def _number(self, name: str, ir_type: Type) -> Value:
+        if ir_type.kind == "int":
+            return self.settings.integer(name, max(8, int(ir_type.name[3:])))
+        value = self.settings.number(name) if ir_type.kind == "float" else None
+        return unknown_of(ir_type) if value is None else Real(constant=float(value))
 
     def constant(self, operand: Operand) -> Value:
-        own, value = operand
+        ir_type, value = operand
         if isinstance(value, str):
             return self._global(self.module.resolve(value))
         if isinstance(value, Instruction):
             return evaluate(value, [self.constant(inner) for inner in value.operands], ALWAYS, set())
-        if own.kind == "struct" and value is not None:
-            fields = value if isinstance(value, tuple) else [Operand(part, 0) for part in own.parts]
+        if ir_type.kind == "struct" and value is not None:
+            fields = value if isinstance(value, tuple) else [Operand(part, 0) for part in ir_type.parts]
             return [self.constant(field) for field in fields]
-        if value is None or isinstance(value, tuple) or own.kind in ("vector", "array"):
-            return unknown_of(own)
-        return Real(constant=float(value)) if own.kind == "float" else int(value)
+        if value is None or isinstance(value, tuple) or ir_type.kind in ("vector", "array"):
+            return unknown_of(ir_type)
+        return Real(constant=float(value)) if ir_type.kind == "float" else int(value)
 
     def _global(self, symbol: str) -> Value:
         if symbol not in self._globals:
@@ -81,26 +81,28 @@ class Inputs:
             self._globals[symbol] = Pointer(array, 0)
         return self._globals[symbol]
 
-    def initial(self, array: Array, offset: int, own: Type) -> Value:
+    def initial(self, array: Array, offset: int, ir_type: Type) -> Value:
         if array.text:
-            return array.text[offset] if own.size == 1 and 0 <= offset < len(array.text) else DATA
+            return array.text[offset] if ir_type.size == 1 and 0 <= offset < len(array.text) else DATA
         if not array.is_input or array.is_bulk:
             return DATA
         self.consulted.add(array)
         debug = self.module.debug
         member = debug.member(array.source_type, offset)
-        index = f"[{offset // own.size}]" if offset else ""
+        index = f"[{offset // ir_type.size}]" if offset else ""
         name = array.name + (member.path if member else index)
-        if (whole := self._initial.get(array)) and (own.kind == "ptr" or self.settings.text(name) is None):
+        if (whole := self._initial.get(array)) and (
+            ir_type.kind == "ptr" or self.settings.text(name) is None
+        ):
             part = _part(whole, offset)
             # Zero is what a global holds until `main` has set it.
             if (
                 part
-                and part.type == own
+                and part.type == ir_type
                 and (part.value or self._entry.name == "main" or array in self._locals)
             ):
                 return self.constant(part)
-        return self.pointer_in(array, offset) if own.kind == "ptr" else self._number(name, own)
+        return self.pointer_in(array, offset) if ir_type.kind == "ptr" else self._number(name, ir_type)
 
     def pointer_in(self, table: Array, offset: Integer | Opaque) -> Pointer:
         """The address that a struct or a table of rows holds there, if no known one was stored."""
@@ -109,12 +111,12 @@ class Inputs:
         is_row_major = debug.field(table.source_type, "tag") == "DW_TAG_array_type"
         kind = debug.field(table.source_type, "baseType") if is_row_major else table.source_type
         slopes = affine.slopes(offset).values() if isinstance(offset, Integer) else ()
-        apart = (
+        entry_size = (
             debug.size(kind) or math.gcd(*slopes) or (0 if table.is_input and isinstance(offset, int) else 8)
         )
         within = 0
         if isinstance(offset, Integer):
-            residue = affine.modulo(offset, apart) if apart else offset
+            residue = affine.modulo(offset, entry_size) if entry_size else offset
             within = residue if isinstance(residue, int) else 0
             offset = affine.subtract(offset, within)
         member = debug.member(kind, within)
@@ -126,7 +128,7 @@ class Inputs:
             found = self.new_array(name, None, held if size else debug.pointee(held), is_input=table.is_input)
             found.name += "[]" * (name == table.name and table.found_in is not None)
             found.found_in, self._found[key] = table, found
-        self.strides.add(apart * _ROWS_APART)
+        self.strides.add(entry_size * _ROWS_APART)
         start = times(offset, _ROWS_APART, set())
         if not into:
             return Pointer(self._found[key], start)
@@ -136,15 +138,19 @@ class Inputs:
 
 def _part(whole: Operand, offset: int) -> Operand | None:
     """The number that lies `offset` bytes into a constant."""
-    own, value = whole
-    if own.kind not in ("struct", "array"):
+    ir_type, value = whole
+    if ir_type.kind not in ("struct", "array"):
         return None if offset else whole
-    if not 0 <= offset < own.size:
+    if not 0 <= offset < ir_type.size:
         return None
-    if own.kind == "array":
-        index, offset = divmod(offset, own.parts[0].size)
+    if ir_type.kind == "array":
+        index, offset = divmod(offset, ir_type.parts[0].size)
     else:
-        index = max(at for at, start in enumerate(own.offsets) if start <= offset)
-        offset -= own.offsets[index]
-    inner = value[index] if isinstance(value, tuple) else Operand(own.parts[index % len(own.parts)], value)
+        index = max(i for i, start in enumerate(ir_type.offsets) if start <= offset)
+        offset -= ir_type.offsets[index]
+    inner = (
+        value[index]
+        if isinstance(value, tuple)
+        else Operand(ir_type.parts[index % len(ir_type.parts)], value)
+    )
     return _part(inner, offset)

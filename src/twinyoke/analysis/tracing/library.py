@@ -47,10 +47,10 @@ _NUMBA_DATA = 24
 
 
 def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Sequence[Value]) -> Value:
-    own = call.type
+    returns = call.type
     base = name.split(".")[1] if name.startswith("llvm.") else name
     if _SILENT.match(name):
-        return unknown_of(own)
+        return unknown_of(returns)
     fails = name == "exit" and isinstance(arguments[0], int) and arguments[0] != 0
     fails |= name in ("__assert_fail", "__assert_rtn", "abort")
     if fails and not (recorder.guard.doubts or recorder.counters):
@@ -75,7 +75,7 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
     if re.fullmatch("__div[sd]c3", name):
         for kind, count in (("multiply", 6), ("add", 3), ("divide", 2)):
             recorder.count(kind, call.operands[1].type.name, count)
-        return unknown_of(own)
+        return unknown_of(returns)
     if name in _ALLOCATORS or name.startswith(("_Znwm", "_Znam", "NRT_MemInfo_alloc")):
         return _allocate(recorder, name, arguments)
     if name == "free" or name.startswith(("_ZdlPv", "_ZdaPv")):
@@ -85,17 +85,17 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
     if name in ("abs", "labs", "llabs"):
         return _magnitude(arguments[0])
     if record_routine(recorder, name, arguments):
-        return 0 if own.kind == "int" else unknown_of(own)
+        return 0 if returns.kind == "int" else unknown_of(returns)
     if _WITH_EFFECTS.fullmatch(name) or (name.startswith("_Z") and _WITH_EFFECTS.match(name)):
         recorder.pin(f"it calls {'a stream or a clock' if name.startswith('_Z') else name}")
-        return unknown_of(own)
+        return unknown_of(returns)
     if _FILLS.fullmatch(name) or name == "fwrite":
         _expose(recorder, name, arguments, writes=name != "fwrite")
-        return unknown_of(own)
-    return call_unknown(recorder, name, f"the external function {name}", own, arguments)
+        return unknown_of(returns)
+    return call_unknown(recorder, name, f"the external function {name}", returns, arguments)
 
 
-def call_unknown(recorder: Recorder, key: str, what: str, own: Type, arguments: Sequence[Value]) -> Value:
+def call_unknown(recorder: Recorder, key: str, what: str, returns: Type, arguments: Sequence[Value]) -> Value:
     node = recorder.new_node("routine", key if not key.isdigit() else "call")
     recorder.node.items.append(node)
     with recorder.inside(node):
@@ -104,13 +104,13 @@ def call_unknown(recorder: Recorder, key: str, what: str, own: Type, arguments: 
         elif operations:
             recorder.count("external", "float64", operations)
         _expose(recorder, what, arguments, writes=True)
-    return unknown_of(own)
+    return unknown_of(returns)
 
 
 def _expose(recorder: Recorder, what: str, arguments: Sequence[Value], writes: bool) -> None:
     """It may use any part of what it is given, so that must be on the host."""
     recorder.pin(f"it calls {what}")
-    for array in [own.array for own in arguments if isinstance(own, Pointer) and not own.array.text]:
+    for array in [value.array for value in arguments if isinstance(value, Pointer) and not value.array.text]:
         for is_write in (False, True)[: 1 + writes]:
             recorder.statement().accesses.append(Access(array, None, 0, is_write))
         if writes:
@@ -122,15 +122,15 @@ def _magnitude(value: Value) -> Value:
 
 
 def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequence[Value]) -> Value | None:
-    base, own = name.split(".")[1], call.type
+    base, returns = name.split(".")[1], call.type
     reals = [value for value in arguments if isinstance(value, Real)]
     if base in ("fmuladd", "fma"):
-        recorder.count("multiply", own.name, own.lanes)
-        recorder.count("add", own.name, own.lanes)
+        recorder.count("multiply", returns.name, returns.lanes)
+        recorder.count("add", returns.name, returns.lanes)
         return blended([product(reals[0], reals[1]), reals[2]], 1, "add") if len(reals) == 3 else Real()
     if name.startswith("llvm.vector.reduce.") and reals:
         kind = {"fadd": "add", "fmul": "multiply"}.get(name.split(".")[3], "compare")
-        recorder.count(kind, own.name, call.operands[-1].type.lanes)
+        recorder.count(kind, returns.name, call.operands[-1].type.lanes)
         return blended(reals, 1, "")
     if base in ("expect", "threadlocal", "launder"):
         return arguments[0]
@@ -151,7 +151,7 @@ def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequ
             result = (affine.add if base[1:] == "add" else affine.subtract)(a, b)
             result = affine.greatest(result, 0) if name.startswith("llvm.usub.sat") else result
         else:
-            return unknown_of(own)
+            return unknown_of(returns)
         result = affine.within(result, recorder.guard.where)
     return [result, 0] if ".with.overflow" in name else result
 

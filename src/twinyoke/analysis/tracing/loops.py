@@ -48,20 +48,20 @@ def _symbolic(
     frame: Frame, loop: Region, first: dict[str, Value], guard: Guard, counter: str
 ) -> tuple[Node, list[Edge]]:
     recorder, memory, number = frame.recorder, frame.recorder.memory, affine.symbol(counter)
-    each, arrays, carries = guard.only(affine.less(-1, number)), len(recorder.inputs.arrays), False
+    in_body, arrays, carries = guard.only(affine.less(-1, number)), len(recorder.inputs.arrays), False
     while True:
-        mark, read = len(memory.journal), len(memory.reads)
+        mark, reads_mark = len(memory.journal), len(memory.reads)
         values = inductions(frame, loop, first, guard, counter)
         frame.registers |= values
         recorder.scanned -= {Carried(counter, name) for name in values}
         with recorder.inside(_new_node(frame, loop)) as node, recorder.counting(counter):
-            edges = frame.run(loop, each)
+            edges = frame.run(loop, in_body)
             if back := [edge for edge in edges if edge.target == loop.header]:
                 _note_carried(frame, loop, counter, values, back)
         # An integer that one pass stores and the next reads is not known, so the pass is followed again.
         written = memory.written(mark, arrays)
-        before = [own for own in memory.reads[read:] if own.oldest < mark and own.value != Opaque()]
-        stale = [cell for cell in written if any(overlap(cell, own.cell) for own in before)]
+        before = [read for read in memory.reads[reads_mark:] if read.oldest < mark and read.value != Opaque()]
+        stale = [cell for cell in written if any(overlap(cell, read.cell) for read in before)]
         memory.undo(mark)
         memory.forget(stale or written, guard)
         if not stale:
@@ -81,15 +81,21 @@ def _note_carried(
 ) -> None:
     recorder, following = frame.recorder, frame.arriving(loop.header, back)
     for phi in frame.phis(loop.header):
-        value, own = following[phi.name], Carried(counter, phi.name)
+        value, carried = following[phi.name], Carried(counter, phi.name)
         if isinstance(value, Real):
-            if path := value.sources.get(own):
+            if path := value.sources.get(carried):
                 recorder.statement().updates.append(Update(path.steps, value.terms * path.is_sum, counter))
             others = [
-                s for s in value.sources if isinstance(s, Carried) and s.counter == counter and s != own
+                source
+                for source in value.sources
+                if isinstance(source, Carried) and source.counter == counter and source != carried
             ]
-            is_scan = path is not None and (not path.is_sum or own in recorder.scanned)
-            running = [s for s in others if isinstance(v := following[s.register], Real) and s in v.sources]
+            is_scan = path is not None and (not path.is_sum or carried in recorder.scanned)
+            running = [
+                source
+                for source in others
+                if isinstance(v := following[source.register], Real) and source in v.sources
+            ]
             recorder.node.carries |= is_scan or bool(running)
         elif isinstance(values[phi.name], Opaque):
             recorder.node.carries |= is_stateful(frame, loop, phi)
@@ -98,17 +104,19 @@ def _note_carried(
 def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
     """Find the pass in which the loop is left. Keep its statements to the passes up to that."""
     recorder, counter, number = frame.recorder, node.counter, affine.symbol(node.counter)
-    sure = [edge for edge in exits if not edge.doubt and edge.guard.doubts <= guard.doubts]
-    doubtful = [edge for edge in exits if edge.doubt or not edge.guard.doubts <= guard.doubts]
-    doubtful = [edge for edge in doubtful if edge.target in frame.control.returning] or doubtful * (not sure)
-    leaving = affine.union(edge.guard.where for edge in sure)
+    certain = [edge for edge in exits if not edge.doubt and edge.guard.doubts <= guard.doubts]
+    uncertain = [edge for edge in exits if edge.doubt or not edge.guard.doubts <= guard.doubts]
+    uncertain = [edge for edge in uncertain if edge.target in frame.control.returning] or uncertain * (
+        not certain
+    )
+    leaving = affine.union(edge.guard.where for edge in certain)
     last = affine.values_of(leaving, counter).dim_min(0).coalesce()
     is_bounded = guard.where.is_subset(last.domain().params())
     key = f"loop:{loop.lines[0]}"
-    given = recorder.settings.whole(key) if doubtful or not is_bounded else None
-    if given is None and (doubtful or not is_bounded):
-        why = opaque(*(edge.doubt or Opaque() for edge in doubtful))
-        cause = "has no end" if not doubtful else "depends on data" if why.is_data else "is not affine"
+    given = recorder.settings.whole(key) if uncertain or not is_bounded else None
+    if given is None and (uncertain or not is_bounded):
+        why = opaque(*(edge.doubt or Opaque() for edge in uncertain))
+        cause = "has no end" if not uncertain else "depends on data" if why.is_data else "is not affine"
         option = f"{why.variable}=N" if why.variable and not is_bounded else f"{key}=N"
         what = f"the count of a loop that {'may end early' if is_bounded and why.is_data else cause}"
         node.unknowns.append(recorder.unknown(what, option, "at its most" if is_bounded else "left out"))
@@ -120,25 +128,25 @@ def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard:
     if given is not None:
         last = last.subtract_domain(affine.less(given, last).union(affine.equal(given, last)))
         stopped = guard.where.subtract(last.domain().params())
-        ended = doubtful[:1] or sure[:1]
+        ended = uncertain[:1] or certain[:1]
         early = [
             edge._replace(guard=guard._replace(where=stopped)) for edge in ended if not stopped.is_empty()
         ]
         passes = passes.intersect(affine.less(number, given))
-        node.carries |= any(edge.source != loop.header for edge in doubtful)
+        node.carries |= any(edge.source != loop.header for edge in uncertain)
     passes = passes.subtract(affine.less(last, number)).coalesce()
     _restrict(node, passes)
     node.passes = passes
 
     at_last = affine.equal(number, last)
-    wheres = [
-        (edge, affine.project(edge.guard.where.intersect(at_last), counter).coalesce()) for edge in sure
+    domains = [
+        (edge, affine.project(edge.guard.where.intersect(at_last), counter).coalesce()) for edge in certain
     ]
     taken = [
-        edge._replace(guard=guard._replace(where=where)) for edge, where in wheres if not where.is_empty()
+        edge._replace(guard=guard._replace(where=where)) for edge, where in domains if not where.is_empty()
     ]
     final: Integer | None = (
-        None if doubtful or given is not None else affine.within(affine.plain(last), guard.where)
+        None if uncertain or given is not None else affine.within(affine.plain(last), guard.where)
     )
     for name in loop.results & frame.registers.keys():
         frame.registers[name] = at_pass(frame.registers[name], counter, final)

@@ -53,8 +53,8 @@ class Memory:
         while len(self.journal) > mark:
             self._by_array[self.journal.pop().cell[0]].pop()
 
-    def load(self, array: Array, offset: int, own: Type, guard: Guard) -> Value:
-        cell, rest, ways, oldest = (array, offset, own.size), guard.where, [], -1
+    def load(self, array: Array, offset: int, ir_type: Type, guard: Guard) -> Value:
+        cell, rest, ways, oldest = (array, offset, ir_type.size), guard.where, [], -1
         for write in reversed(self._by_array[array]):
             if not overlap(write.cell, cell) or rest.is_disjoint(write.guard.where):
                 continue
@@ -65,8 +65,8 @@ class Memory:
                 oldest = write.number
                 break
         else:
-            ways.append((rest, self._initial(array, offset, own)))
-        self.reads.append(Read(cell, own, value := merged(ways), oldest))
+            ways.append((rest, self._initial(array, offset, ir_type)))
+        self.reads.append(Read(cell, ir_type, value := merged(ways), oldest))
         return value
 
     def cells(self, array: Array) -> list[Cell]:
@@ -77,7 +77,7 @@ class Memory:
 
     def written(self, mark: int, arrays: int) -> list[Cell]:
         """Since `mark`, in inputs and the first `arrays`."""
-        cells = dict.fromkeys(own.cell for own in self.journal[mark:])
+        cells = dict.fromkeys(write.cell for write in self.journal[mark:])
         return [cell for cell in cells if cell[0].is_input or cell[0].number < arrays]
 
 

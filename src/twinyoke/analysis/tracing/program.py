@@ -51,7 +51,8 @@ def trace(entry: Function, settings: Settings, given: Arguments | None = None) -
                 return node, call_unknown(recorder, function.name, what, function.result, arguments)
             frame = Frame(recorder, calls, control, run_loop, tick)
             frame.registers |= {
-                own.register: value for own, value in zip(function.parameters, arguments, strict=True)
+                parameter.register: value
+                for parameter, value in zip(function.parameters, arguments, strict=True)
             }
             result = frame.result(frame.run(control.body, recorder.guard))
         return node, result

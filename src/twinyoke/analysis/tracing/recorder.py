@@ -87,11 +87,11 @@ class Recorder:
         """`span` is a statement with counters of its own."""
         if isinstance(address, Either):
             guard, found = self.guard, None
-            for where, own in address.ways:
+            for where, pointer in address.ways:
                 self.guard = guard.only(where)
                 inner = span and Statement(span.where.intersect(where), span.weight, span.extra)
                 self.node.items += [inner] if inner else []
-                found = self.touch(own, size, writes, is_float, inner)
+                found = self.touch(pointer, size, writes, is_float, inner)
             self.guard = guard
             return found
         if not isinstance(address, Pointer):
@@ -118,37 +118,37 @@ class Recorder:
         (span or self.statement()).accesses.append(access)
         return access
 
-    def load(self, address: Value, own: Type) -> Value:
-        if own.kind == "struct" or (own.kind == "array" and own.size <= _LARGEST_STRUCT):
-            return [self.load(moved(address, offset), part) for offset, part in _parts(own)]
-        access = self.touch(address, own.size, False, "float" in own.name)
-        if "float" in own.name:
+    def load(self, address: Value, ir_type: Type) -> Value:
+        if ir_type.kind == "struct" or (ir_type.kind == "array" and ir_type.size <= _LARGEST_STRUCT):
+            return [self.load(moved(address, offset), part) for offset, part in _parts(ir_type)]
+        access = self.touch(address, ir_type.size, False, "float" in ir_type.name)
+        if "float" in ir_type.name:
             return Real({access: Path(0, True)}, ((access,),)) if access else Real()
-        if not isinstance(address, Pointer) or own.kind not in ("int", "ptr"):
-            return unknown_of(own)
+        if not isinstance(address, Pointer) or ir_type.kind not in ("int", "ptr"):
+            return unknown_of(ir_type)
         array, offset = address
-        value = self.memory.load(array, offset, own, self.guard) if isinstance(offset, int) else DATA
+        value = self.memory.load(array, offset, ir_type, self.guard) if isinstance(offset, int) else DATA
         is_table = (
             not isinstance(offset, int) or (array, None, 0) in self.memory.cells(array) or array.is_bulk
         )
-        if own.kind == "ptr" and isinstance(value, Opaque) and is_table:
+        if ir_type.kind == "ptr" and isinstance(value, Opaque) and is_table:
             return self.inputs.pointer_in(array, offset)
-        return Opaque(variable=array.name) if value is DATA and array.size == own.size else value
+        return Opaque(variable=array.name) if value is DATA and array.size == ir_type.size else value
 
-    def store(self, address: Value, own: Type, value: Value) -> None:
-        if isinstance(value, list) and own.kind in ("struct", "array"):
-            for (offset, part), inner in zip(_parts(own), value, strict=True):
+    def store(self, address: Value, ir_type: Type, value: Value) -> None:
+        if isinstance(value, list) and ir_type.kind in ("struct", "array"):
+            for (offset, part), inner in zip(_parts(ir_type), value, strict=True):
                 self.store(moved(address, offset), part, inner)
             return
-        access = self.touch(address, own.size, True, "float" in own.name)
+        access = self.touch(address, ir_type.size, True, "float" in ir_type.name)
         if access and isinstance(value, Real):
             self._note_updates(access, value)
             if (
-                isinstance(address, Pointer) and address.array.size == own.size
+                isinstance(address, Pointer) and address.array.size == ir_type.size
             ):  # As Fortran's beta is passed.
-                self.memory.store(cell_at(address, own.size), self.guard, Real(constant=value.constant))
+                self.memory.store(cell_at(address, ir_type.size), self.guard, Real(constant=value.constant))
         elif isinstance(address, Pointer):
-            cell = cell_at(address, own.size)
+            cell = cell_at(address, ir_type.size)
             self.memory.store(cell, self.guard, DATA if cell[1] is None else value)
 
     def _note_updates(self, store: Access, value: Real) -> None:
@@ -171,9 +171,9 @@ class Recorder:
         for name, start, end in bounds:
             where = where.intersect(affine.between(start, affine.symbol(name), end))
         self.node.items.append(
-            own := Statement(where.coalesce(), self.guard.weight, tuple(b[0] for b in bounds))
+            statement := Statement(where.coalesce(), self.guard.weight, tuple(bound[0] for bound in bounds))
         )
-        return own
+        return statement
 
     def fill(self, target: Value, source: Value, size: Value) -> None:
         """memcpy; or memset, if `source` is a number."""
@@ -182,10 +182,12 @@ class Recorder:
             if isinstance(size, int) and size <= _LARGEST_STRUCT:
                 self.touch(address, size, writes, False) if size > 0 else None
             elif isinstance(size, Integer):
-                remainders = ((own, affine.modulo(size, own)) for own in (8, 4, 1))
-                step = next(own for own, left in remainders if isinstance(left, int) and not left)
-                span = self.span(("x0", 0, affine.floor_divide(size, step)))
-                self.touch(moved(address, affine.scale(affine.symbol("x0"), step)), step, writes, False, span)
+                remainders = ((width, affine.modulo(size, width)) for width in (8, 4, 1))
+                itemsize = next(width for width, left in remainders if isinstance(left, int) and not left)
+                span = self.span(("x0", 0, affine.floor_divide(size, itemsize)))
+                self.touch(
+                    moved(address, affine.scale(affine.symbol("x0"), itemsize)), itemsize, writes, False, span
+                )
             else:
                 self.touch(moved(address, size), 1, writes, False)
         if not isinstance(target, Pointer):
@@ -200,7 +202,7 @@ class Recorder:
                     memory.store((target.array, cell[1] + offset - source.offset, length), self.guard, value)
 
 
-def _parts(own: Type) -> list[tuple[int, Type]]:
-    if own.kind == "struct":
-        return list(zip(own.offsets, own.parts, strict=True))
-    return [(offset, own.parts[0]) for offset in range(0, own.size, max(1, own.parts[0].size))]
+def _parts(ir_type: Type) -> list[tuple[int, Type]]:
+    if ir_type.kind == "struct":
+        return list(zip(ir_type.offsets, ir_type.parts, strict=True))
+    return [(offset, ir_type.parts[0]) for offset in range(0, ir_type.size, max(1, ir_type.parts[0].size))]

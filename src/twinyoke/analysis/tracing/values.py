@@ -82,7 +82,7 @@ class Real:
 
     @property
     def as_factors(self) -> tuple[Factor, ...]:
-        loads = tuple(own for own in self.sources if isinstance(own, Access))
+        loads = tuple(source for source in self.sources if isinstance(source, Access))
         return self.factors or (loads,) * bool(loads)
 
 
@@ -176,24 +176,24 @@ def merged(ways: Sequence[tuple[isl.Set, Value]], doubt: Opaque = DATA) -> Value
     if all(same(value, values[0]) for value in values):
         return values[0]
     if reals := [value for value in values if isinstance(value, Real)]:
-        carried = [{own for own in real.sources if isinstance(own, Carried)} for real in reals]
-        is_choice = any(own != carried[0] for own in carried) and not _are_apart(ways)
+        carried = [{source for source in real.sources if isinstance(source, Carried)} for real in reals]
+        is_choice = any(sources != carried[0] for sources in carried) and not _are_apart(ways)
         return blended(reals, 0, "compare" * is_choice)
     if len(lists := [value for value in values if isinstance(value, list)]) == len(values):
         sets = [where for where, _ in ways]
-        return [merged(list(zip(sets, own, strict=True)), doubt) for own in zip(*lists, strict=True)]
+        return [merged(list(zip(sets, fields, strict=True)), doubt) for fields in zip(*lists, strict=True)]
     if any(isinstance(value, Condition) for value in values):
         pairs = [(where, as_condition(value)) for where, value in ways]
-        yes = affine.union(where.intersect(own.yes) for where, own in pairs)
-        no = affine.union(where.intersect(own.no) for where, own in pairs)
-        doubts = [own.doubt for _, own in pairs if own.doubt] or [doubt]
+        yes = affine.union(where.intersect(condition.yes) for where, condition in pairs)
+        no = affine.union(where.intersect(condition.no) for where, condition in pairs)
+        doubts = [condition.doubt for _, condition in pairs if condition.doubt] or [doubt]
         return Condition(yes, no, None if yes.is_disjoint(no) else opaque(*doubts))
     if pointers := [(where, value) for where, value in ways if isinstance(value, Pointer)]:
         array = pointers[0][1].array
         nulls = sum(isinstance(value, int) for value in values)  # Nothing is read through those.
-        if len(pointers) + nulls < len(ways) or any(own.array is not array for _, own in pointers):
+        if len(pointers) + nulls < len(ways) or any(pointer.array is not array for _, pointer in pointers):
             return Either(tuple(pointers)) if len(pointers) == len(ways) and _are_apart(ways) else doubt
-        return pointing(array, merged([(where, own.offset) for where, own in pointers], doubt))
+        return pointing(array, merged([(where, pointer.offset) for where, pointer in pointers], doubt))
     integers = [(where, value) for where, value in ways if isinstance(value, Integer)]
     if not _are_apart(ways):
         return opaque(doubt, *values)
@@ -215,7 +215,7 @@ def blended(values: Sequence[Real], steps: int, by: str | None) -> Real:
             kinds = {by, path.by, other.by} - {""}
             is_sum = other.is_sum and path.is_sum and by is not None and len(kinds) < 2
             sources[source] = Path(max(other.steps, path.steps + steps), is_sum, by or path.by or other.by)
-    terms = (own for value in values for own in (*value.terms, value.factors) if len(own) > 1)
+    terms = (term for value in values for term in (*value.terms, value.factors) if len(term) > 1)
     return Real(sources, (), tuple(dict.fromkeys(terms)) if by in ("", "add") else ())
 
 
@@ -236,19 +236,21 @@ def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
     if isinstance(value, Either):
         if number is None:
             return DATA
-        ways = [(_at(where, counter, number), at_pass(own, counter, number)) for where, own in value.ways]
-        return merged([way for way in ways if not way[0].is_empty()] or ways)
-    if isinstance(value, Condition) and any(affine.involves(own, counter) for own in (value.yes, value.no)):
+        ways = [
+            (_at(where, counter, number), at_pass(pointer, counter, number)) for where, pointer in value.ways
+        ]
+        return merged([case for case in ways if not case[0].is_empty()] or ways)
+    if isinstance(value, Condition) and any(affine.involves(side, counter) for side in (value.yes, value.no)):
         if number is None:
             return as_condition(DATA)
         return Condition(_at(value.yes, counter, number), _at(value.no, counter, number), value.doubt)
     if isinstance(value, list):
-        return [at_pass(own, counter, number) for own in value]
+        return [at_pass(part, counter, number) for part in value]
     if isinstance(value, Real):
         kept: dict[Access | Carried, Path] = {
-            own: path
-            for own, path in value.sources.items()
-            if isinstance(own, Carried) and own.counter != counter
+            source: path
+            for source, path in value.sources.items()
+            if isinstance(source, Carried) and source.counter != counter
         }
         return Real(kept)
     if isinstance(value, Opaque) and counter in value.counters:
