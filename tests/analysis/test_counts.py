@@ -127,7 +127,7 @@ def test_random_nests_are_counted_exactly(tmp_path):
 
 def test_intricate_subscripts_give_exact_operations_and_the_most_bytes(monkeypatch):
     exact = analyze(KERNELS, entry="cholesky", values={"n": 50})
-    program = api.Program
+    program = api.ProgramFacts
 
     def only_coarse(*arguments, coarse):
         if not coarse:

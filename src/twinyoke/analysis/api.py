@@ -15,17 +15,17 @@ from twinyoke.planning.report import check_count
 
 from .llvm.module import Function
 from .llvm.sources import read_entry
-from .offload.processors import gangs, host_side
+from .offload.processors import device_choices, host_side
 from .offload.split import Split
 from .polytopes.counting import TooIntricate
 from .polytopes.effort import limited
-from .program import Program
+from .program import ProgramFacts
 from .reporting import report
 from .results import Analysis
 from .tracing.program import Arguments, trace
 from .tracing.settings import Settings
 
-_EFFORT = 30_000_000
+_ISL_OPERATIONS = 30_000_000
 """In isl's own operations, for each stage."""
 _WORTHWHILE = 0.01
 """A gain, as a share of the time, that is worth more accelerators."""
@@ -67,8 +67,8 @@ def analyze(
     levels = None if refinement is None else (int(refinement) - 1).bit_length()
     limit = len(profile.accelerators) if accelerators is None else int(accelerators)
 
-    def decide(known: Program) -> Analysis:
-        choices, deadline, splits = list(gangs(profile, limit)), time.monotonic() + time_limit, []
+    def decide(known: ProgramFacts) -> Analysis:
+        choices, deadline, splits = list(device_choices(profile, limit)), time.monotonic() + time_limit, []
         for index, (accelerator, number) in enumerate(choices):
             seconds = max(0.0, deadline - time.monotonic()) / (len(choices) - index)
             splits.append(Split(known, accelerator, number, lowest_precision, device_memory, seconds))
@@ -88,14 +88,14 @@ def analyze(
         return report(best, profile, lowest_precision, least, notes)
 
     try:
-        with limited(_EFFORT):
+        with limited(_ISL_OPERATIONS):
             traced = trace(function, settings, arguments)
         try:
-            with limited(_EFFORT):
-                return decide(Program(traced, host, levels, coarse=False))
+            with limited(_ISL_OPERATIONS):
+                return decide(ProgramFacts(traced, host, levels, coarse=False))
         except TooIntricate:
-            with limited(_EFFORT):
-                return decide(Program(traced, host, levels, coarse=True))
+            with limited(_ISL_OPERATIONS):
+                return decide(ProgramFacts(traced, host, levels, coarse=True))
     except (TooIntricate, RecursionError) as error:
         cause = "its calls are nested too deeply" if isinstance(error, RecursionError) else error
         raise ValueError(f"cannot analyse {function.name}, as {cause}: choose a part with --entry") from None
@@ -116,7 +116,7 @@ def _read(
     )
 
 
-def _notes(program: Program, settings: Settings, assumed: set[OpClass]) -> list[str]:
+def _notes(program: ProgramFacts, settings: Settings, assumed: set[OpClass]) -> list[str]:
     notes = [f"--set {name} was not needed" for name in settings.unused]
     used = {work.op for piece in program.pieces for work in program.works.on_host(piece.item)}
     if any(op.startswith("loop") for op in used & assumed):

@@ -9,25 +9,25 @@ from twinyoke.planning.machine import Host
 from twinyoke.planning.placement import Places
 from twinyoke.planning.program import HOST
 
-from .data.flows import OUTSIDE, Flow, flows_between, shares_of
+from .data.flows import OUTSIDE, DataFlow, flows_between, shared_bytes_of
 from .data.footprints import Footprints
 from .data.layout import layouts_of
 from .polytopes.counting import TooIntricate
 from .tasks.counts import Counts
 from .tasks.kinds import Kinds
 from .tasks.loop_costs import LoopCosts
-from .tasks.pieces import Cutter, Part
+from .tasks.pieces import Part, Partitioner
 from .tasks.work import Works
 from .tracing.program import Trace
 
 
-class Program:
+class ProgramFacts:
     def __init__(self, trace: Trace, host: Host, levels: int | None, coarse: bool) -> None:
         self.root, self.host, self.counts = trace.root, host, Counts()
         self.footprints = footprints = Footprints(trace.root, layouts_of(*trace), coarse)
         self.kinds = Kinds(self.counts, footprints)
         self.kinds.scan(self.root)
-        self.top, self.levels = Cutter(self.counts, footprints, self.kinds).cut(self.root, levels)
+        self.top, self.levels = Partitioner(self.counts, footprints, self.kinds).cut(self.root, levels)
         self.pieces = self.top.pieces
         self.tasks = [part for part in self.top.walk() if part.is_task]
         self._numbers = {piece: number for number, piece in enumerate(self.pieces)}
@@ -59,7 +59,7 @@ class Program:
         arrays = self.footprints.arrays(part.item)
         return sum(self.footprints.distinct_bytes(part.item, array, "read", "written") for array in arrays)
 
-    def messages(self, flow: Flow) -> float:
+    def messages(self, flow: DataFlow) -> float:
         """Values are sent when they are made, or when they are needed if that is less often."""
         made, *needed = (
             1.0 if piece == OUTSIDE else self.runs(self.pieces[piece])
@@ -68,5 +68,5 @@ class Program:
         return max(1.0, min(made, max(needed), flow.bytes / self.footprints.layouts[flow.array].unit))
 
     @functools.cached_property
-    def shares(self) -> Counter[frozenset[int]]:
-        return shares_of([piece.item for piece in self.pieces], self.footprints)
+    def shared_bytes(self) -> Counter[frozenset[int]]:
+        return shared_bytes_of([piece.item for piece in self.pieces], self.footprints)

@@ -8,7 +8,7 @@ from .data.flows import OUTSIDE
 from .offload.calls import calls_for
 from .offload.reasons import reason_for
 from .offload.split import Split
-from .program import Program
+from .program import ProgramFacts
 from .results import Analysis, Flow, Footprint, Loop, Task, Total
 from .tasks.pieces import Part
 
@@ -102,7 +102,7 @@ def _task(split: Split, part: Part, number: int, within: int | None, call: str |
     )
 
 
-def _total(program: Program, part: Part) -> Total:
+def _total(program: ProgramFacts, part: Part) -> Total:
     counts, footprints, item = program.counts, program.footprints, part.item
     operations: dict[str, dict[str, int]] = {}
     for (name, precision), number in sorted(counts.operations(item).items()):

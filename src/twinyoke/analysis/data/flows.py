@@ -17,7 +17,7 @@ Time: TypeAlias = tuple[int | str, ...]
 """When a piece runs: its position at each level of the tree, and the counter of each loop on the way."""
 
 
-class Flow(NamedTuple):
+class DataFlow(NamedTuple):
     """All the values that one piece writes and that the same pieces read."""
 
     array: Array
@@ -26,7 +26,7 @@ class Flow(NamedTuple):
     bytes: int
 
 
-def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -> list[Flow]:
+def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -> list[DataFlow]:
     """An element that is written ten times is ten values, but only those that are read count."""
     depth = max((len(time) for _, time in pieces), default=0)
 
@@ -39,10 +39,10 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
 
         def accesses(number: int, use: Use, array: Array = array) -> isl.UnionMap:
             item, time = pieces[number]
-            points = footprints.bounded(footprints.of(item, array, use), array).intersect_params(item.where)
+            points = footprints.bounded(footprints.of(item, array, use), array).intersect_params(item.domain)
             return _relation(f"p{number}", _counters(time), points)
 
-        everything = footprints.ever(footprints.root, array, "read", "written")
+        everything = footprints.in_any_run(footprints.root, array, "read", "written")
         order = when("before", -1, ()).union(when("after", 1, ()))
         reads = _relation("after", [], everything) if array.outlives else isl.UnionMap("{ }")
         writes = _relation("before", [], everything) if array.is_input else isl.UnionMap("{ }")
@@ -67,16 +67,16 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
             weight = 1 if writer == OUTSIDE else pieces[writer][0].weight
             for readers, elements in _partition(sorted(read_by[writer], key=lambda pair: pair[0])).items():
                 size = round(elements * footprints.layouts[array].unit * weight)
-                result += [Flow(array, writer, readers, size)] if size else []
+                result += [DataFlow(array, writer, readers, size)] if size else []
     return result
 
 
-def shares_of(pieces: Sequence[Item], footprints: Footprints) -> Counter[frozenset[int]]:
+def shared_bytes_of(pieces: Sequence[Item], footprints: Footprints) -> Counter[frozenset[int]]:
     """For each set of pieces, the bytes that just those use."""
     result: Counter[frozenset[int]] = Counter()
     for array in footprints.arrays(footprints.root):
         users = [(number, item) for number, item in enumerate(pieces) if array in footprints.arrays(item)]
-        used = ((number, footprints.ever(item, array, "read", "written")) for number, item in users)
+        used = ((number, footprints.in_any_run(item, array, "read", "written")) for number, item in users)
         for numbers, elements in _partition(used).items():
             result[numbers] += elements * footprints.layouts[array].unit
     return result

@@ -10,7 +10,7 @@ from ..polytopes import affine
 from ..polytopes.affine import Integer
 from ..polytopes.counting import count
 from ..tracing.tree import Access, Array, Call, Item, Node, Statement
-from .layout import Layout
+from .layout import ArrayLayout
 
 Use: TypeAlias = Literal["read", "written", "exposed", "needed", "replaced", "located"]
 """
@@ -24,14 +24,14 @@ _KILLED_BY: dict[Use, Use] = {"exposed": "written", "needed": "replaced"}
 class Footprints:
     """If `coarse`, a subscript stands for all between its least and its greatest value."""
 
-    def __init__(self, root: Node, layouts: dict[Array, Layout], coarse: bool) -> None:
+    def __init__(self, root: Node, layouts: dict[Array, ArrayLayout], coarse: bool) -> None:
         self.root, self.layouts, self.coarse = root, layouts, coarse
         self.arrays = functools.cache(self._arrays)
         self.of = functools.cache(self._of)
         self.distinct_bytes = functools.cache(self._distinct_bytes)
         self.summed_bytes = functools.cache(self._summed_bytes)
         self.is_sequential = functools.cache(self._is_sequential)
-        self._points: dict[tuple[Statement, Layout, str, int], isl.Set] = {}
+        self._points: dict[tuple[Statement, ArrayLayout, str, int], isl.Set] = {}
 
     def _arrays(self, item: Item) -> dict[Array, bool]:
         """Those that it uses, and whether it writes them."""
@@ -58,14 +58,14 @@ class Footprints:
             return self.of(item, array, "read")
         if isinstance(item, Call):
             return self._union(array, self._called(item, array, use))
-        points = self.once(item, array, use)
+        points = self.per_pass(item, array, use)
         if isinstance(item, Statement) or not item.counter:
             return points
         if use in _KILLED_BY and not points.is_empty():
             points = points.subtract(self._earlier(item, array, _KILLED_BY[use]))
         return self._union(array, [affine.project(points, item.counter)])
 
-    def once(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
+    def per_pass(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
         """Of a loop, in one pass."""
 
         def parts(use: Use) -> Iterator[isl.Set]:
@@ -87,7 +87,7 @@ class Footprints:
     def _earlier(self, loop: Node, array: Array, use: Use) -> isl.Set:
         """In the passes before the one that the counter names."""
         before = affine.less(affine.symbol("earlier"), affine.symbol(loop.counter))
-        points = affine.rename(self.once(loop, array, use), loop.counter, "earlier")
+        points = affine.rename(self.per_pass(loop, array, use), loop.counter, "earlier")
         return affine.project(points.intersect_params(before), "earlier").coalesce()
 
     def _is_sequential(self, loop: Node) -> bool:
@@ -96,31 +96,31 @@ class Footprints:
             loop.carries
             or not loop.counter
             or any(
-                not self.once(loop, array, "needed").is_disjoint(self._earlier(loop, array, "written"))
+                not self.per_pass(loop, array, "needed").is_disjoint(self._earlier(loop, array, "written"))
                 for array, writes in self.arrays(loop).items()
                 if writes
             )
         )
 
     def accessed(self, statement: Statement, access: Access) -> isl.Set:
-        layout, where = self.layouts[access.array], statement.where
+        layout, domain = self.layouts[access.array], statement.domain
         if access.offset is None:
             size = access.array.size
-            points = layout.stretch(0, -(-size // layout.unit)) if size else layout.stretch()
-            return self._without(points.intersect_params(where), statement.extra)
+            points = layout.interval(0, -(-size // layout.unit)) if size else layout.interval()
+            return self._without(points.intersect_params(domain), statement.inner_counters)
         if (key := (statement, layout, str(access.offset), access.size)) not in self._points:
-            index = layout.element(access.offset, where)
+            index = layout.element(access.offset, domain)
             if access.size > layout.unit:
                 index = affine.add(index, part := affine.symbol("part"))
-                where = where.intersect(affine.between(0, part, access.size // layout.unit))
-            self._points[key] = self._at(layout, index, where, (*statement.extra, "part"))
+                domain = domain.intersect(affine.between(0, part, access.size // layout.unit))
+            self._points[key] = self._at(layout, index, domain, (*statement.inner_counters, "part"))
         return self._points[key]
 
-    def _at(self, layout: Layout, index: Integer, where: isl.Set, hidden: Iterable[str]) -> isl.Set:
+    def _at(self, layout: ArrayLayout, index: Integer, domain: isl.Set, hidden: Iterable[str]) -> isl.Set:
         if not self.coarse:
-            return self._without(layout.points(index, where), hidden)
-        low, high = affine.extremes(index, where) or (0, -1)
-        return layout.stretch(low, high + 1)
+            return self._without(layout.points(index, domain), hidden)
+        low, high = affine.extremes(index, domain) or (0, -1)
+        return layout.interval(low, high + 1)
 
     def _called(self, call: Call, array: Array, use: Use) -> Iterator[isl.Set]:
         layout = self.layouts[array]
@@ -129,13 +129,13 @@ class Footprints:
             if actual is not array or (points := self.of(call.body, formal, use)).is_empty():
                 continue
             if not points.is_bounded():
-                yield layout.stretch().intersect_params(call.where)
+                yield layout.interval().intersect_params(call.domain)
                 continue
             for part in points.get_basic_sets():
-                index, where = layout.as_index(isl.Set.from_basic_set(part))
-                index = affine.add(index, layout.element(offset, call.where))
+                index, domain = layout.as_index(isl.Set.from_basic_set(part))
+                index = affine.add(index, layout.element(offset, call.domain))
                 coordinates = (f"y{axis}" for axis in range(len(layout.strides)))
-                yield self._at(layout, index, where.intersect(call.where), coordinates)
+                yield self._at(layout, index, domain.intersect(call.domain), coordinates)
 
     @staticmethod
     def _without(points: isl.Set, counters: Iterable[str]) -> isl.Set:
@@ -152,24 +152,24 @@ class Footprints:
         if points.is_bounded():
             return points
         size, layout = array.size, self.layouts[array]
-        whole = layout.stretch(0, size // layout.unit) if size else self.of(self.root, array, "located")
+        whole = layout.interval(0, size // layout.unit) if size else self.of(self.root, array, "located")
         return points.intersect(whole)
 
-    def ever(self, item: Item, array: Array, *uses: Use) -> isl.Set:
+    def in_any_run(self, item: Item, array: Array, *uses: Use) -> isl.Set:
         """In any of its runs."""
         points = self._union(array, (self.of(item, array, use) for use in uses))
         return self.bounded(simplified(points.project_out_all_params()), array)
 
     def _distinct_bytes(self, item: Item, array: Array, *uses: Use) -> int:
-        return count(self.ever(item, array, *uses)) * self.layouts[array].unit
+        return count(self.in_any_run(item, array, *uses)) * self.layouts[array].unit
 
     def _summed_bytes(self, item: Item, *uses: Use) -> float:
         """The distinct bytes of each run, over all arrays and runs."""
         total = 0
         for array in self.arrays(item):
             points = self._union(array, (self.of(item, array, use) for use in uses))
-            points = self.bounded(points, array).intersect_params(item.where)
-            total += count(points, sorted(affine.symbols(item.where))) * self.layouts[array].unit
+            points = self.bounded(points, array).intersect_params(item.domain)
+            total += count(points, sorted(affine.symbols(item.domain))) * self.layouts[array].unit
         return float(total * item.weight)
 
 

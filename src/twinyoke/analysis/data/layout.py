@@ -13,40 +13,40 @@ from ..polytopes import affine
 from ..polytopes.affine import Integer
 from ..tracing.tree import Array, Call, Node, Statement, walk_all
 
-_MOST_STRIDES = 3
+_MAX_STRIDES = 3
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     unit: int
     """The bytes of an element."""
     strides: tuple[int, ...]
     """In elements. Each divides the one before it, and the last is 1."""
 
-    def coordinates(self, index: Integer, where: isl.Set) -> list[Integer]:
+    def coordinates(self, index: Integer, domain: isl.Set) -> list[Integer]:
         result = []
         for stride in self.strides:
-            result.append(coordinate := affine.within(affine.floor_divide(index, stride), where))
+            result.append(coordinate := affine.gist(affine.floor_divide(index, stride), domain))
             index = affine.subtract(index, affine.scale(coordinate, stride))
         return result
 
-    def element(self, offset: Integer, where: isl.Set) -> Integer:
-        return affine.floor_divide(affine.within(offset, where), self.unit)
+    def element(self, offset: Integer, domain: isl.Set) -> Integer:
+        return affine.floor_divide(affine.gist(offset, domain), self.unit)
 
-    def points(self, index: Integer, where: isl.Set) -> isl.Set:
+    def points(self, index: Integer, domain: isl.Set) -> isl.Set:
         """The element at `index`, for the counters `where`."""
-        for axis, coordinate in enumerate(self.coordinates(index, where)):
-            where = where.intersect(affine.equal(affine.symbol(f"d{axis}"), coordinate))
-        return self._as_dimensions(where)
+        for axis, coordinate in enumerate(self.coordinates(index, domain)):
+            domain = domain.intersect(affine.equal(affine.symbol(f"d{axis}"), coordinate))
+        return self._as_dimensions(domain)
 
-    def stretch(self, start: int | None = None, end: int | None = None) -> isl.Set:
+    def interval(self, start: int | None = None, end: int | None = None) -> isl.Set:
         """From one index to another; or everything."""
         axes = [affine.symbol(f"d{axis}") for axis in range(len(self.strides))]
-        where = affine.equal(axes[0], axes[0])
+        domain = affine.equal(axes[0], axes[0])
         for axis, outer, stride in zip(axes[1:], self.strides, self.strides[1:], strict=False):
-            where = where.intersect(affine.between(0, axis, outer // stride))
+            domain = domain.intersect(affine.between(0, axis, outer // stride))
         if start is not None and end is not None:
-            where = where.intersect(affine.between(start, self._flat("d"), end))
-        return self._as_dimensions(where).detect_equalities().remove_redundancies()
+            domain = domain.intersect(affine.between(start, self._flat("d"), end))
+        return self._as_dimensions(domain).detect_equalities().remove_redundancies()
 
     def as_index(self, points: isl.Set) -> tuple[Integer, isl.Set]:
         """The inverse of `points`, with counters y0, y1 and so on."""
@@ -60,15 +60,15 @@ class Layout(NamedTuple):
             index = affine.add(index, affine.scale(affine.symbol(f"{letter}{axis}"), stride))
         return index
 
-    def _as_dimensions(self, where: isl.Set) -> isl.Set:
-        points = isl.Set.from_params(where)
+    def _as_dimensions(self, domain: isl.Set) -> isl.Set:
+        points = isl.Set.from_params(domain)
         for axis in range(len(self.strides)):
             position = points.find_dim_by_name(affine.PARAM, f"d{axis}")
             points = points.move_dims(affine.DIM, axis, affine.PARAM, position, 1)
         return points.reset_space(points.get_space().params().add_dims(affine.DIM, len(self.strides)))
 
 
-def layouts_of(root: Node, hints: set[int]) -> dict[Array, Layout]:
+def layouts_of(root: Node, hints: set[int]) -> dict[Array, ArrayLayout]:
     """Of the arrays that hold data, and not just sizes. A formal array has the layout of its actual ones."""
     family: dict[Array, list[Array]] = {}
     offsets: defaultdict[Array, list[Integer]] = defaultdict(list)
@@ -86,7 +86,7 @@ def layouts_of(root: Node, hints: set[int]) -> dict[Array, Layout]:
             offsets[array].append(offset)
             both = list(dict.fromkeys(family.get(formal, [formal]) + family.get(array, [array])))
             family |= dict.fromkeys(both, both)
-    result: dict[Array, Layout] = {}
+    result: dict[Array, ArrayLayout] = {}
     for array in sorted(kept, key=lambda array: array.number):
         if array not in result:
             members = family[array]
@@ -94,7 +94,7 @@ def layouts_of(root: Node, hints: set[int]) -> dict[Array, Layout]:
             unit = (
                 math.gcd(*(size for member in members for size in sizes[member]), *map(_divisor, used)) or 1
             )
-            result |= dict.fromkeys(members, Layout(unit, _strides(used, unit, hints)))
+            result |= dict.fromkeys(members, ArrayLayout(unit, _strides(used, unit, hints)))
     return result
 
 
@@ -131,8 +131,6 @@ def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, .
                 votes[length] += 4 if length == stride else length > 16
     strides: list[int] = []
     for length in sorted(+votes, key=lambda row: (-votes[row], -row)):
-        if len(strides) < _MOST_STRIDES and all(
-            not max(length, kept) % min(length, kept) for kept in strides
-        ):
+        if len(strides) < _MAX_STRIDES and all(not max(length, kept) % min(length, kept) for kept in strides):
             strides.append(length)
     return (*sorted(strides, reverse=True), 1)

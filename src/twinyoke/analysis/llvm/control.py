@@ -7,28 +7,28 @@ from .syntax import Instruction
 
 
 @dataclass(eq=False)
-class Region:
+class LoopRegion:
     """A natural loop, or the whole function."""
 
     header: str
     blocks: set[str]
-    members: list["str | Region"] = field(default_factory=list)
+    members: list["str | LoopRegion"] = field(default_factory=list)
     """Its own blocks and the loops directly inside it, each after all that lead to it."""
     lines: tuple[int, int] = (0, 0)
     results: set[str] = field(default_factory=set)
     """The registers that are set inside and read outside."""
 
 
-class Control:
+class ControlFlow:
     def __init__(self, function: Function) -> None:
         self.function, blocks = function, function.blocks
-        self.after = {label: block[-1].labels for label, block in blocks.items()}
+        self.successors = {label: block[-1].labels for label, block in blocks.items()}
         order = self._order()
         rank = {label: number for number, label in enumerate(order)}
-        self._before: dict[str, list[str]] = {label: [] for label in order}
+        self._predecessors: dict[str, list[str]] = {label: [] for label in order}
         for label in order:
-            for successor in self.after[label]:
-                self._before[successor].append(label)
+            for successor in self.successors[label]:
+                self._predecessors[successor].append(label)
         self.defined: dict[str, tuple[str, Instruction]] = {
             instruction.name: (label, instruction)
             for label in order
@@ -37,7 +37,7 @@ class Control:
         }
         self.dominator = {order[0]: order[0]}
         for label in order[1:]:
-            earlier = [source for source in self._before[label] if rank[source] < rank[label]]
+            earlier = [source for source in self._predecessors[label] if rank[source] < rank[label]]
             common = earlier[0]
             for other in earlier:
                 while common != other:
@@ -45,7 +45,7 @@ class Control:
                     common = self.dominator[later]
             self.dominator[label] = common
         self.returning = self._leading_to(
-            [label for label in order if any(map(_ends_well, blocks[label]))], ""
+            [label for label in order if any(map(_exits_normally, blocks[label]))], ""
         )
         """From other blocks, the program can only fail."""
         self._readers: dict[object, set[str]] = {}
@@ -57,16 +57,16 @@ class Control:
                 if isinstance(operand.value, str)
             ):
                 self._readers.setdefault(name, set()).add(label)
-        self.is_tangled = False
+        self.is_irreducible = False
         """Whether a jump enters a loop in its middle."""
-        self.body = Region(order[0], set(order))
+        self.body = LoopRegion(order[0], set(order))
         regions = [self.body]
-        owner: dict[str, Region] = {}
+        owner: dict[str, LoopRegion] = {}
         for label in order:
             around = owner.get(label, self.body)
-            if latches := [source for source in self._before[label] if rank[source] >= rank[label]]:
-                loop = Region(label, self._leading_to(latches, label) | {label}, [label])
-                self.is_tangled |= order[0] in loop.blocks
+            if latches := [source for source in self._predecessors[label] if rank[source] >= rank[label]]:
+                loop = LoopRegion(label, self._leading_to(latches, label) | {label}, [label])
+                self.is_irreducible |= order[0] in loop.blocks
                 around.members.append(loop)
                 regions.append(loop)
                 owner |= dict.fromkeys(loop.blocks, loop)
@@ -77,15 +77,15 @@ class Control:
 
     def _order(self) -> list[str]:
         """Reverse postorder, which is the source's order where it can be."""
-        entry = next(iter(self.after))
-        done, seen, stack = [], {entry}, [(entry, list(self.after[entry]))]
+        entry = next(iter(self.successors))
+        done, seen, stack = [], {entry}, [(entry, list(self.successors[entry]))]
         while stack:
             _, waiting = stack[-1]
             if not waiting:
                 done.append(stack.pop()[0])
             elif (successor := waiting.pop()) not in seen:
                 seen.add(successor)
-                stack.append((successor, list(self.after[successor])))
+                stack.append((successor, list(self.successors[successor])))
         return done[::-1]
 
     def _leading_to(self, ends: list[str], stop: str) -> set[str]:
@@ -93,10 +93,10 @@ class Control:
         while ends:
             if (label := ends.pop()) not in found:
                 found.add(label)
-                ends += self._before[label]
+                ends += self._predecessors[label]
         return found - {stop}
 
-    def _describe(self, region: Region) -> None:
+    def _describe(self, region: LoopRegion) -> None:
         function = self.function
         inside = [(label, instruction) for label in region.blocks for instruction in function.blocks[label]]
         lines = [line for label, instruction in inside if (line := function.line_of(label, instruction))]
@@ -104,7 +104,9 @@ class Control:
             region.lines = function.line, max(lines, default=function.line)
             return
         latches = (
-            function.blocks[label][-1] for label in self._before[region.header] if label in region.blocks
+            function.blocks[label][-1]
+            for label in self._predecessors[region.header]
+            if label in region.blocks
         )
         marked = next(filter(None, (function.module.debug.loop_line(jump.loop) for jump in latches)), 0)
         first = marked or function.line_of(region.header, function.blocks[region.header][-1])
@@ -116,6 +118,6 @@ class Control:
         }
 
 
-def _ends_well(instruction: Instruction) -> bool:
+def _exits_normally(instruction: Instruction) -> bool:
     called = [operand.value for operand in instruction.operands] if instruction.opcode == "call" else []
     return instruction.opcode == "ret" or called in (["@exit", 0], ["@_exit", 0], ["@_Exit", 0])

@@ -43,21 +43,21 @@ class Function:
     """A template or an inline function, which any header may have brought."""
 
     @functools.cached_property
-    def _described(self) -> str:
+    def _debug_node(self) -> str:
         return found[1] if (found := re.search(r"!dbg (!\d+)", self.header)) else ""
 
     @functools.cached_property
     def name(self) -> str:
-        return self.module.debug.field(self._described, "name") or self.symbol[1:].strip('"')
+        return self.module.debug.field(self._debug_node, "name") or self.symbol[1:].strip('"')
 
     @functools.cached_property
     def line(self) -> int:
         label, instructions = next(iter(self.blocks.items()))
-        return self.module.debug.line(self._described) or self.line_of(label, instructions[0])
+        return self.module.debug.line(self._debug_node) or self.line_of(label, instructions[0])
 
     def line_of(self, label: str, instruction: Instruction) -> int:
         """Without debug information, a block is named after its line in the IR file."""
-        if self._described:
+        if self._debug_node:
             return self.module.debug.line(instruction.location)
         return int(found[1]) if (found := re.match(r"%line(\d+)", label)) else 0
 
@@ -137,8 +137,8 @@ class Module:
             )
         elif "extern" not in flags and len(rest) < _LONGEST_CONSTANT:
             value = self.reader.operand(tokens)
-        described = re.search(r"!dbg (!\d+)", rest[-100:])
-        variable = self.debug.field(described[1], "var") if described else ""
+        debug_node = re.search(r"!dbg (!\d+)", rest[-100:])
+        variable = self.debug.field(debug_node[1], "var") if debug_node else ""
         name = self.debug.field(variable, "name") or symbol[1:].strip('"')
         return Global(name, self.reader.type(tokens), value, self.debug.field(variable, "type"))
 

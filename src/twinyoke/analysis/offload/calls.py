@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from twinyoke.planning.machine import DType
 from twinyoke.planning.refinement import MAX_REFINEMENT
 
-from ..program import Program
+from ..program import ProgramFacts
 from ..tasks.pieces import Part
 from .split import Split
 
@@ -25,7 +25,7 @@ def calls_for(part: Part, split: Split, lowest: DType | None) -> Iterator[tuple[
             yield from calls_for(child, split, lowest)
 
 
-def _routine(part: Part, program: Program) -> str:
+def _routine(part: Part, program: ProgramFacts) -> str:
     counts, item, runs = program.counts, part.item, program.runs(part)
     if (
         not runs

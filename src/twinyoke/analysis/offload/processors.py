@@ -48,7 +48,7 @@ def _scaled(rate: Rate, factor: float) -> Rate:
     return {size: value * factor for size, value in rate.items()} if isinstance(rate, dict) else rate * factor
 
 
-def gangs(machine: Machine, budget: int) -> Iterator[tuple[Accelerator, int]]:
+def device_choices(machine: Machine, budget: int) -> Iterator[tuple[Accelerator, int]]:
     """Each kind of accelerator, with each number of it that is worth trying. The last may be repeated."""
     kinds: dict[str, list[Accelerator]] = {}
     for accelerator in machine.accelerators:

@@ -38,6 +38,6 @@ def reason_for(part: Part, split: Split) -> str:
             else ""
         )
         return ("the rest of it" if replaced else "it") + f" is no faster on {split.accelerator.name}{cause}"
-    if (moving := problem.moving(pieces) - problem.moving(split.offloaded)) >= saved:
+    if (moving := problem.transfer_time(pieces) - problem.transfer_time(split.offloaded)) >= saved:
         return f"moving its data would take {moving:.2g} s, and it would save {saved:.2g} s"
     return "the search stopped before it was tried"

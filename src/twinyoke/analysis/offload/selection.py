@@ -34,14 +34,14 @@ class Transfer(NamedTuple):
 class Problem(NamedTuple):
     candidates: Sequence[Candidate]
     transfers: Sequence[Transfer]
-    shares: Mapping[frozenset[int], int]
+    shared_bytes: Mapping[frozenset[int], int]
     """Bytes that the device holds if it has any of these pieces."""
     memory: float
 
     def pieces(self, chosen: Collection[int]) -> set[int]:
         return {piece for number in chosen for piece in self.candidates[number].pieces}
 
-    def moving(self, pieces: set[int]) -> float:
+    def transfer_time(self, pieces: set[int]) -> float:
         cut = (
             transfer
             for transfer in self.transfers
@@ -50,10 +50,12 @@ class Problem(NamedTuple):
         return sum(transfer.seconds for transfer in cut)
 
     def held(self, pieces: set[int]) -> int:
-        return sum(size for users, size in self.shares.items() if users & pieces)
+        return sum(size for users, size in self.shared_bytes.items() if users & pieces)
 
     def change(self, chosen: Collection[int]) -> float:
-        return sum(self.candidates[number].change for number in chosen) + self.moving(self.pieces(chosen))
+        return sum(self.candidates[number].change for number in chosen) + self.transfer_time(
+            self.pieces(chosen)
+        )
 
 
 class Selection(NamedTuple):
@@ -91,7 +93,7 @@ def select(problem: Problem, seconds: float) -> Selection:
             rows += [([(low, 1), (y[piece], -1)], 0) for piece in ends]
     if problem.held(set(y)) > problem.memory:
         total = []
-        for users, size in problem.shares.items():
+        for users, size in problem.shared_bytes.items():
             total.append((held := variable(0.0), min(2.0, size / problem.memory) * 1e4))
             rows += [([(y[piece], 1), (held, -1)], 0) for piece in users & y.keys()]
         rows.append((total, 1e4))

@@ -12,7 +12,7 @@ from twinyoke.planning.program import HOST
 from twinyoke.planning.simulator import Schedule, simulate
 
 from ..data.flows import OUTSIDE
-from ..program import Program
+from ..program import ProgramFacts
 from ..tasks.pieces import Part
 from .processors import device_side
 from .selection import Candidate, Problem, Selection, Transfer, select
@@ -25,7 +25,7 @@ class Split:
 
     def __init__(
         self,
-        program: Program,
+        program: ProgramFacts,
         accelerator: Accelerator | None = None,
         number: int = 0,
         lowest: DType | None = None,
@@ -66,8 +66,8 @@ class Split:
             Transfer(flow.writer, flow.readers, transfer_seconds(link, flow.bytes, program.messages(flow)))
             for flow in program.flows
         ]
-        shares = program.shares if candidates and program.data_bytes > memory else {}
-        return Problem(candidates, transfers, shares, memory)
+        shared_bytes = program.shared_bytes if candidates and program.data_bytes > memory else {}
+        return Problem(candidates, transfers, shared_bytes, memory)
 
     def device_seconds(self, part: Part) -> float:
         """With a message from the host to start each run, and without its data's transfers."""

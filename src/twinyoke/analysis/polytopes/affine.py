@@ -24,15 +24,15 @@ def _constant(value: int) -> isl.PwAff:
     return isl.PwAff(f"{{ [({value})] }}")
 
 
-def lifted(value: Integer) -> isl.PwAff:
+def as_pw_aff(value: Integer) -> isl.PwAff:
     return _constant(value) if isinstance(value, int) else value
 
 
-def big(value: int) -> isl.Val:
+def as_val(value: int) -> isl.Val:
     return isl.Val(str(value))
 
 
-def plain(value: isl.PwAff) -> Integer:
+def folded(value: isl.PwAff) -> Integer:
     """As an int, if it is the same one everywhere."""
     if (
         value.is_cst()
@@ -42,11 +42,11 @@ def plain(value: isl.PwAff) -> Integer:
     return value
 
 
-def within(value: Integer, where: isl.Set) -> Integer:
+def gist(value: Integer, domain: isl.Set) -> Integer:
     """The simplest form that is right `where`."""
     if isinstance(value, int) or is_simple(value):
         return value
-    return plain(value.intersect_params(where).coalesce().gist_params(where).coalesce())
+    return folded(value.intersect_params(domain).coalesce().gist_params(domain).coalesce())
 
 
 def is_simple(value: isl.PwAff) -> bool:
@@ -54,11 +54,11 @@ def is_simple(value: isl.PwAff) -> bool:
 
 
 def add(a: Integer, b: Integer) -> Integer:
-    return a + b if isinstance(a, int) and isinstance(b, int) else plain(lifted(a).add(lifted(b)))
+    return a + b if isinstance(a, int) and isinstance(b, int) else folded(as_pw_aff(a).add(as_pw_aff(b)))
 
 
 def scale(a: Integer, factor: int) -> Integer:
-    return a * factor if isinstance(a, int) else plain(a.scale_val(big(factor)))
+    return a * factor if isinstance(a, int) else folded(a.scale_val(as_val(factor)))
 
 
 def subtract(a: Integer, b: Integer) -> Integer:
@@ -67,7 +67,7 @@ def subtract(a: Integer, b: Integer) -> Integer:
 
 def floor_divide(a: Integer, divisor: int) -> Integer:
     """By a positive number."""
-    return a // divisor if isinstance(a, int) else plain(a.scale_down_val(big(divisor)).floor())
+    return a // divisor if isinstance(a, int) else folded(a.scale_down_val(as_val(divisor)).floor())
 
 
 def modulo(a: Integer, divisor: int) -> Integer:
@@ -75,7 +75,7 @@ def modulo(a: Integer, divisor: int) -> Integer:
 
 
 def least(a: Integer, b: Integer) -> Integer:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else plain(lifted(a).min(lifted(b)))
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else folded(as_pw_aff(a).min(as_pw_aff(b)))
 
 
 def greatest(a: Integer, b: Integer) -> Integer:
@@ -85,13 +85,13 @@ def greatest(a: Integer, b: Integer) -> Integer:
 def less(a: Integer, b: Integer) -> isl.Set:
     if isinstance(a, int) and isinstance(b, int):
         return ALWAYS if a < b else NEVER
-    return lifted(a).lt_set(lifted(b))
+    return as_pw_aff(a).lt_set(as_pw_aff(b))
 
 
 def equal(a: Integer, b: Integer) -> isl.Set:
     if isinstance(a, int) and isinstance(b, int):
         return ALWAYS if a == b else NEVER
-    return lifted(a).eq_set(lifted(b))
+    return as_pw_aff(a).eq_set(as_pw_aff(b))
 
 
 def between(low: Integer, value: Integer, high: Integer) -> isl.Set:
@@ -105,7 +105,7 @@ def union(sets: Iterable[isl.Set]) -> isl.Set:
 
 def piecewise(pieces: Iterable[tuple[isl.Set, Integer]]) -> isl.PwAff:
     """The sets are disjoint."""
-    parts = (lifted(value).intersect_params(where) for where, value in pieces)
+    parts = (as_pw_aff(value).intersect_params(domain) for domain, value in pieces)
     return functools.reduce(isl.PwAff.union_add, parts).coalesce()
 
 
@@ -132,24 +132,24 @@ def rename(points: isl.Set, name: str, new: str) -> isl.Set:
     return points if position < 0 else points.set_dim_name(PARAM, position, new)
 
 
-def values_of(where: isl.Set, name: str) -> isl.Set:
+def values_of(domain: isl.Set, name: str) -> isl.Set:
     """The set of one dimension that `name` ranges over."""
-    where = isl.Set.from_params(where.intersect(equal(symbol(name), symbol(name))))
-    return where.move_dims(DIM, 0, PARAM, where.find_dim_by_name(PARAM, name), 1)
+    domain = isl.Set.from_params(domain.intersect(equal(symbol(name), symbol(name))))
+    return domain.move_dims(DIM, 0, PARAM, domain.find_dim_by_name(PARAM, name), 1)
 
 
 def substitute(value: Integer, name: str, by: Integer) -> Integer:
     if not involves(value, name):
         return value
     pairs = equal(symbol("result"), value).intersect(equal(symbol(name), by))
-    return plain(values_of(project(pairs, name), "result").dim_min(0).coalesce())
+    return folded(values_of(project(pairs, name), "result").dim_min(0).coalesce())
 
 
-def extremes(value: Integer, where: isl.Set) -> tuple[int, int] | None:
+def extremes(value: Integer, domain: isl.Set) -> tuple[int, int] | None:
     """None if it is unbounded there, or `where` is empty."""
     if isinstance(value, int):
         return value, value
-    inside = value.intersect_params(where)
+    inside = value.intersect_params(domain)
     low, high = inside.min_val(), inside.max_val()
     return (low.to_python(), high.to_python()) if low.is_int() and high.is_int() else None
 

@@ -20,8 +20,8 @@ from .affine import DIM, PARAM, project, symbols
 Row: TypeAlias = tuple[int, ...]
 """Coefficients, then a constant: an affine form, or the constraint that it is not negative."""
 Polynomial: TypeAlias = dict[tuple[int, ...], Fraction]
-_DIV, _MOST_STEPS = isl.dim_type.div, 30_000
-_FEW = 8
+_DIV, _MAX_STEPS = isl.dim_type.div, 30_000
+_RESIDUES_PER_VALUE = 8
 """A value is worth this many residues, as it leaves a variable fewer."""
 
 
@@ -92,7 +92,7 @@ def _unit(width: int, var: int, factor: int = 1, constant: int = 0) -> Row:
 
 
 def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
-    if next(steps) > _MOST_STEPS:
+    if next(steps) > _MAX_STEPS:
         raise TooIntricate("its bounds or subscripts are too intricate")
     tight: dict[Row, int] = {}
     for *coefficients, constant in rows:
@@ -142,9 +142,9 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
 
     split = min(map(moduli, live), key=lambda split: math.prod(split.values()))
     cases, var = min((box[var][1] - box[var][0] + 1, var) for var in live)
-    if by_residue := cases > _FEW * math.prod(split.values()):
+    if by_residue := cases > _RESIDUES_PER_VALUE * math.prod(split.values()):
         var, cases = next(iter(split.items()))
-    if cases > _MOST_STEPS:
+    if cases > _MAX_STEPS:
         raise TooIntricate("its bounds or subscripts are too intricate")
     factor, first = (int(cases), 0) if by_residue else (0, int(box[var][0]))
     return sum(

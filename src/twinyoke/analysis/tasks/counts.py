@@ -19,26 +19,26 @@ class Counts:
     def __init__(self) -> None:
         self._points: dict[str, int] = {}
         self.runs = functools.cache(self._runs)
-        self.operations = Total(self, lambda statement: statement.operations)
+        self.operations = TreeSum(self, lambda statement: statement.operations)
         """By class and precision."""
-        self.traffic = Total(self, _traffic)
+        self.traffic = TreeSum(self, _traffic)
         """The bytes of all loads (False) and stores (True)."""
         self.passes = functools.cache(self._passes)
         """For the function and line of each loop: its runs, and the passes of them all."""
         self.unknowns = functools.cache(self._unknowns)
         self.pinned = functools.cache(self._pinned)
 
-    def points(self, where: isl.Set) -> int:
-        if (key := str(where)) not in self._points:
-            self._points[key] = count(where, sorted(symbols(where)))
+    def points(self, domain: isl.Set) -> int:
+        if (key := str(domain)) not in self._points:
+            self._points[key] = count(domain, sorted(symbols(domain)))
         return self._points[key]
 
     def _runs(self, item: Item) -> Fraction:
-        return self.points(item.where) * item.weight
+        return self.points(item.domain) * item.weight
 
     def trips(self, loop: Node) -> float:
         """The mean number of whole passes in a run."""
-        return self.points(loop.passes) / max(1, self.points(loop.where)) if loop.counter else 1.0
+        return self.points(loop.passes) / max(1, self.points(loop.domain)) if loop.counter else 1.0
 
     def _passes(self, item: Item) -> dict[tuple[str, int], tuple[Fraction, Fraction]]:
         if isinstance(item, Statement) or not (runs := self.runs(item)):
@@ -50,7 +50,7 @@ class Counts:
             }
         total = {}
         if item.kind == "loop":
-            passes = self.points(item.passes) * item.weight if item.counter else runs * item.listed
+            passes = self.points(item.passes) * item.weight if item.counter else runs * item.unrolled_passes
             total[item.function, item.lines[0]] = runs, passes
         for key, (loop_runs, passes) in (pair for inner in item.items for pair in self.passes(inner).items()):
             before = total.get(key, (0, 0))
@@ -78,11 +78,11 @@ class Counts:
         return item.pinned or next(filter(None, map(self.pinned, item.items)), "")
 
 
-class Total(Generic[Key]):
+class TreeSum(Generic[Key]):
     """Sums what one run of each statement has."""
 
     def __init__(self, counts: Counts, per_run: Callable[[Statement], Mapping[Key, int | Fraction]]) -> None:
-        self._counts, self._each = counts, per_run
+        self._counts, self._per_run = counts, per_run
         self._known: dict[Item, dict[Key, Fraction]] = {}
 
     def __call__(self, item: Item) -> dict[Key, Fraction]:
@@ -92,7 +92,7 @@ class Total(Generic[Key]):
                 for child in item.items:
                     for key, value in self(child).items():
                         total[key] = total.get(key, 0) + value
-            elif (per_run := self(item.body) if isinstance(item, Call) else self._each(item)) and (
+            elif (per_run := self(item.body) if isinstance(item, Call) else self._per_run(item)) and (
                 runs := self._counts.runs(item)
             ):
                 total = {key: value * runs for key, value in per_run.items() if value}

@@ -14,18 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.footprints import Footprints
-from ..data.layout import Layout
+from ..data.layout import ArrayLayout
 from ..polytopes import affine
 from ..tracing.tree import Access, Call, Factor, Item, Node, Statement, Update
-from .counts import Counts, Total
+from .counts import Counts, TreeSum
 
 Kind: TypeAlias = Literal["svd", "factor", "triangular", "matmul", "vector"]
 _OF_ROUTINE: dict[str, Kind] = {
     "lapack_svd": "svd", "lapack_svdvals": "svd", "lapack_qr": "factor", "factor": "factor",
     "triangular": "triangular", "matmul": "matmul",
 }  # fmt: skip
-_MOST_FACTORS = 6
-_WIDE = 32
+_MAX_FACTORS = 6
+_PARALLEL_PASSES = 32
 """Passes that can fill an accelerator, if each is long."""
 
 
@@ -45,13 +45,13 @@ class Kinds:
         self._nests: dict[Statement, Nest] = {}
         self._seen: set[Node] = set()
         self.roots: set[Node] = set()
-        self.flops = Total(counts, self._flops)
+        self.flops = TreeSum(counts, self._flops)
         """Those of the nests and routines, by kind."""
-        self._folded = Total(
+        self._folded = TreeSum(
             counts, lambda statement: {"": self._nests[statement].folded} if statement in self._nests else {}
         )
         self.launches = functools.cache(self._launches)
-        self.has_sequence = functools.cache(self._has_sequence)
+        self.has_sequential = functools.cache(self._has_sequential)
 
     def scan(self, item: Item, loops: tuple[Node, ...] = ()) -> None:
         """Find the nests. This comes before any question about `item`."""
@@ -83,7 +83,7 @@ class Kinds:
     def _find(self, statement: Statement, update: Update, loops: tuple[Node, ...]) -> None:
         if len(loops) < 3 or not self._counts.runs(statement):
             return
-        for term in (term for term in update.terms if len(term) <= _MOST_FACTORS):
+        for term in (term for term in update.terms if len(term) <= _MAX_FACTORS):
             for a, b in itertools.combinations(term, 2):
                 others = [factor for factor in term if factor is not a and factor is not b]
                 if found := self._nest(statement, update.target, [a, b, *others], loops):
@@ -106,16 +106,19 @@ class Kinds:
         if any(isinstance(access, Access) and access.offset is None for access in loads):
             return None
         first, second, *others = (
-            np.vstack([self._steps(statement, access, counters) for access in factor]) for factor in factors
+            np.vstack([self._access_matrix(statement, access, counters) for access in factor])
+            for factor in factors
         )
         if isinstance(target, str):
             summed = np.eye(len(loops))[[counter != target for counter in counters]]
         else:  # A buffer that each pass of a loop starts afresh stands for one of its own in each.
             points = footprints.accessed(statement, target)
             is_private = [
-                not points.is_disjoint(footprints.once(loop, target.array, "replaced")) for loop in loops
+                not points.is_disjoint(footprints.per_pass(loop, target.array, "replaced")) for loop in loops
             ]
-            summed = np.vstack([self._steps(statement, target, counters), np.eye(len(loops))[is_private]])
+            summed = np.vstack(
+                [self._access_matrix(statement, target, counters), np.eye(len(loops))[is_private]]
+            )
 
         def is_product(used: Sequence[int]) -> bool:
             return _is_product(*(matrix[:, used] for matrix in (first, second, summed, *others)))
@@ -127,7 +130,7 @@ class Kinds:
             if is_product([depth for depth in inner if depth not in ordered]):
                 return "matmul", loops[start]
             fed = [
-                any(self._is_fed(statement, access, loops[start]) for access in factor)
+                any(self._reads_own_result(statement, access, loops[start]) for access in factor)
                 for factor in factors[:2]
             ]
             if all(fed):
@@ -136,29 +139,31 @@ class Kinds:
                 return "triangular", loops[start]
         return None
 
-    def _steps(self, statement: Statement, access: Access, counters: Sequence[str]) -> NDArray[np.float64]:
+    def _access_matrix(
+        self, statement: Statement, access: Access, counters: Sequence[str]
+    ) -> NDArray[np.float64]:
         """How far each counter moves each subscript."""
         assert access.offset is not None
-        layout, where = self._footprints.layouts.get(access.array, Layout(1, (1,))), statement.where
-        axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, where), where))
+        layout, domain = self._footprints.layouts.get(access.array, ArrayLayout(1, (1,))), statement.domain
+        axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, domain), domain))
         return np.array(
             [[slopes.get(counter, 0) for counter in counters] for slopes in axes], dtype=np.float64
         )
 
-    def _is_fed(self, statement: Statement, access: Access, root: Node) -> bool:
+    def _reads_own_result(self, statement: Statement, access: Access, root: Node) -> bool:
         """Whether it reads what the nest writes."""
         footprints = self._footprints
         return access.array in footprints.layouts and not footprints.accessed(statement, access).is_disjoint(
             footprints.of(root, access.array, "written")
         )
 
-    def _has_sequence(self, item: Item) -> bool:
+    def _has_sequential(self, item: Item) -> bool:
         if isinstance(item, Call):
-            return self.has_sequence(item.body)
+            return self.has_sequential(item.body)
         if isinstance(item, Statement):
             return False
         is_sequential = item.kind == "loop" and self._footprints.is_sequential(item)
-        return is_sequential or any(map(self.has_sequence, item.items))
+        return is_sequential or any(map(self.has_sequential, item.items))
 
     def _launches(self, item: Item) -> float:
         """Kernels that an accelerator would start, one after another."""
@@ -166,12 +171,12 @@ class Kinds:
         if isinstance(item, Call):
             return runs * self.launches(item.body)
         if isinstance(item, Statement):
-            return float(self._counts.points(item.starts) * item.weight)
+            return float(self._counts.points(item.outer_domain) * item.weight)
         if item.kind == "routine":
             return runs
         if item.kind == "function" or self._footprints.is_sequential(item):
             return sum(map(self.launches, item.items))
-        if (trips := self._counts.trips(item)) < _WIDE and self.has_sequence(item):
+        if (trips := self._counts.trips(item)) < _PARALLEL_PASSES and self.has_sequential(item):
             return max(runs, sum(map(self.launches, item.items)) / max(1.0, trips))
         return runs
 

@@ -16,7 +16,7 @@ from twinyoke.planning.machine import OpClass
 from ..data.footprints import Footprints
 from ..polytopes import affine
 from ..tracing.tree import Access, Array, Call, Item, Node, Statement
-from .counts import Counts, Total
+from .counts import Counts, TreeSum
 
 Demand: TypeAlias = dict[tuple[OpClass, int], float]
 """Operations by class and size."""
@@ -28,7 +28,7 @@ _OVERLAPPED = 16
 
 class _Stream(NamedTuple):
     array: Array
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
     """In bytes, for each loop around it."""
     size: int
 
@@ -36,9 +36,9 @@ class _Stream(NamedTuple):
 class LoopCosts:
     def __init__(self, counts: Counts, footprints: Footprints, seconds: Callable[[Work], float]) -> None:
         self._counts, self._footprints, self._seconds = counts, footprints, seconds
-        self._each: dict[Statement, dict[tuple[OpClass, int], Fraction]] = {}
+        self._per_run: dict[Statement, dict[tuple[OpClass, int], Fraction]] = {}
         self._seen: set[Node] = set()
-        self._total = Total(counts, lambda statement: self._each.get(statement, {}))
+        self._total = TreeSum(counts, lambda statement: self._per_run.get(statement, {}))
         root = footprints.root
         self._all_bytes = sum(
             footprints.distinct_bytes(root, array, "read", "written") for array in footprints.arrays(root)
@@ -58,12 +58,14 @@ class LoopCosts:
             statements = [
                 child for child in item.items if isinstance(child, Statement) and self._counts.runs(child)
             ]
-            for statement in (statement for statement in statements if statement.extra):  # memcpy or memset
+            for statement in (
+                statement for statement in statements if statement.inner_counters
+            ):  # memcpy or memset
                 moved = sum(access.size for access in statement.accesses)
                 self._charge(
                     statement, {("loop_stream", _rounded(self._all_bytes)): moved * self._runs(statement)}
                 )
-            if body := [statement for statement in statements if not statement.extra]:
+            if body := [statement for statement in statements if not statement.inner_counters]:
                 is_innermost = bool(item.counter) and all(
                     isinstance(child, Statement) for child in item.items
                 )
@@ -76,7 +78,7 @@ class LoopCosts:
 
     def _charge(self, statement: Statement, demand: Demand) -> None:
         runs = self._counts.runs(statement)
-        self._each[statement] = {key: Fraction(number) / runs for key, number in demand.items()}
+        self._per_run[statement] = {key: Fraction(number) / runs for key, number in demand.items()}
 
     def _body(self, body: Sequence[Statement], loops: Sequence[Node], is_innermost: bool) -> Demand:
         operations: Counter[str] = Counter()
@@ -88,18 +90,18 @@ class LoopCosts:
                 operations[kind] += round(number * runs)
             for access in statement.accesses:
                 stream = self._stream(statement, access, loops)
-                if access.size and (not is_innermost or stream.steps[-1]):
+                if access.size and (not is_innermost or stream.strides[-1]):
                     accesses += runs
                     streams[stream] = max(runs, streams.get(stream, 0))
             for update in statement.updates if is_innermost else ():
                 target = update.target
                 if target == loops[-1].counter or (
-                    isinstance(target, Access) and not self._stream(statement, target, loops).steps[-1]
+                    isinstance(target, Access) and not self._stream(statement, target, loops).strides[-1]
                 ):
-                    chain = max(chain, update.steps * runs)
+                    chain = max(chain, update.latency * runs)
         lanes = 1
         if is_innermost and not chain and not operations["function"]:
-            is_dense = all(abs(stream.steps[-1]) == stream.size for stream in streams)
+            is_dense = all(abs(stream.strides[-1]) == stream.size for stream in streams)
             if is_dense and streams and not self._footprints.is_sequential(loops[-1]):
                 lanes = max(1, _VECTOR // max(stream.size for stream in streams))
         if chain and not self._footprints.is_sequential(loops[-1]):
@@ -107,7 +109,7 @@ class LoopCosts:
         instructions = (operations.total() + accesses + max(map(self._runs, body))) / lanes
         memory: Demand = {}
         for stream, runs in streams.items() if loops else ():
-            key, per_access = self._accessing(stream, list(streams), loops)
+            key, per_access = self._access_cost(stream, list(streams), loops)
             memory[key] = memory.get(key, 0.0) + per_access * runs
         bounds: list[Demand] = [
             {("loop_arithmetic", 1): instructions, ("loop_function", 1): operations["function"]},
@@ -125,25 +127,25 @@ class LoopCosts:
     def _stream(self, statement: Statement, access: Access, loops: Sequence[Node]) -> _Stream:
         if access.offset is None:  # Anywhere, which is as bad as a long stride.
             return _Stream(access.array, (_LINE + 8,) * len(loops), access.size)
-        slopes = affine.slopes(affine.within(access.offset, statement.where))
+        slopes = affine.slopes(affine.gist(access.offset, statement.domain))
         return _Stream(access.array, tuple(slopes.get(loop.counter, 0) for loop in loops), access.size)
 
-    def _accessing(
+    def _access_cost(
         self, stream: _Stream, streams: Sequence[_Stream], loops: Sequence[Node]
     ) -> tuple[tuple[OpClass, int], float]:
         """The class and size of its accesses, and the operations of each."""
-        trips, stride = [self._counts.trips(loop) for loop in loops], abs(stream.steps[-1])
+        trips, stride = [self._counts.trips(loop) for loop in loops], abs(stream.strides[-1])
         if stride >= _LINE:
             span = _rounded(min(self._all_bytes, stride * trips[-1]))
             return ("loop_stride" if stride % _CONFLICTING else "loop_conflict", span), 1
 
         def touched(other: _Stream, start: int) -> float:
             """In a pass of the loop before `start`."""
-            moving = (n for n, moves in zip(trips[start:], other.steps[start:], strict=True) if moves)
-            return min(_LINE, max(other.size, abs(other.steps[-1]))) * math.prod(moving)
+            moving = (n for n, moves in zip(trips[start:], other.strides[start:], strict=True) if moves)
+            return min(_LINE, max(other.size, abs(other.strides[-1]))) * math.prod(moving)
 
         reuse_distance = float(self._all_bytes)
-        if reusing := [depth for depth, slope in enumerate(stream.steps) if not slope]:
+        if reusing := [depth for depth, slope in enumerate(stream.strides) if not slope]:
             reuse_distance = min(reuse_distance, sum(touched(other, reusing[-1] + 1) for other in streams))
         return ("loop_stream", _rounded(reuse_distance)), max(stride, stream.size)
 

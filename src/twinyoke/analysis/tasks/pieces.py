@@ -43,7 +43,7 @@ class Part:
         return [part for part in self.walk() if not part.inner]
 
 
-class Cutter:
+class Partitioner:
     def __init__(self, counts: Counts, footprints: Footprints, kinds: Kinds) -> None:
         self._counts, self._footprints, self._kinds = counts, footprints, kinds
         self._unfolded: dict[Call, Node] = {}
@@ -86,7 +86,7 @@ class Cutter:
             node = self._unfolded[item]
         whole, inside = Part(node, time, node), (*time, *[node.counter] * bool(node.counter))
         groups: list[Node | Call | list[Statement]] = []
-        for child in filter(self._matters, node.items):
+        for child in filter(self._has_effect, node.items):
             if not isinstance(child, Statement):
                 groups.append(child)
             elif groups and isinstance(groups[-1], list):
@@ -95,9 +95,9 @@ class Cutter:
                 groups.append([child])
         for position, group in enumerate(groups):
             if isinstance(group, list):
-                where = affine.union(statement.starts for statement in group)
+                domain = affine.union(statement.outer_domain for statement in group)
                 between = Node(
-                    "function", "statements", node.function, node.lines, where, node.weight, [*group]
+                    "function", "statements", node.function, node.lines, domain, node.weight, [*group]
                 )
                 between.pinned = node.pinned
                 whole.inner.append(self._piece(Part(between, (*inside, position), between, is_task=False)))
@@ -115,7 +115,7 @@ class Cutter:
             raise OverflowError
         return part
 
-    def _matters(self, item: Item) -> bool:
+    def _has_effect(self, item: Item) -> bool:
         counts = self._counts
         does = counts.operations(item) or self._footprints.arrays(item) or counts.unknowns(item)
         return bool(counts.runs(item) and (does or counts.pinned(item)))
@@ -131,7 +131,7 @@ class Cutter:
         if self._counts.pinned(node):
             return False
         if node.recurs:  # A product by halves is one product.
-            return kinds.flops(node).keys() == {"matmul"} and not kinds.has_sequence(node)
+            return kinds.flops(node).keys() == {"matmul"} and not kinds.has_sequential(node)
         if node.kind == "function" or self._footprints.is_sequential(node):
             return False
         inner = [child for child in list(walk(node))[1:] if not isinstance(child, Statement)]
@@ -166,20 +166,20 @@ def unfolded(call: Call) -> Node:
     def update(original: Update) -> Update:
         target = original.target if isinstance(original.target, str) else access(original.target)
         return Update(
-            original.steps,
+            original.latency,
             tuple(tuple(tuple(map(access, factor)) for factor in term) for term in original.terms),
             target,
         )
 
     def copy(item: Item) -> Item:
-        item = replace(item, where=item.where.intersect(call.where), weight=item.weight * call.weight)
+        item = replace(item, domain=item.domain.intersect(call.domain), weight=item.weight * call.weight)
         if isinstance(item, Statement):
             item.accesses, item.updates = list(map(access, item.accesses)), list(map(update, item.updates))
         elif isinstance(item, Call):
             item.actuals = {formal: place(*actual) for formal, actual in item.actuals.items()}
         else:
             item.items = list(map(copy, item.items))
-            item.passes = item.passes.intersect(call.where)
+            item.passes = item.passes.intersect(call.domain)
         return item
 
     result = copy(call.body)

@@ -10,7 +10,7 @@ from twinyoke.planning.placement import Places
 from twinyoke.planning.program import HOST
 
 from ..data.footprints import Footprints
-from ..tracing.arithmetic import STEPS
+from ..tracing.arithmetic import LATENCIES
 from ..tracing.tree import Call, Item, Node
 from .counts import Counts
 from .kinds import Kinds
@@ -55,7 +55,7 @@ class Works:
             raise CannotRun(f"no accelerator computes in {dtype}")
         calls = max(0, round(self._kinds.launches(item)) - 1)
         operations = self._counts.operations(item)
-        vector = float(sum(STEPS.get(name, 1) * number for (name, _), number in operations.items()))
+        vector = float(sum(LATENCIES.get(name, 1) * number for (name, _), number in operations.items()))
         choices = [[self._work(item, "elementwise", vector, calls)]]
         if kind == "matmul":
             flops = float(self._kinds.flops(item)["matmul"])

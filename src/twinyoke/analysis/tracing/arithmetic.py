@@ -13,26 +13,26 @@ from .tree import Access, Array
 from .values import (
     DATA,
     Condition,
-    Either,
+    Dependence,
     Opaque,
-    Path,
     Pointer,
+    PointerChoice,
     Real,
     Value,
     as_condition,
-    blended,
-    certainly,
+    combined,
+    known_condition,
     merged,
     negated,
     opaque,
-    pointing,
+    pointer_to,
 )
 
 CLASSES = {
     "fadd": "add", "fsub": "add", "fmul": "multiply", "fdiv": "divide", "frem": "function", "fcmp": "compare",
     **dict.fromkeys(("fptrunc", "fpext", "fptoui", "fptosi", "uitofp", "sitofp"), "convert"),
 }  # fmt: skip
-STEPS = {"add": 1, "multiply": 1, "divide": 4, "sqrt": 6, "function": 12, "compare": 1, "convert": 1}
+LATENCIES = {"add": 1, "multiply": 1, "divide": 4, "sqrt": 6, "function": 12, "compare": 1, "convert": 1}
 """Latencies, in additions, as on recent x86 and Arm cores."""
 _EXACT: dict[str, Callable[[int, int], int]] = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "mul": operator.mul,
@@ -42,7 +42,7 @@ _FLOAT: dict[str, Callable[[float, float], float | bool]] = {
     "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge,
     "fdiv": lambda a, b: a / b if b else math.nan,
 }  # fmt: skip
-_SPACE = 1 << 100
+_ARRAY_SPACING = 1 << 100
 """Arrays are this far apart when their addresses are compared."""
 
 
@@ -57,15 +57,15 @@ def unknown_of(ir_type: Type, why: Opaque = DATA) -> Value:
     return Real() if "float" in ir_type.name else why
 
 
-def evaluate(instruction: Instruction, values: Sequence[Value], where: isl.Set, strides: set[int]) -> Value:
+def evaluate(instruction: Instruction, values: Sequence[Value], domain: isl.Set, strides: set[int]) -> Value:
     """`strides` collects the numbers that a counter is multiplied by: some are the lengths of rows."""
     opcode, ir_type = instruction.opcode, instruction.type
     if opcode in CLASSES or opcode == "fneg":
         return _floating(instruction, values)
     if opcode == "select":
         condition = as_condition(values[0])
-        cases = [(where.intersect(condition.yes), values[1]), (where.intersect(condition.no), values[2])]
-        return merged([case for case in cases if not case[0].is_empty()] or cases, condition.doubt or DATA)
+        cases = [(domain.intersect(condition.yes), values[1]), (domain.intersect(condition.no), values[2])]
+        return merged([case for case in cases if not case[0].is_empty()] or cases, condition.decider or DATA)
     if opcode in ("extractvalue", "insertvalue"):
         return _aggregate(instruction, values)
     if opcode == "getelementptr":
@@ -76,10 +76,10 @@ def evaluate(instruction: Instruction, values: Sequence[Value], where: isl.Set, 
         return _cast(instruction, values[0])
     if ir_type.kind == "vector" or len(values) != 2:
         reals = [value for value in values if isinstance(value, Real) and value.sources]
-        return reals[0] if len(reals) == 1 else blended(reals, 0, "") if reals else unknown_of(ir_type)
+        return reals[0] if len(reals) == 1 else combined(reals, 0, "") if reals else unknown_of(ir_type)
     a, b = values
     if opcode == "icmp":
-        return _compare(instruction.words[instruction.words[0] == "samesign"], a, b, where)
+        return _compare(instruction.words[instruction.words[0] == "samesign"], a, b, domain)
     if ir_type.name == "int1" and opcode in ("and", "or", "xor"):
         return _logic(opcode, as_condition(a), as_condition(b))
     if isinstance(a, Pointer) or isinstance(b, Pointer):
@@ -90,17 +90,20 @@ def evaluate(instruction: Instruction, values: Sequence[Value], where: isl.Set, 
             if opcode in ("mul", "and") and any(isinstance(value, int) and not value for value in values)
             else opaque(a, b)
         )
-    result = _integer(instruction, a, b, where, strides)
+    result = _integer(instruction, a, b, domain, strides)
     return opaque(a, b) if result is None else result
 
 
-def moved(base: Value, by: Value) -> Value:
+def offset_by(base: Value, by: Value) -> Value:
     """An address or an integer, plus an integer."""
     if isinstance(base, Pointer):
-        return pointing(base.array, moved(base.offset, by))
-    if isinstance(base, Either):
-        return Either(
-            tuple((where, pointing(pointer.array, moved(pointer.offset, by))) for where, pointer in base.ways)
+        return pointer_to(base.array, offset_by(base.offset, by))
+    if isinstance(base, PointerChoice):
+        return PointerChoice(
+            tuple(
+                (domain, pointer_to(pointer.array, offset_by(pointer.offset, by)))
+                for domain, pointer in base.cases
+            )
         )
     return affine.add(base, by) if isinstance(base, Integer) and isinstance(by, Integer) else opaque(base, by)
 
@@ -114,8 +117,8 @@ def times(a: Value, b: Value, strides: set[int]) -> Integer | Opaque:
     return affine.scale(a, b)
 
 
-def product(a: Real, b: Real, steps: int = 1) -> Real:
-    return Real(blended([a, b], steps, None).sources, a.as_factors + b.as_factors)
+def product(a: Real, b: Real, latency: int = 1) -> Real:
+    return Real(combined([a, b], latency, None).sources, a.as_factors + b.as_factors)
 
 
 def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
@@ -129,15 +132,15 @@ def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
         return int(known[0]) if known and math.isfinite(known[0]) else DATA
     if opcode in ("sitofp", "uitofp"):
         if isinstance(values[0], isl.PwAff):  # It varies as an element of a table would.
-            return Real({Access(Array("", -1), values[0], 0, False): Path(0, True)})
+            return Real({Access(Array("", -1), values[0], 0, False): Dependence(0, True)})
         return Real(constant=float(values[0]) if isinstance(values[0], int) else None)
     if len(reals) == 1:
         return Real(constant=-known[0]) if known and opcode == "fneg" else reals[0]
     if len(known) == 2 and opcode in _FLOAT:
         return Real(constant=_FLOAT[opcode](*known))
     if opcode in ("fmul", "fdiv"):
-        return product(reals[0], reals[1], STEPS[CLASSES[opcode]])
-    return blended(reals, STEPS[CLASSES[opcode]], "add" if CLASSES[opcode] == "add" else None)
+        return product(reals[0], reals[1], LATENCIES[CLASSES[opcode]])
+    return combined(reals, LATENCIES[CLASSES[opcode]], "add" if CLASSES[opcode] == "add" else None)
 
 
 def _aggregate(instruction: Instruction, values: Sequence[Value]) -> Value:
@@ -161,10 +164,10 @@ def _address(ir_type: Type, values: Sequence[Value], strides: set[int]) -> Value
     for depth, index in enumerate(indices):
         if depth and ir_type.kind == "struct":
             assert isinstance(index, int)
-            address, ir_type = moved(address, ir_type.offsets[index]), ir_type.parts[index]
+            address, ir_type = offset_by(address, ir_type.offsets[index]), ir_type.parts[index]
         else:
             ir_type = ir_type.parts[0] if depth else ir_type
-            address = moved(address, times(index, ir_type.size, strides))
+            address = offset_by(address, times(index, ir_type.size, strides))
     return address
 
 
@@ -174,7 +177,7 @@ def _cast(instruction: Instruction, value: Value) -> Value:
         return unknown_of(target)
     if isinstance(value, Condition):
         true = -1 if instruction.opcode == "sext" else 1
-        return merged([(value.yes, true), (value.no, 0)], value.doubt or DATA)
+        return merged([(value.yes, true), (value.no, 0)], value.decider or DATA)
     if isinstance(value, Integer) and target.name == "int1":
         return affine.modulo(value, 2)
     is_narrow = 1 in (source.size, target.size) and "int1" not in (source.name, target.name)
@@ -193,7 +196,7 @@ def _cast(instruction: Instruction, value: Value) -> Value:
 
 def _as_number(value: Value) -> Value:
     if isinstance(value, Pointer):
-        return moved(value.offset, (value.array.number + 1) * _SPACE)
+        return offset_by(value.offset, (value.array.number + 1) * _ARRAY_SPACING)
     return value
 
 
@@ -204,7 +207,7 @@ def _may_overlap(a: Value, b: Value) -> bool:
     return a.array.found_in is not None and a.array.found_in is b.array.found_in
 
 
-def _compare(test: str, a: Value, b: Value, where: isl.Set) -> Value:
+def _compare(test: str, a: Value, b: Value, domain: isl.Set) -> Value:
     if isinstance(a, Condition) or isinstance(b, Condition):
         differ = _logic("xor", as_condition(a), as_condition(b))
         return negated(differ) if test == "eq" else differ if test == "ne" else as_condition(DATA)
@@ -219,16 +222,16 @@ def _compare(test: str, a: Value, b: Value, where: isl.Set) -> Value:
     if not (isinstance(a, Integer) and isinstance(b, Integer)):
         return as_condition(opaque(a, b))
     if test in ("eq", "ne"):
-        result = certainly(affine.equal(a, b))
+        result = known_condition(affine.equal(a, b))
         return result if test == "eq" else negated(result)
     if test[1:] in ("gt", "le"):
         a, b = b, a
     below = affine.less(a, b)
     if test[0] == "u":  # A negative number stands for a huge one.
         signs = affine.less(a, 0), affine.less(b, 0)
-        if not all(where.is_disjoint(sign) for sign in signs):
+        if not all(domain.is_disjoint(sign) for sign in signs):
             below = below.subtract(signs[0].subtract(signs[1])).union(signs[1].subtract(signs[0])).coalesce()
-    return certainly(below) if test[1:] in ("lt", "gt") else negated(certainly(below))
+    return known_condition(below) if test[1:] in ("lt", "gt") else negated(known_condition(below))
 
 
 def _logic(opcode: str, a: Condition, b: Condition) -> Condition:
@@ -236,23 +239,25 @@ def _logic(opcode: str, a: Condition, b: Condition) -> Condition:
         return negated(_logic("and", negated(a), negated(b)))
     if opcode == "xor":
         return _logic("or", _logic("and", a, negated(b)), _logic("and", negated(a), b))
-    doubts = [condition.doubt for condition in (a, b) if condition.doubt]
-    return Condition(a.yes.intersect(b.yes), affine.union([a.no, b.no]), opaque(*doubts) if doubts else None)
+    deciders = [condition.decider for condition in (a, b) if condition.decider]
+    return Condition(
+        a.yes.intersect(b.yes), affine.union([a.no, b.no]), opaque(*deciders) if deciders else None
+    )
 
 
 def _on_addresses(opcode: str, a: Value, b: Value) -> Value:
     if opcode == "sub" and isinstance(b, Pointer):
         if _may_overlap(a, b):
             return DATA
-        return moved(_as_number(a), times(_as_number(b), -1, set()))
+        return offset_by(_as_number(a), times(_as_number(b), -1, set()))
     if opcode in ("add", "sub"):
         a, b = (a, b) if isinstance(a, Pointer) else (b, a)
-        return moved(a, times(b, -1 if opcode == "sub" else 1, set()))
+        return offset_by(a, times(b, -1 if opcode == "sub" else 1, set()))
     return DATA
 
 
 def _integer(
-    instruction: Instruction, a: Integer, b: Integer, where: isl.Set, strides: set[int]
+    instruction: Instruction, a: Integer, b: Integer, domain: isl.Set, strides: set[int]
 ) -> Value | None:
     opcode, bits = instruction.opcode, 8 * instruction.type.size
     if opcode == "add" or "disjoint" in instruction.words:
@@ -283,9 +288,9 @@ def _integer(
     if opcode[0] == "u":
         a, b = a % (1 << bits) if isinstance(a, int) else a, b % (1 << bits)
     quotient = affine.floor_divide(a, abs(b))
-    if opcode[0] == "s" and not where.is_disjoint(negative := affine.less(a, 0)):  # C rounds toward zero.
+    if opcode[0] == "s" and not domain.is_disjoint(negative := affine.less(a, 0)):  # C rounds toward zero.
         upward = affine.floor_divide(affine.add(a, abs(b) - 1), abs(b))
-        quotient = affine.plain(affine.piecewise([(negative, upward), (negative.complement(), quotient)]))
+        quotient = affine.folded(affine.piecewise([(negative, upward), (negative.complement(), quotient)]))
     quotient = affine.scale(quotient, 1 if b > 0 else -1)
     return affine.subtract(a, affine.scale(quotient, b)) if opcode.endswith("rem") else quotient
 

@@ -12,7 +12,7 @@ from twinyoke.planning.machine import OpClass
 from ..llvm.syntax import Type
 from ..polytopes import affine
 from ..polytopes.affine import Integer
-from .arithmetic import moved, times
+from .arithmetic import offset_by, times
 from .memory import cell_at
 from .recorder import Recorder
 from .values import Opaque, Pointer, Real, Value, opaque
@@ -38,10 +38,10 @@ I, J, K = map(affine.symbol, ("x0", "x1", "x2"))  # noqa: E741
 Range: TypeAlias = tuple[Integer, Integer]
 
 
-class _Call:
+class _BlasCall:
     def __init__(self, recorder: Recorder, letter: str, values: dict[str, Value]) -> None:
         self.recorder, self.values = recorder, values
-        self.precision, self.item = _PRECISIONS[letter]
+        self.precision, self.itemsize = _PRECISIONS[letter]
         self.real_operations = 4 if letter in "cz" else 1
 
     def size(self, name: str) -> Integer:
@@ -52,10 +52,10 @@ class _Call:
     def has(self, name: str, letters: str) -> bool:
         return str(self.values.get(name)) in letters
 
-    def operate(self, *ranges: Range, kinds: Sequence[str] = ("multiply", "add"), each: int = 1) -> None:
+    def operate(self, *ranges: Range, kinds: Sequence[str] = ("multiply", "add"), number: int = 1) -> None:
         span = self.recorder.span(*((f"x{axis}", low, high) for axis, (low, high) in enumerate(ranges)))
         for kind in kinds:
-            span.operations[kind, self.precision] = each * (1 if kind == "sqrt" else self.real_operations)
+            span.operations[kind, self.precision] = number * (1 if kind == "sqrt" else self.real_operations)
 
     def matrix(self, name: str, rows: Integer, columns: Integer, use: str = "r", half: bool = False) -> None:
         """Read, written or both; if `half`, only the triangle that `uplo` names."""
@@ -63,10 +63,10 @@ class _Call:
         start, end = ends if half else (0, columns)
         span = self.recorder.span(("x0", 0, rows), ("x1", start, end))
         major, minor = (I, J) if self.has("layout", "R") else (J, I)
-        index = moved(times(major, self.values[f"ld{name}"], self.recorder.inputs.strides), minor)
+        index = offset_by(times(major, self.values[f"ld{name}"], self.recorder.inputs.strides), minor)
         for letter in use:
-            address = moved(self.values[name], times(index, self.item, set()))
-            self.recorder.touch(address, self.item, letter == "w", True, span)
+            address = offset_by(self.values[name], times(index, self.itemsize, set()))
+            self.recorder.touch(address, self.itemsize, letter == "w", True, span)
 
     def operand(self, name: str, rows: Integer, columns: Integer, transposed: str) -> None:
         self.matrix(name, *((rows, columns) if self.has(transposed, "N") else (columns, rows)))
@@ -75,8 +75,8 @@ class _Call:
         span, stride = self.recorder.span(("x0", 0, length)), self.values.get(f"inc{name}", 1)
         index = times(I, abs(stride) if isinstance(stride, int) else stride, self.recorder.inputs.strides)
         for letter in use:
-            address = moved(self.values[name], times(index, itemsize or self.item, set()))
-            self.recorder.touch(address, itemsize or self.item, letter == "w", True, span)
+            address = offset_by(self.values[name], times(index, itemsize or self.itemsize, set()))
+            self.recorder.touch(address, itemsize or self.itemsize, letter == "w", True, span)
 
     def result(self, name: str, rows: Integer, columns: Integer, half: bool = False) -> None:
         beta = self.values["beta"]
@@ -85,7 +85,7 @@ class _Call:
             access.accumulates = isinstance(beta, Real) and beta.constant == 1
 
 
-def _gemm(call: _Call) -> None:
+def _gemm(call: _BlasCall) -> None:
     m, n, k = map(call.size, "mnk")
     call.operand("a", m, k, "ta")
     call.operand("b", k, n, "tb")
@@ -93,7 +93,7 @@ def _gemm(call: _Call) -> None:
     call.operate((0, m), (0, n), (0, k))
 
 
-def _symm(call: _Call) -> None:
+def _symm(call: _BlasCall) -> None:
     m, n = map(call.size, "mn")
     side = m if call.has("side", "L") else n
     call.matrix("a", side, side, half=True)
@@ -102,21 +102,21 @@ def _symm(call: _Call) -> None:
     call.operate((0, m), (0, n), (0, side))
 
 
-def _syrk(call: _Call) -> None:
+def _syrk(call: _BlasCall) -> None:
     n, k = map(call.size, "nk")
     for name in (names := [name for name in "ab" if name in call.values]):
         call.operand(name, n, k, "ta")
     call.result("c", n, n, half=True)
-    call.operate((0, n), (0, affine.add(I, 1)), (0, k), each=len(names))
+    call.operate((0, n), (0, affine.add(I, 1)), (0, k), number=len(names))
 
 
-def _substitute(call: _Call, side: Integer, count: Integer, last: str = "divide") -> None:
+def _substitute(call: _BlasCall, side: Integer, count: Integer, last: str = "divide") -> None:
     call.operate((0, side), (0, I), (0, count))
     if not call.has("diag", "U"):
         call.operate((0, side), (0, count), kinds=[last])
 
 
-def _trsm(call: _Call, last: str = "divide") -> None:
+def _trsm(call: _BlasCall, last: str = "divide") -> None:
     m, n = map(call.size, "mn")
     side, count = (m, n) if call.has("side", "L") else (n, m)
     call.matrix("a", side, side, half=True)
@@ -124,13 +124,13 @@ def _trsm(call: _Call, last: str = "divide") -> None:
     _substitute(call, side, count, last)
 
 
-def _trsv(call: _Call) -> None:
+def _trsv(call: _BlasCall) -> None:
     call.matrix("a", n := call.size("n"), n, half=True)
     call.vector("x", n, "rw")
     _substitute(call, n, 1)
 
 
-def _gemv(call: _Call) -> None:
+def _gemv(call: _BlasCall) -> None:
     m, n = map(call.size, "mn")
     call.matrix("a", m, n, "r" if "beta" in call.values else "rw")
     is_plain = call.has("ta", "N")
@@ -139,8 +139,8 @@ def _gemv(call: _Call) -> None:
     call.operate((0, m), (0, n))
 
 
-def _vectors(x: str, y: str, *kinds: str) -> Callable[[_Call], None]:
-    def routine(call: _Call) -> None:
+def _vectors(x: str, y: str, *kinds: str) -> Callable[[_BlasCall], None]:
+    def routine(call: _BlasCall) -> None:
         for name, use in (("x", x), ("y", y)):
             if use:
                 call.vector(name, call.size("n"), use)
@@ -149,7 +149,7 @@ def _vectors(x: str, y: str, *kinds: str) -> Callable[[_Call], None]:
     return routine
 
 
-def _potrf(call: _Call) -> None:
+def _potrf(call: _BlasCall) -> None:
     call.matrix("a", n := call.size("n"), n, "rw", half=True)
     call.operate((0, n), (0, affine.add(I, 1)), (0, J))
     call.operate((0, n), (0, I), kinds=["divide"])
@@ -158,21 +158,21 @@ def _potrf(call: _Call) -> None:
         _solve(call)
 
 
-def _trailing(call: _Call, each: int) -> None:
+def _trailing(call: _BlasCall, number: int) -> None:
     """Each step of an elimination updates all that is below and to the right of its pivot."""
     n = call.size("n")
     call.matrix("a", m := call.size("m") if "m" in call.values else n, n, "rw")
-    call.operate((0, n), (affine.add(I, 1), m), (affine.add(I, 1), n), each=each)
+    call.operate((0, n), (affine.add(I, 1), m), (affine.add(I, 1), n), number=number)
     call.operate((0, n), (affine.add(I, 1), m), kinds=["divide"])
 
 
-def _getrf(call: _Call) -> None:
+def _getrf(call: _BlasCall) -> None:
     _trailing(call, 1)
     if "b" in call.values:
         _solve(call)
 
 
-def _solve(call: _Call) -> None:
+def _solve(call: _BlasCall) -> None:
     n, count = map(call.size, "nk")
     call.matrix("a", n, n, half="uplo" in call.values)
     call.matrix("b", n, count, "rw")
@@ -180,11 +180,11 @@ def _solve(call: _Call) -> None:
     _substitute(call, n, count)
 
 
-def _svd(call: _Call) -> None:
+def _svd(call: _BlasCall) -> None:
     """Counted by its reduction to a bidiagonal, as the profiles' rates are."""
     m, n = map(call.size, "mn")
     _trailing(call, 4)
-    call.vector("s", short := affine.least(m, n), "w", call.item // (1 + (call.real_operations > 1)))
+    call.vector("s", short := affine.least(m, n), "w", call.itemsize // (1 + (call.real_operations > 1)))
     jobs = {"b": "jobu", "c": "jobv" if "jobv" in call.values else "jobu"}
     for name, job in jobs.items():
         if call.has(job, "AS"):
@@ -199,7 +199,7 @@ def _svd(call: _Call) -> None:
 
 
 _TRIANGLES = "side uplo ta diag m n alpha a lda b ldb"
-_ROUTINES: dict[str, tuple[OpClass, str, Callable[[_Call], None]]] = {
+_ROUTINES: dict[str, tuple[OpClass, str, Callable[[_BlasCall], None]]] = {
     "gemm": ("matmul", "ta tb m n k alpha a lda b ldb beta c ldc", _gemm),
     "symm": ("matmul", "side uplo m n alpha a lda b ldb beta c ldc", _symm),
     "syrk": ("matmul", "uplo ta n k alpha a lda beta c ldc", _syrk),
@@ -248,7 +248,7 @@ def _is_query(recorder: Recorder, routine: str, rest: Sequence[Value]) -> bool:
     return isinstance(lwork, int) and lwork == -1
 
 
-def _own_call(routine: str, call: _Call) -> str:
+def _linalg_call(routine: str, call: _BlasCall) -> str:
     """The start of the call of `twinyoke.linalg` that does the same, if one does."""
     lower, alpha = f"lower={call.has('uplo', 'L')}", call.values.get("alpha")
     if routine in ("trsm", "trsv") and not call.has("side", "R"):
@@ -284,7 +284,7 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
         if not isinstance(
             value, int if key in _LETTERS else Integer | Opaque if key[:2] == "ld" else Integer
         ):
-            recorder.needs(opaque(value))
+            recorder.require(opaque(value))
             return False
         if key in _LETTERS and isinstance(value, int):
             is_enum = interface == "cblas_" or key == "layout"
@@ -298,9 +298,9 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
     node.op = _ROUTINES[routine][0]
     recorder.node.items.append(node)
     with recorder.inside(node):
-        recorder.admit_doubts()
-        _ROUTINES[routine][2](call := _Call(recorder, letter, values))
-        node.call = _own_call(routine, call)
+        recorder.report_branches()
+        _ROUTINES[routine][2](call := _BlasCall(recorder, letter, values))
+        node.call = _linalg_call(routine, call)
     if isinstance(info := values.get("info"), Pointer):
         recorder.memory.store(cell_at(info, info.array.size or 4), recorder.guard, 0)
     if isinstance(pivots := values.get("pivots"), Pointer):

@@ -41,7 +41,7 @@ class Calls:
             return self._recur(function, returns, arguments)
         node, result = self.enter(function, arguments)
         parent = recorder.node
-        if all(isinstance(item, Statement) and not item.extra for item in node.items):
+        if all(isinstance(item, Statement) and not item.inner_counters for item in node.items):
             parent.items += node.items  # A helper with no loop is no task.
             parent.unknowns += node.unknowns
             parent.pinned = parent.pinned or node.pinned
@@ -116,8 +116,8 @@ class Calls:
             actuals[formal], array.is_bulk = (array, offset), array.is_bulk or formal.is_bulk
         cells = [(actuals[cell[0]][0], None, 0) if cell[0] in actuals else cell for cell in shared.writes]
         memory.forget(cells, recorder.guard)
-        recorder.admit_doubts()
-        recorder.node.items.append(Call(shared.body, recorder.guard.where, recorder.guard.weight, actuals))
+        recorder.report_branches()
+        recorder.node.items.append(Call(shared.body, recorder.guard.domain, recorder.guard.weight, actuals))
         return shared.result
 
     def _still_holds(self, read: Read) -> bool:

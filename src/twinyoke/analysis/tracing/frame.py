@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import islpy as isl
 
-from ..llvm.control import Control, Region
+from ..llvm.control import ControlFlow, LoopRegion
 from ..llvm.module import Function
 from ..llvm.syntax import BINARY, Instruction, Operand
 from ..polytopes import affine
@@ -34,18 +34,23 @@ class Edge(NamedTuple):
     source: str
     target: str
     guard: Guard
-    doubt: Opaque | None = None
+    decider: Opaque | None = None
     """Set if it leaves a loop when the data says so."""
 
 
-RunLoop: TypeAlias = Callable[["Frame", Region, list[Edge], Guard], list[Edge]]
+RunLoop: TypeAlias = Callable[["Frame", LoopRegion, list[Edge], Guard], list[Edge]]
 RETURN = ""
 """The target of an edge that leaves the function."""
 
 
 class Frame:
     def __init__(
-        self, recorder: Recorder, calls: Calls, control: Control, run_loop: RunLoop, tick: Callable[[], None]
+        self,
+        recorder: Recorder,
+        calls: Calls,
+        control: ControlFlow,
+        run_loop: RunLoop,
+        tick: Callable[[], None],
     ) -> None:
         self.recorder, self.control, self.function = recorder, control, control.function
         self._calls, self._run_loop, self._tick = calls, run_loop, tick
@@ -62,20 +67,20 @@ class Frame:
     def phis(self, label: str) -> list[Instruction]:
         return [instruction for instruction in self.function.blocks[label] if instruction.opcode == "phi"]
 
-    def arriving(self, label: str, edges: Sequence[Edge]) -> dict[str, Value]:
+    def phi_values(self, label: str, edges: Sequence[Edge]) -> dict[str, Value]:
         """What the block's phis take from these edges."""
-        doubt = self._deciding.get(self.control.dominator[label], DATA)
+        decider = self._deciding.get(self.control.dominator[label], DATA)
 
         def taken(phi: Instruction) -> Value:
-            operands = [(edge.guard.where, phi.operands[phi.labels.index(edge.source)]) for edge in edges]
+            operands = [(edge.guard.domain, phi.operands[phi.labels.index(edge.source)]) for edge in edges]
             defined = [case for case in operands if case[1].value is not None] or operands
             return self._named(
-                phi, merged([(where, self.value(operand)) for where, operand in defined], doubt)
+                phi, merged([(domain, self.value(operand)) for domain, operand in defined], decider)
             )
 
         return {phi.name: taken(phi) for phi in self.phis(label)}
 
-    def run(self, region: Region, guard: Guard) -> list[Edge]:
+    def run(self, region: LoopRegion, guard: Guard) -> list[Edge]:
         """One pass, with the header's phis already set. Returns the edges that leave or go round."""
         waiting: defaultdict[str, list[Edge]] = defaultdict(list)
         out: list[Edge] = []
@@ -86,7 +91,7 @@ class Frame:
                     continue
                 guard = joined([edge.guard for edge in edges], self._guards[self.control.dominator[label]])
                 if isinstance(member, str):
-                    self.registers |= self.arriving(label, edges)
+                    self.registers |= self.phi_values(label, edges)
             if isinstance(member, str):
                 found = self._block(label, guard, region)
             else:
@@ -98,7 +103,7 @@ class Frame:
                 (waiting[edge.target] if stays else out).append(edge)
         return out
 
-    def _block(self, label: str, guard: Guard, region: Region) -> list[Edge]:
+    def _block(self, label: str, guard: Guard, region: LoopRegion) -> list[Edge]:
         self._tick()
         recorder, (*body, last) = self.recorder, self.function.blocks[label]
         recorder.guard = self._guards[label] = guard
@@ -173,7 +178,7 @@ class Frame:
             opcode == "and" and instruction.operands[0].value is None
         ):  # How fields are packed into an empty register.
             return 0
-        result = evaluate(instruction, values, recorder.guard.where, recorder.inputs.strides)
+        result = evaluate(instruction, values, recorder.guard.domain, recorder.inputs.strides)
         if opcode in CLASSES:
             floats = instruction.type if "float" in instruction.type.name else instruction.operands[0].type
             recorder.count(CLASSES[opcode], floats.name, floats.lanes)
@@ -189,11 +194,11 @@ class Frame:
         array.outlives = False
         return Pointer(array, 0)
 
-    def _ways(self, last: Instruction) -> tuple[dict[str, isl.Set], Opaque | None]:
+    def _successors(self, last: Instruction) -> tuple[dict[str, isl.Set], Opaque | None]:
         tested = self.value(last.operands[0])
         if last.opcode == "br":
             condition = as_condition(tested)
-            return dict(zip(last.labels, condition[:2], strict=True)), condition.doubt
+            return dict(zip(last.labels, condition[:2], strict=True)), condition.decider
         if not isinstance(tested, Integer):
             return dict.fromkeys(last.labels, affine.ALWAYS), opaque(tested)
         cases = [affine.equal(tested, int(str(case.value))) for case in last.operands[1:]]
@@ -203,59 +208,60 @@ class Frame:
             for label in last.labels
         }, None
 
-    def _branch(self, label: str, last: Instruction, guard: Guard, region: Region) -> list[Edge]:
-        recorder, (sets, doubt) = self.recorder, self._ways(last)
-        ways = {
+    def _branch(self, label: str, last: Instruction, guard: Guard, region: LoopRegion) -> list[Edge]:
+        recorder, (sets, decider) = self.recorder, self._successors(last)
+        cases = {
             target: taken
-            for target, where in sets.items()
-            if not (taken := guard.only(where)).where.is_empty()
+            for target, domain in sets.items()
+            if not (taken := guard.only(domain)).domain.is_empty()
         }
-        if doubt and len(ways) > 1:
-            recorder.needs(doubt)
-            self._deciding[label] = doubt
-            returning = {target: taken for target, taken in ways.items() if target in self.control.returning}
-            ways = returning or ways  # A check of the data is taken to pass.
-        if len(ways) < 2:
-            return [Edge(label, target, guard) for target in ways]
-        ways = {target: taken._replace(share=guard.share / len(ways)) for target, taken in ways.items()}
-        if not doubt:
-            return [Edge(label, target, taken) for target, taken in ways.items()]
-        staying = [target for target in ways if target in region.blocks]
+        if decider and len(cases) > 1:
+            recorder.require(decider)
+            self._deciding[label] = decider
+            returning = {target: taken for target, taken in cases.items() if target in self.control.returning}
+            cases = returning or cases  # A check of the data is taken to pass.
+        if len(cases) < 2:
+            return [Edge(label, target, guard) for target in cases]
+        cases = {target: taken._replace(share=guard.share / len(cases)) for target, taken in cases.items()}
+        if not decider:
+            return [Edge(label, target, taken) for target, taken in cases.items()]
+        staying = [target for target in cases if target in region.blocks]
         if len(staying) == 1:
-            stay = ways.pop(staying[0])
-            edges = [Edge(label, target, taken.only(stay.where), doubt) for target, taken in ways.items()]
+            stay = cases.pop(staying[0])
+            edges = [Edge(label, target, taken.only(stay.domain), decider) for target, taken in cases.items()]
             edges += [
-                Edge(label, target, taken._replace(where=taken.where.subtract(stay.where)))
-                for target, taken in ways.items()
+                Edge(label, target, taken._replace(domain=taken.domain.subtract(stay.domain)))
+                for target, taken in cases.items()
             ]
             return [
                 Edge(label, staying[0], stay),
-                *(edge for edge in edges if not edge.guard.where.is_empty()),
+                *(edge for edge in edges if not edge.guard.domain.is_empty()),
             ]
-        cause = "on data" if doubt.is_data else "on a test that is not affine"
+        cause = "on data" if decider.is_data else "on a test that is not affine"
         unknown = recorder.unknown(
             f"how often a branch {cause} is taken", f"branch:{recorder.line}=SHARE", "at its most"
         )
-        shares = dict.fromkeys(ways, Fraction(1))
+        shares = dict.fromkeys(cases, Fraction(1))
         if (share := recorder.settings.number(f"branch:{recorder.line}")) is not None:
             unknown = Unknown(unknown.function, unknown.line, "", "", "at its most")
             is_test = last.opcode == "br"
             shares = (
                 dict(zip(last.labels, (share, 1 - share), strict=True))
                 if is_test
-                else dict.fromkeys(ways, share)
+                else dict.fromkeys(cases, share)
             )
         return [
             Edge(
                 label,
                 target,
                 taken._replace(
-                    weight=taken.weight * shares[target], doubts=taken.doubts | {(unknown, label + target)}
+                    weight=taken.weight * shares[target],
+                    branches=taken.branches | {(unknown, label + target)},
                 ),
             )
-            for target, taken in ways.items()
+            for target, taken in cases.items()
         ]
 
     def result(self, edges: Sequence[Edge]) -> Value:
-        returns = [(edge.guard.where, self.function.blocks[edge.source][-1].operands[0]) for edge in edges]
-        return merged([(where, self.value(operand)) for where, operand in returns]) if returns else DATA
+        returns = [(edge.guard.domain, self.function.blocks[edge.source][-1].operands[0]) for edge in edges]
+        return merged([(domain, self.value(operand)) for domain, operand in returns]) if returns else DATA

@@ -1,24 +1,24 @@
 """What the registers that a loop carries hold in the pass that its counter names."""
 
-from ..llvm.control import Region
+from ..llvm.control import LoopRegion
 from ..llvm.syntax import BINARY, CASTS, Instruction, Operand
 from ..polytopes import affine
 from ..polytopes.affine import Integer
-from .arithmetic import evaluate, moved, unknown_of
+from .arithmetic import evaluate, offset_by, unknown_of
 from .frame import Frame
 from .values import (
     DATA,
     Carried,
-    Either,
+    Dependence,
     Guard,
     Opaque,
-    Path,
     Pointer,
+    PointerChoice,
     Real,
     Value,
     merged,
     opaque,
-    pointing,
+    pointer_to,
     same,
 )
 
@@ -30,7 +30,7 @@ class _NeedsBranches(Exception):
 
 
 def inductions(
-    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard, counter: str
+    frame: Frame, loop: LoopRegion, first: dict[str, Value], guard: Guard, counter: str
 ) -> dict[str, Value]:
     """Each is given a symbol, and is an induction if the next pass gets that symbol plus a constant."""
     probes: dict[str, Value] = {}
@@ -38,7 +38,7 @@ def inductions(
         probe: Value = affine.symbol(f"{counter}_{index}")
         is_known = isinstance(value.offset if isinstance(value, Pointer) else value, Integer)
         probes[name] = (
-            value if not is_known else pointing(value.array, probe) if isinstance(value, Pointer) else probe
+            value if not is_known else pointer_to(value.array, probe) if isinstance(value, Pointer) else probe
         )
     phis = frame.phis(loop.header)
     wanted = [phi for phi in phis if isinstance(first[phi.name], Integer | Pointer)]
@@ -48,7 +48,7 @@ def inductions(
             phi.name: merged(
                 [
                     (affine.ALWAYS, _slice(frame, loop, operand, known, guard))
-                    for operand in _returning(phi, loop)
+                    for operand in _back_edge_operands(phi, loop)
                 ]
             )
             for phi in wanted
@@ -61,7 +61,7 @@ def inductions(
     for phi in phis:
         name, start, probe, after = phi.name, first[phi.name], probes[phi.name], following.get(phi.name, DATA)
         if isinstance(start, Real):
-            sources = {**start.sources, Carried(counter, name): Path(0, True)}
+            sources = {**start.sources, Carried(counter, name): Dependence(0, True)}
             values[name] = Real(
                 {source: path for source, path in sources.items() if isinstance(source, Carried)}
             )
@@ -71,10 +71,10 @@ def inductions(
                 _swapped(start, first[other], number) if following[other] is probe else _irregular(counter)
             )
         elif isinstance(start, Integer | Pointer):
-            step = evaluate(Instruction("sub", "", phi.type), [after, probe], guard.where, set())
+            step = evaluate(Instruction("sub", "", phi.type), [after, probe], guard.domain, set())
             if isinstance(step, int):
                 frame.recorder.inputs.strides.update([abs(step)] * isinstance(start, Pointer))
-                values[name] = moved(start, affine.scale(number, step))
+                values[name] = offset_by(start, affine.scale(number, step))
             elif any(
                 same(probes[register], after)
                 and same(following[register], probe)
@@ -89,7 +89,7 @@ def inductions(
                     else _irregular(counter)
                 )
                 is_same_array = isinstance(start, Pointer) and isinstance(after, Pointer)
-                values[name] = moved(start, why) if is_same_array else opaque(why, start)
+                values[name] = offset_by(start, why) if is_same_array else opaque(why, start)
         elif isinstance(start, Opaque):
             values[name] = start if start.is_data else opaque(start, _irregular(counter))
         else:
@@ -104,14 +104,14 @@ def _irregular(counter: str) -> Opaque:
 def _swapped(even: Value, odd: Value, number: Integer) -> Value:
     assert isinstance(even, Pointer) and isinstance(odd, Pointer)
     is_even = affine.equal(affine.modulo(number, 2), 0)
-    return Either(((is_even, even), (is_even.complement(), odd)))
+    return PointerChoice(((is_even, even), (is_even.complement(), odd)))
 
 
-def _returning(phi: Instruction, loop: Region) -> list[Operand]:
+def _back_edge_operands(phi: Instruction, loop: LoopRegion) -> list[Operand]:
     return [operand for operand, label in zip(phi.operands, phi.labels, strict=True) if label in loop.blocks]
 
 
-def _slice(frame: Frame, loop: Region, operand: Operand, known: dict[str, Value], guard: Guard) -> Value:
+def _slice(frame: Frame, loop: LoopRegion, operand: Operand, known: dict[str, Value], guard: Guard) -> Value:
     """Evaluates only what the operand needs, which is quicker than a pass."""
     name = operand.value
     if not isinstance(name, str) or frame.control.defined.get(name, ("",))[0] not in loop.blocks:
@@ -121,32 +121,32 @@ def _slice(frame: Frame, loop: Region, operand: Operand, known: dict[str, Value]
         if instruction.opcode not in _PURE:
             raise _NeedsBranches
         values = [_slice(frame, loop, inner, known, guard) for inner in instruction.operands]
-        known[name] = evaluate(instruction, values, guard.where, set())
+        known[name] = evaluate(instruction, values, guard.domain, set())
     return known[name]
 
 
 def _probed(
-    frame: Frame, loop: Region, probes: dict[str, Value], guard: Guard, counter: str
+    frame: Frame, loop: LoopRegion, probes: dict[str, Value], guard: Guard, counter: str
 ) -> dict[str, Value]:
     """After a pass of which nothing is kept."""
     recorder = frame.recorder
-    mark, blamed = len(recorder.memory.journal), set(recorder.blamed)
+    mark, nonaffine = len(recorder.memory.journal), set(recorder.nonaffine)
     frame.registers |= probes
     with recorder.inside(recorder.new_node("loop", "")), recorder.counting(counter):
         edges = [edge for edge in frame.run(loop, guard) if edge.target == loop.header]
-        following = frame.arriving(loop.header, edges) if edges else dict(probes)
+        following = frame.phi_values(loop.header, edges) if edges else dict(probes)
     recorder.memory.undo(mark)
-    recorder.blamed = blamed
-    where = affine.union(edge.guard.where for edge in edges)
+    recorder.nonaffine = nonaffine
+    domain = affine.union(edge.guard.domain for edge in edges)
     return {
-        name: affine.within(value, where) if isinstance(value, Integer) else value
+        name: affine.gist(value, domain) if isinstance(value, Integer) else value
         for name, value in following.items()
     }
 
 
-def is_stateful(frame: Frame, loop: Region, phi: Instruction) -> bool:
+def is_stateful(frame: Frame, loop: LoopRegion, phi: Instruction) -> bool:
     """Whether an integer comes from its earlier value by more than additions, as a generator's state does."""
-    seen, waiting = set(), [(operand.value, False) for operand in _returning(phi, loop)]
+    seen, waiting = set(), [(operand.value, False) for operand in _back_edge_operands(phi, loop)]
     while waiting:
         name, is_mixed = state = waiting.pop()
         if name == phi.name and is_mixed:

@@ -6,12 +6,12 @@ from ..llvm.module import Function, Parameter
 from ..llvm.syntax import Instruction, Operand, Type
 from ..polytopes import affine
 from ..polytopes.affine import ALWAYS, Integer
-from .arithmetic import evaluate, moved, times, unknown_of
+from .arithmetic import evaluate, offset_by, times, unknown_of
 from .settings import Settings
 from .tree import Array
-from .values import DATA, Opaque, Pointer, Real, Value, pointing
+from .values import DATA, Opaque, Pointer, Real, Value, pointer_to
 
-_ROWS_APART = 1 << 48
+_ROW_SPACING = 1 << 48
 """For each byte between two entries of a table of pointers."""
 
 
@@ -128,12 +128,12 @@ class Inputs:
             found = self.new_array(name, None, held if size else debug.pointee(held), is_input=table.is_input)
             found.name += "[]" * (name == table.name and table.found_in is not None)
             found.found_in, self._found[key] = table, found
-        self.strides.add(entry_size * _ROWS_APART)
-        start = times(offset, _ROWS_APART, set())
+        self.strides.add(entry_size * _ROW_SPACING)
+        start = times(offset, _ROW_SPACING, set())
         if not into:
             return Pointer(self._found[key], start)
         length = times(self.settings.integer(f"{self._found[key].name}.size", 64), size, set())
-        return pointing(self._found[key], moved(start, length))
+        return pointer_to(self._found[key], offset_by(start, length))
 
 
 def _part(whole: Operand, offset: int) -> Operand | None:

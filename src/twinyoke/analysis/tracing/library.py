@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from ..llvm.syntax import POINTER, Instruction, Type
 from ..polytopes import affine
 from ..polytopes.affine import Integer
-from .arithmetic import STEPS, product, times, unknown_of
+from .arithmetic import LATENCIES, product, times, unknown_of
 from .blas import record_routine
 from .recorder import Recorder
 from .tree import Access
-from .values import DATA, Pointer, Real, Value, blended, opaque
+from .values import DATA, Pointer, Real, Value, combined, opaque
 
 _MATH = {
     "function": "exp exp2 exp10 expm1 log log2 log10 log1p pow powi sin cos tan asin acos atan atan2 sinh "
@@ -53,7 +53,7 @@ def call_library(recorder: Recorder, name: str, call: Instruction, arguments: Se
         return unknown_of(returns)
     fails = name == "exit" and isinstance(arguments[0], int) and arguments[0] != 0
     fails |= name in ("__assert_fail", "__assert_rtn", "abort")
-    if fails and not (recorder.guard.doubts or recorder.counters):
+    if fails and not (recorder.guard.branches or recorder.counters):
         raise ValueError(f"with these values, the program stops with an error at line {recorder.line}")
     if base in ("memcpy", "memmove", "memset"):
         recorder.fill(*arguments[:3])
@@ -127,11 +127,11 @@ def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequ
     if base in ("fmuladd", "fma"):
         recorder.count("multiply", returns.name, returns.lanes)
         recorder.count("add", returns.name, returns.lanes)
-        return blended([product(reals[0], reals[1]), reals[2]], 1, "add") if len(reals) == 3 else Real()
+        return combined([product(reals[0], reals[1]), reals[2]], 1, "add") if len(reals) == 3 else Real()
     if name.startswith("llvm.vector.reduce.") and reals:
         kind = {"fadd": "add", "fmul": "multiply"}.get(name.split(".")[3], "compare")
         recorder.count(kind, returns.name, call.operands[-1].type.lanes)
-        return blended(reals, 1, "")
+        return combined(reals, 1, "")
     if base in ("expect", "threadlocal", "launder"):
         return arguments[0]
     if base == "abs":
@@ -152,7 +152,7 @@ def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequ
             result = affine.greatest(result, 0) if name.startswith("llvm.usub.sat") else result
         else:
             return unknown_of(returns)
-        result = affine.within(result, recorder.guard.where)
+        result = affine.gist(result, recorder.guard.domain)
     return [result, 0] if ".with.overflow" in name else result
 
 
@@ -167,7 +167,7 @@ def _mathematics(
         return Real(constant=float(exact(known)))
     if call.type.kind not in ("float", "vector"):
         return unknown_of(call.type)
-    return blended(reals, STEPS.get(kind, 0), "compare" if kind == "compare" else None)
+    return combined(reals, LATENCIES.get(kind, 0), "compare" if kind == "compare" else None)
 
 
 def _allocate(recorder: Recorder, name: str, arguments: Sequence[Value]) -> Value:

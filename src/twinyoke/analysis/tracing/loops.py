@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import islpy as isl
 
-from ..llvm.control import Region
+from ..llvm.control import LoopRegion
 from ..polytopes import affine
 from ..polytopes.affine import Integer
 from .frame import Edge, Frame
@@ -16,36 +16,36 @@ from .values import Carried, Guard, Opaque, Real, Value, at_pass, merged, opaque
 MAX_PASSES = 64
 
 
-def run_loop(frame: Frame, loop: Region, entries: list[Edge], guard: Guard) -> list[Edge]:
+def run_loop(frame: Frame, loop: LoopRegion, entries: list[Edge], guard: Guard) -> list[Edge]:
     recorder, memory = frame.recorder, frame.recorder.memory
     recorder.guard, recorder.line = guard, loop.lines[0]
-    recorder.admit_doubts()
-    first, mark = frame.arriving(loop.header, entries), len(memory.journal)
+    recorder.report_branches()
+    first, mark = frame.phi_values(loop.header, entries), len(memory.journal)
     counter = f"c{len(recorder.counters)}"
-    recorder.blamed.discard(counter)
+    recorder.nonaffine.discard(counter)
     node, exits = _symbolic(frame, loop, first, guard, counter)
     beyond = affine.less(MAX_PASSES, affine.symbol(counter))
-    if counter in recorder.blamed and node.passes.is_disjoint(beyond):
+    if counter in recorder.nonaffine and node.passes.is_disjoint(beyond):
         memory.undo(mark)
         if not (unrolled := _unrolled(frame, loop, first, guard)):
             memory.undo(mark)
         node, exits = unrolled or _symbolic(frame, loop, first, guard, counter)
-    recorder.blamed.discard(counter)
+    recorder.nonaffine.discard(counter)
     recorder.node.items.append(node)
     if len(exits) == 1:
-        return [exits[0]._replace(guard=guard, doubt=None)]
+        return [exits[0]._replace(guard=guard, decider=None)]
     shared = guard._replace(share=guard.share / max(1, len(exits)))
-    return [Edge(edge.source, edge.target, shared._replace(where=edge.guard.where)) for edge in exits]
+    return [Edge(edge.source, edge.target, shared._replace(domain=edge.guard.domain)) for edge in exits]
 
 
-def _new_node(frame: Frame, loop: Region) -> Node:
+def _new_node(frame: Frame, loop: LoopRegion) -> Node:
     node = frame.recorder.new_node("loop", "loop")
     node.lines = loop.lines
     return node
 
 
 def _symbolic(
-    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard, counter: str
+    frame: Frame, loop: LoopRegion, first: dict[str, Value], guard: Guard, counter: str
 ) -> tuple[Node, list[Edge]]:
     recorder, memory, number = frame.recorder, frame.recorder.memory, affine.symbol(counter)
     in_body, arrays, carries = guard.only(affine.less(-1, number)), len(recorder.inputs.arrays), False
@@ -71,20 +71,20 @@ def _symbolic(
     exits = [edge for edge in edges if edge.target != loop.header]
     result = _close(frame, loop, node, exits, guard)
     latches = {edge.source for edge in back}
-    whole = affine.union(edge.guard.where for edge in edges if edge.source in latches)
+    whole = affine.union(edge.guard.domain for edge in edges if edge.source in latches)
     node.passes = node.passes.intersect(whole).coalesce()
     return node, result
 
 
 def _note_carried(
-    frame: Frame, loop: Region, counter: str, values: dict[str, Value], back: list[Edge]
+    frame: Frame, loop: LoopRegion, counter: str, values: dict[str, Value], back: list[Edge]
 ) -> None:
-    recorder, following = frame.recorder, frame.arriving(loop.header, back)
+    recorder, following = frame.recorder, frame.phi_values(loop.header, back)
     for phi in frame.phis(loop.header):
         value, carried = following[phi.name], Carried(counter, phi.name)
         if isinstance(value, Real):
             if path := value.sources.get(carried):
-                recorder.statement().updates.append(Update(path.steps, value.terms * path.is_sum, counter))
+                recorder.statement().updates.append(Update(path.latency, value.terms * path.is_sum, counter))
             others = [
                 source
                 for source in value.sources
@@ -101,21 +101,21 @@ def _note_carried(
             recorder.node.carries |= is_stateful(frame, loop, phi)
 
 
-def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
+def _close(frame: Frame, loop: LoopRegion, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
     """Find the pass in which the loop is left. Keep its statements to the passes up to that."""
     recorder, counter, number = frame.recorder, node.counter, affine.symbol(node.counter)
-    certain = [edge for edge in exits if not edge.doubt and edge.guard.doubts <= guard.doubts]
-    uncertain = [edge for edge in exits if edge.doubt or not edge.guard.doubts <= guard.doubts]
+    certain = [edge for edge in exits if not edge.decider and edge.guard.branches <= guard.branches]
+    uncertain = [edge for edge in exits if edge.decider or not edge.guard.branches <= guard.branches]
     uncertain = [edge for edge in uncertain if edge.target in frame.control.returning] or uncertain * (
         not certain
     )
-    leaving = affine.union(edge.guard.where for edge in certain)
+    leaving = affine.union(edge.guard.domain for edge in certain)
     last = affine.values_of(leaving, counter).dim_min(0).coalesce()
-    is_bounded = guard.where.is_subset(last.domain().params())
+    is_bounded = guard.domain.is_subset(last.domain().params())
     key = f"loop:{loop.lines[0]}"
     given = recorder.settings.whole(key) if uncertain or not is_bounded else None
     if given is None and (uncertain or not is_bounded):
-        why = opaque(*(edge.doubt or Opaque() for edge in uncertain))
+        why = opaque(*(edge.decider or Opaque() for edge in uncertain))
         cause = "has no end" if not uncertain else "depends on data" if why.is_data else "is not affine"
         option = f"{why.variable}=N" if why.variable and not is_bounded else f"{key}=N"
         what = f"the count of a loop that {'may end early' if is_bounded and why.is_data else cause}"
@@ -123,14 +123,14 @@ def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard:
         if not is_bounded:
             given = 0
 
-    passes = guard.where.intersect(affine.less(-1, number))
+    passes = guard.domain.intersect(affine.less(-1, number))
     early: list[Edge] = []
     if given is not None:
         last = last.subtract_domain(affine.less(given, last).union(affine.equal(given, last)))
-        stopped = guard.where.subtract(last.domain().params())
+        stopped = guard.domain.subtract(last.domain().params())
         ended = uncertain[:1] or certain[:1]
         early = [
-            edge._replace(guard=guard._replace(where=stopped)) for edge in ended if not stopped.is_empty()
+            edge._replace(guard=guard._replace(domain=stopped)) for edge in ended if not stopped.is_empty()
         ]
         passes = passes.intersect(affine.less(number, given))
         node.carries |= any(edge.source != loop.header for edge in uncertain)
@@ -140,13 +140,15 @@ def _close(frame: Frame, loop: Region, node: Node, exits: Sequence[Edge], guard:
 
     at_last = affine.equal(number, last)
     domains = [
-        (edge, affine.project(edge.guard.where.intersect(at_last), counter).coalesce()) for edge in certain
+        (edge, affine.project(edge.guard.domain.intersect(at_last), counter).coalesce()) for edge in certain
     ]
     taken = [
-        edge._replace(guard=guard._replace(where=where)) for edge, where in domains if not where.is_empty()
+        edge._replace(guard=guard._replace(domain=domain))
+        for edge, domain in domains
+        if not domain.is_empty()
     ]
     final: Integer | None = (
-        None if uncertain or given is not None else affine.within(affine.plain(last), guard.where)
+        None if uncertain or given is not None else affine.gist(affine.folded(last), guard.domain)
     )
     for name in loop.results & frame.registers.keys():
         frame.registers[name] = at_pass(frame.registers[name], counter, final)
@@ -157,19 +159,22 @@ def _restrict(node: Node, passes: isl.Set) -> None:
     """Most statements are under the loop's own test already, which is simpler than `passes`."""
     done: dict[int, tuple[isl.Set, isl.Set]] = {}
 
-    def restricted(where: isl.Set) -> isl.Set:
-        if id(where) not in done:
-            done[id(where)] = where, where if where.is_subset(passes) else where.intersect(passes).coalesce()
-        return done[id(where)][1]
+    def restricted(domain: isl.Set) -> isl.Set:
+        if id(domain) not in done:
+            done[id(domain)] = (
+                domain,
+                domain if domain.is_subset(passes) else domain.intersect(passes).coalesce(),
+            )
+        return done[id(domain)][1]
 
     for item in list(walk(node))[1:]:
-        item.where = restricted(item.where)
+        item.domain = restricted(item.domain)
         if isinstance(item, Node):
             item.passes = restricted(item.passes)
 
 
 def _unrolled(
-    frame: Frame, loop: Region, first: dict[str, Value], guard: Guard
+    frame: Frame, loop: LoopRegion, first: dict[str, Value], guard: Guard
 ) -> tuple[Node, list[Edge]] | None:
     exits: list[tuple[Edge, dict[str, Value]]] = []
     with frame.recorder.inside(_new_node(frame, loop)) as node:
@@ -178,15 +183,15 @@ def _unrolled(
             edges = frame.run(loop, guard)
             results = {name: frame.registers[name] for name in loop.results & frame.registers.keys()}
             exits += [(edge, results) for edge in edges if edge.target != loop.header]
-            if any(edge.doubt or not edge.guard.doubts <= guard.doubts for edge, _ in exits):
+            if any(edge.decider or not edge.guard.branches <= guard.branches for edge, _ in exits):
                 return None
             if not (back := [edge for edge in edges if edge.target == loop.header]):
                 break
-            first, node.listed = frame.arriving(loop.header, back), node.listed + 1
-            guard = guard._replace(where=affine.union(edge.guard.where for edge in back))
+            first, node.unrolled_passes = frame.phi_values(loop.header, back), node.unrolled_passes + 1
+            guard = guard._replace(domain=affine.union(edge.guard.domain for edge in back))
         else:
             return None
     for name in loop.results:
-        if ways := [(edge.guard.where, results[name]) for edge, results in exits if name in results]:
-            frame.registers[name] = merged(ways)
+        if cases := [(edge.guard.domain, results[name]) for edge, results in exits if name in results]:
+            frame.registers[name] = merged(cases)
     return node, [edge for edge, _ in exits]

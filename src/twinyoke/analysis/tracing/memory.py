@@ -31,7 +31,7 @@ def overlap(a: Cell, b: Cell) -> bool:
     return a[0] is b[0] and (a[1] is None or b[1] is None or (a[1] < b[1] + b[2] and b[1] < a[1] + a[2]))
 
 
-class Memory:
+class MemoryJournal:
     """A journal of writes. A mark is a length of it."""
 
     def __init__(self, initial: Callable[[Array, int, Type], Value]) -> None:
@@ -47,26 +47,29 @@ class Memory:
 
     def forget(self, cells: Iterable[Cell], guard: Guard) -> None:
         for cell in cells:
-            self.store(cell, Guard(guard.where), DATA)
+            self.store(cell, Guard(guard.domain), DATA)
 
     def undo(self, mark: int) -> None:
         while len(self.journal) > mark:
             self._by_array[self.journal.pop().cell[0]].pop()
 
     def load(self, array: Array, offset: int, ir_type: Type, guard: Guard) -> Value:
-        cell, rest, ways, oldest = (array, offset, ir_type.size), guard.where, [], -1
+        cell, rest, cases, oldest = (array, offset, ir_type.size), guard.domain, [], -1
         for write in reversed(self._by_array[array]):
-            if not overlap(write.cell, cell) or rest.is_disjoint(write.guard.where):
+            if not overlap(write.cell, cell) or rest.is_disjoint(write.guard.domain):
                 continue
             is_zeros = isinstance(write.value, int) and not write.value and write.cell[1] is not None
             is_whole = write.cell == cell or (is_zeros and write.cell[2] > 8)
-            ways.append((rest.intersect(write.guard.where), write.value if is_whole else DATA))
-            if write.guard.doubts <= guard.doubts and (rest := rest.subtract(write.guard.where)).is_empty():
+            cases.append((rest.intersect(write.guard.domain), write.value if is_whole else DATA))
+            if (
+                write.guard.branches <= guard.branches
+                and (rest := rest.subtract(write.guard.domain)).is_empty()
+            ):
                 oldest = write.number
                 break
         else:
-            ways.append((rest, self._initial(array, offset, ir_type)))
-        self.reads.append(Read(cell, ir_type, value := merged(ways), oldest))
+            cases.append((rest, self._initial(array, offset, ir_type)))
+        self.reads.append(Read(cell, ir_type, value := merged(cases), oldest))
         return value
 
     def cells(self, array: Array) -> list[Cell]:

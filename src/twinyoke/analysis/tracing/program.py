@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..llvm.control import Control
+from ..llvm.control import ControlFlow
 from ..llvm.module import Function
 from .calls import Calls
 from .frame import Frame
@@ -32,7 +32,7 @@ class Trace(NamedTuple):
 
 def trace(entry: Function, settings: Settings, given: Arguments | None = None) -> Trace:
     """`given` makes the arguments, in place of what the settings say."""
-    recorder, control_of, visits = Recorder(entry, settings), functools.cache(Control), itertools.count()
+    recorder, control_of, visits = Recorder(entry, settings), functools.cache(ControlFlow), itertools.count()
 
     def tick() -> None:
         if next(visits) > MAX_BLOCKS:
@@ -46,7 +46,7 @@ def trace(entry: Function, settings: Settings, given: Arguments | None = None) -
         node.function, node.lines, node.recurs = function.name, control.body.lines, function.is_recursive
         with recorder.inside(node):
             recorder.function, recorder.line = function, function.line
-            if control.is_tangled:
+            if control.is_irreducible:
                 what = f"{function.name}, which jumps into the middle of a loop"
                 return node, call_unknown(recorder, function.name, what, function.result, arguments)
             frame = Frame(recorder, calls, control, run_loop, tick)

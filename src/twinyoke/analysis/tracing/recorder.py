@@ -8,12 +8,12 @@ from ..llvm.module import Function
 from ..llvm.syntax import Type
 from ..polytopes import affine
 from ..polytopes.affine import Integer
-from .arithmetic import moved, unknown_of
+from .arithmetic import offset_by, unknown_of
 from .inputs import Inputs
-from .memory import Memory, cell_at
+from .memory import MemoryJournal, cell_at
 from .settings import Settings
 from .tree import FLOPS, Access, Node, Statement, Unknown, Update
-from .values import DATA, Carried, Either, Guard, Opaque, Path, Pointer, Real, Value, opaque
+from .values import DATA, Carried, Dependence, Guard, Opaque, Pointer, PointerChoice, Real, Value, opaque
 
 _FORWARDING = 2
 """The latency of reading what was just stored, in additions."""
@@ -23,18 +23,18 @@ _LARGEST_STRUCT, _LARGEST_SHAPE = 256, 64
 class Recorder:
     def __init__(self, entry: Function, settings: Settings) -> None:
         self.settings, self.inputs = settings, Inputs(entry, settings)
-        self.memory = Memory(self.inputs.initial)
+        self.memory = MemoryJournal(self.inputs.initial)
         self.guard, self.function, self.line = Guard(), entry, 0
         self.node = self.new_node("function", "")
         self.counters: list[str] = []
-        self.blamed: set[str] = set()
+        self.nonaffine: set[str] = set()
         """Loops in whose counters a bound or a subscript is not affine."""
         self.scanned: set[Carried] = set()
         """Running values of which every pass stores one."""
 
     def new_node(self, kind: Literal["function", "loop", "routine"], name: str) -> Node:
         lines = self.line, self.line
-        return Node(kind, name, self.function.name, lines, self.guard.where, self.guard.weight)
+        return Node(kind, name, self.function.name, lines, self.guard.domain, self.guard.weight)
 
     @contextmanager
     def inside(self, node: Node) -> Iterator[Node]:
@@ -55,17 +55,17 @@ class Recorder:
 
     def statement(self) -> Statement:
         last, guard = self.node.items[-1] if self.node.items else None, self.guard
-        if not (isinstance(last, Statement) and last.where is guard.where and last.weight == guard.weight):
-            self.node.items.append(last := Statement(guard.where, guard.weight))
+        if not (isinstance(last, Statement) and last.domain is guard.domain and last.weight == guard.weight):
+            self.node.items.append(last := Statement(guard.domain, guard.weight))
         return last
 
     def count(self, kind: str, precision: str, times: int = 1) -> None:
         self.statement().operations[kind, precision] += times
         if kind in FLOPS:
-            self.admit_doubts()
+            self.report_branches()
 
-    def admit_doubts(self) -> None:
-        self.node.unknowns += [unknown for unknown, _ in self.guard.doubts if unknown.option]
+    def report_branches(self) -> None:
+        self.node.unknowns += [unknown for unknown, _ in self.guard.branches if unknown.option]
 
     def unknown(
         self, what: str, option: str, counted: Literal["left out", "at its most", "no size"]
@@ -73,42 +73,42 @@ class Recorder:
         return Unknown(self.function.name, self.line, what, f"--set {option}", counted)
 
     def pin(self, reason: str) -> None:
-        self.admit_doubts()
+        self.report_branches()
         self.node.pinned = self.node.pinned or f"{reason} at line {self.line}"
 
-    def needs(self, value: Opaque) -> None:
+    def require(self, value: Opaque) -> None:
         """A count depends on it."""
         self.settings.missing |= value.missing
-        self.blamed |= value.counters
+        self.nonaffine |= value.counters
 
     def touch(
         self, address: Value, size: int, writes: bool, is_float: bool, span: Statement | None = None
     ) -> Access | None:
         """`span` is a statement with counters of its own."""
-        if isinstance(address, Either):
+        if isinstance(address, PointerChoice):
             guard, found = self.guard, None
-            for where, pointer in address.ways:
-                self.guard = guard.only(where)
-                inner = span and Statement(span.where.intersect(where), span.weight, span.extra)
+            for domain, pointer in address.cases:
+                self.guard = guard.only(domain)
+                inner = span and Statement(span.domain.intersect(domain), span.weight, span.inner_counters)
                 self.node.items += [inner] if inner else []
                 found = self.touch(pointer, size, writes, is_float, inner)
             self.guard = guard
             return found
         if not isinstance(address, Pointer):
-            self.needs(opaque(address))
+            self.require(opaque(address))
             self.pin("it uses an address that cannot be traced to an array")
             what = "an address that cannot be traced to an array"
             self.node.unknowns.append(Unknown(self.function.name, self.line, what, "", "no size"))
             return None
         array, offset = address
         if isinstance(offset, Integer) and not is_float and 0 < (array.size or 0) <= _LARGEST_SHAPE:
-            self.blamed |= affine.symbols(offset)  # It may hold sizes, which only single passes can read.
+            self.nonaffine |= affine.symbols(offset)  # It may hold sizes, which only single passes can read.
         else:
             array.is_bulk |= not isinstance(offset, int)
         if writes and not isinstance(offset, int):
-            self.admit_doubts()
+            self.report_branches()
         if isinstance(offset, Opaque):
-            self.needs(offset)
+            self.require(offset)
             array.size = self.settings.whole(f"bytes:{array.name}") or array.size
             cause = "depends on data" if offset.is_data else "is not affine"
             what, option = f"a subscript of {array.name} that {cause}", f"bytes:{array.name}=N"
@@ -120,10 +120,10 @@ class Recorder:
 
     def load(self, address: Value, ir_type: Type) -> Value:
         if ir_type.kind == "struct" or (ir_type.kind == "array" and ir_type.size <= _LARGEST_STRUCT):
-            return [self.load(moved(address, offset), part) for offset, part in _parts(ir_type)]
+            return [self.load(offset_by(address, offset), part) for offset, part in _parts(ir_type)]
         access = self.touch(address, ir_type.size, False, "float" in ir_type.name)
         if "float" in ir_type.name:
-            return Real({access: Path(0, True)}, ((access,),)) if access else Real()
+            return Real({access: Dependence(0, True)}, ((access,),)) if access else Real()
         if not isinstance(address, Pointer) or ir_type.kind not in ("int", "ptr"):
             return unknown_of(ir_type)
         array, offset = address
@@ -138,7 +138,7 @@ class Recorder:
     def store(self, address: Value, ir_type: Type, value: Value) -> None:
         if isinstance(value, list) and ir_type.kind in ("struct", "array"):
             for (offset, part), inner in zip(_parts(ir_type), value, strict=True):
-                self.store(moved(address, offset), part, inner)
+                self.store(offset_by(address, offset), part, inner)
             return
         access = self.touch(address, ir_type.size, True, "float" in ir_type.name)
         if access and isinstance(value, Real):
@@ -161,17 +161,17 @@ class Recorder:
                 behind = affine.subtract(store.offset, source.offset)
                 if isinstance(behind, int) and not behind:
                     source.accumulates = store.accumulates = path.is_sum
-                    self.statement().updates.append(Update(path.steps, value.terms * path.is_sum, store))
+                    self.statement().updates.append(Update(path.latency, value.terms * path.is_sum, store))
                 elif isinstance(behind, int) and behind == affine.slopes(store.offset).get(innermost):
-                    self.statement().updates.append(Update(path.steps + _FORWARDING, (), innermost))
+                    self.statement().updates.append(Update(path.latency + _FORWARDING, (), innermost))
 
     def span(self, *bounds: tuple[str, Integer, Integer]) -> Statement:
         """A statement inside loops of its own, each given by its counter, start and end."""
-        where = self.guard.where
+        domain = self.guard.domain
         for name, start, end in bounds:
-            where = where.intersect(affine.between(start, affine.symbol(name), end))
+            domain = domain.intersect(affine.between(start, affine.symbol(name), end))
         self.node.items.append(
-            statement := Statement(where.coalesce(), self.guard.weight, tuple(bound[0] for bound in bounds))
+            statement := Statement(domain.coalesce(), self.guard.weight, tuple(bound[0] for bound in bounds))
         )
         return statement
 
@@ -186,10 +186,14 @@ class Recorder:
                 itemsize = next(width for width, left in remainders if isinstance(left, int) and not left)
                 span = self.span(("x0", 0, affine.floor_divide(size, itemsize)))
                 self.touch(
-                    moved(address, affine.scale(affine.symbol("x0"), itemsize)), itemsize, writes, False, span
+                    offset_by(address, affine.scale(affine.symbol("x0"), itemsize)),
+                    itemsize,
+                    writes,
+                    False,
+                    span,
                 )
             else:
-                self.touch(moved(address, size), 1, writes, False)
+                self.touch(offset_by(address, size), 1, writes, False)
         if not isinstance(target, Pointer):
             return
         is_zeros = isinstance(source, int) and not source

@@ -74,7 +74,7 @@ Factor: TypeAlias = tuple[Access, ...]
 class Update(NamedTuple):
     """A value that is computed from its own earlier one."""
 
-    steps: int
+    latency: int
     terms: tuple[tuple[Factor, ...], ...]
     """If it is a sum: the products that are added."""
     target: Access | str
@@ -83,9 +83,9 @@ class Update(NamedTuple):
 
 @dataclass(eq=False)
 class Statement:
-    where: isl.Set
+    domain: isl.Set
     weight: Fraction
-    extra: tuple[str, ...] = ()
+    inner_counters: tuple[str, ...] = ()
     """Counters of its own, for a library call's loops."""
     operations: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By class and precision."""
@@ -93,9 +93,9 @@ class Statement:
     updates: list[Update] = field(default_factory=list)
 
     @property
-    def starts(self) -> isl.Set:
+    def outer_domain(self) -> isl.Set:
         """Without its own counters."""
-        return functools.reduce(project, self.extra, self.where)
+        return functools.reduce(project, self.inner_counters, self.domain)
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class Node:
     name: str
     function: str
     lines: tuple[int, int]
-    where: isl.Set
+    domain: isl.Set
     """When it begins."""
     weight: Fraction
     items: list[Item] = field(default_factory=list)
@@ -112,7 +112,7 @@ class Node:
     """Of a loop, unless its passes are listed one after another."""
     passes: isl.Set = field(default_factory=lambda: NEVER)
     """The values of the counter for which the body runs to its end."""
-    listed: int = 0
+    unrolled_passes: int = 0
     """How many passes are, if it has no counter."""
     carries: bool = False
     """Whether a register makes each pass wait for the one before."""
@@ -132,7 +132,7 @@ class Call:
     """A call of a recursive function. Calls that differ only in their addresses share one body."""
 
     body: Node
-    where: isl.Set
+    domain: isl.Set
     weight: Fraction
     actuals: dict[Array, tuple[Array, Integer]]
     """For each of the body's formal arrays, the array and the offset meant."""

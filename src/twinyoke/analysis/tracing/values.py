@@ -36,10 +36,10 @@ class Pointer(NamedTuple):
     offset: Integer | Opaque
 
 
-class Either(NamedTuple):
+class PointerChoice(NamedTuple):
     """An address in one array or another, as when a loop swaps two buffers."""
 
-    ways: tuple[tuple[isl.Set, Pointer], ...]
+    cases: tuple[tuple[isl.Set, Pointer], ...]
 
 
 class Condition(NamedTuple):
@@ -47,7 +47,7 @@ class Condition(NamedTuple):
 
     yes: isl.Set
     no: isl.Set
-    doubt: Opaque | None = None
+    decider: Opaque | None = None
     """Why the two overlap, if they do."""
 
 
@@ -58,10 +58,10 @@ class Carried(NamedTuple):
     register: str
 
 
-class Path(NamedTuple):
+class Dependence(NamedTuple):
     """How a float comes from an earlier one."""
 
-    steps: int
+    latency: int
     """Its latency, in additions."""
     is_sum: bool
     """Whether the earlier one was only added to, or compared and kept."""
@@ -73,7 +73,7 @@ class Path(NamedTuple):
 class Real:
     """A float's history, as far as it shows reductions and products."""
 
-    sources: dict[Access | Carried, Path] = field(default_factory=dict)
+    sources: dict[Access | Carried, Dependence] = field(default_factory=dict)
     factors: tuple[Factor, ...] = ()
     """If it is a product."""
     terms: tuple[tuple[Factor, ...], ...] = ()
@@ -86,23 +86,25 @@ class Real:
         return self.factors or (loads,) * bool(loads)
 
 
-Value: TypeAlias = Integer | Opaque | Pointer | Either | Condition | Real | Function | str | list["Value"]
+Value: TypeAlias = (
+    Integer | Opaque | Pointer | PointerChoice | Condition | Real | Function | str | list["Value"]
+)
 """A str is the symbol of a function defined elsewhere, and a list is a struct or a vector of integers."""
 
 
 class Guard(NamedTuple):
     """When a block runs."""
 
-    where: isl.Set = ALWAYS
+    domain: isl.Set = ALWAYS
     weight: Fraction = Fraction(1)
     """How often the data lets it, by the user's figures."""
-    doubts: frozenset[tuple[Unknown, str]] = frozenset()
+    branches: frozenset[tuple[Unknown, str]] = frozenset()
     """The branches on data that lead here, each with the way taken."""
     share: Fraction = Fraction(1)
     """Divided at each branch and summed at each join, which shows where all ways have met again."""
 
-    def only(self, where: isl.Set) -> Guard:
-        return self if where is ALWAYS else self._replace(where=self.where.intersect(where).coalesce())
+    def only(self, domain: isl.Set) -> Guard:
+        return self if domain is ALWAYS else self._replace(domain=self.domain.intersect(domain).coalesce())
 
 
 def joined(guards: Sequence[Guard], before: Guard) -> Guard:
@@ -111,12 +113,12 @@ def joined(guards: Sequence[Guard], before: Guard) -> Guard:
         return guards[0]
     if (share := sum(guard.share for guard in guards)) == before.share:
         return before
-    doubts = frozenset.intersection(*(guard.doubts for guard in guards))
+    branches = frozenset.intersection(*(guard.branches for guard in guards))
     weights = [guard.weight for guard in guards]
-    if any(guard.doubts != doubts for guard in guards):
-        doubts |= {(unknown, "") for guard in guards for unknown, _ in guard.doubts - doubts}
+    if any(guard.branches != branches for guard in guards):
+        branches |= {(unknown, "") for guard in guards for unknown, _ in guard.branches - branches}
         weights = [min(before.weight, sum(weights, Fraction(0)))]
-    return Guard(affine.union(guard.where for guard in guards), max(weights), doubts, Fraction(share))
+    return Guard(affine.union(guard.domain for guard in guards), max(weights), branches, Fraction(share))
 
 
 def opaque(*values: Value) -> Opaque:
@@ -128,7 +130,7 @@ def opaque(*values: Value) -> Opaque:
         if isinstance(value, Pointer):
             value = value.offset
         elif isinstance(value, Condition):
-            value = value.doubt or Opaque(False, counters=affine.symbols(value.yes))
+            value = value.decider or Opaque(False, counters=affine.symbols(value.yes))
         if isinstance(value, Integer):
             if not any(isinstance(other, Opaque) for other in values):
                 counters |= affine.symbols(value)
@@ -148,18 +150,18 @@ def as_condition(value: Value) -> Condition:
     if isinstance(value, Condition):
         return value
     if isinstance(value, Integer):
-        return negated(certainly(affine.equal(value, 0)))
+        return negated(known_condition(affine.equal(value, 0)))
     return Condition(ALWAYS, ALWAYS, opaque(value))
 
 
-def certainly(where: isl.Set) -> Condition:
-    if where is ALWAYS or where is NEVER:
-        return Condition(where, NEVER if where is ALWAYS else ALWAYS)
-    return Condition(where, where.complement())
+def known_condition(domain: isl.Set) -> Condition:
+    if domain is ALWAYS or domain is NEVER:
+        return Condition(domain, NEVER if domain is ALWAYS else ALWAYS)
+    return Condition(domain, domain.complement())
 
 
 def negated(condition: Condition) -> Condition:
-    return Condition(condition.no, condition.yes, condition.doubt)
+    return Condition(condition.no, condition.yes, condition.decider)
 
 
 def same(a: Value, b: Value) -> bool:
@@ -170,61 +172,67 @@ def same(a: Value, b: Value) -> bool:
     return a is b or (isinstance(a, int | Opaque) and isinstance(b, int | Opaque) and a == b)
 
 
-def merged(ways: Sequence[tuple[isl.Set, Value]], doubt: Opaque = DATA) -> Value:
+def merged(cases: Sequence[tuple[isl.Set, Value]], decider: Opaque = DATA) -> Value:
     """The value that each way brings. Where two ways overlap, `doubt` decides between them."""
-    values = [value for _, value in ways]
+    values = [value for _, value in cases]
     if all(same(value, values[0]) for value in values):
         return values[0]
     if reals := [value for value in values if isinstance(value, Real)]:
         carried = [{source for source in real.sources if isinstance(source, Carried)} for real in reals]
-        is_choice = any(sources != carried[0] for sources in carried) and not _are_apart(ways)
-        return blended(reals, 0, "compare" * is_choice)
+        is_choice = any(sources != carried[0] for sources in carried) and not _are_disjoint(cases)
+        return combined(reals, 0, "compare" * is_choice)
     if len(lists := [value for value in values if isinstance(value, list)]) == len(values):
-        sets = [where for where, _ in ways]
-        return [merged(list(zip(sets, fields, strict=True)), doubt) for fields in zip(*lists, strict=True)]
+        sets = [domain for domain, _ in cases]
+        return [merged(list(zip(sets, fields, strict=True)), decider) for fields in zip(*lists, strict=True)]
     if any(isinstance(value, Condition) for value in values):
-        pairs = [(where, as_condition(value)) for where, value in ways]
-        yes = affine.union(where.intersect(condition.yes) for where, condition in pairs)
-        no = affine.union(where.intersect(condition.no) for where, condition in pairs)
-        doubts = [condition.doubt for _, condition in pairs if condition.doubt] or [doubt]
-        return Condition(yes, no, None if yes.is_disjoint(no) else opaque(*doubts))
-    if pointers := [(where, value) for where, value in ways if isinstance(value, Pointer)]:
+        pairs = [(domain, as_condition(value)) for domain, value in cases]
+        yes = affine.union(domain.intersect(condition.yes) for domain, condition in pairs)
+        no = affine.union(domain.intersect(condition.no) for domain, condition in pairs)
+        deciders = [condition.decider for _, condition in pairs if condition.decider] or [decider]
+        return Condition(yes, no, None if yes.is_disjoint(no) else opaque(*deciders))
+    if pointers := [(domain, value) for domain, value in cases if isinstance(value, Pointer)]:
         array = pointers[0][1].array
         nulls = sum(isinstance(value, int) for value in values)  # Nothing is read through those.
-        if len(pointers) + nulls < len(ways) or any(pointer.array is not array for _, pointer in pointers):
-            return Either(tuple(pointers)) if len(pointers) == len(ways) and _are_apart(ways) else doubt
-        return pointing(array, merged([(where, pointer.offset) for where, pointer in pointers], doubt))
-    integers = [(where, value) for where, value in ways if isinstance(value, Integer)]
-    if not _are_apart(ways):
-        return opaque(doubt, *values)
-    if len(integers) < len(ways):
+        if len(pointers) + nulls < len(cases) or any(pointer.array is not array for _, pointer in pointers):
+            return (
+                PointerChoice(tuple(pointers))
+                if len(pointers) == len(cases) and _are_disjoint(cases)
+                else decider
+            )
+        return pointer_to(array, merged([(domain, pointer.offset) for domain, pointer in pointers], decider))
+    integers = [(domain, value) for domain, value in cases if isinstance(value, Integer)]
+    if not _are_disjoint(cases):
+        return opaque(decider, *values)
+    if len(integers) < len(cases):
         return opaque(*values)
-    return affine.within(affine.piecewise(integers), affine.union(where for where, _ in ways))
+    return affine.gist(affine.piecewise(integers), affine.union(domain for domain, _ in cases))
 
 
-def _are_apart(ways: Sequence[tuple[isl.Set, Value]]) -> bool:
-    return all(a.is_disjoint(b) or same(x, y) for i, (a, x) in enumerate(ways) for b, y in ways[:i])
+def _are_disjoint(cases: Sequence[tuple[isl.Set, Value]]) -> bool:
+    return all(a.is_disjoint(b) or same(x, y) for i, (a, x) in enumerate(cases) for b, y in cases[:i])
 
 
-def blended(values: Sequence[Real], steps: int, by: str | None) -> Real:
+def combined(values: Sequence[Real], latency: int, by: str | None) -> Real:
     """The result of an operation of that latency. `by` is its kind of reduction, "" for any, or None."""
-    sources: dict[Access | Carried, Path] = {}
+    sources: dict[Access | Carried, Dependence] = {}
     for value in values:
         for source, path in value.sources.items():
-            other = sources.get(source, Path(0, True))
+            other = sources.get(source, Dependence(0, True))
             kinds = {by, path.by, other.by} - {""}
             is_sum = other.is_sum and path.is_sum and by is not None and len(kinds) < 2
-            sources[source] = Path(max(other.steps, path.steps + steps), is_sum, by or path.by or other.by)
+            sources[source] = Dependence(
+                max(other.latency, path.latency + latency), is_sum, by or path.by or other.by
+            )
     terms = (term for value in values for term in (*value.terms, value.factors) if len(term) > 1)
     return Real(sources, (), tuple(dict.fromkeys(terms)) if by in ("", "add") else ())
 
 
-def pointing(array: Array, offset: Value) -> Pointer:
+def pointer_to(array: Array, offset: Value) -> Pointer:
     return Pointer(array, offset if isinstance(offset, Integer | Opaque) else DATA)
 
 
-def _at(where: isl.Set, counter: str, number: Integer) -> isl.Set:
-    return affine.project(where.intersect(affine.equal(affine.symbol(counter), number)), counter)
+def _at(domain: isl.Set, counter: str, number: Integer) -> isl.Set:
+    return affine.project(domain.intersect(affine.equal(affine.symbol(counter), number)), counter)
 
 
 def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
@@ -232,22 +240,23 @@ def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
     if isinstance(value, isl.PwAff) and affine.involves(value, counter):
         return DATA if number is None else affine.substitute(value, counter, number)
     if isinstance(value, Pointer):
-        return pointing(value.array, at_pass(value.offset, counter, number))
-    if isinstance(value, Either):
+        return pointer_to(value.array, at_pass(value.offset, counter, number))
+    if isinstance(value, PointerChoice):
         if number is None:
             return DATA
-        ways = [
-            (_at(where, counter, number), at_pass(pointer, counter, number)) for where, pointer in value.ways
+        cases = [
+            (_at(domain, counter, number), at_pass(pointer, counter, number))
+            for domain, pointer in value.cases
         ]
-        return merged([case for case in ways if not case[0].is_empty()] or ways)
+        return merged([case for case in cases if not case[0].is_empty()] or cases)
     if isinstance(value, Condition) and any(affine.involves(side, counter) for side in (value.yes, value.no)):
         if number is None:
             return as_condition(DATA)
-        return Condition(_at(value.yes, counter, number), _at(value.no, counter, number), value.doubt)
+        return Condition(_at(value.yes, counter, number), _at(value.no, counter, number), value.decider)
     if isinstance(value, list):
         return [at_pass(part, counter, number) for part in value]
     if isinstance(value, Real):
-        kept: dict[Access | Carried, Path] = {
+        kept: dict[Access | Carried, Dependence] = {
             source: path
             for source, path in value.sources.items()
             if isinstance(source, Carried) and source.counter != counter
