@@ -29,12 +29,8 @@ def random_problem(rng, count):
 
 def brute_force(problem):
     sets = [([], set())]
-    for number, candidate in enumerate(problem.candidates):
-        sets += [
-            ([*chosen, number], held | candidate.pieces)
-            for chosen, held in sets
-            if not held & candidate.pieces
-        ]
+    for number, (pieces, _) in enumerate(problem.candidates):
+        sets += [([*chosen, number], held | pieces) for chosen, held in sets if not held & pieces]
 
     def change(chosen, held):
         sides = [({transfer.writer, *transfer.readers}, transfer.seconds) for transfer in problem.transfers]

@@ -46,7 +46,8 @@ def test_a_kernel_is_known_for_what_it_is_at_any_size(kind, name):
     result = analyze(KERNELS, entry=name, values={"n": 40_000})
     assert result.tasks[0].kind == kind and result.exact
     call = {"cholesky": "cholesky(a, lower=True)", "trsm": "solve_triangular(a, b, lower=True)"}.get(name)
-    assert [task.call for task in result.tasks if task.call] == [f"twinyoke.linalg.{call}"] * bool(call)
+    expected = [f"twinyoke.linalg.{call}"] if call else []
+    assert [task.call for task in result.tasks if task.call] == expected
 
 
 def test_huge_counts_are_whole_numbers():

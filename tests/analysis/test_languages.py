@@ -48,7 +48,7 @@ PRODUCTS = {
             T *data; int n;
             T &operator()(int i, int j) {{ return data[i * n + j]; }}
         }};
-        namespace own {{ void f(int n, double *a, double *b, double *c) {{
+        namespace blas {{ void f(int n, double *a, double *b, double *c) {{
             View<double> x{{a, n}}, y{{b, n}}, z{{c, n}};
             auto step = [&](int i, int j, int k) {{ z(i, j) += x(i, k) * y(k, j); }};
             {PRODUCT} step(i, j, k);
@@ -134,10 +134,8 @@ void values(int n, double *a, double *s) { LAPACKE_dgesdd(101, 'N', n, n, a, n, 
 def test_a_routine_is_counted_and_its_call_is_given(entry, kind, flops, call, analyzed):
     result = analyzed(LAPACK, options={"entry": entry}, n=500)
     assert result.total.flops == pytest.approx(flops * 500**3, rel=0.01)
-    assert [(task.kind, task.call) for task in result.tasks] == [
-        (kind, None),
-        (kind, f"twinyoke.linalg.{call}"),
-    ]
+    expected = [(kind, None), (kind, f"twinyoke.linalg.{call}")]
+    assert [(task.kind, task.call) for task in result.tasks] == expected
 
 
 @pytest.mark.parametrize(
@@ -156,7 +154,8 @@ def test_a_routines_options_are_in_its_call(call, ours, analyzed):
     result = analyzed(
         f"int {call.partition('(')[0]}(); void f(int n, double *a, double *b) {{ {call}; }}", n=99
     )
-    assert [task.call for task in result.tasks if task.call] == [f"twinyoke.linalg.{ours}"] * bool(ours)
+    expected = [f"twinyoke.linalg.{ours}"] if ours else []
+    assert [task.call for task in result.tasks if task.call] == expected
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,7 @@ def test_a_routines_options_are_in_its_call(call, ours, analyzed):
         ),
         (
             """struct m { int rows, columns; float *x; };
-            static struct m made(int n, float *x) { struct m own = {n, 2, x}; return own; }
+            static struct m made(int n, float *x) { struct m matrix = {n, 2, x}; return matrix; }
             void f(int n, float *x) { struct m a = made(n, x);
                 for (int i = 0; i < a.rows; i++) a.x[i]++; }""",
             ".c",

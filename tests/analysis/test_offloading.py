@@ -48,9 +48,8 @@ def test_recursion_is_unfolded_by_level(refinement, leaves):
     )
     assert sorted(task.name for task in pieces(result)) == ["halves"] * leaves + ["update"] * (leaves - 1)
     assert result.total.flops == 4096**2 * 512 and result.refinement == leaves
-    assert sum(task.total.flops for task in pieces(result) if task.engine) == result.total.flops * (
-        1 - 1 / leaves
-    )
+    offloaded = sum(task.total.flops for task in pieces(result) if task.engine)
+    assert offloaded == result.total.flops * (1 - 1 / leaves)
 
 
 @pytest.mark.parametrize(
@@ -107,9 +106,8 @@ def test_the_memory_budget_is_kept():
     dense = [task for task in result.tasks if task.name == "dense"]
     assert sorted(task.place for task in dense) == ["device", "host"]
     assert "the budget is" in next(task.reason for task in dense if task.place == "host")
-    assert not any(
-        task.engine for task in pipeline(device_memory=one_layer - 1).tasks if task.name == "dense"
-    )
+    too_small = pipeline(device_memory=one_layer - 1)
+    assert not any(task.engine for task in too_small.tasks if task.name == "dense")
     two = pipeline(device_memory=one_layer, accelerators=2)
     assert two.accelerators == 2 and all(task.engine for task in two.tasks if task.name == "dense")
 

@@ -138,9 +138,8 @@ def test_a_setting_that_is_not_needed_is_noted(analyzed):
 def test_only_a_check_that_ends_in_an_error_is_taken_to_pass(line, option, analyzed):
     text = "void exit(int); int puts(const char *);\nvoid f(int n, float *x) {\nfor (int i = 0; i < n; i++)\n"
     result = analyzed(f"{text}{line}\n}}", n=9)
-    assert [unknown.option.split()[1].partition("=")[0] for unknown in result.unknowns] == [option] * bool(
-        option
-    )
+    options = [unknown.option.split()[1].partition("=")[0] for unknown in result.unknowns]
+    assert options == ([option] if option else [])
 
 
 def test_sizes_that_the_program_refuses_are_an_error(analyzed):

@@ -46,12 +46,8 @@ def function_in(path: Path, entry: str | None) -> Dispatcher:
     finally:
         sys.path.remove(folder)
     found = {name: value for name, value in names.items() if isinstance(value, Dispatcher)}
-    called = {
-        name
-        for function in found.values()
-        for name in function.py_func.__code__.co_names
-        if name != function.py_func.__name__
-    }
+    sources = [function.py_func for function in found.values()]
+    called = {name for source in sources for name in source.__code__.co_names if name != source.__name__}
     uncalled = [name for name in found if name not in called]
     if (entry := entry or (uncalled[0] if len(uncalled) == 1 else None)) in found:
         return found[entry]
@@ -67,10 +63,7 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
         raise TypeError(f"the program must be a file's path or a numba.njit function, not {function!r}")
     parameters = inspect.signature(function.py_func).parameters.values()
     declared = function.signatures[0] if len(function.signatures) == 1 else [None] * len(parameters)
-    arguments = [
-        _argument(parameter, numba_type, settings)
-        for parameter, numba_type in zip(parameters, declared, strict=True)
-    ]
+    arguments = [_argument(*pair, settings) for pair in zip(parameters, declared, strict=True)]
     if missing := [argument.name for argument in arguments if argument.type is None]:
         raise ValueError(
             f"numba needs the type of {', '.join(missing)}: give a number, as in --set {missing[0]}=100, "
@@ -87,10 +80,8 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
     entry = next(defined for defined in module.functions.values() if defined.symbol[1:].strip('"') == symbol)
 
     def given(inputs: Inputs) -> list[Value]:
-        results: list[Value] = [
-            Pointer(inputs.new_array(name, is_input=False), 0) for name in ("result", "error")
-        ]
-        return results + [value for argument in arguments for value in _flattened(argument, inputs)]
+        results = [Pointer(inputs.new_array(name, is_input=False), 0) for name in ("result", "error")]
+        return [*results, *(value for argument in arguments for value in _flattened(argument, inputs))]
 
     return entry, given
 
@@ -133,9 +124,8 @@ def _argument(parameter: inspect.Parameter, declared: Any, settings: Settings) -
         is_fortran = is_array and declared.layout == "F"
         faster_axes = (shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(len(shape)))
         kind = numba.types.Array(numba.from_dtype(dtype), len(shape), "F" if is_fortran else "C")
-        return _Argument(
-            name, kind, None, shape, tuple(dtype.itemsize * math.prod(lengths) for lengths in faster_axes)
-        )
+        strides = tuple(dtype.itemsize * math.prod(lengths) for lengths in faster_axes)
+        return _Argument(name, kind, None, shape, strides)
     if text in ("true", "false"):
         value = text == "true"
     elif isinstance(value, str):
@@ -155,16 +145,8 @@ def _flattened(argument: _Argument, inputs: Inputs) -> list[Value]:
         return [inputs.settings.integer(name, 64) if value is None else int(value)]
     itemsize = np.dtype(kind.dtype.name).itemsize
     reaches = [stride * max(0, length - 1) for stride, length in zip(strides, shape, strict=True)]
-    array = inputs.new_array(
-        name, (sum(map(abs, reaches)) + itemsize) * bool(math.prod(shape)), is_input=True
-    )
+    size = sum(map(abs, reaches)) + itemsize if math.prod(shape) else 0
+    array = inputs.new_array(name, size, is_input=True)
     array.is_bulk = True
-    return [
-        0,
-        0,
-        math.prod(shape),
-        itemsize,
-        Pointer(array, -sum(min(0, reach) for reach in reaches)),
-        *shape,
-        *strides,
-    ]
+    data = Pointer(array, -sum(min(0, reach) for reach in reaches))
+    return [0, 0, math.prod(shape), itemsize, data, *shape, *strides]

@@ -61,10 +61,8 @@ class ProgramFacts:
 
     def messages(self, flow: DataFlow) -> float:
         """Values are sent when they are made, or when they are needed if that is less often."""
-        made, *needed = (
-            1.0 if piece == OUTSIDE else self.runs(self.pieces[piece])
-            for piece in (flow.writer, *flow.readers)
-        )
+        ends = flow.writer, *flow.readers
+        made, *needed = (1.0 if end == OUTSIDE else self.runs(self.pieces[end]) for end in ends)
         return max(1.0, min(made, max(needed), flow.bytes / self.footprints.layouts[flow.array].unit))
 
     @functools.cached_property

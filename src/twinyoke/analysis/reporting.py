@@ -63,7 +63,7 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
         refinement=2**program.levels,
         chosen=[ids[part] for part in split.chosen],
         accelerator=split.accelerator.name if split.accelerator and split.chosen else None,
-        accelerators=split.number * bool(split.chosen),
+        accelerators=split.number if split.chosen else 0,
         bytes_moved=split.schedule.program.bytes_moved - len(split.chosen),  # Each start is a byte.
         host_seconds=host_seconds,
         library_seconds=sum(program.library_seconds),
@@ -107,15 +107,13 @@ def _total(program: ProgramFacts, part: Part) -> Total:
     operations: dict[str, dict[str, int]] = {}
     for (name, precision), number in sorted(counts.operations(item).items()):
         operations.setdefault(precision, {})[name] = round(number)
-    flops, traffic = round(counts.flops(item)), counts.traffic(item)
+    flops, traffic, arrays = round(counts.flops(item)), counts.traffic(item), footprints.data(item)
     return Total(
-        flops=None if any(unknown.counted == "left out" for unknown in counts.unknowns(item)) else flops,
+        flops=None if counts.omits_work(item) else flops,
         counted_flops=flops,
         operations=operations,
-        bytes_read=sum(footprints.distinct_bytes(item, array, "read") for array in footprints.data(item)),
-        bytes_written=sum(
-            footprints.distinct_bytes(item, array, "written") for array in footprints.data(item)
-        ),
+        bytes_read=sum(footprints.distinct_bytes(item, array, "read") for array in arrays),
+        bytes_written=sum(footprints.distinct_bytes(item, array, "written") for array in arrays),
         bytes_loaded=round(traffic.get(False, 0)),
         bytes_stored=round(traffic.get(True, 0)),
     )

@@ -57,8 +57,7 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
         read_by: defaultdict[int, list[tuple[int, isl.Set]]] = defaultdict(list)
         for dependence in maps:  # writer -> [reader -> element]
             names = (
-                dependence.get_tuple_name(isl.dim_type.in_),
-                dependence.range().unwrap().get_tuple_name(isl.dim_type.in_),
+                side.get_tuple_name(isl.dim_type.in_) for side in (dependence, dependence.range().unwrap())
             )
             writer, reader = (int(name[1:]) if name[0] == "p" else OUTSIDE for name in names)
             if writer != reader:

@@ -91,9 +91,8 @@ def layouts_of(root: Node, hints: set[int]) -> dict[Array, ArrayLayout]:
         if array not in result:
             members = family[array]
             used = [offset for member in members for offset in offsets[member]]
-            unit = (
-                math.gcd(*(size for member in members for size in sizes[member]), *map(_divisor, used)) or 1
-            )
+            widths = (size for member in members for size in sizes[member])
+            unit = math.gcd(*widths, *map(_divisor, used)) or 1
             result |= dict.fromkeys(members, ArrayLayout(unit, _strides(used, unit, hints)))
     return result
 
@@ -102,14 +101,10 @@ def _divisor(offset: Integer) -> int:
     """A number that every value is a multiple of."""
     if isinstance(offset, int):
         return offset
-    values = (
-        value
-        for _, aff in offset.get_pieces()
-        for value in (
-            aff.get_constant_val(),
-            *(aff.get_coefficient_val(kind, i) for kind in _VARIABLES for i in range(aff.dim(kind))),
-        )
-    )
+    values = []
+    for _, aff in offset.get_pieces():
+        values.append(aff.get_constant_val())
+        values += [aff.get_coefficient_val(kind, i) for kind in _VARIABLES for i in range(aff.dim(kind))]
     return math.gcd(*(value.to_python() if value.is_int() else 1 for value in values))
 
 
@@ -128,7 +123,7 @@ def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, .
     for offset in offsets:
         for stride in (abs(slope) // unit for slope in affine.slopes(offset).values()):
             if stride and (length := max((row for row in lengths if _is_near(stride, row)), default=0)):
-                votes[length] += 4 if length == stride else length > 16
+                votes[length] += 4 if length == stride else 1 if length > 16 else 0
     strides: list[int] = []
     for length in sorted(+votes, key=lambda row: (-votes[row], -row)):
         if len(strides) < _MAX_STRIDES and all(not max(length, kept) % min(length, kept) for kept in strides):

@@ -29,12 +29,7 @@ class ControlFlow:
         for label in order:
             for successor in self.successors[label]:
                 self._predecessors[successor].append(label)
-        self.defined: dict[str, tuple[str, Instruction]] = {
-            instruction.name: (label, instruction)
-            for label in order
-            for instruction in blocks[label]
-            if instruction.name
-        }
+        self.defined: dict[str, tuple[str, Instruction]] = {}
         self.dominator = {order[0]: order[0]}
         for label in order[1:]:
             earlier = [source for source in self._predecessors[label] if rank[source] < rank[label]]
@@ -44,19 +39,17 @@ class ControlFlow:
                     later, other = sorted((common, other), key=rank.__getitem__, reverse=True)
                     common = self.dominator[later]
             self.dominator[label] = common
-        self.returning = self._leading_to(
-            [label for label in order if any(map(_exits_normally, blocks[label]))], ""
-        )
+        exits = [label for label in order if any(map(_exits_normally, blocks[label]))]
+        self.returning = self._leading_to(exits, "")
         """From other blocks, the program can only fail."""
         self._readers: dict[object, set[str]] = {}
         for label in order:
-            for name in (
-                operand.value
-                for instruction in blocks[label]
-                for operand in instruction.operands
-                if isinstance(operand.value, str)
-            ):
-                self._readers.setdefault(name, set()).add(label)
+            for instruction in blocks[label]:
+                if instruction.name:
+                    self.defined[instruction.name] = label, instruction
+                for operand in instruction.operands:
+                    if isinstance(operand.value, str):
+                        self._readers.setdefault(operand.value, set()).add(label)
         self.is_irreducible = False
         """Whether a jump enters a loop in its middle."""
         self.body = LoopRegion(order[0], set(order))
@@ -103,19 +96,14 @@ class ControlFlow:
         if region is self.body:
             region.lines = function.line, max(lines, default=function.line)
             return
-        latches = (
-            function.blocks[label][-1]
-            for label in self._predecessors[region.header]
-            if label in region.blocks
+        latches = (label for label in self._predecessors[region.header] if label in region.blocks)
+        marks = (function.module.debug.loop_line(function.blocks[label][-1].loop) for label in latches)
+        first = next(filter(None, marks), 0) or function.line_of(
+            region.header, function.blocks[region.header][-1]
         )
-        marked = next(filter(None, (function.module.debug.loop_line(jump.loop) for jump in latches)), 0)
-        first = marked or function.line_of(region.header, function.blocks[region.header][-1])
         region.lines = first or min(lines, default=0), max(lines, default=0)
-        region.results = {
-            instruction.name
-            for _, instruction in inside
-            if not region.blocks.issuperset(self._readers.get(instruction.name, ()))
-        }
+        names = (instruction.name for _, instruction in inside)
+        region.results = {name for name in names if not region.blocks.issuperset(self._readers.get(name, ()))}
 
 
 def _exits_normally(instruction: Instruction) -> bool:

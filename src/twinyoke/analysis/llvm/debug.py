@@ -67,5 +67,5 @@ class Debug:
             if is_field and "Static" not in self.field(member, "flags") and start <= offset < start + size:
                 inner = self.member(kind, offset - start) or Member("", kind)
                 name = self.field(member, "name")
-                return inner._replace(path=f".{name}" * bool(name) + inner.path)
+                return inner._replace(path=f".{name}{inner.path}") if name else inner
         return None

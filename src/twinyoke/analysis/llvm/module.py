@@ -66,6 +66,9 @@ class Function:
         """The variable that each register was first given to."""
         return dict(reversed(_VARIABLE.findall(self.body)))
 
+    def variable_name(self, register: str) -> str:
+        return self.module.debug.field(self.variables.get(register, ""), "name")
+
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
         group, debug, result = tokenize(self.header)[0], self.module.debug, []
@@ -132,9 +135,8 @@ class Module:
         tokens = split(tokenize(rest[:_LONGEST_CONSTANT]))[0]
         value: Operand | bytes | None = None
         if str(tokens[-1]).startswith('c"'):
-            value = re.sub(
-                rb"\\(\w\w)", lambda escape: bytes([int(escape[1], 16)]), str(tokens[-1])[2:-1].encode()
-            )
+            escaped = str(tokens[-1])[2:-1].encode()
+            value = re.sub(rb"\\(\w\w)", lambda escape: bytes([int(escape[1], 16)]), escaped)
         elif "extern" not in flags and len(rest) < _LONGEST_CONSTANT:
             value = self.reader.operand(tokens)
         debug_node = re.search(r"!dbg (!\d+)", rest[-100:])
@@ -144,31 +146,17 @@ class Module:
 
     def entry(self, name: str | None) -> Function:
         """By name; else `main`, or the one function that no other calls."""
-        written = [function for function in self.functions.values() if not function.is_library]
-        written = [
-            function for function in written if not function.name.startswith(("__cxx", "__clang", "_GLOBAL_"))
-        ]
+        functions, generated = self.functions.values(), ("__cxx", "__clang", "_GLOBAL_")
+        written = [f for f in functions if not (f.is_library or f.name.startswith(generated))]
         if name is not None:
-            found = [
-                function
-                for function in self.functions.values()
-                if name in (function.name, function.symbol[1:].strip('"'))
-            ]
-            found = found or [
-                function for function in self.functions.values() if function.name.startswith(name + "<")
-            ]
+            found = [f for f in functions if name in (f.name, f.symbol[1:].strip('"'))]
+            found = found or [f for f in functions if f.name.startswith(name + "<")]
             if len(found) > 1:
                 symbols = ", ".join(function.symbol[1:] for function in found)
                 raise ValueError(f"several functions are called {name}: give --entry one of {symbols}")
         else:
-            called = {
-                symbol
-                for function in self.functions.values()
-                for symbol in function.mentions - {function.symbol}
-            }
-            found = [function for function in written if function.name == "main"] or [
-                function for function in written if function.symbol not in called
-            ]
+            called = {symbol for f in functions for symbol in f.mentions - {f.symbol}}
+            found = [f for f in written if f.name == "main"] or [f for f in written if f.symbol not in called]
         if len(found) == 1:
             return found[0]
         if not written:

@@ -30,9 +30,7 @@ def _block_lines(text: str) -> dict[str, list[int]]:
 
 
 def prepare(text: str) -> str:
-    unmarked = re.sub(
-        r"(?m)^attributes #.*", lambda line: re.sub(r" (optnone|noinline)\b", "", line[0]), text
-    )
+    unmarked = re.sub(r"(?m)^attributes #.*", lambda m: re.sub(r" (optnone|noinline)\b", "", m[0]), text)
     unmarked = re.sub(r", inrange (?=i32 )", ", ", unmarked)  # As clang wrote virtual tables before 19.
     module = llvm.parse_assembly(re.sub(r"(?m)^(attributes #\d+ = \{) \}", r"\1 nounwind }", unmarked))
     module.verify()
@@ -42,7 +40,7 @@ def prepare(text: str) -> str:
         starts = lines.get(function.name, [])
         for number, block in enumerate(blocks):
             block.name = f"line{starts[number] if len(starts) == len(blocks) else 0}."
-        calls = (step for block in blocks for step in block.instructions if step.opcode in ("call", "invoke"))
+        calls = (i for block in blocks for i in block.instructions if i.opcode in ("call", "invoke"))
         is_helper = len(blocks) == 1 and function.linkage == llvm.Linkage.linkonce_odr
         if blocks and (_STANDARD.match(function.name) or (is_helper and len(list(calls)) < 8)):
             function.add_function_attribute("alwaysinline")

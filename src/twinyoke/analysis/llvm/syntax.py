@@ -45,6 +45,13 @@ class Type(NamedTuple):
     offsets: tuple[int, ...] = ()
     lanes: int = 1
 
+    @property
+    def members(self) -> list[tuple[int, "Type"]]:
+        """The offset and type of each field of a struct, or each element of an array."""
+        if self.kind == "struct":
+            return list(zip(self.offsets, self.parts, strict=True))
+        return [(offset, self.parts[0]) for offset in range(0, self.size, max(1, self.parts[0].size))]
+
 
 VOID, POINTER = Type("void"), Type("ptr", "pointer", 8, 8)
 
@@ -183,7 +190,7 @@ class Reader:
         elif opcode in ("load", "alloca", "getelementptr"):
             operands = [self.operand(_unordered(part)) for part in parts[1:]]
         elif opcode in ("extractvalue", "insertvalue"):
-            count = 1 + (opcode == "insertvalue")
+            count = 2 if opcode == "insertvalue" else 1
             operands = [self.operand(part) for part in parts[:count]]
             words = tuple(str(part[0]) for part in parts[count:])
         elif opcode not in ("landingpad", "fence"):

@@ -17,7 +17,7 @@ def calls_for(part: Part, split: Split, lowest: DType | None) -> Iterator[tuple[
     if start := _routine(part, split.program):
         plan = "" if "svd" in start else _plan(part, split)
         if split.program.inside(part) & split.offloaded:
-            plan += f"accelerators={split.number}" + f', lowest_precision="{lowest}"' * bool(lowest)
+            plan += f"accelerators={split.number}" + (f', lowest_precision="{lowest}"' if lowest else "")
             start += f", devices=devices, plan=twinyoke.linalg.Plan({plan})"
         yield part, f"twinyoke.linalg.{start})"
     else:
@@ -27,11 +27,7 @@ def calls_for(part: Part, split: Split, lowest: DType | None) -> Iterator[tuple[
 
 def _routine(part: Part, program: ProgramFacts) -> str:
     counts, item, runs = program.counts, part.item, program.runs(part)
-    if (
-        not runs
-        or counts.pinned(item)
-        or any(unknown.counted == "left out" for unknown in counts.unknowns(item))
-    ):
+    if not runs or counts.pinned(item) or counts.omits_work(item):
         return ""
     kind, flops = program.kinds.of(item), float(counts.flops(item)) / runs
     if part.label.op:
@@ -73,4 +69,4 @@ def _plan(part: Part, split: Split) -> str:
     if any(inner.label.recurs for inner in part.walk()):
         return f'model="recursive", refinement={min(MAX_REFINEMENT, 2**split.program.levels)}, '
     blocks = round(max(map(split.program.runs, part.pieces)) / split.program.runs(part))
-    return f'model="blocked", refinement={min(MAX_REFINEMENT, blocks)}, ' * (blocks > 1)
+    return f'model="blocked", refinement={min(MAX_REFINEMENT, blocks)}, ' if blocks > 1 else ""

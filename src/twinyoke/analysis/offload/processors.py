@@ -19,12 +19,10 @@ def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
     loops = _loop_rates(host)
     assumed.update(op for op in LOOP_CLASSES if op not in loops)
     rates = {op: {"float64": rate} for op, rate in (_loop_rates(host_of(assumed_machine())) | loops).items()}
-    engines = [
-        engine.model_copy(
-            update={"units": 1, "rates": {op: rate for op, rate in engine.rates.items() if op not in rates}}
-        )
-        for engine in host.engines
-    ]
+    engines = []
+    for engine in host.engines:
+        library_rates = {op: rate for op, rate in engine.rates.items() if op not in rates}
+        engines.append(engine.model_copy(update={"units": 1, "rates": library_rates}))
     engines.append(Engine.model_validate({"name": "loops", "kind": "vector", "rates": rates}))
     fields = {"engines": tuple(engines), "shared_cores": True, "startup": 0.0, "dispatch": 0.0}
     return host.model_copy(update=fields), assumed
@@ -33,11 +31,11 @@ def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
 def _loop_rates(host: Host) -> dict[OpClass, Rate]:
     """Of one core. Data that is smaller than any measured is no slower."""
 
-    def one(rate: Rate, units: int) -> Rate:
+    def per_core(rate: Rate, units: int) -> Rate:
         return _scaled({1: rate[min(rate)], **rate} if isinstance(rate, dict) else rate, 1 / units)
 
     return {
-        op: one(rate, engine.units)
+        op: per_core(rate, engine.units)
         for engine in host.engines
         for op in LOOP_CLASSES
         if (rate := engine.rates.get(op, {}).get("float64"))
@@ -54,7 +52,7 @@ def device_choices(machine: Machine, budget: int) -> Iterator[tuple[Accelerator,
     for accelerator in machine.accelerators:
         kinds.setdefault(accelerator.model_dump_json(exclude={"name"}), []).append(accelerator)
     for alike in kinds.values():
-        added = max(0, budget - len(machine.accelerators)) * (machine.accelerators[-1] in alike)
+        added = max(0, budget - len(machine.accelerators)) if machine.accelerators[-1] in alike else 0
         limit = min(budget, len(alike) + added)
         for number in sorted({limit, *(2**power for power in range(limit.bit_length()))} - {0}):
             yield alike[0], number
@@ -62,21 +60,16 @@ def device_choices(machine: Machine, budget: int) -> Iterator[tuple[Accelerator,
 
 def device_side(accelerator: Accelerator, number: int) -> Accelerator:
     """`number` of them share each task evenly, behind one link. The selection sees to their memory."""
-    engines = tuple(
-        engine.model_copy(
-            update={
-                "units": 1,
-                "rates": {
-                    op: {dtype: _scaled(rate, number) for dtype, rate in rates.items()}
-                    for op, rates in engine.rates.items()
-                },
-            }
-        )
-        for engine in accelerator.engines
-    )
+    engines = []
+    for engine in accelerator.engines:
+        rates = {
+            op: {dtype: _scaled(rate, number) for dtype, rate in by_dtype.items()}
+            for op, by_dtype in engine.rates.items()
+        }
+        engines.append(engine.model_copy(update={"units": 1, "rates": rates}))
     return accelerator.model_copy(
         update={
-            "engines": engines,
+            "engines": tuple(engines),
             "memory_bytes": sys.float_info.max,
             "memory_bandwidth": number * accelerator.memory_bandwidth,
             "link": accelerator.link.model_copy(update={"streams": 1}),

@@ -22,7 +22,7 @@ def reason_for(part: Part, split: Split) -> str:
         return refusal if not part.inner else f"of its part {program.pieces[refused[0]].name}: {refusal}"
     if not part.is_task:
         return "statements go only with the task around them"
-    if any(unknown.counted == "left out" for unknown in program.counts.unknowns(part.item)):
+    if program.counts.omits_work(part.item):
         return "some of its work is unknown, and the rest does not pay"
     pieces = split.offloaded | inside
     if (held := problem.held(pieces)) > problem.memory:
@@ -32,11 +32,9 @@ def reason_for(part: Part, split: Split) -> str:
     saved -= problem.candidates[split.candidates.index(part)].change
     if saved <= 0:
         launches = sum(program.kinds.launches(piece.item) for piece in part.pieces)
-        cause = (
-            f": its steps wait for each other, and need {launches:,.0f} launches"
-            if launches > 10 * program.runs(part)
-            else ""
-        )
+        cause = ""
+        if launches > 10 * program.runs(part):
+            cause = f": its steps wait for each other, and need {launches:,.0f} launches"
         return ("the rest of it" if replaced else "it") + f" is no faster on {split.accelerator.name}{cause}"
     if (moving := problem.transfer_time(pieces) - problem.transfer_time(split.offloaded)) >= saved:
         return f"moving its data would take {moving:.2g} s, and it would save {saved:.2g} s"

@@ -42,20 +42,14 @@ class Problem(NamedTuple):
         return {piece for number in chosen for piece in self.candidates[number].pieces}
 
     def transfer_time(self, pieces: set[int]) -> float:
-        cut = (
-            transfer
-            for transfer in self.transfers
-            if len({p in pieces for p in (transfer.writer, *transfer.readers)}) > 1
-        )
+        cut = (t for t in self.transfers if len({piece in pieces for piece in (t.writer, *t.readers)}) > 1)
         return sum(transfer.seconds for transfer in cut)
 
     def held(self, pieces: set[int]) -> int:
         return sum(size for users, size in self.shared_bytes.items() if users & pieces)
 
     def change(self, chosen: Collection[int]) -> float:
-        return sum(self.candidates[number].change for number in chosen) + self.transfer_time(
-            self.pieces(chosen)
-        )
+        return sum(self.candidates[i].change for i in chosen) + self.transfer_time(self.pieces(chosen))
 
 
 class Selection(NamedTuple):

@@ -55,13 +55,11 @@ class Split:
 
     def _problem(self, memory: float) -> Problem:
         program, link = self.program, self.places.accelerators[0].link
-        candidates = [
-            Candidate(
-                inside := program.inside(task),
-                self.device_seconds(task) - sum(program.host_seconds[piece] for piece in inside),
-            )
-            for task in self.candidates
-        ]
+        candidates = []
+        for task in self.candidates:
+            inside = program.inside(task)
+            on_host = sum(program.host_seconds[piece] for piece in inside)
+            candidates.append(Candidate(inside, self.device_seconds(task) - on_host))
         transfers = [
             Transfer(flow.writer, flow.readers, transfer_seconds(link, flow.bytes, program.messages(flow)))
             for flow in program.flows
@@ -94,10 +92,8 @@ class Split:
             if piece in self.offloaded:
                 name, place, works = program.pieces[piece].name, 0, self.works[piece]
             elif piece != OUTSIDE:
-                name, works = (
-                    program.pieces[piece].name,
-                    program.works.on_host(program.pieces[piece].item) or works,
-                )
+                part = program.pieces[piece]
+                name, works = part.name, program.works.on_host(part.item) or works
             reads = [region for region, flow in values.items() if piece in flow.readers]
             makes = tuple(region for region, flow in values.items() if piece == flow.writer)
             reads += [starts[piece]] if piece in starts else []

@@ -34,11 +34,10 @@ def as_val(value: int) -> isl.Val:
 
 def folded(value: isl.PwAff) -> Integer:
     """As an int, if it is the same one everywhere."""
-    if (
-        value.is_cst()
-        and len(found := {aff.get_constant_val().to_python() for _, aff in value.get_pieces()}) < 2
-    ):
-        return int(min(found, default=0))
+    if value.is_cst():
+        found = {aff.get_constant_val().to_python() for _, aff in value.get_pieces()}
+        if len(found) < 2:
+            return int(min(found, default=0))
     return value
 
 
@@ -158,9 +157,8 @@ def slopes(value: Integer) -> dict[str, int]:
     """The step for each counter, in the most general piece. One that acts only through a floor has 1."""
     if isinstance(value, int) or value.is_empty():
         return {}
-    aff = max(
-        (piece for _, piece in value.get_pieces()), key=lambda piece: len(symbols(isl.PwAff.from_aff(piece)))
-    )
+    pieces = (piece for _, piece in value.get_pieces())
+    aff = max(pieces, key=lambda piece: len(symbols(isl.PwAff.from_aff(piece))))
     coefficients = {
         name: int(aff.get_coefficient_val(PARAM, position).floor().to_python())
         for position, name in enumerate(aff.get_var_names_not_none(PARAM))

@@ -50,10 +50,8 @@ def _rows(part: isl.BasicSet) -> list[Row]:
     """Each floor becomes a variable, which its two constraints determine."""
 
     def of(matrix: isl.Mat) -> list[Row]:
-        columns = range(matrix.cols())
-        return [
-            tuple(matrix.get_element_val(i, j).to_python() for j in columns) for i in range(matrix.rows())
-        ]
+        rows, columns = range(matrix.rows()), range(matrix.cols())
+        return [tuple(matrix.get_element_val(i, j).to_python() for j in columns) for i in rows]
 
     order = DIM, _DIV, PARAM, isl.dim_type.cst
     equalities = of(part.equalities_matrix(*order))
@@ -88,7 +86,7 @@ def _solved(row: Row, var: int) -> Row:
 
 
 def _unit(width: int, var: int, factor: int = 1, constant: int = 0) -> Row:
-    return (*(factor * (i == var) for i in range(width)), constant)
+    return (*(factor if i == var else 0 for i in range(width)), constant)
 
 
 def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
@@ -124,9 +122,7 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
     rows = _needed(rows, box)
     live = [var for var in range(width) if any(row[var] for row in rows)]
     if unit_vars := [var for var in live if all(abs(row[var]) <= 1 for row in rows)]:
-        var = min(
-            unit_vars, key=lambda var: sum(row[var] > 0 for row in rows) * sum(row[var] < 0 for row in rows)
-        )
+        var = min(unit_vars, key=lambda i: sum(row[i] > 0 for row in rows) * sum(row[i] < 0 for row in rows))
         return _sum_over(var, rows, weight, steps)
 
     if any(math.isinf(side) for var in live for side in box[var]):
@@ -135,9 +131,7 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
     def moduli(goal: int) -> dict[int, int]:
         """Split by these, the other variables leave `goal` with coefficients of ±1."""
         met = [row for row in rows if row[goal]]
-        found = {
-            var: math.lcm(*(abs(row[goal]) // math.gcd(row[goal], row[var]) for row in met)) for var in live
-        }
+        found = {i: math.lcm(*(abs(row[goal]) // math.gcd(row[goal], row[i]) for row in met)) for i in live}
         return {var: modulus for var, modulus in found.items() if modulus > 1}
 
     split = min(map(moduli, live), key=lambda split: math.prod(split.values()))
@@ -147,9 +141,8 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
     if cases > _MAX_STEPS:
         raise TooIntricate("its bounds or subscripts are too intricate")
     factor, first = (int(cases), 0) if by_residue else (0, int(box[var][0]))
-    return sum(
-        (with_variable(var, _unit(width, var, factor, first + k)) for k in range(int(cases))), Fraction(0)
-    )
+    forms = (_unit(width, var, factor, first + k) for k in range(int(cases)))
+    return sum((with_variable(var, form) for form in forms), Fraction(0))
 
 
 def _sum_over(var: int, rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
@@ -193,10 +186,8 @@ def _box(rows: list[Row], width: int) -> list[list[float]] | None:
 def _true_box(rows: list[Row], live: list[int]) -> list[Row]:
     """The least and the greatest value of each variable, as rows; or none, if there is no point."""
     width = len(rows[0]) - 1
-    forms = (
-        " + ".join(f"{entry}*v{var}" for var, entry in enumerate(row[:-1])) + f" + {row[-1]} >= 0"
-        for row in rows
-    )
+    sums = (" + ".join(f"{entry}*v{var}" for var, entry in enumerate(row[:-1])) for row in rows)
+    forms = (f"{terms} + {row[-1]} >= 0" for terms, row in zip(sums, rows, strict=True))
     points = isl.Set(f"{{ [{', '.join(f'v{var}' for var in range(width))}] : {' and '.join(forms)} }}")
     bounds: list[Row] = []
     for var in () if points.is_empty() else live:

@@ -44,10 +44,8 @@ class Counts:
         if isinstance(item, Statement) or not (runs := self.runs(item)):
             return {}
         if isinstance(item, Call):
-            return {
-                key: (loop_runs * runs, passes * runs)
-                for key, (loop_runs, passes) in self.passes(item.body).items()
-            }
+            in_body = self.passes(item.body).items()
+            return {key: (loop_runs * runs, passes * runs) for key, (loop_runs, passes) in in_body}
         total = {}
         if item.kind == "loop":
             passes = self.points(item.passes) * item.weight if item.counter else runs * item.unrolled_passes
@@ -58,9 +56,7 @@ class Counts:
         return total
 
     def flops(self, item: Item) -> Fraction:
-        return sum(
-            (number for (kind, _), number in self.operations(item).items() if kind in FLOPS), Fraction(0)
-        )
+        return sum((n for (kind, _), n in self.operations(item).items() if kind in FLOPS), Fraction(0))
 
     def _unknowns(self, item: Item) -> tuple[Unknown, ...]:
         if isinstance(item, Statement) or not self.runs(item):
@@ -69,6 +65,9 @@ class Counts:
             return self.unknowns(item.body)
         inner = (unknown for child in item.items for unknown in self.unknowns(child))
         return tuple(dict.fromkeys((*item.unknowns, *inner)))
+
+    def omits_work(self, item: Item) -> bool:
+        return any(unknown.counted == "left out" for unknown in self.unknowns(item))
 
     def _pinned(self, item: Item) -> str:
         if isinstance(item, Statement) or not self.runs(item):
@@ -103,5 +102,5 @@ class TreeSum(Generic[Key]):
 def _traffic(statement: Statement) -> Counter[bool]:
     result: Counter[bool] = Counter()
     for access in statement.accesses:
-        result[access.writes] += access.size * (access.is_float or access.array.is_bulk)
+        result[access.writes] += access.size if access.is_float or access.array.is_bulk else 0
     return result

@@ -19,6 +19,7 @@ from ..polytopes import affine
 from ..tracing.tree import Access, Call, Factor, Item, Node, Statement, Update
 from .counts import Counts, TreeSum
 
+Matrix: TypeAlias = NDArray[np.float64]
 Kind: TypeAlias = Literal["svd", "factor", "triangular", "matmul", "vector"]
 _OF_ROUTINE: dict[str, Kind] = {
     "lapack_svd": "svd", "lapack_svdvals": "svd", "lapack_qr": "factor", "factor": "factor",
@@ -47,9 +48,7 @@ class Kinds:
         self.roots: set[Node] = set()
         self.flops = TreeSum(counts, self._flops)
         """Those of the nests and routines, by kind."""
-        self._folded = TreeSum(
-            counts, lambda statement: {"": self._nests[statement].folded} if statement in self._nests else {}
-        )
+        self._folded = TreeSum(counts, lambda s: {"": self._nests[s].folded} if s in self._nests else {})
         self.launches = functools.cache(self._launches)
         self.has_sequential = functools.cache(self._has_sequential)
 
@@ -70,9 +69,8 @@ class Kinds:
     def of(self, item: Item) -> Kind:
         flops, whole = self.flops(item), self._counts.flops(item)
         first = (kind for kind in ("svd", "factor", "triangular") if kind in flops)
-        return next(
-            first, "matmul" if flops.get("matmul", 0) >= (whole - self.folded(item)) / 2 > 0 else "vector"
-        )
+        is_matmul = flops.get("matmul", 0) >= (whole - self.folded(item)) / 2 > 0
+        return next(first, "matmul" if is_matmul else "vector")
 
     def folded(self, item: Item) -> Fraction:
         return self._folded(item).get("", Fraction(0))
@@ -91,9 +89,8 @@ class Kinds:
                         sum(n for (kind, _), n in statement.operations.items() if kind == name)
                         for name in ("add", "multiply")
                     )
-                    self._nests[statement] = Nest(
-                        *found, 2 * min(adds, multiplies), max(0, multiplies - adds)
-                    )
+                    flops, folded = 2 * min(adds, multiplies), max(0, multiplies - adds)
+                    self._nests[statement] = Nest(*found, flops, folded)
                     self.roots.add(found[1])
                     break
 
@@ -102,23 +99,18 @@ class Kinds:
     ) -> tuple[Kind, Node] | None:
         """With the first two factors as the matrices. Each other must scale one of them, or the result."""
         counters, footprints = [loop.counter for loop in loops], self._footprints
-        loads = [access for factor in factors for access in factor] + [target] * isinstance(target, Access)
-        if any(isinstance(access, Access) and access.offset is None for access in loads):
+        accesses = [target, *(access for factor in factors for access in factor)]
+        if any(isinstance(access, Access) and access.offset is None for access in accesses):
             return None
-        first, second, *others = (
-            np.vstack([self._access_matrix(statement, access, counters) for access in factor])
-            for factor in factors
-        )
+        matrix_of = functools.partial(self._access_matrix, statement, counters=counters)
+        first, second, *others = (np.vstack([matrix_of(access) for access in factor]) for factor in factors)
         if isinstance(target, str):
             summed = np.eye(len(loops))[[counter != target for counter in counters]]
         else:  # A buffer that each pass of a loop starts afresh stands for one of its own in each.
             points = footprints.accessed(statement, target)
-            is_private = [
-                not points.is_disjoint(footprints.per_pass(loop, target.array, "replaced")) for loop in loops
-            ]
-            summed = np.vstack(
-                [self._access_matrix(statement, target, counters), np.eye(len(loops))[is_private]]
-            )
+            replaced = (footprints.per_pass(loop, target.array, "replaced") for loop in loops)
+            is_private = [not points.is_disjoint(elements) for elements in replaced]
+            summed = np.vstack([matrix_of(target), np.eye(len(loops))[is_private]])
 
         def is_product(used: Sequence[int]) -> bool:
             return _is_product(*(matrix[:, used] for matrix in (first, second, summed, *others)))
@@ -129,32 +121,29 @@ class Kinds:
             ordered = [depth for depth in inner if footprints.is_sequential(loops[depth])]
             if is_product([depth for depth in inner if depth not in ordered]):
                 return "matmul", loops[start]
-            fed = [
-                any(self._reads_own_result(statement, access, loops[start]) for access in factor)
-                for factor in factors[:2]
-            ]
+            fed = [self._reads_own_result(statement, factor, loops[start]) for factor in factors[:2]]
             if all(fed):
                 return "factor", loops[start]
             if any(fed) and (second if fed[0] else first)[:, ordered].any():
                 return "triangular", loops[start]
         return None
 
-    def _access_matrix(
-        self, statement: Statement, access: Access, counters: Sequence[str]
-    ) -> NDArray[np.float64]:
+    def _access_matrix(self, statement: Statement, access: Access, counters: Sequence[str]) -> Matrix:
         """How far each counter moves each subscript."""
         assert access.offset is not None
         layout, domain = self._footprints.layouts.get(access.array, ArrayLayout(1, (1,))), statement.domain
         axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, domain), domain))
-        return np.array(
-            [[slopes.get(counter, 0) for counter in counters] for slopes in axes], dtype=np.float64
-        )
+        return np.array([[slopes.get(name, 0) for name in counters] for slopes in axes], dtype=np.float64)
 
-    def _reads_own_result(self, statement: Statement, access: Access, root: Node) -> bool:
+    def _reads_own_result(self, statement: Statement, factor: Factor, root: Node) -> bool:
         """Whether it reads what the nest writes."""
         footprints = self._footprints
-        return access.array in footprints.layouts and not footprints.accessed(statement, access).is_disjoint(
-            footprints.of(root, access.array, "written")
+        return any(
+            not footprints.accessed(statement, access).is_disjoint(
+                footprints.of(root, access.array, "written")
+            )
+            for access in factor
+            if access.array in footprints.layouts
         )
 
     def _has_sequential(self, item: Item) -> bool:
@@ -181,10 +170,8 @@ class Kinds:
         return runs
 
 
-def _is_product(
-    a: NDArray[np.float64], b: NDArray[np.float64], target: NDArray[np.float64], *scales: NDArray[np.float64]
-) -> bool:
-    def rank(*parts: NDArray[np.float64]) -> int:
+def _is_product(a: Matrix, b: Matrix, target: Matrix, *scales: Matrix) -> bool:
+    def rank(*parts: Matrix) -> int:
         whole = np.vstack(parts)
         return int(np.linalg.matrix_rank(whole)) if whole.size else 0
 

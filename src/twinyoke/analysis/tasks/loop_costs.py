@@ -55,12 +55,8 @@ class LoopCosts:
         elif isinstance(item, Node) and not item.op and item not in self._seen:
             self._seen.add(item)
             loops = (*loops, item) if item.counter else loops
-            statements = [
-                child for child in item.items if isinstance(child, Statement) and self._counts.runs(child)
-            ]
-            for statement in (
-                statement for statement in statements if statement.inner_counters
-            ):  # memcpy or memset
+            statements = [s for s in item.items if isinstance(s, Statement) and self._counts.runs(s)]
+            for statement in (s for s in statements if s.inner_counters):  # memcpy or memset
                 moved = sum(access.size for access in statement.accesses)
                 self._charge(
                     statement, {("loop_stream", _rounded(self._all_bytes)): moved * self._runs(statement)}
@@ -117,12 +113,10 @@ class LoopCosts:
             {("loop_divide", 1): (operations["divide"] + 2 * operations["sqrt"]) / lanes},
             memory,
         ]
-        return max(
-            bounds,
-            key=lambda bound: sum(
-                self._seconds(Work(op, "float64", n, size)) for (op, size), n in bound.items()
-            ),
-        )
+        return max(bounds, key=self._time)
+
+    def _time(self, demand: Demand) -> float:
+        return sum(self._seconds(Work(op, "float64", n, size)) for (op, size), n in demand.items())
 
     def _stream(self, statement: Statement, access: Access, loops: Sequence[Node]) -> _Stream:
         if access.offset is None:  # Anywhere, which is as bad as a long stride.

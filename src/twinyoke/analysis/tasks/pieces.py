@@ -84,7 +84,7 @@ class Partitioner:
                 self._unfolded[item] = unfolded(item)
                 self._kinds.scan(self._unfolded[item])
             node = self._unfolded[item]
-        whole, inside = Part(node, time, node), (*time, *[node.counter] * bool(node.counter))
+        whole, inside = Part(node, time, node), (*time, node.counter) if node.counter else time
         groups: list[Node | Call | list[Statement]] = []
         for child in filter(self._has_effect, node.items):
             if not isinstance(child, Statement):
@@ -102,7 +102,9 @@ class Partitioner:
                 between.pinned = node.pinned
                 whole.inner.append(self._piece(Part(between, (*inside, position), between, is_task=False)))
             else:
-                whole.inner.append(self._part(group, (*inside, position), levels - node.recurs))
+                whole.inner.append(
+                    self._part(group, (*inside, position), levels - 1 if node.recurs else levels)
+                )
         if node.kind == "function" and len(whole.inner) == 1 and not node.pinned:
             (only,) = whole.inner
             if only.label.kind == "loop" or not only.is_task:
@@ -121,12 +123,8 @@ class Partitioner:
         return bool(counts.runs(item) and (does or counts.pinned(item)))
 
     def _is_atomic(self, node: Node) -> bool:
-        kinds = self._kinds
-        if (
-            node.kind == "routine"
-            or node in kinds.roots
-            or all(isinstance(child, Statement) for child in node.items)
-        ):
+        kinds, parts = self._kinds, [child for child in node.items if not isinstance(child, Statement)]
+        if node.kind == "routine" or node in kinds.roots or not parts:
             return True
         if self._counts.pinned(node):
             return False
@@ -137,7 +135,6 @@ class Partitioner:
         inner = [child for child in list(walk(node))[1:] if not isinstance(child, Statement)]
         if not kinds.flops(node):
             return all(isinstance(child, Node) and child.kind != "routine" for child in inner)
-        parts = [child for child in node.items if not isinstance(child, Statement)]
         return kinds.flops(node).keys() == {"matmul"} and all(
             isinstance(child, Node)
             and child.kind == "loop"
@@ -158,18 +155,14 @@ def unfolded(call: Call) -> Node:
     def access(original: Access) -> Access:
         if original not in copies:
             array, offset = place(original.array, 0 if original.offset is None else original.offset)
-            copies[original] = replace(
-                original, array=array, offset=None if original.offset is None else offset
-            )
+            known_offset = None if original.offset is None else offset
+            copies[original] = replace(original, array=array, offset=known_offset)
         return copies[original]
 
     def update(original: Update) -> Update:
         target = original.target if isinstance(original.target, str) else access(original.target)
-        return Update(
-            original.latency,
-            tuple(tuple(tuple(map(access, factor)) for factor in term) for term in original.terms),
-            target,
-        )
+        terms = tuple(tuple(tuple(map(access, factor)) for factor in term) for term in original.terms)
+        return Update(original.latency, terms, target)
 
     def copy(item: Item) -> Item:
         item = replace(item, domain=item.domain.intersect(call.domain), weight=item.weight * call.weight)

@@ -75,14 +75,14 @@ class Works:
         what = _WORDS.get(kind, "vector work")
         if not offered:
             raise CannotRun(f"it is {what}, which {device.name} has no engine for")
-        hint = "; --lowest-precision allows a lower one" * (kind == "matmul")
+        hint = "; --lowest-precision allows a lower one" if kind == "matmul" else ""
         raise CannotRun(f"it is {what} in {dtype}, which {device.name} does in {' or '.join(offered)}{hint}")
 
     def _precision(self, item: Item) -> str:
         """The widest that a tenth of its floating-point operations have. Other work is priced as float32."""
         used: Counter[str] = Counter()
         for (name, precision), number in self._counts.operations(item).items():
-            used[precision] += round(number) * (name != "integer")
+            used[precision] += 0 if name == "integer" else round(number)
         common = [name for name, number in used.items() if number and 10 * number >= used.total()]
         return max(common, key=lambda name: MANTISSA_BITS.get(cast(DType, name), 100), default="float32")
 
@@ -100,9 +100,7 @@ class Works:
         if isinstance(item, Call):
             runs = float(self._counts.runs(item))
             inner = self._routines(item.body)
-            return [
-                work._replace(operations=work.operations * runs, bytes=work.bytes * runs) for work in inner
-            ]
+            return [w._replace(operations=w.operations * runs, bytes=w.bytes * runs) for w in inner]
         if not isinstance(item, Node) or not self._counts.runs(item):
             return []
         if item.op:

@@ -48,12 +48,7 @@ _ARRAY_SPACING = 1 << 100
 
 def unknown_of(ir_type: Type, why: Opaque = DATA) -> Value:
     if ir_type.kind == "struct" or (ir_type.kind == "array" and ir_type.size <= 256):
-        parts = (
-            ir_type.parts
-            if ir_type.kind == "struct"
-            else ir_type.parts * (ir_type.size // max(1, ir_type.parts[0].size))
-        )
-        return [unknown_of(part, why) for part in parts]
+        return [unknown_of(member, why) for _, member in ir_type.members]
     return Real() if "float" in ir_type.name else why
 
 
@@ -65,7 +60,8 @@ def evaluate(instruction: Instruction, values: Sequence[Value], domain: isl.Set,
     if opcode == "select":
         condition = as_condition(values[0])
         cases = [(domain.intersect(condition.yes), values[1]), (domain.intersect(condition.no), values[2])]
-        return merged([case for case in cases if not case[0].is_empty()] or cases, condition.decider or DATA)
+        reached = [case for case in cases if not case[0].is_empty()]
+        return merged(reached or cases, condition.decider or DATA)
     if opcode in ("extractvalue", "insertvalue"):
         return _aggregate(instruction, values)
     if opcode == "getelementptr":
@@ -79,17 +75,15 @@ def evaluate(instruction: Instruction, values: Sequence[Value], domain: isl.Set,
         return reals[0] if len(reals) == 1 else combined(reals, 0, "") if reals else unknown_of(ir_type)
     a, b = values
     if opcode == "icmp":
-        return _compare(instruction.words[instruction.words[0] == "samesign"], a, b, domain)
+        predicate = instruction.words[1 if instruction.words[0] == "samesign" else 0]
+        return _compare(predicate, a, b, domain)
     if ir_type.name == "int1" and opcode in ("and", "or", "xor"):
         return _logic(opcode, as_condition(a), as_condition(b))
     if isinstance(a, Pointer) or isinstance(b, Pointer):
         return _on_addresses(opcode, a, b)
     if not (isinstance(a, Integer) and isinstance(b, Integer)):
-        return (
-            0
-            if opcode in ("mul", "and") and any(isinstance(value, int) and not value for value in values)
-            else opaque(a, b)
-        )
+        has_zero = any(isinstance(value, int) and not value for value in values)
+        return 0 if opcode in ("mul", "and") and has_zero else opaque(a, b)
     result = _integer(instruction, a, b, domain, strides)
     return opaque(a, b) if result is None else result
 
@@ -99,12 +93,8 @@ def offset_by(base: Value, by: Value) -> Value:
     if isinstance(base, Pointer):
         return pointer_to(base.array, offset_by(base.offset, by))
     if isinstance(base, PointerChoice):
-        return PointerChoice(
-            tuple(
-                (domain, pointer_to(pointer.array, offset_by(pointer.offset, by)))
-                for domain, pointer in base.cases
-            )
-        )
+        cases = ((domain, pointer_to(array, offset_by(offset, by))) for domain, (array, offset) in base.cases)
+        return PointerChoice(tuple(cases))
     return affine.add(base, by) if isinstance(base, Integer) and isinstance(by, Integer) else opaque(base, by)
 
 
@@ -147,10 +137,8 @@ def _aggregate(instruction: Instruction, values: Sequence[Value]) -> Value:
     def visit(whole: Value, ir_type: Type, path: Sequence[int]) -> Value:
         if not path:
             return values[1] if len(values) > 1 else whole
-        parts, kind = (
-            whole if isinstance(whole, list) else unknown_of(ir_type),
-            ir_type.parts[path[0] % len(ir_type.parts)],
-        )
+        parts = whole if isinstance(whole, list) else unknown_of(ir_type)
+        kind = ir_type.parts[path[0] % len(ir_type.parts)]
         if not isinstance(parts, list):
             return DATA
         inner = visit(parts[path[0]], kind, path[1:])
@@ -182,7 +170,7 @@ def _cast(instruction: Instruction, value: Value) -> Value:
         return affine.modulo(value, 2)
     is_narrow = 1 in (source.size, target.size) and "int1" not in (source.name, target.name)
     if isinstance(value, isl.PwAff) and is_narrow and instruction.opcode in ("zext", "trunc"):
-        half = 128 * (instruction.opcode == "trunc")
+        half = 128 if instruction.opcode == "trunc" else 0
         return affine.subtract(affine.modulo(affine.add(value, half), 256), half)
     if isinstance(value, int) and target.kind == "int" and source.kind == "int":
         if source.name == "int1":
@@ -213,9 +201,8 @@ def _compare(test: str, a: Value, b: Value, domain: isl.Set) -> Value:
         return negated(differ) if test == "eq" else differ if test == "ne" else as_condition(DATA)
     if _may_overlap(a, b):
         return as_condition(DATA)
-    if isinstance(a, Pointer) != isinstance(b, Pointer) and isinstance(
-        a if isinstance(b, Pointer) else b, int
-    ):
+    other = a if isinstance(b, Pointer) else b
+    if isinstance(a, Pointer) != isinstance(b, Pointer) and isinstance(other, int):  # A test for null.
         a, b = int(isinstance(a, Pointer)), int(isinstance(b, Pointer))
     elif isinstance(a, Pointer) and isinstance(b, Pointer):
         a, b = (a.offset, b.offset) if a.array is b.array else (a.array.number, b.array.number)

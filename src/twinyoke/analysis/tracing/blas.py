@@ -20,18 +20,12 @@ from .values import Opaque, Pointer, Real, Value, opaque
 _NAME = re.compile(r"(?:scipy_)?(cblas_|LAPACKE_)?([sdcz])([a-z0-9]+?)(?:_work)?(?:_|_64_?|64_)?")
 _PRECISIONS = {"s": ("float32", 4), "d": ("float64", 8), "c": ("float32", 8), "z": ("float64", 16)}
 _CBLAS = {
-    101: "R",
-    102: "C",
-    111: "N",
-    112: "T",
-    113: "T",
-    121: "U",
-    122: "L",
-    131: "N",
-    132: "U",
-    141: "L",
-    142: "R",
-}
+    101: "R", 102: "C",  # layout
+    111: "N", 112: "T", 113: "T",  # transpose
+    121: "U", 122: "L",  # uplo
+    131: "N", 132: "U",  # diag
+    141: "L", 142: "R",  # side
+}  # fmt: skip
 _LETTERS = ("layout", "ta", "tb", "uplo", "side", "diag", "jobu", "jobv")
 _SIZES = ("m", "n", "k", "lda", "ldb", "ldc", "incx", "incy")
 I, J, K = map(affine.symbol, ("x0", "x1", "x2"))  # noqa: E741
@@ -184,16 +178,13 @@ def _svd(call: _BlasCall) -> None:
     """Counted by its reduction to a bidiagonal, as the profiles' rates are."""
     m, n = map(call.size, "mn")
     _trailing(call, 4)
-    call.vector("s", short := affine.least(m, n), "w", call.itemsize // (1 + (call.real_operations > 1)))
+    real_size = call.itemsize // 2 if call.real_operations > 1 else call.itemsize
+    call.vector("s", short := affine.least(m, n), "w", real_size)
     jobs = {"b": "jobu", "c": "jobv" if "jobv" in call.values else "jobu"}
     for name, job in jobs.items():
         if call.has(job, "AS"):
-            sides = (
-                (m, m if call.has(job, "A") else short)
-                if name == "b"
-                else (n if call.has(job, "A") else short, n)
-            )
-            call.matrix(name, *sides, "w")
+            u_columns, vt_rows = (m, n) if call.has(job, "A") else (short, short)
+            call.matrix(name, *((m, u_columns) if name == "b" else (vt_rows, n)), "w")
     if all(call.has(job, "N") for job in jobs.values()):
         call.recorder.node.op = "lapack_svdvals"
 
@@ -252,12 +243,13 @@ def _linalg_call(routine: str, call: _BlasCall) -> str:
     """The start of the call of `twinyoke.linalg` that does the same, if one does."""
     lower, alpha = f"lower={call.has('uplo', 'L')}", call.values.get("alpha")
     if routine in ("trsm", "trsv") and not call.has("side", "R"):
-        is_scaled = isinstance(alpha, Real) and alpha.constant != 1
-        options = ', trans="T"' * (not call.has("ta", "N")) + ", unit_diagonal=True" * call.has("diag", "U")
-        return f"solve_triangular(a, {'alpha * ' * is_scaled}b, {lower}{options}"
+        b = "alpha * b" if isinstance(alpha, Real) and alpha.constant != 1 else "b"
+        trans = "" if call.has("ta", "N") else ', trans="T"'
+        diagonal = ", unit_diagonal=True" if call.has("diag", "U") else ""
+        return f"solve_triangular(a, {b}, {lower}{trans}{diagonal}"
     if routine in ("gesvd", "gesdd"):
-        is_thin = call.has("jobu", "S")
-        return "svdvals(a" if call.recorder.node.op == "lapack_svdvals" else "svd(a" + ", False" * is_thin
+        svd = "svd(a, False" if call.has("jobu", "S") else "svd(a"
+        return "svdvals(a" if call.recorder.node.op == "lapack_svdvals" else svd
     return {"potrf": f"cholesky(a, {lower}", "posv": f'solve(a, b, {lower}, assume_a="pos"'}.get(routine, "")
 
 
@@ -281,9 +273,8 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
         if isinstance(value, Pointer):  # Fortran passes everything by address.
             size = 1 if key in _LETTERS else 8 if "64" in name[-3:] or value.array.size == 8 else 4
             value = recorder.load(value, Type("int", f"int{8 * size}", size))
-        if not isinstance(
-            value, int if key in _LETTERS else Integer | Opaque if key[:2] == "ld" else Integer
-        ):
+        allowed = int if key in _LETTERS else Integer | Opaque if key[:2] == "ld" else Integer
+        if not isinstance(value, allowed):
             recorder.require(opaque(value))
             return False
         if key in _LETTERS and isinstance(value, int):
@@ -291,9 +282,8 @@ def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) ->
             value = _CBLAS.get(value, "?") if is_enum else chr(value % 256).upper()
         values[key] = value
     if isinstance(beta := values.get("beta"), Pointer) and isinstance(beta.offset, int):
-        values["beta"] = recorder.memory.load(
-            beta.array, beta.offset, Type("float", size=_PRECISIONS[letter][1]), recorder.guard
-        )
+        real = Type("float", size=_PRECISIONS[letter][1])
+        values["beta"] = recorder.memory.load(beta.array, beta.offset, real, recorder.guard)
     node = recorder.new_node("routine", name if interface != "numba" else letter + routine)
     node.op = _ROUTINES[routine][0]
     recorder.node.items.append(node)

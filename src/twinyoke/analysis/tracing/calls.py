@@ -78,19 +78,18 @@ class Calls:
         key = function, len(recorder.counters), tuple(movable), *map(_key, fixed)
         if key in self._open or len(self._stack) > MAX_DEPTH:
             cause = "on data" if key in self._open else f"more than {MAX_DEPTH} deep"
-            return call_unknown(
-                recorder, function.name, f"{function.name}, which recurs {cause}", returns, arguments
-            )
+            what = f"{function.name}, which recurs {cause}"
+            return call_unknown(recorder, function.name, what, returns, arguments)
         if not ((shared := self._shared.get(key)) and all(map(self._still_holds, shared.reads))):
             if len(self._shared) > MAX_BODIES:
                 raise ValueError(
                     f"{function.name} recurs with more than {MAX_BODIES:,} different sets of integers: "
                     "choose a smaller size, or pass addresses and lengths in place of first and last indices"
                 )
-            marks = len(memory.journal), len(memory.reads), len(recorder.inputs.arrays)
-            formals = [
-                recorder.inputs.new_array(value.array.name, is_input=False) for value in movable.values()
-            ]
+            journal_mark, reads_mark = len(memory.journal), len(memory.reads)
+            arrays = len(recorder.inputs.arrays)
+            names = (pointer.array.name for pointer in movable.values())
+            formals = [recorder.inputs.new_array(name, is_input=False) for name in names]
             for position, formal in zip(movable, formals, strict=True):
                 fixed[position] = Pointer(formal, 0)
             self._open.add(key)
@@ -100,15 +99,14 @@ class Calls:
                     body, result = self.enter(function, fixed)
             finally:
                 self._open.remove(key)
-            older = (read for read in memory.reads[marks[1] :] if read.oldest < marks[0])
+            older = (read for read in memory.reads[reads_mark:] if read.oldest < journal_mark)
             reads = {
-                read.cell: read for read in older if read.cell[0].is_input or read.cell[0].number < marks[2]
+                read.cell: read for read in older if read.cell[0].is_input or read.cell[0].number < arrays
             }
-            writes = memory.written(marks[0], marks[2] + len(formals))
-            memory.undo(marks[0])
-            result = (
-                Real() if isinstance(result, Real) else result if isinstance(result, int | Opaque) else DATA
-            )
+            writes = memory.written(journal_mark, arrays + len(formals))
+            memory.undo(journal_mark)
+            if not isinstance(result, int | Opaque):
+                result = Real() if isinstance(result, Real) else DATA
             shared = self._shared[key] = _Shared(body, result, formals, list(reads.values()), writes)
         actuals = {}
         for formal, (array, offset) in zip(shared.formals, movable.values(), strict=True):

@@ -17,17 +17,7 @@ from .calls import Calls
 from .library import REPLACED, call_library, call_unknown
 from .recorder import Recorder
 from .tree import Unknown
-from .values import (
-    DATA,
-    Guard,
-    Opaque,
-    Pointer,
-    Value,
-    as_condition,
-    joined,
-    merged,
-    opaque,
-)
+from .values import DATA, Guard, Opaque, Pointer, Value, as_condition, joined, merged, opaque
 
 
 class Edge(NamedTuple):
@@ -74,9 +64,8 @@ class Frame:
         def taken(phi: Instruction) -> Value:
             operands = [(edge.guard.domain, phi.operands[phi.labels.index(edge.source)]) for edge in edges]
             defined = [case for case in operands if case[1].value is not None] or operands
-            return self._named(
-                phi, merged([(domain, self.value(operand)) for domain, operand in defined], decider)
-            )
+            values = [(domain, self.value(operand)) for domain, operand in defined]
+            return self._named(phi, merged(values, decider))
 
         return {phi.name: taken(phi) for phi in self.phis(label)}
 
@@ -124,19 +113,13 @@ class Frame:
     def _named(self, instruction: Instruction, value: Value) -> Value:
         """An allocation takes its variable's name. Outside loops, the user may give a value that is read."""
         if isinstance(value, Pointer) and value.array.name.startswith("memory@"):
-            variable = self.function.variables.get(instruction.name, "")
-            value.array.name = self.function.module.debug.field(variable, "name") or value.array.name
-        if (
-            isinstance(value, Opaque)
-            and value.is_data
-            and instruction.type.kind == "int"
-            and not self.recorder.counters
-        ):
-            name = self.function.module.debug.field(self.function.variables.get(instruction.name, ""), "name")
-            if (
-                name := name or value.variable * (instruction.opcode == "load")
-            ) not in self.recorder.inputs.parameters:
-                given = self.recorder.settings.whole(name, 8 * instruction.type.size) if name else None
+            value.array.name = self.function.variable_name(instruction.name) or value.array.name
+        recorder, is_int = self.recorder, instruction.type.kind == "int"
+        if isinstance(value, Opaque) and value.is_data and is_int and not recorder.counters:
+            loaded = value.variable if instruction.opcode == "load" else ""
+            name = self.function.variable_name(instruction.name) or loaded
+            if name not in recorder.inputs.parameters:
+                given = recorder.settings.whole(name, 8 * instruction.type.size) if name else None
                 return Opaque(variable=name or value.variable) if given is None else given
         return value
 
@@ -155,29 +138,22 @@ class Frame:
             if isinstance(callee, Function) and not REPLACED.match(callee.symbol[1:]):
                 return self._calls.call(callee, instruction.type, arguments)
             if isinstance(callee, str | Function):
-                return call_library(
-                    recorder, callee if isinstance(callee, str) else callee.symbol[1:], instruction, arguments
-                )
+                symbol = callee if isinstance(callee, str) else callee.symbol[1:]
+                return call_library(recorder, symbol, instruction, arguments)
             what = "a call through a pointer" if instruction.operands[0].value else "inline assembly"
             return call_unknown(recorder, str(recorder.line), what, instruction.type, arguments)
         if opcode in ("atomicrmw", "cmpxchg", "va_arg", "landingpad", "fence"):
             recorder.pin(f"it uses {opcode}")
             if values and opcode != "va_arg":
-                recorder.store(
-                    values[0],
-                    instruction.operands[1].type,
-                    recorder.load(values[0], instruction.operands[1].type),
-                )
-                recorder.memory.forget(
-                    [(values[0].array, None, 0)] if isinstance(values[0], Pointer) else [], recorder.guard
-                )
+                address, ir_type = values[0], instruction.operands[1].type
+                recorder.store(address, ir_type, recorder.load(address, ir_type))
+                if isinstance(address, Pointer):
+                    recorder.memory.forget([(address.array, None, 0)], recorder.guard)
             if kind := next((CLASSES[word] for word in instruction.words if word in CLASSES), ""):
                 recorder.count(kind, instruction.type.name)
             return unknown_of(instruction.type) if opcode != "cmpxchg" else DATA
-        if (
-            opcode == "and" and instruction.operands[0].value is None
-        ):  # How fields are packed into an empty register.
-            return 0
+        if opcode == "and" and instruction.operands[0].value is None:
+            return 0  # Optimised code packs a struct's fields into a register by masking `undef`.
         result = evaluate(instruction, values, recorder.guard.domain, recorder.inputs.strides)
         if opcode in CLASSES:
             floats = instruction.type if "float" in instruction.type.name else instruction.operands[0].type
@@ -187,9 +163,8 @@ class Frame:
         return result
 
     def _allocate(self, instruction: Instruction, count: Value) -> Value:
-        debug, variable = self.function.module.debug, self.function.variables.get(instruction.name, "")
         size = instruction.type.size * count if isinstance(count, int) else None
-        name = debug.field(variable, "name") or instruction.name[1:].strip('"')
+        name = self.function.variable_name(instruction.name) or instruction.name[1:].strip('"')
         array = self.recorder.inputs.new_array(name, size, is_input=False)
         array.outlives = False
         return Pointer(array, 0)
@@ -202,19 +177,16 @@ class Frame:
         if not isinstance(tested, Integer):
             return dict.fromkeys(last.labels, affine.ALWAYS), opaque(tested)
         cases = [affine.equal(tested, int(str(case.value))) for case in last.operands[1:]]
-        sets = list(zip(last.labels, (affine.union(cases).complement(), *cases), strict=True))
-        return {
-            label: affine.union(matching for target, matching in sets if target == label)
-            for label in last.labels
-        }, None
+        domains = affine.union(cases).complement(), *cases
+        by_label: defaultdict[str, list[isl.Set]] = defaultdict(list)
+        for label, domain in zip(last.labels, domains, strict=True):
+            by_label[label].append(domain)
+        return {label: affine.union(sets) for label, sets in by_label.items()}, None
 
     def _branch(self, label: str, last: Instruction, guard: Guard, region: LoopRegion) -> list[Edge]:
         recorder, (sets, decider) = self.recorder, self._successors(last)
-        cases = {
-            target: taken
-            for target, domain in sets.items()
-            if not (taken := guard.only(domain)).domain.is_empty()
-        }
+        guards = {target: guard.only(domain) for target, domain in sets.items()}
+        cases = {target: taken for target, taken in guards.items() if not taken.domain.is_empty()}
         if decider and len(cases) > 1:
             recorder.require(decider)
             self._deciding[label] = decider
@@ -229,38 +201,24 @@ class Frame:
         if len(staying) == 1:
             stay = cases.pop(staying[0])
             edges = [Edge(label, target, taken.only(stay.domain), decider) for target, taken in cases.items()]
-            edges += [
-                Edge(label, target, taken._replace(domain=taken.domain.subtract(stay.domain)))
-                for target, taken in cases.items()
-            ]
-            return [
-                Edge(label, staying[0], stay),
-                *(edge for edge in edges if not edge.guard.domain.is_empty()),
-            ]
+            for target, taken in cases.items():
+                edges.append(Edge(label, target, taken._replace(domain=taken.domain.subtract(stay.domain))))
+            edges = [edge for edge in edges if not edge.guard.domain.is_empty()]
+            return [Edge(label, staying[0], stay), *edges]
         cause = "on data" if decider.is_data else "on a test that is not affine"
-        unknown = recorder.unknown(
-            f"how often a branch {cause} is taken", f"branch:{recorder.line}=SHARE", "at its most"
-        )
+        what = f"how often a branch {cause} is taken"
+        unknown = recorder.unknown(what, f"branch:{recorder.line}=SHARE", "at its most")
         shares = dict.fromkeys(cases, Fraction(1))
         if (share := recorder.settings.number(f"branch:{recorder.line}")) is not None:
             unknown = Unknown(unknown.function, unknown.line, "", "", "at its most")
-            is_test = last.opcode == "br"
-            shares = (
-                dict(zip(last.labels, (share, 1 - share), strict=True))
-                if is_test
-                else dict.fromkeys(cases, share)
-            )
-        return [
-            Edge(
-                label,
-                target,
-                taken._replace(
-                    weight=taken.weight * shares[target],
-                    branches=taken.branches | {(unknown, label + target)},
-                ),
-            )
-            for target, taken in cases.items()
-        ]
+            shares = dict.fromkeys(cases, share)
+            if last.opcode == "br":
+                shares[last.labels[1]] = 1 - share
+        edges = []
+        for target, taken in cases.items():
+            weight, branches = taken.weight * shares[target], taken.branches | {(unknown, label + target)}
+            edges.append(Edge(label, target, taken._replace(weight=weight, branches=branches)))
+        return edges
 
     def result(self, edges: Sequence[Edge]) -> Value:
         returns = [(edge.guard.domain, self.function.blocks[edge.source][-1].operands[0]) for edge in edges]

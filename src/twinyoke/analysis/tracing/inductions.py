@@ -37,22 +37,18 @@ def inductions(
     for index, (name, value) in enumerate(first.items()):
         probe: Value = affine.symbol(f"{counter}_{index}")
         is_known = isinstance(value.offset if isinstance(value, Pointer) else value, Integer)
-        probes[name] = (
-            value if not is_known else pointer_to(value.array, probe) if isinstance(value, Pointer) else probe
-        )
+        if isinstance(value, Pointer):
+            probe = pointer_to(value.array, probe)
+        probes[name] = probe if is_known else value
     phis = frame.phis(loop.header)
     wanted = [phi for phi in phis if isinstance(first[phi.name], Integer | Pointer)]
     try:
-        known = dict(probes)
-        following = {
-            phi.name: merged(
-                [
-                    (affine.ALWAYS, _slice(frame, loop, operand, known, guard))
-                    for operand in _back_edge_operands(phi, loop)
-                ]
-            )
-            for phi in wanted
-        }
+        known, following = dict(probes), {}
+        for phi in wanted:
+            results = [
+                _slice(frame, loop, operand, known, guard) for operand in _back_edge_operands(phi, loop)
+            ]
+            following[phi.name] = merged([(affine.ALWAYS, result) for result in results])
     except _NeedsBranches:
         following = _probed(frame, loop, probes, guard, counter)
 
@@ -61,33 +57,27 @@ def inductions(
     for phi in phis:
         name, start, probe, after = phi.name, first[phi.name], probes[phi.name], following.get(phi.name, DATA)
         if isinstance(start, Real):
-            sources = {**start.sources, Carried(counter, name): Dependence(0, True)}
-            values[name] = Real(
-                {source: path for source, path in sources.items() if isinstance(source, Carried)}
-            )
+            sources = start.carried | {Carried(counter, name): Dependence(0, True)}
+            values[name] = Real(dict(sources.items()))
         elif isinstance(probe, Pointer) and isinstance(after, Pointer) and after.array is not probe.array:
             other = next((register for register in following if probes[register] is after), name)
-            values[name] = (
-                _swapped(start, first[other], number) if following[other] is probe else _irregular(counter)
-            )
+            is_swap = following[other] is probe
+            values[name] = _swapped(start, first[other], number) if is_swap else _irregular(counter)
         elif isinstance(start, Integer | Pointer):
             step = evaluate(Instruction("sub", "", phi.type), [after, probe], guard.domain, set())
             if isinstance(step, int):
-                frame.recorder.inputs.strides.update([abs(step)] * isinstance(start, Pointer))
+                if isinstance(start, Pointer):
+                    frame.recorder.inputs.strides.add(abs(step))
                 values[name] = offset_by(start, affine.scale(number, step))
             elif any(
-                same(probes[register], after)
-                and same(following[register], probe)
-                and same(first[register], start)
-                for register in following
+                same(probes[reg], after) and same(following[reg], probe) and same(first[reg], start)
+                for reg in following
             ):  # Two equal sizes change places with their buffers.
                 values[name] = start
             else:
-                why = (
-                    step
-                    if isinstance(step, Opaque) and (step.is_data or step.missing)
-                    else _irregular(counter)
-                )
+                why = _irregular(counter)
+                if isinstance(step, Opaque) and (step.is_data or step.missing):
+                    why = step
                 is_same_array = isinstance(start, Pointer) and isinstance(after, Pointer)
                 values[name] = offset_by(start, why) if is_same_array else opaque(why, start)
         elif isinstance(start, Opaque):

@@ -69,9 +69,8 @@ class Inputs:
         if symbol not in self._globals:
             if (variable := self.module.variable(symbol)) is None:
                 return self.module.functions.get(symbol, symbol[1:].strip('"').removeprefix("\\01"))
-            array = self.new_array(
-                variable.name, variable.type.size or None, variable.source_type, is_input=True
-            )
+            size = variable.type.size or None
+            array = self.new_array(variable.name, size, variable.source_type, is_input=True)
             if isinstance(variable.value, bytes):
                 array.text = variable.value
             elif variable.value:
@@ -91,16 +90,12 @@ class Inputs:
         member = debug.member(array.source_type, offset)
         index = f"[{offset // ir_type.size}]" if offset else ""
         name = array.name + (member.path if member else index)
-        if (whole := self._initial.get(array)) and (
-            ir_type.kind == "ptr" or self.settings.text(name) is None
-        ):
+        whole = self._initial.get(array)
+        if whole and (ir_type.kind == "ptr" or self.settings.text(name) is None):
             part = _part(whole, offset)
-            # Zero is what a global holds until `main` has set it.
-            if (
-                part
-                and part.type == ir_type
-                and (part.value or self._entry.name == "main" or array in self._locals)
-            ):
+            # A global that starts as zero is taken to be set by `main`, before the entry function runs.
+            trusts_zero = self._entry.name == "main" or array in self._locals
+            if part and part.type == ir_type and (part.value or trusts_zero):
                 return self.constant(part)
         return self.pointer_in(array, offset) if ir_type.kind == "ptr" else self._number(name, ir_type)
 
@@ -111,9 +106,8 @@ class Inputs:
         is_row_major = debug.field(table.source_type, "tag") == "DW_TAG_array_type"
         kind = debug.field(table.source_type, "baseType") if is_row_major else table.source_type
         slopes = affine.slopes(offset).values() if isinstance(offset, Integer) else ()
-        entry_size = (
-            debug.size(kind) or math.gcd(*slopes) or (0 if table.is_input and isinstance(offset, int) else 8)
-        )
+        default = 0 if table.is_input and isinstance(offset, int) else 8
+        entry_size = debug.size(kind) or math.gcd(*slopes) or default
         within = 0
         if isinstance(offset, Integer):
             residue = affine.modulo(offset, entry_size) if entry_size else offset
@@ -121,12 +115,12 @@ class Inputs:
             offset = affine.subtract(offset, within)
         member = debug.member(kind, within)
         path = member.path if member else f"+{within}" if within else ""
-        name = table.name + (path or "[]" * (table.size != 8 and not member))
+        name = table.name + (path or ("[]" if table.size != 8 and not member else ""))
         into, size = member.vector if member and member.vector else (0, 0)
         if (key := (table, within - into)) not in self._found:
             held = member.type if member else kind
             found = self.new_array(name, None, held if size else debug.pointee(held), is_input=table.is_input)
-            found.name += "[]" * (name == table.name and table.found_in is not None)
+            found.name += "[]" if name == table.name and table.found_in is not None else ""
             found.found_in, self._found[key] = table, found
         self.strides.add(entry_size * _ROW_SPACING)
         start = times(offset, _ROW_SPACING, set())
@@ -148,9 +142,5 @@ def _part(whole: Operand, offset: int) -> Operand | None:
     else:
         index = max(i for i, start in enumerate(ir_type.offsets) if start <= offset)
         offset -= ir_type.offsets[index]
-    inner = (
-        value[index]
-        if isinstance(value, tuple)
-        else Operand(ir_type.parts[index % len(ir_type.parts)], value)
-    )
-    return _part(inner, offset)
+    part_type = ir_type.parts[index % len(ir_type.parts)]
+    return _part(value[index] if isinstance(value, tuple) else Operand(part_type, value), offset)

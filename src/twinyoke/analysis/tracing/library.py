@@ -111,7 +111,7 @@ def _expose(recorder: Recorder, what: str, arguments: Sequence[Value], writes: b
     """It may use any part of what it is given, so that must be on the host."""
     recorder.pin(f"it calls {what}")
     for array in [value.array for value in arguments if isinstance(value, Pointer) and not value.array.text]:
-        for is_write in (False, True)[: 1 + writes]:
+        for is_write in (False, True) if writes else (False,):
             recorder.statement().accesses.append(Access(array, None, 0, is_write))
         if writes:
             recorder.memory.forget([(array, None, 0)], recorder.guard)
@@ -136,9 +136,7 @@ def _intrinsic(recorder: Recorder, name: str, call: Instruction, arguments: Sequ
         return arguments[0]
     if base == "abs":
         return _magnitude(arguments[0])
-    if reals:
-        return None
-    if any(isinstance(value, Pointer) for value in arguments):
+    if reals or any(isinstance(value, Pointer) for value in arguments):
         return None
     a, b = (*arguments, 0, 0)[:2]
     result: Value = opaque(a, b)
@@ -171,9 +169,9 @@ def _mathematics(
 
 
 def _allocate(recorder: Recorder, name: str, arguments: Sequence[Value]) -> Value:
-    size = (
-        times(arguments[0], arguments[1], set()) if name == "calloc" else arguments[_ALLOCATORS.get(name, 0)]
-    )
+    size = arguments[_ALLOCATORS.get(name, 0)]
+    if name == "calloc":
+        size = times(size, arguments[1], set())
     inputs = recorder.inputs
     known = size if isinstance(size, int) and size >= 0 else None
     address = Pointer(inputs.new_array(f"memory@{recorder.line}", known, is_input=False), 0)

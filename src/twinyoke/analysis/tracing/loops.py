@@ -6,7 +6,6 @@ import islpy as isl
 
 from ..llvm.control import LoopRegion
 from ..polytopes import affine
-from ..polytopes.affine import Integer
 from .frame import Edge, Frame
 from .inductions import inductions, is_stateful
 from .memory import overlap
@@ -84,31 +83,28 @@ def _note_carried(
         value, carried = following[phi.name], Carried(counter, phi.name)
         if isinstance(value, Real):
             if path := value.sources.get(carried):
-                recorder.statement().updates.append(Update(path.latency, value.terms * path.is_sum, counter))
-            others = [
-                source
-                for source in value.sources
-                if isinstance(source, Carried) and source.counter == counter and source != carried
-            ]
+                terms = value.terms if path.is_sum else ()
+                recorder.statement().updates.append(Update(path.latency, terms, counter))
+            others = [source for source in value.carried if source.counter == counter and source != carried]
             is_scan = path is not None and (not path.is_sum or carried in recorder.scanned)
-            running = [
-                source
-                for source in others
-                if isinstance(v := following[source.register], Real) and source in v.sources
-            ]
-            recorder.node.carries |= is_scan or bool(running)
+            is_running = (isinstance(v := following[s.register], Real) and s in v.sources for s in others)
+            recorder.node.carries |= is_scan or any(is_running)
         elif isinstance(values[phi.name], Opaque):
             recorder.node.carries |= is_stateful(frame, loop, phi)
+
+
+def _is_certain(edge: Edge, guard: Guard) -> bool:
+    """Whether the counters alone decide that a loop entered under `guard` takes this exit."""
+    return not edge.decider and edge.guard.branches <= guard.branches
 
 
 def _close(frame: Frame, loop: LoopRegion, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
     """Find the pass in which the loop is left. Keep its statements to the passes up to that."""
     recorder, counter, number = frame.recorder, node.counter, affine.symbol(node.counter)
-    certain = [edge for edge in exits if not edge.decider and edge.guard.branches <= guard.branches]
-    uncertain = [edge for edge in exits if edge.decider or not edge.guard.branches <= guard.branches]
-    uncertain = [edge for edge in uncertain if edge.target in frame.control.returning] or uncertain * (
-        not certain
-    )
+    certain = [edge for edge in exits if _is_certain(edge, guard)]
+    uncertain = [edge for edge in exits if not _is_certain(edge, guard)]
+    returning = [edge for edge in uncertain if edge.target in frame.control.returning]
+    uncertain = returning if returning or certain else uncertain
     leaving = affine.union(edge.guard.domain for edge in certain)
     last = affine.values_of(leaving, counter).dim_min(0).coalesce()
     is_bounded = guard.domain.is_subset(last.domain().params())
@@ -128,28 +124,21 @@ def _close(frame: Frame, loop: LoopRegion, node: Node, exits: Sequence[Edge], gu
     if given is not None:
         last = last.subtract_domain(affine.less(given, last).union(affine.equal(given, last)))
         stopped = guard.domain.subtract(last.domain().params())
-        ended = uncertain[:1] or certain[:1]
-        early = [
-            edge._replace(guard=guard._replace(domain=stopped)) for edge in ended if not stopped.is_empty()
-        ]
+        if not stopped.is_empty():
+            ended = uncertain[:1] or certain[:1]
+            early = [edge._replace(guard=guard._replace(domain=stopped)) for edge in ended]
         passes = passes.intersect(affine.less(number, given))
         node.carries |= any(edge.source != loop.header for edge in uncertain)
     passes = passes.subtract(affine.less(last, number)).coalesce()
     _restrict(node, passes)
     node.passes = passes
 
-    at_last = affine.equal(number, last)
-    domains = [
-        (edge, affine.project(edge.guard.domain.intersect(at_last), counter).coalesce()) for edge in certain
-    ]
-    taken = [
-        edge._replace(guard=guard._replace(domain=domain))
-        for edge, domain in domains
-        if not domain.is_empty()
-    ]
-    final: Integer | None = (
-        None if uncertain or given is not None else affine.gist(affine.folded(last), guard.domain)
-    )
+    at_last, taken = affine.equal(number, last), []
+    for edge in certain:
+        domain = affine.project(edge.guard.domain.intersect(at_last), counter).coalesce()
+        if not domain.is_empty():
+            taken.append(edge._replace(guard=guard._replace(domain=domain)))
+    final = None if uncertain or given is not None else affine.gist(affine.folded(last), guard.domain)
     for name in loop.results & frame.registers.keys():
         frame.registers[name] = at_pass(frame.registers[name], counter, final)
     return taken + early
@@ -161,10 +150,8 @@ def _restrict(node: Node, passes: isl.Set) -> None:
 
     def restricted(domain: isl.Set) -> isl.Set:
         if id(domain) not in done:
-            done[id(domain)] = (
-                domain,
-                domain if domain.is_subset(passes) else domain.intersect(passes).coalesce(),
-            )
+            result = domain if domain.is_subset(passes) else domain.intersect(passes).coalesce()
+            done[id(domain)] = domain, result  # Holding `domain` keeps its id from being reused.
         return done[id(domain)][1]
 
     for item in list(walk(node))[1:]:
@@ -183,7 +170,7 @@ def _unrolled(
             edges = frame.run(loop, guard)
             results = {name: frame.registers[name] for name in loop.results & frame.registers.keys()}
             exits += [(edge, results) for edge in edges if edge.target != loop.header]
-            if any(edge.decider or not edge.guard.branches <= guard.branches for edge, _ in exits):
+            if not all(_is_certain(edge, guard) for edge, _ in exits):
                 return None
             if not (back := [edge for edge in edges if edge.target == loop.header]):
                 break

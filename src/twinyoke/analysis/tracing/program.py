@@ -50,10 +50,8 @@ def trace(entry: Function, settings: Settings, given: Arguments | None = None) -
                 what = f"{function.name}, which jumps into the middle of a loop"
                 return node, call_unknown(recorder, function.name, what, function.result, arguments)
             frame = Frame(recorder, calls, control, run_loop, tick)
-            frame.registers |= {
-                parameter.register: value
-                for parameter, value in zip(function.parameters, arguments, strict=True)
-            }
+            for parameter, value in zip(function.parameters, arguments, strict=True):
+                frame.registers[parameter.register] = value
             result = frame.result(frame.run(control.body, recorder.guard))
         return node, result
 

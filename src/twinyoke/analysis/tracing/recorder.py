@@ -120,7 +120,7 @@ class Recorder:
 
     def load(self, address: Value, ir_type: Type) -> Value:
         if ir_type.kind == "struct" or (ir_type.kind == "array" and ir_type.size <= _LARGEST_STRUCT):
-            return [self.load(offset_by(address, offset), part) for offset, part in _parts(ir_type)]
+            return [self.load(offset_by(address, offset), member) for offset, member in ir_type.members]
         access = self.touch(address, ir_type.size, False, "float" in ir_type.name)
         if "float" in ir_type.name:
             return Real({access: Dependence(0, True)}, ((access,),)) if access else Real()
@@ -137,15 +137,14 @@ class Recorder:
 
     def store(self, address: Value, ir_type: Type, value: Value) -> None:
         if isinstance(value, list) and ir_type.kind in ("struct", "array"):
-            for (offset, part), inner in zip(_parts(ir_type), value, strict=True):
+            for (offset, part), inner in zip(ir_type.members, value, strict=True):
                 self.store(offset_by(address, offset), part, inner)
             return
         access = self.touch(address, ir_type.size, True, "float" in ir_type.name)
         if access and isinstance(value, Real):
             self._note_updates(access, value)
-            if (
-                isinstance(address, Pointer) and address.array.size == ir_type.size
-            ):  # As Fortran's beta is passed.
+            # A lone float keeps its value, since Fortran's BLAS takes beta by address.
+            if isinstance(address, Pointer) and address.array.size == ir_type.size:
                 self.memory.store(cell_at(address, ir_type.size), self.guard, Real(constant=value.constant))
         elif isinstance(address, Pointer):
             cell = cell_at(address, ir_type.size)
@@ -161,7 +160,8 @@ class Recorder:
                 behind = affine.subtract(store.offset, source.offset)
                 if isinstance(behind, int) and not behind:
                     source.accumulates = store.accumulates = path.is_sum
-                    self.statement().updates.append(Update(path.latency, value.terms * path.is_sum, store))
+                    terms = value.terms if path.is_sum else ()
+                    self.statement().updates.append(Update(path.latency, terms, store))
                 elif isinstance(behind, int) and behind == affine.slopes(store.offset).get(innermost):
                     self.statement().updates.append(Update(path.latency + _FORWARDING, (), innermost))
 
@@ -170,14 +170,13 @@ class Recorder:
         domain = self.guard.domain
         for name, start, end in bounds:
             domain = domain.intersect(affine.between(start, affine.symbol(name), end))
-        self.node.items.append(
-            statement := Statement(domain.coalesce(), self.guard.weight, tuple(bound[0] for bound in bounds))
-        )
+        statement = Statement(domain.coalesce(), self.guard.weight, tuple(name for name, _, _ in bounds))
+        self.node.items.append(statement)
         return statement
 
     def fill(self, target: Value, source: Value, size: Value) -> None:
         """memcpy; or memset, if `source` is a number."""
-        places = [(source, False)] * (not isinstance(source, Integer)) + [(target, True)]
+        places = [(target, True)] if isinstance(source, Integer) else [(source, False), (target, True)]
         for address, writes in places:
             if isinstance(size, int) and size <= _LARGEST_STRUCT:
                 self.touch(address, size, writes, False) if size > 0 else None
@@ -185,13 +184,8 @@ class Recorder:
                 remainders = ((width, affine.modulo(size, width)) for width in (8, 4, 1))
                 itemsize = next(width for width, left in remainders if isinstance(left, int) and not left)
                 span = self.span(("x0", 0, affine.floor_divide(size, itemsize)))
-                self.touch(
-                    offset_by(address, affine.scale(affine.symbol("x0"), itemsize)),
-                    itemsize,
-                    writes,
-                    False,
-                    span,
-                )
+                element = offset_by(address, affine.scale(affine.symbol("x0"), itemsize))
+                self.touch(element, itemsize, writes, False, span)
             else:
                 self.touch(offset_by(address, size), 1, writes, False)
         if not isinstance(target, Pointer):
@@ -204,9 +198,3 @@ class Recorder:
                 if offset is not None and 0 <= offset - source.offset <= cell[2] - length and length <= 8:
                     value = memory.load(source.array, offset, Type("int", "int64", length), self.guard)
                     memory.store((target.array, cell[1] + offset - source.offset, length), self.guard, value)
-
-
-def _parts(ir_type: Type) -> list[tuple[int, Type]]:
-    if ir_type.kind == "struct":
-        return list(zip(ir_type.offsets, ir_type.parts, strict=True))
-    return [(offset, ir_type.parts[0]) for offset in range(0, ir_type.size, max(1, ir_type.parts[0].size))]

@@ -32,11 +32,8 @@ class Settings:
     def _number(self, name: str) -> Fraction:
         value = self._given[name]
         try:
-            if (
-                math.isfinite(float(value))
-                and len(str(value)) < 40
-                and (float(value) or "e" not in str(value))
-            ):
+            number, text = float(value), str(value)
+            if math.isfinite(number) and len(text) < 40 and (number or "e" not in text):
                 return Fraction(str(int(value) if isinstance(value, bool) else value))
         except (ValueError, TypeError, OverflowError):
             pass
@@ -57,7 +54,7 @@ class Settings:
             return None
         if value.denominator != 1:
             raise ValueError(f"--set {name} must be a whole number, not {self._given[name]}")
-        if not -(1 << bits - 1) <= value < 1 << bits - (bits >= 32):
+        if not -(1 << bits - 1) <= value < 1 << (bits - 1 if bits >= 32 else bits):
             raise ValueError(f"--set {name}={self._given[name]} does not fit the variable's {bits} bits")
         return int(value)
 

@@ -83,7 +83,11 @@ class Real:
     @property
     def as_factors(self) -> tuple[Factor, ...]:
         loads = tuple(source for source in self.sources if isinstance(source, Access))
-        return self.factors or (loads,) * bool(loads)
+        return self.factors or ((loads,) if loads else ())
+
+    @property
+    def carried(self) -> dict[Carried, Dependence]:
+        return {source: path for source, path in self.sources.items() if isinstance(source, Carried)}
 
 
 Value: TypeAlias = (
@@ -135,11 +139,9 @@ def opaque(*values: Value) -> Opaque:
             if not any(isinstance(other, Opaque) for other in values):
                 counters |= affine.symbols(value)
         elif isinstance(value, Opaque):
-            missing, counters, is_data = (
-                missing | value.missing,
-                counters | value.counters,
-                is_data or value.is_data,
-            )
+            missing |= value.missing
+            counters |= value.counters
+            is_data |= value.is_data
             variable = variable or value.variable
         else:
             is_data = True
@@ -178,9 +180,9 @@ def merged(cases: Sequence[tuple[isl.Set, Value]], decider: Opaque = DATA) -> Va
     if all(same(value, values[0]) for value in values):
         return values[0]
     if reals := [value for value in values if isinstance(value, Real)]:
-        carried = [{source for source in real.sources if isinstance(source, Carried)} for real in reals]
+        carried = [real.carried.keys() for real in reals]
         is_choice = any(sources != carried[0] for sources in carried) and not _are_disjoint(cases)
-        return combined(reals, 0, "compare" * is_choice)
+        return combined(reals, 0, "compare" if is_choice else "")
     if len(lists := [value for value in values if isinstance(value, list)]) == len(values):
         sets = [domain for domain, _ in cases]
         return [merged(list(zip(sets, fields, strict=True)), decider) for fields in zip(*lists, strict=True)]
@@ -194,11 +196,8 @@ def merged(cases: Sequence[tuple[isl.Set, Value]], decider: Opaque = DATA) -> Va
         array = pointers[0][1].array
         nulls = sum(isinstance(value, int) for value in values)  # Nothing is read through those.
         if len(pointers) + nulls < len(cases) or any(pointer.array is not array for _, pointer in pointers):
-            return (
-                PointerChoice(tuple(pointers))
-                if len(pointers) == len(cases) and _are_disjoint(cases)
-                else decider
-            )
+            is_choice = len(pointers) == len(cases) and _are_disjoint(cases)
+            return PointerChoice(tuple(pointers)) if is_choice else decider
         return pointer_to(array, merged([(domain, pointer.offset) for domain, pointer in pointers], decider))
     integers = [(domain, value) for domain, value in cases if isinstance(value, Integer)]
     if not _are_disjoint(cases):
@@ -220,9 +219,8 @@ def combined(values: Sequence[Real], latency: int, by: str | None) -> Real:
             other = sources.get(source, Dependence(0, True))
             kinds = {by, path.by, other.by} - {""}
             is_sum = other.is_sum and path.is_sum and by is not None and len(kinds) < 2
-            sources[source] = Dependence(
-                max(other.latency, path.latency + latency), is_sum, by or path.by or other.by
-            )
+            longest = max(other.latency, path.latency + latency)
+            sources[source] = Dependence(longest, is_sum, by or path.by or other.by)
     terms = (term for value in values for term in (*value.terms, value.factors) if len(term) > 1)
     return Real(sources, (), tuple(dict.fromkeys(terms)) if by in ("", "add") else ())
 
@@ -256,12 +254,7 @@ def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
     if isinstance(value, list):
         return [at_pass(part, counter, number) for part in value]
     if isinstance(value, Real):
-        kept: dict[Access | Carried, Dependence] = {
-            source: path
-            for source, path in value.sources.items()
-            if isinstance(source, Carried) and source.counter != counter
-        }
-        return Real(kept)
+        return Real({source: path for source, path in value.carried.items() if source.counter != counter})
     if isinstance(value, Opaque) and counter in value.counters:
         return replace(value, counters=value.counters - {counter})
     return value
