@@ -50,7 +50,7 @@ def build(source, folder):
     library = ctypes.CDLL(str(folder / "counted.so"))
 
     def run(entry, n, arrays):
-        """The operations; and for each array, the bytes read and the bytes written."""
+        """Returns the flops, and for each array the bytes read and the bytes written."""
         memory, marks = np.ones((arrays, _ROOM)), np.zeros((arrays, _ROOM), np.uint8)
         start = memory.ctypes.data
         variables = {"flops": 0, "first": start, "last": start + memory.nbytes, "marks": marks.ctypes.data}

@@ -126,7 +126,7 @@ def test_a_stopped_search_says_so_and_gives_its_bound():
 
 
 def test_host_time_follows_the_profile_of_the_host():
-    """One core does a quarter of these 4e9 dependent additions a second."""
+    """In this profile, one core does 1e9 dependent additions a second, a quarter of the host's rate."""
     machine = load_machine(Path(__file__).parents[1] / "planning" / "machine_format_4.json")
     result = analyze(KERNELS, entry="cholesky", values={"n": 600}, machine=machine)
     chains, divisions = (600**3 - 600) / 6 / 1e9, 600**2 / 2 * 1e-8  # No division takes 10 ns there.

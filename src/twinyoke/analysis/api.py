@@ -26,9 +26,9 @@ from .tracing.program import Arguments, trace
 from .tracing.settings import Settings
 
 _ISL_OPERATIONS = 30_000_000
-"""In isl's own operations, for each stage."""
+"""The most isl operations that each stage of the analysis may take."""
 _WORTHWHILE = 0.01
-"""A gain, as a share of the time, that is worth more accelerators."""
+"""More accelerators are used only if they save more than this fraction of the time."""
 
 
 def analyze(

@@ -36,7 +36,7 @@ class _Argument(NamedTuple):
 
 
 def function_in(path: Path, entry: str | None) -> Dispatcher:
-    """The file is run, as an import would run it."""
+    """The numba function `entry` of a Python file. This runs the file's top level, as an import would."""
     check_size(path, str(path))
     sys.path.insert(0, folder := str(path.absolute().parent))
     try:
@@ -71,7 +71,7 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
         )
     copy, signature = _unoptimised(function, {}), tuple(argument.type for argument in arguments)
     try:
-        with warnings.catch_warnings(action="ignore", category=NumbaWarning):  # They are about the copy.
+        with warnings.catch_warnings(action="ignore", category=NumbaWarning):  # They concern only the copy.
             copy.compile(signature)
     except NumbaError as error:
         raise ValueError(f"numba cannot compile {function.py_func.__name__}:\n{error}") from None
@@ -87,7 +87,7 @@ def read_function(function: object, settings: Settings) -> tuple[Function, Argum
 
 
 def _unoptimised(function: Dispatcher, copies: dict[Dispatcher, Any]) -> Any:
-    """With copies of the numba functions that it names. The originals are left as they are."""
+    """An unoptimised copy of `function` that calls such copies in turn. The originals are not changed."""
     if function not in copies:
         source = function.py_func
         names, cells = dict(source.__globals__), tuple(types.CellType() for _ in source.__closure__ or ())
@@ -137,7 +137,7 @@ def _argument(parameter: inspect.Parameter, declared: Any, settings: Settings) -
 
 
 def _flattened(argument: _Argument, inputs: Inputs) -> list[Value]:
-    """As numba passes it."""
+    """The IR arguments of numba's ABI. An array is meminfo, parent, size, itemsize, data, shape, strides."""
     name, kind, value, shape, strides = argument
     if isinstance(kind, numba.types.Float):
         return [Real(constant=value)]

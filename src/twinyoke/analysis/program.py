@@ -60,7 +60,7 @@ class ProgramFacts:
         return sum(self.footprints.distinct_bytes(part.item, array, "read", "written") for array in arrays)
 
     def messages(self, flow: DataFlow) -> float:
-        """Values are sent when they are made, or when they are needed if that is less often."""
+        """A flow takes one message for each run of its writer, or of its readers if they run less often."""
         ends = flow.writer, *flow.readers
         made, *needed = (1.0 if end == OUTSIDE else self.runs(self.pieces[end]) for end in ends)
         return max(1.0, min(made, max(needed), flow.bytes / self.footprints.layouts[flow.array].unit))

@@ -1,4 +1,4 @@
-"""Write a split program up as an analysis."""
+"""Build the `Analysis` result from a split program."""
 
 from collections import defaultdict
 
@@ -64,7 +64,7 @@ def report(split: Split, machine: Machine, lowest: DType | None, least: float, n
         chosen=[ids[part] for part in split.chosen],
         accelerator=split.accelerator.name if split.accelerator and split.chosen else None,
         accelerators=split.number if split.chosen else 0,
-        bytes_moved=split.schedule.program.bytes_moved - len(split.chosen),  # Each start is a byte.
+        bytes_moved=split.schedule.program.bytes_moved - len(split.chosen),  # Not the start messages.
         host_seconds=host_seconds,
         library_seconds=sum(program.library_seconds),
         seconds=seconds,

@@ -17,7 +17,7 @@ class Total:
     """By precision, then class."""
     bytes_read: int
     bytes_written: int
-    """These two count each byte once, and the next two each time."""
+    """Read and written count each byte once. Loaded and stored count every access."""
     bytes_loaded: int
     bytes_stored: int
 
@@ -58,7 +58,7 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class Flow:
-    """In place of a task, None is the entry function's caller."""
+    """`writer` and `readers` are task ids. None stands for the entry function's caller."""
 
     array: str
     writer: int | None

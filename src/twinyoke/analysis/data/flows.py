@@ -12,9 +12,9 @@ from ..tracing.tree import Array, Item
 from .footprints import Footprints, Use
 
 OUTSIDE = -1
-"""In place of a piece: the entry function's caller."""
+"""The piece number that stands for the entry function's caller."""
 Time: TypeAlias = tuple[int | str, ...]
-"""When a piece runs: its position at each level of the tree, and the counter of each loop on the way."""
+"""A piece's lexicographic schedule: its position at each level of the tree, and each loop's counter."""
 
 
 class DataFlow(NamedTuple):
@@ -27,7 +27,7 @@ class DataFlow(NamedTuple):
 
 
 def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -> list[DataFlow]:
-    """An element that is written ten times is ten values, but only those that are read count."""
+    """Exact dataflow by isl. Each write of an element is a new value, and only values that are read count."""
     depth = max((len(time) for _, time in pieces), default=0)
 
     def when(name: str, stage: int, time: Time) -> isl.UnionMap:
@@ -71,7 +71,7 @@ def flows_between(pieces: Sequence[tuple[Item, Time]], footprints: Footprints) -
 
 
 def shared_bytes_of(pieces: Sequence[Item], footprints: Footprints) -> Counter[frozenset[int]]:
-    """For each set of pieces, the bytes that just those use."""
+    """For each set of pieces, the bytes that all of them use and no other piece does."""
     result: Counter[frozenset[int]] = Counter()
     for array in footprints.arrays(footprints.root):
         users = [(number, item) for number, item in enumerate(pieces) if array in footprints.arrays(item)]
@@ -86,7 +86,7 @@ def _counters(time: Time) -> list[str]:
 
 
 def _relation(name: str, counters: list[str], points: isl.Set) -> isl.UnionMap:
-    """From a piece's runs to the elements of each."""
+    """The access relation: from a piece's iterations to the elements that each touches."""
     points = points.align_params(isl.Set(f"[{', '.join(counters)}] -> {{ : }}").get_space())
     points = points.project_out(PARAM, len(counters), points.dim(PARAM) - len(counters))
     points = points.detect_equalities().coalesce()
@@ -97,7 +97,7 @@ def _relation(name: str, counters: list[str], points: isl.Set) -> isl.UnionMap:
 
 
 def _partition(sets: Iterable[tuple[int, isl.Set]]) -> dict[frozenset[int], int]:
-    """The size of each region of their Venn diagram."""
+    """The size of each region of the sets' Venn diagram, keyed by the numbers of the sets that contain it."""
     regions: dict[frozenset[int], isl.Set] = {}
     for number, points in sets:
         rest = points

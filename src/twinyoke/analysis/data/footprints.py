@@ -14,15 +14,15 @@ from .layout import ArrayLayout
 
 Use: TypeAlias = Literal["read", "written", "exposed", "needed", "replaced", "located"]
 """
-exposed: read before the part itself writes it.
-needed, replaced: as exposed and written, but for the values that are only added to.
+exposed: upward-exposed, that is, read before the part itself writes it.
+needed, replaced: like exposed and written, but ignoring reductions (values that are only added to).
 located: read or written at a known subscript.
 """
 _KILLED_BY: dict[Use, Use] = {"exposed": "written", "needed": "replaced"}
 
 
 class Footprints:
-    """If `coarse`, a subscript stands for all between its least and its greatest value."""
+    """Sets of array elements. If `coarse`, each subscript is widened to the interval between its extremes."""
 
     def __init__(self, root: Node, layouts: dict[Array, ArrayLayout], coarse: bool) -> None:
         self.root, self.layouts, self.coarse = root, layouts, coarse
@@ -34,7 +34,7 @@ class Footprints:
         self._points: dict[tuple[Statement, ArrayLayout, str, int], isl.Set] = {}
 
     def _arrays(self, item: Item) -> dict[Array, bool]:
-        """Those that it uses, and whether it writes them."""
+        """The arrays that `item` uses, each with whether `item` writes it."""
         if isinstance(item, Statement):
             pairs = [
                 (access.array, access.writes) for access in item.accesses if access.array in self.layouts
@@ -47,7 +47,7 @@ class Footprints:
         return {array: False for array, _ in pairs} | {array: True for array, writes in pairs if writes}
 
     def data(self, item: Item) -> list[Array]:
-        """Its arrays, but for single numbers of the program's own that are kept in memory."""
+        """The arrays that `item` uses, without the scalar locals that merely live in memory."""
         return [array for array in self.arrays(item) if array.is_bulk or array.is_input]
 
     def _of(self, item: Item, array: Array, use: Use) -> isl.Set:
@@ -66,7 +66,7 @@ class Footprints:
         return self._union(array, [affine.project(points, item.counter)])
 
     def per_pass(self, item: Statement | Node, array: Array, use: Use) -> isl.Set:
-        """Of a loop, in one pass."""
+        """The elements that `item` uses; for a loop, in the one pass that its counter names."""
 
         def parts(use: Use) -> Iterator[isl.Set]:
             if isinstance(item, Node):
@@ -85,13 +85,13 @@ class Footprints:
         return self._union(array, [result])
 
     def _earlier(self, loop: Node, array: Array, use: Use) -> isl.Set:
-        """In the passes before the one that the counter names."""
+        """The elements used in all the passes before the one that the loop's counter names."""
         before = affine.less(affine.symbol("earlier"), affine.symbol(loop.counter))
         points = affine.rename(self.per_pass(loop, array, use), loop.counter, "earlier")
         return affine.project(points.intersect_params(before), "earlier").coalesce()
 
     def _is_sequential(self, loop: Node) -> bool:
-        """Whether a pass needs what an earlier one wrote. A sum that all of them add to is no such need."""
+        """Whether the loop has a loop-carried dependence. Reductions do not count."""
         return (
             loop.carries
             or not loop.counter
@@ -148,7 +148,7 @@ class Footprints:
         return simplified(functools.reduce(isl.Set.union, parts, self._nothing(array)))
 
     def bounded(self, points: isl.Set, array: Array) -> isl.Set:
-        """Where a subscript is not known, the array is taken to be what its known ones reach."""
+        """Bound a set that has an unknown subscript: by the array's size, or else by its known subscripts."""
         if points.is_bounded():
             return points
         size, layout = array.size, self.layouts[array]
@@ -156,7 +156,7 @@ class Footprints:
         return points.intersect(whole)
 
     def in_any_run(self, item: Item, array: Array, *uses: Use) -> isl.Set:
-        """In any of its runs."""
+        """The elements that `item` uses for any values of the enclosing loops' counters."""
         points = self._union(array, (self.of(item, array, use) for use in uses))
         return self.bounded(simplified(points.project_out_all_params()), array)
 
@@ -164,7 +164,7 @@ class Footprints:
         return count(self.in_any_run(item, array, *uses)) * self.layouts[array].unit
 
     def _summed_bytes(self, item: Item, *uses: Use) -> float:
-        """The distinct bytes of each run, over all arrays and runs."""
+        """The distinct bytes that one run uses, summed over all arrays and runs."""
         total = 0
         for array in self.arrays(item):
             points = self._union(array, (self.of(item, array, use) for use in uses))
@@ -182,7 +182,7 @@ def _is_used(access: Access, use: Use) -> bool:
     if use == "located":
         return access.offset is not None
     if access.offset is None and use not in ("written", "replaced"):
-        return True  # What a write may miss is still needed after it.
+        return True  # A write at an unknown subscript may miss any element, so it counts as a read too.
     if use in ("needed", "replaced") and access.accumulates:
         return False
     return access.writes == (use in ("written", "replaced"))

@@ -1,6 +1,6 @@
-"""Recover the rows and columns of arrays that a program addresses by offset.
+"""Delinearisation: recover the rows and columns of arrays that a program addresses by flat offset.
 
-Any row lengths give the right sets of elements. The true ones give simple sets: triangles and rectangles.
+Any strides give the right sets of elements. The true ones give simple sets: triangles and rectangles.
 """
 
 import math
@@ -33,13 +33,13 @@ class ArrayLayout(NamedTuple):
         return affine.floor_divide(affine.gist(offset, domain), self.unit)
 
     def points(self, index: Integer, domain: isl.Set) -> isl.Set:
-        """The element at `index`, for the counters `where`."""
+        """The elements at flat `index`, for the values of the counters in `domain`."""
         for axis, coordinate in enumerate(self.coordinates(index, domain)):
             domain = domain.intersect(affine.equal(affine.symbol(f"d{axis}"), coordinate))
         return self._as_dimensions(domain)
 
     def interval(self, start: int | None = None, end: int | None = None) -> isl.Set:
-        """From one index to another; or everything."""
+        """The elements with start <= flat index < end. Without bounds, all elements."""
         axes = [affine.symbol(f"d{axis}") for axis in range(len(self.strides))]
         domain = affine.equal(axes[0], axes[0])
         for axis, outer, stride in zip(axes[1:], self.strides, self.strides[1:], strict=False):
@@ -49,7 +49,7 @@ class ArrayLayout(NamedTuple):
         return self._as_dimensions(domain).detect_equalities().remove_redundancies()
 
     def as_index(self, points: isl.Set) -> tuple[Integer, isl.Set]:
-        """The inverse of `points`, with counters y0, y1 and so on."""
+        """The inverse of `points`: a flat index and its domain, in new counters y0, y1 and so on."""
         for axis in range(len(self.strides)):
             points = points.set_dim_name(affine.DIM, axis, f"y{axis}")
         return self._flat("y"), points.move_dims(affine.PARAM, 0, affine.DIM, 0, len(self.strides)).params()
@@ -69,7 +69,7 @@ class ArrayLayout(NamedTuple):
 
 
 def layouts_of(root: Node, hints: set[int]) -> dict[Array, ArrayLayout]:
-    """Of the arrays that hold data, and not just sizes. A formal array has the layout of its actual ones."""
+    """The layout of each array that holds data, not just sizes. A formal array shares its actuals' layout."""
     family: dict[Array, list[Array]] = {}
     offsets: defaultdict[Array, list[Integer]] = defaultdict(list)
     sizes: defaultdict[Array, set[int]] = defaultdict(set)
@@ -98,7 +98,7 @@ def layouts_of(root: Node, hints: set[int]) -> dict[Array, ArrayLayout]:
 
 
 def _divisor(offset: Integer) -> int:
-    """A number that every value is a multiple of."""
+    """A common divisor of all the values that `offset` takes."""
     if isinstance(offset, int):
         return offset
     values = []
@@ -112,12 +112,12 @@ _VARIABLES = affine.PARAM, isl.dim_type.div
 
 
 def _is_near(stride: int, length: int) -> bool:
-    """Whole rows, or a step along a diagonal."""
+    """Whether `stride` fits rows of `length`: it spans whole rows, or moves along a diagonal."""
     return not stride % length or (length > 16 and abs(stride - length) == 1)
 
 
 def _strides(offsets: list[Integer], unit: int, hints: set[int]) -> tuple[int, ...]:
-    """`hints` are the numbers that some counter was multiplied by, in elements or in bytes."""
+    """Choose row lengths by the subscripts' votes. `hints`, in elements or bytes, are the candidates."""
     lengths = {hint for hint in hints | {hint // unit for hint in hints if not hint % unit} if hint > 1}
     votes: Counter[int] = Counter()
     for offset in offsets:

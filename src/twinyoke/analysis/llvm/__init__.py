@@ -1,1 +1,1 @@
-"""From a user's file to parsed LLVM IR. Nothing here knows what work is."""
+"""From a user's file to parsed LLVM IR and its control flow."""

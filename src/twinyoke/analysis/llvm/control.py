@@ -13,7 +13,7 @@ class LoopRegion:
     header: str
     blocks: set[str]
     members: list["str | LoopRegion"] = field(default_factory=list)
-    """Its own blocks and the loops directly inside it, each after all that lead to it."""
+    """Its blocks and the loops directly inside it, in topological order."""
     lines: tuple[int, int] = (0, 0)
     results: set[str] = field(default_factory=set)
     """The registers that are set inside and read outside."""
@@ -41,7 +41,7 @@ class ControlFlow:
             self.dominator[label] = common
         exits = [label for label in order if any(map(_exits_normally, blocks[label]))]
         self.returning = self._leading_to(exits, "")
-        """From other blocks, the program can only fail."""
+        """The blocks that can reach a normal exit. From the others, the program can only fail."""
         self._readers: dict[object, set[str]] = {}
         for label in order:
             for instruction in blocks[label]:
@@ -51,7 +51,7 @@ class ControlFlow:
                     if isinstance(operand.value, str):
                         self._readers.setdefault(operand.value, set()).add(label)
         self.is_irreducible = False
-        """Whether a jump enters a loop in its middle."""
+        """Whether a jump enters a loop other than through its header."""
         self.body = LoopRegion(order[0], set(order))
         regions = [self.body]
         owner: dict[str, LoopRegion] = {}

@@ -10,7 +10,7 @@ _ALIASES = re.compile(r"tag: DW_TAG_(typedef|const_type|volatile_type|restrict_t
 
 class Member(NamedTuple):
     path: str
-    """As in `.rows`, or `[3]`."""
+    """The suffix that names it in the source, such as `.rows` or `[3]`."""
     type: str
     vector: tuple[int, int] | None = None
     """If it lies in a std::vector: how many bytes into it, and the size of an element."""
@@ -30,7 +30,7 @@ class Debug:
         return text[2:-1].split(", ") if text.startswith("!{") else []
 
     def _line(self, location: str) -> int:
-        """Inlined code is where its call is. Zero if unknown."""
+        """The source line, or zero if unknown. Inlined code takes the line of its outermost call."""
         while outer := self.field(location, "inlinedAt"):
             location = outer
         return int(self.field(location, "line") or 0)
@@ -51,7 +51,7 @@ class Debug:
         return int(self.field(self._plain(node), "size") or 0) // 8
 
     def member(self, node: str, offset: int) -> Member | None:
-        """What lies `offset` bytes into a struct."""
+        """The member that lies `offset` bytes into a struct or an array."""
         node = self._plain(node)
         parameters = self.items(self.field(node, "templateParams"))
         if parameters and self.field(node, "name").startswith("vector<"):

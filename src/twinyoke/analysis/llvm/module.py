@@ -40,7 +40,7 @@ class Function:
     body: str = field(repr=False)
     result: Type = field(repr=False)
     is_library: bool
-    """A template or an inline function, which any header may have brought."""
+    """Whether it is a template or an inline function, which may come from a header and not from the user."""
 
     @functools.cached_property
     def _debug_node(self) -> str:
@@ -63,7 +63,7 @@ class Function:
 
     @functools.cached_property
     def variables(self) -> dict[str, str]:
-        """The variable that each register was first given to."""
+        """For each register, the debug node of the first source variable that it holds."""
         return dict(reversed(_VARIABLE.findall(self.body)))
 
     def variable_name(self, register: str) -> str:
@@ -97,7 +97,7 @@ class Function:
 
     @functools.cached_property
     def reaches(self) -> set[str]:
-        """Every function of the module that it may come to call."""
+        """The symbols of the module's functions that it may call, directly or not."""
         reached: set[str] = set()
         waiting = [self]
         while waiting:
@@ -145,7 +145,7 @@ class Module:
         return Global(name, self.reader.type(tokens), value, self.debug.field(variable, "type"))
 
     def entry(self, name: str | None) -> Function:
-        """By name; else `main`, or the one function that no other calls."""
+        """The function `name`. Without a name: `main`, or else the only function that no other calls."""
         functions, generated = self.functions.values(), ("__cxx", "__clang", "_GLOBAL_")
         written = [f for f in functions if not (f.is_library or f.name.startswith(generated))]
         if name is not None:

@@ -1,7 +1,7 @@
 """Check IR, and bring it into the form that is analysed: variables in registers, and small helpers inlined.
 
-A program of its own, from standard input to standard output, because LLVM may abort on a damaged file.
-No pass here removes, merges or reorders arithmetic, but for numba's results that nothing uses.
+It runs as a child process, from standard input to standard output, because LLVM may abort on a damaged file.
+No pass here removes, merges or reorders arithmetic, except that unused results are dropped from numba's IR.
 """
 
 import re
@@ -14,7 +14,7 @@ _LABEL = re.compile(r'(?:[-\w$.]+|"[^"]*"):')
 
 
 def _block_lines(text: str) -> dict[str, list[int]]:
-    """For each function, where each of its blocks begins."""
+    """For each function, the line of the IR at which each of its blocks begins."""
     lines: dict[str, list[int]] = {}
     current: list[int] = []
     fresh = False
@@ -31,7 +31,7 @@ def _block_lines(text: str) -> dict[str, list[int]]:
 
 def prepare(text: str) -> str:
     unmarked = re.sub(r"(?m)^attributes #.*", lambda m: re.sub(r" (optnone|noinline)\b", "", m[0]), text)
-    unmarked = re.sub(r", inrange (?=i32 )", ", ", unmarked)  # As clang wrote virtual tables before 19.
+    unmarked = re.sub(r", inrange (?=i32 )", ", ", unmarked)  # clang's virtual tables before version 19.
     module = llvm.parse_assembly(re.sub(r"(?m)^(attributes #\d+ = \{) \}", r"\1 nounwind }", unmarked))
     module.verify()
     lines = _block_lines(text)

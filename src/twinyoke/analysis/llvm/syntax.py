@@ -33,11 +33,11 @@ Token: TypeAlias = str | Group
 
 
 class Type(NamedTuple):
-    """Laid out as on 64-bit Linux and macOS."""
+    """An IR type, with the size and alignment that it has on 64-bit Linux and macOS."""
 
     kind: Literal["int", "float", "ptr", "vector", "array", "struct", "void"]
     name: str = ""
-    """Of a number, or of a vector's lanes, as NumPy would have it."""
+    """The NumPy name of a number's type, or of a vector's element type."""
     size: int = 0
     align: int = 1
     parts: tuple["Type", ...] = ()
@@ -67,15 +67,15 @@ class Instruction:
     opcode: str
     name: str
     type: Type
-    """Of the result; for an address or an allocation, of what is counted."""
+    """The result's type; for getelementptr and alloca, the element type."""
     operands: tuple[Operand, ...] = ()
-    """A call's first is the callee."""
+    """For a call, the first operand is the callee."""
     labels: tuple[str, ...] = ()
     words: tuple[str, ...] = ()
     """Flags and predicates, or an aggregate's indices."""
     location: str = ""
     loop: str = ""
-    """These two name metadata."""
+    """`location` and `loop` are the names of the !dbg and !llvm.loop metadata nodes."""
 
 
 def tokenize(text: str) -> list[Token]:
@@ -109,7 +109,7 @@ class Reader:
         self._named: dict[str, Type] = {}
 
     def type(self, tokens: Sequence[Token]) -> Type:
-        """The first that the tokens hold."""
+        """The first type among the tokens, or void."""
         return next(filter(None, map(self._type, tokens)), VOID)
 
     def _type(self, token: Token) -> Type | None:
@@ -178,7 +178,7 @@ class Reader:
             cut = parts[0].index("to")
             operands, ir_type = [self.operand(parts[0][:cut])], self.type(parts[0][cut:])
         elif opcode in ("call", "invoke"):
-            operands, labels = self._call(parts[0]), labels[:1]  # No exception is thrown.
+            operands, labels = self._call(parts[0]), labels[:1]  # Unwinding is ignored.
         elif opcode == "phi":
             pairs = [split(part[-1].tokens) for part in parts if isinstance(part[-1], Group)]
             operands = [self.operand(value, ir_type) for value, _ in pairs]
@@ -208,7 +208,7 @@ class Reader:
 
 
 def _unordered(tokens: list[Token]) -> list[Token]:
-    """Without an atomic access's ordering."""
+    """The tokens before an atomic access's memory ordering."""
     orders = ("unordered", "monotonic", "acquire", "release", "acq_rel", "seq_cst", "syncscope")
     return tokens[: next((i for i, token in enumerate(tokens) if token in orders), None)]
 

@@ -13,7 +13,7 @@ from .split import Split
 
 
 def calls_for(part: Part, split: Split, lowest: DType | None) -> Iterator[tuple[Part, str]]:
-    """For the outermost of them."""
+    """The outermost parts within `part` that `twinyoke.linalg` can replace, each with the call's text."""
     if start := _routine(part, split.program):
         plan = "" if "svd" in start else _plan(part, split)
         if split.program.inside(part) & split.offloaded:
@@ -36,7 +36,7 @@ def _routine(part: Part, program: ProgramFacts) -> str:
         piece.label.op and counts.flops(piece.item) > 0.9 * flops * runs and program.runs(piece) == runs
         for piece in part.pieces
     ):
-        return ""  # That routine speaks for itself.
+        return ""  # The call is reported for the library routine that does nearly all of the work.
     footprints, sizes = program.footprints, {"float32": 4, "float64": 8}
     operations = counts.operations(item)
     if not (size := max((sizes.get(precision, 0) for _, precision in operations), default=0)):
@@ -65,7 +65,7 @@ def _is_near(value: float, expected: float, tolerance: float) -> bool:
 
 
 def _plan(part: Part, split: Split) -> str:
-    """The model and the refinement that the program itself has."""
+    """The arguments of `linalg.Plan` that reproduce the program's blocking or recursion."""
     if any(inner.label.recurs for inner in part.walk()):
         return f'model="recursive", refinement={min(MAX_REFINEMENT, 2**split.program.levels)}, '
     blocks = round(max(map(split.program.runs, part.pieces)) / split.program.runs(part))

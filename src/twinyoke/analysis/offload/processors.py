@@ -1,4 +1,4 @@
-"""A machine as the two sides between which a program is split. Each runs one task at a time, on all units."""
+"""The host and the device, as the split models them: each runs one task at a time, on all of its units."""
 
 import sys
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def host_side(machine: Machine) -> tuple[Host, set[OpClass]]:
 
 
 def _loop_rates(host: Host) -> dict[OpClass, Rate]:
-    """Of one core. Data that is smaller than any measured is no slower."""
+    """The loop rates of one core. Sizes below the smallest measured one get that one's rate."""
 
     def per_core(rate: Rate, units: int) -> Rate:
         return _scaled({1: rate[min(rate)], **rate} if isinstance(rate, dict) else rate, 1 / units)
@@ -47,7 +47,7 @@ def _scaled(rate: Rate, factor: float) -> Rate:
 
 
 def device_choices(machine: Machine, budget: int) -> Iterator[tuple[Accelerator, int]]:
-    """Each kind of accelerator, with each number of it that is worth trying. The last may be repeated."""
+    """Each kind of accelerator, with each count worth trying. A larger budget repeats the machine's last."""
     kinds: dict[str, list[Accelerator]] = {}
     for accelerator in machine.accelerators:
         kinds.setdefault(accelerator.model_dump_json(exclude={"name"}), []).append(accelerator)
@@ -59,7 +59,7 @@ def device_choices(machine: Machine, budget: int) -> Iterator[tuple[Accelerator,
 
 
 def device_side(accelerator: Accelerator, number: int) -> Accelerator:
-    """`number` of them share each task evenly, behind one link. The selection sees to their memory."""
+    """`number` accelerators as one, behind one link. Its memory is unlimited: the selection checks that."""
     engines = []
     for engine in accelerator.engines:
         rates = {

@@ -1,10 +1,10 @@
 """Choose the best set of candidates exactly, by branch and bound.
 
-With x for each candidate, and y[p] the sum of x over the candidates that hold piece p:
+With a binary x for each candidate, and y[p] the sum of x over the candidates that contain piece p:
 
     minimise   the sum of x * change, plus the sum over transfers of (high - low) * seconds
-    such that  y <= 1;  low <= y <= high for each piece of a transfer;  y <= held for each piece of a share;
-               the sum of held * bytes <= memory
+    such that  y <= 1;  low <= y <= high for each piece of a transfer;
+               y <= held for each piece of a key of `shared_bytes`;  the sum of held * bytes <= memory
 
 HiGHS does the search. It branches on x and y, and bounds each branch by its linear relaxation.
 """
@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """It is paid once, unless its pieces are all on one side. One that no candidate holds is on the host."""
+    """Paid once, unless writer and readers are on one side. A piece in no candidate stays on the host."""
 
     writer: int
     readers: frozenset[int]
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     candidates: Sequence[Candidate]
     transfers: Sequence[Transfer]
     shared_bytes: Mapping[frozenset[int], int]
-    """Bytes that the device holds if it has any of these pieces."""
+    """For each set of pieces, the bytes that the device must hold if any of them is offloaded."""
     memory: float
 
     def pieces(self, chosen: Collection[int]) -> set[int]:
@@ -61,7 +61,8 @@ class Selection(NamedTuple):
 
 def select(problem: Problem, seconds: float) -> Selection:
     """The search stops after `seconds`, with the best set so far."""
-    # One that loses more than all could gain is never chosen, and would spoil the scale of the rest.
+    # `floor` is a lower bound on the change. A cost above -floor is never paid, so costs are capped at
+    # twice that, which keeps the problem well scaled.
     floor = sum(min(0.0, candidate.change) for candidate in problem.candidates)
     if not floor:
         return Selection([], 0.0, 0.0)
@@ -106,7 +107,7 @@ def select(problem: Problem, seconds: float) -> Selection:
         chosen = [] if result.x is None else [i for i in range(count) if result.x[i] > 0.5]
         if problem.held(problem.pieces(chosen)) <= problem.memory:
             break
-        # It is a few bytes over, within the solver's tolerance.
+        # The solver's tolerance let this set exceed the memory by a few bytes. Exclude it and solve again.
         rows.append(([(number, 1) for number in chosen], len(chosen) - 1))
     chosen = chosen if problem.change(chosen) < 0 else []
     change = problem.change(chosen)

@@ -21,7 +21,7 @@ _NOTHING, _IDLE = Region("", (0, 0), (0, 0)), Work("loop_arithmetic", "float64",
 
 
 class Split:
-    """With no accelerator, all stays on the host. `memory` is that of each accelerator."""
+    """With no accelerator, everything stays on the host. `memory` is the bytes of each accelerator."""
 
     def __init__(
         self,
@@ -68,13 +68,13 @@ class Split:
         return Problem(candidates, transfers, shared_bytes, memory)
 
     def device_seconds(self, part: Part) -> float:
-        """With a message from the host to start each run, and without its data's transfers."""
+        """Includes one message from the host to start each run, but not the transfers of data."""
         works = (work for piece in self.program.inside(part) for work in self.works[piece])
         starts = transfer_seconds(self.places.accelerators[0].link, 1, self.program.runs(part))
         return starts + sum(self.places.price(0, work).seconds for work in works)
 
     def graph(self) -> tuple[Graph, list[int]]:
-        """And its placement. The tasks run in turn, as the program's do, each for all of its runs at once."""
+        """The task graph and its placement. Tasks run in program order, each for all of its runs at once."""
         program = self.program
         values = {
             Region(f"{flow.array.name} #{index}", (0, flow.bytes), (0, 1)): flow

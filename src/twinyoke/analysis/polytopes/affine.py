@@ -33,7 +33,7 @@ def as_val(value: int) -> isl.Val:
 
 
 def folded(value: isl.PwAff) -> Integer:
-    """As an int, if it is the same one everywhere."""
+    """`value` as an int if it is constant, and otherwise unchanged."""
     if value.is_cst():
         found = {aff.get_constant_val().to_python() for _, aff in value.get_pieces()}
         if len(found) < 2:
@@ -42,7 +42,7 @@ def folded(value: isl.PwAff) -> Integer:
 
 
 def gist(value: Integer, domain: isl.Set) -> Integer:
-    """The simplest form that is right `where`."""
+    """The simplest expression that equals `value` on `domain`."""
     if isinstance(value, int) or is_simple(value):
         return value
     return folded(value.intersect_params(domain).coalesce().gist_params(domain).coalesce())
@@ -65,7 +65,7 @@ def subtract(a: Integer, b: Integer) -> Integer:
 
 
 def floor_divide(a: Integer, divisor: int) -> Integer:
-    """By a positive number."""
+    """`divisor` must be positive."""
     return a // divisor if isinstance(a, int) else folded(a.scale_down_val(as_val(divisor)).floor())
 
 
@@ -103,7 +103,7 @@ def union(sets: Iterable[isl.Set]) -> isl.Set:
 
 
 def piecewise(pieces: Iterable[tuple[isl.Set, Integer]]) -> isl.PwAff:
-    """The sets are disjoint."""
+    """The function that has each value on its set. The sets must be disjoint."""
     parts = (as_pw_aff(value).intersect_params(domain) for domain, value in pieces)
     return functools.reduce(isl.PwAff.union_add, parts).coalesce()
 
@@ -121,7 +121,7 @@ def symbols(value: Integer | isl.Set) -> frozenset[str]:
 
 
 def project(points: isl.Set, name: str) -> isl.Set:
-    """For any value of `name`."""
+    """Project out the counter `name`: the union of `points` over all its values."""
     position = points.find_dim_by_name(PARAM, name)
     return points if position < 0 else points.project_out(PARAM, position, 1)
 
@@ -132,7 +132,7 @@ def rename(points: isl.Set, name: str, new: str) -> isl.Set:
 
 
 def values_of(domain: isl.Set, name: str) -> isl.Set:
-    """The set of one dimension that `name` ranges over."""
+    """The values that the counter `name` takes in `domain`, as a set of one dimension."""
     domain = isl.Set.from_params(domain.intersect(equal(symbol(name), symbol(name))))
     return domain.move_dims(DIM, 0, PARAM, domain.find_dim_by_name(PARAM, name), 1)
 
@@ -145,7 +145,7 @@ def substitute(value: Integer, name: str, by: Integer) -> Integer:
 
 
 def extremes(value: Integer, domain: isl.Set) -> tuple[int, int] | None:
-    """None if it is unbounded there, or `where` is empty."""
+    """The minimum and maximum of `value` on `domain`. None if it is unbounded or `domain` is empty."""
     if isinstance(value, int):
         return value, value
     inside = value.intersect_params(domain)
@@ -154,7 +154,7 @@ def extremes(value: Integer, domain: isl.Set) -> tuple[int, int] | None:
 
 
 def slopes(value: Integer) -> dict[str, int]:
-    """The step for each counter, in the most general piece. One that acts only through a floor has 1."""
+    """Each counter's coefficient in the piece with most counters; 1 if it appears only inside a floor."""
     if isinstance(value, int) or value.is_empty():
         return {}
     pieces = (piece for _, piece in value.get_pieces())

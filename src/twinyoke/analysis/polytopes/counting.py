@@ -22,7 +22,7 @@ Row: TypeAlias = tuple[int, ...]
 Polynomial: TypeAlias = dict[tuple[int, ...], Fraction]
 _DIV, _MAX_STEPS = isl.dim_type.div, 30_000
 _RESIDUES_PER_VALUE = 8
-"""A value is worth this many residues, as it leaves a variable fewer."""
+"""Split a variable by value unless that gives this many times more cases than splitting by residue."""
 
 
 class TooIntricate(ValueError):
@@ -30,7 +30,7 @@ class TooIntricate(ValueError):
 
 
 def count(points: isl.Set, over: Sequence[str] = ()) -> int:
-    """Points of the set's own dimensions and the counters `over`. Other counters may have any value."""
+    """Count over the set's dimensions and the counters `over`. Other counters are projected out."""
     for name in set(points.get_var_names_not_none(PARAM)) - set(over):
         points = project(points, name)
     if points.is_empty():
@@ -47,7 +47,7 @@ def count(points: isl.Set, over: Sequence[str] = ()) -> int:
 
 
 def _rows(part: isl.BasicSet) -> list[Row]:
-    """Each floor becomes a variable, which its two constraints determine."""
+    """The set's constraints. Each floor division becomes a variable, which two more constraints determine."""
 
     def of(matrix: isl.Mat) -> list[Row]:
         rows, columns = range(matrix.rows()), range(matrix.cols())
@@ -81,7 +81,7 @@ def _minus(a: Row, b: Row) -> Row:
 
 
 def _solved(row: Row, var: int) -> Row:
-    """What variable `at`, of coefficient ±1, is where the row is zero."""
+    """Solve row = 0 for variable `var`, whose coefficient must be ±1."""
     return tuple(0 if i == var else -row[var] * entry for i, entry in enumerate(row))
 
 
@@ -129,7 +129,7 @@ def _sum(rows: list[Row], weight: Polynomial, steps: Iterator[int]) -> Fraction:
         return _sum(rows + bounds, weight, steps) if (bounds := _true_box(rows, live)) else Fraction(0)
 
     def moduli(goal: int) -> dict[int, int]:
-        """Split by these, the other variables leave `goal` with coefficients of ±1."""
+        """The moduli by which to split the other variables so that all of `goal`'s coefficients become ±1."""
         met = [row for row in rows if row[goal]]
         found = {i: math.lcm(*(abs(row[goal]) // math.gcd(row[goal], row[i]) for row in met)) for i in live}
         return {var: modulus for var, modulus in found.items() if modulus > 1}
@@ -199,7 +199,7 @@ def _true_box(rows: list[Row], live: list[int]) -> list[Row]:
 
 
 def _needed(rows: list[Row], box: list[list[float]]) -> list[Row]:
-    """Without those that the rows of one variable imply. Where that is so of the box, it replaces them."""
+    """Replace the rows that `box` implies by the sides of the box that imply them."""
 
     def is_implied(row: Row) -> bool:
         return row[-1] + sum(entry * box[i][entry < 0] for i, entry in enumerate(row[:-1]) if entry) >= 0
@@ -224,7 +224,7 @@ def _faulhaber(power: int) -> tuple[Fraction, ...]:
 
 
 def _substituted(polynomial: Polynomial, var: int, form: Row) -> Polynomial:
-    """By Horner's rule."""
+    """`polynomial` with the affine `form` in place of variable `var`, by Horner's rule."""
     result: Polynomial = defaultdict(Fraction)
     for power in range(max((powers[var] for powers in polynomial), default=0), -1, -1):
         previous, result = result, defaultdict(Fraction)

@@ -9,7 +9,7 @@ import islpy as isl
 from .counting import TooIntricate
 
 _LOCK = threading.RLock()
-"""All sets belong to one context, which is not safe to share."""
+"""All sets belong to isl's default context, which is not thread-safe."""
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class Counts:
         self.traffic = TreeSum(self, _traffic)
         """The bytes of all loads (False) and stores (True)."""
         self.passes = functools.cache(self._passes)
-        """For the function and line of each loop: its runs, and the passes of them all."""
+        """For each loop, by function and line: how often it runs, and its passes over all those runs."""
         self.unknowns = functools.cache(self._unknowns)
         self.pinned = functools.cache(self._pinned)
 
@@ -78,7 +78,7 @@ class Counts:
 
 
 class TreeSum(Generic[Key]):
-    """Sums what one run of each statement has."""
+    """Sums a quantity over all runs of the statements in an item. `per_run` gives it for one run."""
 
     def __init__(self, counts: Counts, per_run: Callable[[Statement], Mapping[Key, int | Fraction]]) -> None:
         self._counts, self._per_run = counts, per_run

@@ -1,7 +1,8 @@
 """What kind of work a part of a program is: a product, a triangular solve, a factorisation or vector work.
 
-A statement `t += a * b` is in a product's nest if, by the ranks of the maps from its counters to the
-subscripts, one direction moves a and not b, one moves b and not a, and one moves both and not t.
+A statement `t += a * b` belongs to a matrix product if its loops have three independent directions: one that
+changes a but not b, one that changes b but not a, and one that changes both but not t. The test is on the
+ranks of the access matrices, which map the counters to the subscripts.
 """
 
 import functools
@@ -27,15 +28,15 @@ _OF_ROUTINE: dict[str, Kind] = {
 }  # fmt: skip
 _MAX_FACTORS = 6
 _PARALLEL_PASSES = 32
-"""Passes that can fill an accelerator, if each is long."""
+"""A parallel loop of this many passes fills an accelerator in one launch, whatever its body holds."""
 
 
 class Nest(NamedTuple):
     kind: Kind
     root: Node
-    """The outermost loop that it needs."""
+    """The outermost of the loops that form the nest."""
     flops: int
-    """Of one run of its statement."""
+    """The flops of one run of its statement."""
     folded: int = 0
     """Further multiplications by a scalar, which a library takes out of a product."""
 
@@ -47,13 +48,13 @@ class Kinds:
         self._seen: set[Node] = set()
         self.roots: set[Node] = set()
         self.flops = TreeSum(counts, self._flops)
-        """Those of the nests and routines, by kind."""
+        """The flops of the recognised nests and library routines, by kind."""
         self._folded = TreeSum(counts, lambda s: {"": self._nests[s].folded} if s in self._nests else {})
         self.launches = functools.cache(self._launches)
         self.has_sequential = functools.cache(self._has_sequential)
 
     def scan(self, item: Item, loops: tuple[Node, ...] = ()) -> None:
-        """Find the nests. This comes before any question about `item`."""
+        """Find the nests in `item`. Call this before any other method on `item`."""
         if isinstance(item, Call):
             self.scan(item.body)
         elif isinstance(item, Statement):
@@ -97,7 +98,7 @@ class Kinds:
     def _nest(
         self, statement: Statement, target: Access | str, factors: Sequence[Factor], loops: tuple[Node, ...]
     ) -> tuple[Kind, Node] | None:
-        """With the first two factors as the matrices. Each other must scale one of them, or the result."""
+        """Classify a nest whose matrices are the first two factors. The rest must only be scalings."""
         counters, footprints = [loop.counter for loop in loops], self._footprints
         accesses = [target, *(access for factor in factors for access in factor)]
         if any(isinstance(access, Access) and access.offset is None for access in accesses):
@@ -106,7 +107,7 @@ class Kinds:
         first, second, *others = (np.vstack([matrix_of(access) for access in factor]) for factor in factors)
         if isinstance(target, str):
             summed = np.eye(len(loops))[[counter != target for counter in counters]]
-        else:  # A buffer that each pass of a loop starts afresh stands for one of its own in each.
+        else:  # A buffer that each pass overwrites is private to the pass, so that counter indexes it too.
             points = footprints.accessed(statement, target)
             replaced = (footprints.per_pass(loop, target.array, "replaced") for loop in loops)
             is_private = [not points.is_disjoint(elements) for elements in replaced]
@@ -129,14 +130,14 @@ class Kinds:
         return None
 
     def _access_matrix(self, statement: Statement, access: Access, counters: Sequence[str]) -> Matrix:
-        """How far each counter moves each subscript."""
+        """The coefficient of each counter (columns) in each subscript (rows)."""
         assert access.offset is not None
         layout, domain = self._footprints.layouts.get(access.array, ArrayLayout(1, (1,))), statement.domain
         axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, domain), domain))
         return np.array([[slopes.get(name, 0) for name in counters] for slopes in axes], dtype=np.float64)
 
     def _reads_own_result(self, statement: Statement, factor: Factor, root: Node) -> bool:
-        """Whether it reads what the nest writes."""
+        """Whether `factor` reads elements that the nest writes."""
         footprints = self._footprints
         return any(
             not footprints.accessed(statement, access).is_disjoint(
@@ -155,7 +156,7 @@ class Kinds:
         return is_sequential or any(map(self.has_sequential, item.items))
 
     def _launches(self, item: Item) -> float:
-        """Kernels that an accelerator would start, one after another."""
+        """How many kernels an accelerator would launch in sequence to run `item`."""
         runs = float(self._counts.runs(item))
         if isinstance(item, Call):
             return runs * self.launches(item.body)

@@ -21,15 +21,15 @@ from .counts import Counts, TreeSum
 Demand: TypeAlias = dict[tuple[OpClass, int], float]
 """Operations by class and size."""
 _LINE, _VECTOR, _CONFLICTING = 64, 16, 1024
-"""Bytes of a cache line; of a vector register; of a stride whose multiples crowd into few sets of a cache."""
+"""In bytes: a cache line; a vector register; the stride whose multiples cause conflict misses in a cache."""
 _OVERLAPPED = 16
-"""A core runs ahead into the next run of a loop that is shorter, so that its chains overlap."""
+"""In loops of fewer passes, out-of-order execution overlaps the dependence chains of successive runs."""
 
 
 class _Stream(NamedTuple):
     array: Array
     strides: tuple[int, ...]
-    """In bytes, for each loop around it."""
+    """In bytes, for each enclosing loop."""
     size: int
 
 
@@ -45,11 +45,11 @@ class LoopCosts:
         )
 
     def of(self, item: Item) -> list[Work]:
-        """Without its library calls."""
+        """The work of the loops in `item`, without its library calls."""
         return [Work(op, "float64", float(number), size) for (op, size), number in self._total(item).items()]
 
     def scan(self, item: Item, loops: tuple[Node, ...] = ()) -> None:
-        """This comes before any question about `item`."""
+        """Price the loops in `item`. Call this before `of`."""
         if isinstance(item, Call):
             self.scan(item.body)
         elif isinstance(item, Node) and not item.op and item not in self._seen:
@@ -119,7 +119,7 @@ class LoopCosts:
         return sum(self._seconds(Work(op, "float64", n, size)) for (op, size), n in demand.items())
 
     def _stream(self, statement: Statement, access: Access, loops: Sequence[Node]) -> _Stream:
-        if access.offset is None:  # Anywhere, which is as bad as a long stride.
+        if access.offset is None:  # An unknown subscript is priced as a stride longer than a cache line.
             return _Stream(access.array, (_LINE + 8,) * len(loops), access.size)
         slopes = affine.slopes(affine.gist(access.offset, statement.domain))
         return _Stream(access.array, tuple(slopes.get(loop.counter, 0) for loop in loops), access.size)
@@ -127,14 +127,14 @@ class LoopCosts:
     def _access_cost(
         self, stream: _Stream, streams: Sequence[_Stream], loops: Sequence[Node]
     ) -> tuple[tuple[OpClass, int], float]:
-        """The class and size of its accesses, and the operations of each."""
+        """The operation class and working-set size that price `stream`, and the operations per access."""
         trips, stride = [self._counts.trips(loop) for loop in loops], abs(stream.strides[-1])
         if stride >= _LINE:
             span = _rounded(min(self._all_bytes, stride * trips[-1]))
             return ("loop_stride" if stride % _CONFLICTING else "loop_conflict", span), 1
 
         def touched(other: _Stream, start: int) -> float:
-            """In a pass of the loop before `start`."""
+            """The bytes that `other` touches in one run of the loops from depth `start` inward."""
             moving = (n for n, moves in zip(trips[start:], other.strides[start:], strict=True) if moves)
             return min(_LINE, max(other.size, abs(other.strides[-1]))) * math.prod(moving)
 
@@ -145,7 +145,7 @@ class LoopCosts:
 
 
 def _rounded(size: float) -> int:
-    """To two bits, so that there are few sizes."""
+    """Round down to two significant bits, so that there are few distinct sizes to price."""
     whole = max(1, int(size))
     drop = max(0, whole.bit_length() - 2)
     return whole >> drop << drop

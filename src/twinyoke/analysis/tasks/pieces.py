@@ -11,7 +11,7 @@ from .counts import Counts
 from .kinds import Kinds
 
 USUAL_PIECES = 100
-"""Recursion is unfolded for as long as it gives no more, unless the user chooses the level."""
+"""Unless the user chooses the refinement, recursion is unfolded while it gives at most this many pieces."""
 MAX_PIECES = 300
 
 
@@ -22,7 +22,7 @@ class Part:
     item: Node | Call
     time: Time
     label: Node
-    """What it is named after."""
+    """The node that gives it its name and lines."""
     is_task: bool = True
     is_folded: bool = False
     """Whether it is a recursion that a further level would unfold."""
@@ -50,7 +50,7 @@ class Partitioner:
         self._pieces, self._is_folded = 0, False
 
     def cut(self, root: Node, levels: int | None) -> tuple[Part, int]:
-        """Also returns the levels of recursion that were unfolded."""
+        """The tree of parts, and how many levels of recursion were unfolded."""
         best = self._whole(root, 0)
         if best is None:
             raise ValueError(
@@ -128,7 +128,7 @@ class Partitioner:
             return True
         if self._counts.pinned(node):
             return False
-        if node.recurs:  # A product by halves is one product.
+        if node.recurs:  # A recursive product is kept whole, as one product.
             return kinds.flops(node).keys() == {"matmul"} and not kinds.has_sequential(node)
         if node.kind == "function" or self._footprints.is_sequential(node):
             return False
@@ -145,7 +145,7 @@ class Partitioner:
 
 
 def unfolded(call: Call) -> Node:
-    """A copy of the shared body, with this call's arrays and loops."""
+    """Inline a recursive call: copy the shared body, with this call's arrays and iteration domain."""
     copies: dict[Access, Access] = {}
 
     def place(array: Array, offset: Integer) -> tuple[Array, Integer]:

@@ -34,7 +34,7 @@ class Works:
         self._routines = functools.cache(self._find_routines)
 
     def on_host(self, item: Item) -> list[Work]:
-        """As it is written."""
+        """The work on the host, with the program as written."""
         return self._loops.of(item) + self._routines(item)
 
     def by_library(self, item: Item, places: Places) -> list[Work]:
@@ -79,7 +79,7 @@ class Works:
         raise CannotRun(f"it is {what} in {dtype}, which {device.name} does in {' or '.join(offered)}{hint}")
 
     def _precision(self, item: Item) -> str:
-        """The widest that a tenth of its floating-point operations have. Other work is priced as float32."""
+        """The widest precision that has a tenth of the floating-point operations; float32 if none has."""
         used: Counter[str] = Counter()
         for (name, precision), number in self._counts.operations(item).items():
             used[precision] += 0 if name == "integer" else round(number)

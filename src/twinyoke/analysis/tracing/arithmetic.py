@@ -53,7 +53,7 @@ def unknown_of(ir_type: Type, why: Opaque = DATA) -> Value:
 
 
 def evaluate(instruction: Instruction, values: Sequence[Value], domain: isl.Set, strides: set[int]) -> Value:
-    """`strides` collects the numbers that a counter is multiplied by: some are the lengths of rows."""
+    """Apply `instruction` to `values`. `strides` collects counters' multipliers, as candidate row lengths."""
     opcode, ir_type = instruction.opcode, instruction.type
     if opcode in CLASSES or opcode == "fneg":
         return _floating(instruction, values)
@@ -121,7 +121,7 @@ def _floating(instruction: Instruction, values: Sequence[Value]) -> Value:
     if opcode in ("fptosi", "fptoui"):
         return int(known[0]) if known and math.isfinite(known[0]) else DATA
     if opcode in ("sitofp", "uitofp"):
-        if isinstance(values[0], isl.PwAff):  # It varies as an element of a table would.
+        if isinstance(values[0], isl.PwAff):  # Treat it as a load from a table with that subscript.
             return Real({Access(Array("", -1), values[0], 0, False): Dependence(0, True)})
         return Real(constant=float(values[0]) if isinstance(values[0], int) else None)
     if len(reals) == 1:
@@ -214,7 +214,7 @@ def _compare(test: str, a: Value, b: Value, domain: isl.Set) -> Value:
     if test[1:] in ("gt", "le"):
         a, b = b, a
     below = affine.less(a, b)
-    if test[0] == "u":  # A negative number stands for a huge one.
+    if test[0] == "u":  # Unsigned: a negative number stands for a huge one.
         signs = affine.less(a, 0), affine.less(b, 0)
         if not all(domain.is_disjoint(sign) for sign in signs):
             below = below.subtract(signs[0].subtract(signs[1])).union(signs[1].subtract(signs[0])).coalesce()
@@ -283,7 +283,7 @@ def _integer(
 
 
 def _masked(a: Integer, mask: int) -> Integer | None:
-    """For one run of ones. A run that reaches bit 30 only widens or rounds a size."""
+    """`a & mask`, if the mask is one run of ones. A run that reaches bit 30 keeps all higher bits too."""
     low = mask & -mask
     if not mask or (high := mask + low) & (high - 1):
         return None if mask else 0

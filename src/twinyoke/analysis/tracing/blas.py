@@ -52,7 +52,7 @@ class _BlasCall:
             span.operations[kind, self.precision] = number * (1 if kind == "sqrt" else self.real_operations)
 
     def matrix(self, name: str, rows: Integer, columns: Integer, use: str = "r", half: bool = False) -> None:
-        """Read, written or both; if `half`, only the triangle that `uplo` names."""
+        """Record a matrix's accesses. `use` is "r", "w" or "rw". If `half`, only the triangle `uplo`."""
         ends = (0, affine.add(I, 1)) if self.has("uplo", "L") else (I, columns)
         start, end = ends if half else (0, columns)
         span = self.recorder.span(("x0", 0, rows), ("x1", start, end))
@@ -240,7 +240,7 @@ def _is_query(recorder: Recorder, routine: str, rest: Sequence[Value]) -> bool:
 
 
 def _linalg_call(routine: str, call: _BlasCall) -> str:
-    """The start of the call of `twinyoke.linalg` that does the same, if one does."""
+    """The equivalent `twinyoke.linalg` call without its closing bracket, or "" if there is none."""
     lower, alpha = f"lower={call.has('uplo', 'L')}", call.values.get("alpha")
     if routine in ("trsm", "trsv") and not call.has("side", "R"):
         b = "alpha * b" if isinstance(alpha, Real) and alpha.constant != 1 else "b"
@@ -254,7 +254,7 @@ def _linalg_call(routine: str, call: _BlasCall) -> str:
 
 
 def record_routine(recorder: Recorder, name: str, arguments: Sequence[Value]) -> bool:
-    """Whether it is a known routine whose sizes and options are known too. It is taken to succeed."""
+    """Record a BLAS or LAPACK call, assuming it succeeds. False if its name, sizes or options are unknown."""
     if name in _NUMBA and isinstance(arguments[0], int):
         (routine, names), interface, letter = _NUMBA[name], "numba", chr(arguments[0])
     elif (found := _NAME.fullmatch(name)) and (routine := _SAME.get(found[3], found[3])) in _ROUTINES:

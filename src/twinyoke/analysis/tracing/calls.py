@@ -21,7 +21,7 @@ class _Shared(NamedTuple):
     result: Value
     formals: list[Array]
     reads: list[Read]
-    """It holds wherever these give the same."""
+    """The body can be reused for any call at which these reads give the same values."""
     writes: list[Cell]
 
 
@@ -57,7 +57,7 @@ class Calls:
             self._stack.pop()
 
     def _is_movable(self, value: Value) -> bool:
-        """Whether it points to plain data, so that the call does the same wherever that lies."""
+        """Whether `value` points to plain data, so that the callee's work does not depend on the address."""
         if not (isinstance(value, Pointer) and isinstance(value.offset, Integer)):
             return False
         array, recorder = value.array, self._recorder
@@ -125,7 +125,7 @@ class Calls:
 
 
 def _fixed(value: Value) -> Value:
-    """Free of the caller's counters."""
+    """`value` without its dependence on the caller's loop counters."""
     if isinstance(value, Real):
         return Real(constant=value.constant)
     if isinstance(value, Pointer):

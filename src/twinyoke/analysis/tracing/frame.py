@@ -1,4 +1,4 @@
-"""One call of a function: its registers, and its blocks, each visited once for all ways to it."""
+"""One call of a function: its registers, and its blocks, each visited once for all paths that reach it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Edge(NamedTuple):
     target: str
     guard: Guard
     decider: Opaque | None = None
-    """Set if it leaves a loop when the data says so."""
+    """For a loop exit whose test is not known: the unknown value that decides it."""
 
 
 RunLoop: TypeAlias = Callable[["Frame", LoopRegion, list[Edge], Guard], list[Edge]]
@@ -47,7 +47,7 @@ class Frame:
         self.registers: dict[str, Value] = {}
         self._guards: dict[str, Guard] = {}
         self._deciding: dict[str, Opaque] = {}
-        """The blocks whose branch is not known, and why."""
+        """The blocks whose branch condition is not known, each with the unknown value that decides it."""
 
     def value(self, operand: Operand) -> Value:
         if isinstance(name := operand.value, str) and name[0] == "%":
@@ -58,7 +58,7 @@ class Frame:
         return [instruction for instruction in self.function.blocks[label] if instruction.opcode == "phi"]
 
     def phi_values(self, label: str, edges: Sequence[Edge]) -> dict[str, Value]:
-        """What the block's phis take from these edges."""
+        """The values of the block's phis when it is entered by these edges."""
         decider = self._deciding.get(self.control.dominator[label], DATA)
 
         def taken(phi: Instruction) -> Value:
@@ -70,7 +70,7 @@ class Frame:
         return {phi.name: taken(phi) for phi in self.phis(label)}
 
     def run(self, region: LoopRegion, guard: Guard) -> list[Edge]:
-        """One pass, with the header's phis already set. Returns the edges that leave or go round."""
+        """Follow one pass, with the header's phis already set. Returns the exit edges and the back edges."""
         waiting: defaultdict[str, list[Edge]] = defaultdict(list)
         out: list[Edge] = []
         for member in region.members:
@@ -85,7 +85,7 @@ class Frame:
                 found = self._block(label, guard, region)
             else:
                 found = self._run_loop(self, member, edges, guard)
-                # What follows a loop sees the guard of all of it, not that of a pass.
+                # Code after the loop is under the guard of the loop's entry, not that of one pass.
                 self._guards |= dict.fromkeys(member.blocks, guard)
             for edge in found:
                 stays = edge.target in region.blocks and edge.target != region.header
@@ -111,7 +111,7 @@ class Frame:
         return self._branch(label, last, guard, region)
 
     def _named(self, instruction: Instruction, value: Value) -> Value:
-        """An allocation takes its variable's name. Outside loops, the user may give a value that is read."""
+        """Name an allocation after its variable. Outside loops, take an unknown integer from `--set`."""
         if isinstance(value, Pointer) and value.array.name.startswith("memory@"):
             value.array.name = self.function.variable_name(instruction.name) or value.array.name
         recorder, is_int = self.recorder, instruction.type.kind == "int"
@@ -191,7 +191,7 @@ class Frame:
             recorder.require(decider)
             self._deciding[label] = decider
             returning = {target: taken for target, taken in cases.items() if target in self.control.returning}
-            cases = returning or cases  # A check of the data is taken to pass.
+            cases = returning or cases  # A check of the data is assumed to pass.
         if len(cases) < 2:
             return [Edge(label, target, guard) for target in cases]
         cases = {target: taken._replace(share=guard.share / len(cases)) for target, taken in cases.items()}

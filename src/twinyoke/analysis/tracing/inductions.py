@@ -1,4 +1,4 @@
-"""What the registers that a loop carries hold in the pass that its counter names."""
+"""Induction variables: the values of a loop's phis, as functions of its counter."""
 
 from ..llvm.control import LoopRegion
 from ..llvm.syntax import BINARY, CASTS, Instruction, Operand
@@ -32,7 +32,7 @@ class _NeedsBranches(Exception):
 def inductions(
     frame: Frame, loop: LoopRegion, first: dict[str, Value], guard: Guard, counter: str
 ) -> dict[str, Value]:
-    """Each is given a symbol, and is an induction if the next pass gets that symbol plus a constant."""
+    """Each phi gets a symbol, and is an induction variable if its next value is that plus a constant."""
     probes: dict[str, Value] = {}
     for index, (name, value) in enumerate(first.items()):
         probe: Value = affine.symbol(f"{counter}_{index}")
@@ -72,7 +72,7 @@ def inductions(
             elif any(
                 same(probes[reg], after) and same(following[reg], probe) and same(first[reg], start)
                 for reg in following
-            ):  # Two equal sizes change places with their buffers.
+            ):  # Two buffers are swapped, and with them their equal sizes.
                 values[name] = start
             else:
                 why = _irregular(counter)
@@ -102,7 +102,7 @@ def _back_edge_operands(phi: Instruction, loop: LoopRegion) -> list[Operand]:
 
 
 def _slice(frame: Frame, loop: LoopRegion, operand: Operand, known: dict[str, Value], guard: Guard) -> Value:
-    """Evaluates only what the operand needs, which is quicker than a pass."""
+    """Evaluate only the operand's backward slice, which is quicker than following a whole pass."""
     name = operand.value
     if not isinstance(name, str) or frame.control.defined.get(name, ("",))[0] not in loop.blocks:
         return frame.value(operand)
@@ -118,7 +118,7 @@ def _slice(frame: Frame, loop: LoopRegion, operand: Operand, known: dict[str, Va
 def _probed(
     frame: Frame, loop: LoopRegion, probes: dict[str, Value], guard: Guard, counter: str
 ) -> dict[str, Value]:
-    """After a pass of which nothing is kept."""
+    """The phis' next values, found by following one trial pass whose effects are then undone."""
     recorder = frame.recorder
     mark, nonaffine = len(recorder.memory.journal), set(recorder.nonaffine)
     frame.registers |= probes
@@ -135,7 +135,7 @@ def _probed(
 
 
 def is_stateful(frame: Frame, loop: LoopRegion, phi: Instruction) -> bool:
-    """Whether an integer comes from its earlier value by more than additions, as a generator's state does."""
+    """Whether an integer phi's recurrence is more than additions, as in a random number generator."""
     seen, waiting = set(), [(operand.value, False) for operand in _back_edge_operands(phi, loop)]
     while waiting:
         name, is_mixed = state = waiting.pop()

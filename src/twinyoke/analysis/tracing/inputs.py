@@ -12,7 +12,7 @@ from .tree import Array
 from .values import DATA, Opaque, Pointer, Real, Value, pointer_to
 
 _ROW_SPACING = 1 << 48
-"""For each byte between two entries of a table of pointers."""
+"""The rows of a table of pointers are modelled as one array, this far apart for each byte of the table."""
 
 
 class Inputs:
@@ -22,7 +22,7 @@ class Inputs:
         self.arrays: list[Array] = []
         self.strides: set[int] = set()
         self.consulted: set[Array] = set()
-        """Those that a size or an address was read from."""
+        """The arrays that a size or an address was read from."""
         self._globals: dict[str, Value] = {}
         self._initial: dict[Array, Operand] = {}
         self._locals: set[Array] = set()
@@ -100,7 +100,7 @@ class Inputs:
         return self.pointer_in(array, offset) if ir_type.kind == "ptr" else self._number(name, ir_type)
 
     def pointer_in(self, table: Array, offset: Integer | Opaque) -> Pointer:
-        """The address that a struct or a table of rows holds there, if no known one was stored."""
+        """The pointer at `offset` in a struct or a table of rows, when the trace has seen no store to it."""
         debug = self.module.debug
         self.consulted.add(table)
         is_row_major = debug.field(table.source_type, "tag") == "DW_TAG_array_type"

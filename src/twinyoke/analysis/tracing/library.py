@@ -108,7 +108,7 @@ def call_unknown(recorder: Recorder, key: str, what: str, returns: Type, argumen
 
 
 def _expose(recorder: Recorder, what: str, arguments: Sequence[Value], writes: bool) -> None:
-    """It may use any part of what it is given, so that must be on the host."""
+    """An unknown function may use any part of its arguments' arrays, and must run on the host."""
     recorder.pin(f"it calls {what}")
     for array in [value.array for value in arguments if isinstance(value, Pointer) and not value.array.text]:
         for is_write in (False, True) if writes else (False,):

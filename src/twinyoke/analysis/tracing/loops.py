@@ -1,4 +1,4 @@
-"""A loop is followed once, for any value of its counter. If that fails and it is short, pass by pass."""
+"""Follow a loop once with a symbolic counter. If that is not affine and the loop is short, unroll it."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def _symbolic(
             edges = frame.run(loop, in_body)
             if back := [edge for edge in edges if edge.target == loop.header]:
                 _note_carried(frame, loop, counter, values, back)
-        # An integer that one pass stores and the next reads is not known, so the pass is followed again.
+        # If a pass reads an integer that an earlier pass stored, forget its value and follow the body again.
         written = memory.written(mark, arrays)
         before = [read for read in memory.reads[reads_mark:] if read.oldest < mark and read.value != Opaque()]
         stale = [cell for cell in written if any(overlap(cell, read.cell) for read in before)]
@@ -99,7 +99,7 @@ def _is_certain(edge: Edge, guard: Guard) -> bool:
 
 
 def _close(frame: Frame, loop: LoopRegion, node: Node, exits: Sequence[Edge], guard: Guard) -> list[Edge]:
-    """Find the pass in which the loop is left. Keep its statements to the passes up to that."""
+    """Find the pass in which the loop exits, and restrict its statements to the passes up to that one."""
     recorder, counter, number = frame.recorder, node.counter, affine.symbol(node.counter)
     certain = [edge for edge in exits if _is_certain(edge, guard)]
     uncertain = [edge for edge in exits if not _is_certain(edge, guard)]
@@ -145,7 +145,7 @@ def _close(frame: Frame, loop: LoopRegion, node: Node, exits: Sequence[Edge], gu
 
 
 def _restrict(node: Node, passes: isl.Set) -> None:
-    """Most statements are under the loop's own test already, which is simpler than `passes`."""
+    """Intersect the body's domains with `passes`. Domains already inside it keep their simpler form."""
     done: dict[int, tuple[isl.Set, isl.Set]] = {}
 
     def restricted(domain: isl.Set) -> isl.Set:

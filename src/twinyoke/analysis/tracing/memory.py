@@ -9,7 +9,7 @@ from .tree import Array
 from .values import DATA, Guard, Pointer, Value, merged, same
 
 Cell: TypeAlias = tuple[Array, int | None, int]
-"""An offset, or None for anywhere, and a size."""
+"""An array, an offset in bytes (None for anywhere in it) and a size."""
 
 
 class Write(NamedTuple):
@@ -24,7 +24,7 @@ class Read(NamedTuple):
     type: Type
     value: Value
     oldest: int
-    """The number of the oldest write that it saw, or -1."""
+    """The journal position of the oldest write that it depends on, or -1 for the initial contents."""
 
 
 def overlap(a: Cell, b: Cell) -> bool:
@@ -32,7 +32,7 @@ def overlap(a: Cell, b: Cell) -> bool:
 
 
 class MemoryJournal:
-    """A journal of writes. A mark is a length of it."""
+    """The writes in order, so that they can be undone. A mark is the journal's length at some moment."""
 
     def __init__(self, initial: Callable[[Array, int, Type], Value]) -> None:
         self._initial = initial
@@ -79,7 +79,7 @@ class MemoryJournal:
         return any(not same(write.value, DATA) for write in self._by_array[array])
 
     def written(self, mark: int, arrays: int) -> list[Cell]:
-        """Since `mark`, in inputs and the first `arrays`."""
+        """The cells written since `mark`, in input arrays and in arrays whose number is below `arrays`."""
         cells = dict.fromkeys(write.cell for write in self.journal[mark:])
         return [cell for cell in cells if cell[0].is_input or cell[0].number < arrays]
 

@@ -18,7 +18,7 @@ from .tree import Node
 from .values import Value
 
 MAX_BLOCKS = 100_000
-"""Visits to blocks, which bounds the time of a trace."""
+"""The most visits to basic blocks, which bounds the time of a trace."""
 
 
 Arguments: TypeAlias = Callable[[Inputs], list[Value]]
@@ -27,11 +27,11 @@ Arguments: TypeAlias = Callable[[Inputs], list[Value]]
 class Trace(NamedTuple):
     root: Node
     strides: set[int]
-    """Numbers that a counter was multiplied by."""
+    """The constants that counters were multiplied by, which are the candidates for row lengths."""
 
 
 def trace(entry: Function, settings: Settings, given: Arguments | None = None) -> Trace:
-    """`given` makes the arguments, in place of what the settings say."""
+    """`given`, if present, builds the entry's arguments. Otherwise they come from `settings`."""
     recorder, control_of, visits = Recorder(entry, settings), functools.cache(ControlFlow), itertools.count()
 
     def tick() -> None:

@@ -28,9 +28,9 @@ class Recorder:
         self.node = self.new_node("function", "")
         self.counters: list[str] = []
         self.nonaffine: set[str] = set()
-        """Loops in whose counters a bound or a subscript is not affine."""
+        """The counters in which some bound or subscript is not affine."""
         self.scanned: set[Carried] = set()
-        """Running values of which every pass stores one."""
+        """The running values that every pass stores, which makes them scans and not reductions."""
 
     def new_node(self, kind: Literal["function", "loop", "routine"], name: str) -> Node:
         lines = self.line, self.line
@@ -77,14 +77,14 @@ class Recorder:
         self.node.pinned = self.node.pinned or f"{reason} at line {self.line}"
 
     def require(self, value: Opaque) -> None:
-        """A count depends on it."""
+        """Note that a count depends on `value`: its missing inputs must be given, or its loops unrolled."""
         self.settings.missing |= value.missing
         self.nonaffine |= value.counters
 
     def touch(
         self, address: Value, size: int, writes: bool, is_float: bool, span: Statement | None = None
     ) -> Access | None:
-        """`span` is a statement with counters of its own."""
+        """Record an access in the current statement, or in `span`, a statement that has inner counters."""
         if isinstance(address, PointerChoice):
             guard, found = self.guard, None
             for domain, pointer in address.cases:
@@ -102,7 +102,7 @@ class Recorder:
             return None
         array, offset = address
         if isinstance(offset, Integer) and not is_float and 0 < (array.size or 0) <= _LARGEST_SHAPE:
-            self.nonaffine |= affine.symbols(offset)  # It may hold sizes, which only single passes can read.
+            self.nonaffine |= affine.symbols(offset)  # It may hold sizes, which unrolling would reveal.
         else:
             array.is_bulk |= not isinstance(offset, int)
         if writes and not isinstance(offset, int):
@@ -166,7 +166,7 @@ class Recorder:
                     self.statement().updates.append(Update(path.latency + _FORWARDING, (), innermost))
 
     def span(self, *bounds: tuple[str, Integer, Integer]) -> Statement:
-        """A statement inside loops of its own, each given by its counter, start and end."""
+        """Add a statement inside implicit loops, each given as (counter, start, end)."""
         domain = self.guard.domain
         for name, start, end in bounds:
             domain = domain.intersect(affine.between(start, affine.symbol(name), end))

@@ -1,6 +1,6 @@
 """What a program does: a tree of functions and loops, whose leaves are statements.
 
-A statement runs once for each point of its set, whose parameters are the counters of the loops around it.
+A statement runs once for each point of its iteration domain: a set over the enclosing loops' counters.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Unknown:
     option: str
     """The `--set` that supplies it."""
     counted: Literal["left out", "at its most", "no size"]
-    """What the figures hold in its place."""
+    """How the reported figures treat it."""
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Array:
 
     name: str
     number: int
-    """They are numbered as they are met."""
+    """Arrays are numbered in the order in which the trace meets them."""
     size: int | None = None
     is_input: bool = False
     """Whether it holds values before the entry function begins."""
@@ -52,7 +52,7 @@ class Array:
     found_in: Array | None = None
     """The struct or the table of rows that its address was read from. One array stands for all the rows."""
     is_bulk: bool = False
-    """Whether a loop has gone over it, which shows that it holds data and not sizes."""
+    """Whether it is indexed by a variable, which shows that it holds data and not sizes."""
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ Factor: TypeAlias = tuple[Access, ...]
 
 
 class Update(NamedTuple):
-    """A value that is computed from its own earlier one."""
+    """A recurrence: a value computed from its earlier value, with a latency measured in additions."""
 
     latency: int
     terms: tuple[tuple[Factor, ...], ...]
@@ -86,7 +86,7 @@ class Statement:
     domain: isl.Set
     weight: Fraction
     inner_counters: tuple[str, ...] = ()
-    """Counters of its own, for a library call's loops."""
+    """The counters of the implicit loops of a library call."""
     operations: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By class and precision."""
     accesses: list[Access] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Statement:
 
     @property
     def outer_domain(self) -> isl.Set:
-        """Without its own counters."""
+        """The domain with the inner counters projected out."""
         return functools.reduce(project, self.inner_counters, self.domain)
 
 
@@ -105,25 +105,25 @@ class Node:
     function: str
     lines: tuple[int, int]
     domain: isl.Set
-    """When it begins."""
+    """The values of the enclosing counters for which it is entered."""
     weight: Fraction
     items: list[Item] = field(default_factory=list)
     counter: str = ""
-    """Of a loop, unless its passes are listed one after another."""
+    """A loop's counter. Empty for an unrolled loop and for other nodes."""
     passes: isl.Set = field(default_factory=lambda: NEVER)
     """The values of the counter for which the body runs to its end."""
     unrolled_passes: int = 0
-    """How many passes are, if it has no counter."""
+    """The number of passes of an unrolled loop."""
     carries: bool = False
-    """Whether a register makes each pass wait for the one before."""
+    """Whether a register or an integer in memory carries a dependence from one pass to the next."""
     recurs: bool = False
     """Whether it is a call of a recursive function."""
     op: OpClass | None = None
-    """Of a BLAS or LAPACK routine."""
+    """The operation class, if it is a BLAS or LAPACK routine."""
     call: str = ""
-    """Of such a routine, if twinyoke has one like it: the call, without its closing bracket."""
+    """The equivalent `twinyoke.linalg` call, if there is one, without its closing bracket."""
     pinned: str = ""
-    """Why it can run nowhere but on the host, if so."""
+    """The reason why it must run on the host, or ""."""
     unknowns: list[Unknown] = field(default_factory=list)
 
 
@@ -135,21 +135,21 @@ class Call:
     domain: isl.Set
     weight: Fraction
     actuals: dict[Array, tuple[Array, Integer]]
-    """For each of the body's formal arrays, the array and the offset meant."""
+    """For each of the body's formal arrays, the actual array and the offset into it."""
 
 
 Item: TypeAlias = Statement | Node | Call
 
 
 def walk(item: Item) -> Iterator[Item]:
-    """It and all inside it, in order, but for shared bodies."""
+    """`item` and its descendants in preorder, without entering the shared bodies of recursive calls."""
     yield item
     for inner in item.items if isinstance(item, Node) else ():
         yield from walk(inner)
 
 
 def walk_all(root: Item) -> Iterator[Item]:
-    """With each shared body once, before any call of it."""
+    """Like `walk`, but also visits each shared body once, before the first call of it."""
     seen: set[Node] = set()
 
     def visit(start: Item) -> Iterator[Item]:

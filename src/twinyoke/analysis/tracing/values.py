@@ -21,9 +21,9 @@ class Opaque:
 
     is_data: bool = True
     missing: frozenset[str] = frozenset()
-    """Unless it is data: the inputs that would settle it."""
+    """If it is not data: the inputs whose values would determine it."""
     counters: frozenset[str] = frozenset()
-    """Unless it is data: the loops in whose counters it is not affine."""
+    """If it is not data: the counters in which it is not affine."""
     variable: str = ""
     """The name by which the user could give it."""
 
@@ -43,12 +43,12 @@ class PointerChoice(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """Where it may be true, and where it may be false."""
+    """The counter values for which it may be true, and those for which it may be false."""
 
     yes: isl.Set
     no: isl.Set
     decider: Opaque | None = None
-    """Why the two overlap, if they do."""
+    """If the two sets overlap: the unknown value that decides between them."""
 
 
 class Carried(NamedTuple):
@@ -59,23 +59,23 @@ class Carried(NamedTuple):
 
 
 class Dependence(NamedTuple):
-    """How a float comes from an earlier one."""
+    """How a float depends on an earlier one."""
 
     latency: int
     """Its latency, in additions."""
     is_sum: bool
     """Whether the earlier one was only added to, or compared and kept."""
     by: str = ""
-    """Which of the two, "add" or "compare". A mix of them is no reduction."""
+    """The reduction's operator, "add" or "compare". A mix of the two is not a reduction."""
 
 
 @dataclass(frozen=True, eq=False)
 class Real:
-    """A float's history, as far as it shows reductions and products."""
+    """A float, described by just enough of its history to recognise reductions and products."""
 
     sources: dict[Access | Carried, Dependence] = field(default_factory=dict)
     factors: tuple[Factor, ...] = ()
-    """If it is a product."""
+    """Its factors, if it is a product."""
     terms: tuple[tuple[Factor, ...], ...] = ()
     """The products that it is the sum of."""
     constant: float | None = None
@@ -97,22 +97,22 @@ Value: TypeAlias = (
 
 
 class Guard(NamedTuple):
-    """When a block runs."""
+    """The condition under which a block runs."""
 
     domain: isl.Set = ALWAYS
     weight: Fraction = Fraction(1)
-    """How often the data lets it, by the user's figures."""
+    """The fraction of the time that the branches on data lead here, from `--set branch:LINE`."""
     branches: frozenset[tuple[Unknown, str]] = frozenset()
-    """The branches on data that lead here, each with the way taken."""
+    """The branches on data that lead here, each with the edge taken."""
     share: Fraction = Fraction(1)
-    """Divided at each branch and summed at each join, which shows where all ways have met again."""
+    """Divided at each branch and summed at each join, so that it shows when all paths have rejoined."""
 
     def only(self, domain: isl.Set) -> Guard:
         return self if domain is ALWAYS else self._replace(domain=self.domain.intersect(domain).coalesce())
 
 
 def joined(guards: Sequence[Guard], before: Guard) -> Guard:
-    """`before` is the guard of a block that all the ways came through."""
+    """The guard after a join. `before` is the guard of the block's dominator."""
     if len(guards) == 1:
         return guards[0]
     if (share := sum(guard.share for guard in guards)) == before.share:
@@ -126,7 +126,7 @@ def joined(guards: Sequence[Guard], before: Guard) -> Guard:
 
 
 def opaque(*values: Value) -> Opaque:
-    """The result of an operation on these that cannot be followed."""
+    """The result of an operation on `values` that the trace cannot express."""
     missing: frozenset[str] = frozenset()
     counters: frozenset[str] = frozenset()
     variable, is_data = "", False
@@ -175,7 +175,7 @@ def same(a: Value, b: Value) -> bool:
 
 
 def merged(cases: Sequence[tuple[isl.Set, Value]], decider: Opaque = DATA) -> Value:
-    """The value that each way brings. Where two ways overlap, `doubt` decides between them."""
+    """The value of a phi or a select. Where the cases' domains overlap, it depends on `decider`."""
     values = [value for _, value in cases]
     if all(same(value, values[0]) for value in values):
         return values[0]
@@ -194,7 +194,7 @@ def merged(cases: Sequence[tuple[isl.Set, Value]], decider: Opaque = DATA) -> Va
         return Condition(yes, no, None if yes.is_disjoint(no) else opaque(*deciders))
     if pointers := [(domain, value) for domain, value in cases if isinstance(value, Pointer)]:
         array = pointers[0][1].array
-        nulls = sum(isinstance(value, int) for value in values)  # Nothing is read through those.
+        nulls = sum(isinstance(value, int) for value in values)  # A null pointer is never dereferenced.
         if len(pointers) + nulls < len(cases) or any(pointer.array is not array for _, pointer in pointers):
             is_choice = len(pointers) == len(cases) and _are_disjoint(cases)
             return PointerChoice(tuple(pointers)) if is_choice else decider
@@ -212,7 +212,7 @@ def _are_disjoint(cases: Sequence[tuple[isl.Set, Value]]) -> bool:
 
 
 def combined(values: Sequence[Real], latency: int, by: str | None) -> Real:
-    """The result of an operation of that latency. `by` is its kind of reduction, "" for any, or None."""
+    """The result of a float operation. `by` is the reduction it can be part of: "" for any, or None."""
     sources: dict[Access | Carried, Dependence] = {}
     for value in values:
         for source, path in value.sources.items():
@@ -234,7 +234,7 @@ def _at(domain: isl.Set, counter: str, number: Integer) -> isl.Set:
 
 
 def at_pass(value: Value, counter: str, number: Integer | None) -> Value:
-    """With `counter` at `number`; or, if that is None, at a pass that the data decides."""
+    """`value` with `counter` set to `number`. If `number` is None, the pass depends on data."""
     if isinstance(value, isl.PwAff) and affine.involves(value, counter):
         return DATA if number is None else affine.substitute(value, counter, number)
     if isinstance(value, Pointer):
