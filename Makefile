@@ -47,7 +47,7 @@ test-git-install: setup
 
 # It needs cmake and a C++ compiler.
 llama: setup
-	$(BIN)/python tests/prepare_llama.py $(LLAMA)
+	$(BIN)/python tests/prepare_llama.py
 
 test-llama: llama
 	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(BIN)/python -m pytest -m llama tests/ggml
