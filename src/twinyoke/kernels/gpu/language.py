@@ -13,17 +13,18 @@ import triton.language as tl
 INF = tl.constexpr(math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
 FLOOR = tl.constexpr(-3e38)
-"""The maximum of no scores. It is finite, so that a masked score minus it is -inf and not NaN."""
+"""Where a running maximum starts. It is finite, so that a masked score minus it is -inf and not NaN."""
 
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that a new value of an `int` argument compiles nothing.
 
     Triton compiles anew when an integer becomes 1, or a multiple of 16. That is wanted for strides, and
-    cannot be turned off inside a tuple, so lengths are always arguments of their own.
+    cannot be turned off inside a tuple, so lengths are never passed in one.
     """
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(function, do_not_specialize=[own.name for own in parameters if own.annotation is int])
+    lengths = [parameter.name for parameter in parameters if parameter.annotation is int]
+    return triton.jit(function, do_not_specialize=lengths)
 
 
 def launch(kernel: Any, programs: int, tile: Any, *arguments: object, **options: int) -> None:
@@ -74,7 +75,7 @@ def _addresses(
 def load_rows(
     x: Strided, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """[tokens, WIDTH], with zeros in rows that are not `live`. `head` is one, or one for each row."""
+    """[tokens, WIDTH], with zeros in rows that are not `live`. `head` is a scalar or a vector."""
     addresses, inside = _addresses(x, batch, head, tokens, live, WIDTH)
     return tl.load(addresses, inside, 0.0)
 
@@ -99,7 +100,7 @@ def flat(
 def real_keys(
     mask: tl.tensor, batch: tl.tensor, keys: tl.tensor, tokens: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """Those `live` tokens that a contiguous [batch, keys] `mask` keeps, if there is one."""
+    """Which of the `live` tokens are not padding. `mask` is contiguous [batch, keys], or None."""
     if mask is not None:
         live = tl.load(mask + batch.to(tl.int64) * keys + tokens, live, 0) != 0
     return live

@@ -15,7 +15,7 @@ Job: TypeAlias = list[Callable[[], None]]
 
 
 class _Sides(threading.local):
-    """For each thread, because a stream that joins one thread's graph capture is closed to the others."""
+    """Each thread has its own side streams: one that is in a graph capture is closed to other threads."""
 
     def __init__(self) -> None:
         self.by_device: dict[torch.device, list[torch.cuda.Stream]] = {}

@@ -1,4 +1,4 @@
-"""Which devices the kernels run on. torch.compile traces those that choose a path."""
+"""Which devices the kernels run on. torch.compile must be able to trace the functions that choose a path."""
 
 import functools
 import importlib.util
@@ -45,7 +45,7 @@ def _why_no_driver() -> str | None:
 
 
 def compiles_favor(device: torch.device) -> bool:
-    """Triton's compiler fails on that kernel for the GPUs that have tensor memory, such as the B200."""
+    """Triton fails to compile the FAVOR+ kernel for GPUs that have tensor memory, such as the B200."""
     return device.type != "cuda" or torch.cuda.get_device_properties(device).major not in (10, 11)
 
 

@@ -1,6 +1,7 @@
 """Which keys a softmax head's queries see.
 
-Query i sees the real keys from i - behind to i + ahead, and the sinks up to i + horizon.
+Query i sees the real keys from i - behind to i + ahead, and the sinks up to i + horizon. A real key is one
+that the mask keeps, and the sinks are the first few real keys.
 """
 
 from typing import Any, NamedTuple
@@ -57,10 +58,10 @@ def find_extents(
         sink_end = tl.maximum(sink_end, tl.max(tl.where(real & (ranks <= sinks), tokens + 1, 0), 0))
         last = tl.maximum(last, tl.max(tl.where(real, tokens + 1, 0), 0))
         seen = tl.max(ranks, 0)
-    own = extents + (batch.to(tl.int64) * heads + tl.load(band)) * EXTENT_FIELDS
-    tl.store(own, first)
-    tl.store(own + 1, sink_end)
-    tl.store(own + 2, last)
+    extent = extents + (batch.to(tl.int64) * heads + tl.load(band)) * EXTENT_FIELDS
+    tl.store(extent, first)
+    tl.store(extent + 1, sink_end)
+    tl.store(extent + 2, last)
 
 
 @triton.jit
@@ -72,14 +73,14 @@ def load_reach(
     heads: tl.tensor,
     keys: tl.tensor,
 ) -> Reach:
-    """Of band `number`, which may be a vector. `extents` is None if there is no mask."""
+    """The reach of band `number`, which may be a vector. `extents` is None if there is no mask."""
     band = bands + number * _BAND_FIELDS
     head = tl.load(band)
     if extents is None:
         first, sink_end, last = head * 0, tl.minimum(tl.load(band + 4), keys), head * 0 + keys
     else:
-        own = extents + (batch.to(tl.int64) * heads + head) * EXTENT_FIELDS
-        first, sink_end, last = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+        extent = extents + (batch.to(tl.int64) * heads + head) * EXTENT_FIELDS
+        first, sink_end, last = tl.load(extent), tl.load(extent + 1), tl.load(extent + 2)
     return Reach(
         head,
         tl.load(band + 1),
@@ -102,7 +103,7 @@ def limits(reach: Reach, position: tl.tensor) -> Any:
 
 @triton.jit
 def sees(low: tl.tensor, high: tl.tensor, sink_end: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Unsigned, one comparison tests both ends of the window."""
+    """Whether `key` is within a query's `limits`. One unsigned comparison tests both ends of the window."""
     width = tl.maximum(high - low, 0).to(tl.uint32)
     return ((key - low).to(tl.uint32) < width) | (key < sink_end)
 
@@ -122,7 +123,7 @@ class Walk(NamedTuple):
 def plan_walk(
     first: tl.tensor, low: tl.tensor, high: tl.tensor, sink_end: tl.tensor, BLOCK: tl.constexpr
 ) -> Walk:
-    """Over the keys that any query of a tile sees, given the lowest and highest of their `limits`."""
+    """The walk over every key that some query of a tile sees, given the extremes of their `limits`."""
     high, sink_end = tl.maximum(high, sink_end), tl.minimum(sink_end, low)
     sink_blocks = tl.cdiv(tl.maximum(sink_end - first, 0), BLOCK)
     return Walk(

@@ -1,7 +1,8 @@
 """Softmax attention for a few queries, which is bound by reading keys and values.
 
-A tile holds the queries of all the heads that share a key/value head, so that those are read once. Its walk
-is dealt out among programs, to occupy every multiprocessor, and a second launch merges their shares.
+A tile holds the queries of all the heads that share a key/value head, so that those are read once. The keys
+are split into shares, one to a program, to occupy every multiprocessor. A second launch merges the shares'
+outputs, each weighted by 2^lse.
 """
 
 import triton.language as tl
@@ -18,7 +19,10 @@ def decode(
     given: Operands, bands: tl.tensor, bounds: tl.tensor, out: Strided, lse: tl.tensor,
     batches: int, heads: int, queries: int, keys: int, tiles: int, shares: int, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Group g has bands bounds[g] to bounds[g + 1]. `out` and `lse` have shares x batches batch rows."""
+    """Bands bounds[g] to bounds[g + 1] share a key/value head.
+
+    `out` and `lse` have a batch row for each share of each batch row of the input.
+    """
     slot, unit = tl.program_id(0) % (shares * batches), tl.program_id(0) // (shares * batches)
     share, batch = slot // batches, slot % batches
     first_band, end_band = tl.load(bounds + unit // tiles), tl.load(bounds + unit // tiles + 1)
@@ -37,9 +41,9 @@ def decode(
         )
         span = tl.cdiv(walk.blocks, shares)
         end = tl.minimum((share + 1) * span, walk.blocks)
-        result, log = attend_tile(given, q, tile, walk, share * span, end, batch, kv_head, keys, TILE)
+        result, row_lse = attend_tile(given, q, tile, walk, share * span, end, batch, kv_head, keys, TILE)
         store_rows(out, slot, reach.head, query, live, result)
-        tl.store(lse + flat(slot, heads, reach.head, queries, query), log, live)
+        tl.store(lse + flat(slot, heads, reach.head, queries, query), row_lse, live)
 
 
 @kernel
@@ -53,9 +57,9 @@ def merge(
     head = load_reach(bands, unit // batches, None, batch, heads, queries).head
     numbers = tl.arange(0, MAX_SHARES)
     slots, live = numbers * batches + batch, numbers < shares
-    log = tl.load(lse + flat(slots, heads, head, queries, query), live, INF)
-    log = tl.where(log == INF, -INF, log)
-    weights = tl.exp2(log - tl.maximum(tl.max(log, 0), FLOOR))
+    share_lse = tl.load(lse + flat(slots, heads, head, queries, query), live, INF)
+    share_lse = tl.where(share_lse == INF, -INF, share_lse)  # A share that saw no key has no weight.
+    weights = tl.exp2(share_lse - tl.maximum(tl.max(share_lse, 0), FLOOR))
     sums = tl.sum(weights[:, None] * load_rows(parts, slots, head, query, live, TILE.value_dim), 0)
-    total, one = tl.sum(weights, 0), tl.arange(0, 1)
-    store_rows(out, batch, head, query + one, one == 0, sums[None, :] / tl.where(total == 0, 1.0, total))
+    total, row = tl.sum(weights, 0), tl.arange(0, 1)
+    store_rows(out, batch, head, query + row, row == 0, sums[None, :] / tl.where(total == 0, 1.0, total))

@@ -1,22 +1,23 @@
 """Linear attention and its gradients: one sweep over chunks of tokens, with the feature map fused in.
 
-A sweep has sources, which it adds to a state, and readers, which see that state and the sources of their
-own chunk up to their own place. Each token has log2 features l, a payload u and a weight w. With m an
-offset for each feature, b = 2^(l - m) for a source and a = 2^(l + m) for a reader:
+A sweep has sources j, which it adds to a state (S, z), and readers i, which see that state and the sources of
+their chunk up to their own position. Each token has log2 features l (`log_phi`), a payload vector u and a
+weight w. With m an offset for each feature, b = 2^(l - m) for a source and a = 2^(l + m) for a reader:
 
     S = sum_j u[j] b[j]^T      z = sum_j w[j] b[j]
     values[i] = sum_j (a[i] . b[j]) u[j]      slopes[i] = a[i] * sum_j (u[i] . u[j] + w[i] w[j]) b[j]
 
-Forward, keys are the sources (u = v, w = 1), and a query's output is its values over a . sum_j b[j].
-Backward, a query's l has its log2 denominator taken off, u is the gradient g at its output, and
-w = -g . out. Then the same sweep gives the gradient at the queries' log features as their slopes. Run
-from the last token to the first, with queries as sources, it gives that of the keys, and dv as their values.
+Forward, keys are the sources (u = v, w = 1), and a query's output is its values divided by a . sum_j b[j].
+The log2 of that denominator is its `lse`: a log-sum-exp, over keys and features, of the query's l plus the
+key's. Backward, lse is subtracted from a query's l, u is the gradient g at its output, and w = -g . out.
+The slopes of the same sweep are then the gradient at the queries' log features. Run from the last token to
+the first, with queries as sources, its slopes are the gradient at the keys' log features, and its values dv.
 
 m[f] is always l[f] of a source that the reader sees, so nothing leaks from the future and nothing that
 matters underflows. A source that would exceed m by more than HEADROOM ends the chunk; the next chunk starts
 with that source and raises m to it.
 
-A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
+A state is float32 [value_dim + 2, features]: the rows of S (`sums`), then z (`totals`), then m (`offsets`).
 """
 
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Member(NamedTuple):
     kv_head: int
     state: int
     keeps: int
-    """Whether this one, of those that share a state, stores it."""
+    """Whether this head stores the state. Of the heads that share a state, only one does."""
 
 
 _MEMBER_FIELDS = tl.constexpr(len(Member._fields))
@@ -51,7 +52,7 @@ class Operands(NamedTuple):
     mask: Any
     """Contiguous [batch, keys], or None."""
     directions: Strided | None
-    """FAVOR+'s, as [1, 2, features, dim]: rounded to q's type, and what that left over. None for elu."""
+    """FAVOR+'s projection, [1, 2, features, dim]: rounded to q's type, then the remainder. None for elu."""
     q_scale: float
     k_scale: float
     end: End = None
@@ -65,7 +66,7 @@ class Results(NamedTuple):
     gradient: Strided | None = None
     """At the readers' q or k."""
     lse: Any = None
-    """Forward, the log2 denominators."""
+    """Only a forward sweep gives it."""
     end: End = None
 
 
@@ -82,8 +83,8 @@ class _Sequence(NamedTuple):
 class _Chunk(NamedTuple):
     tokens: Any
     inputs: Any
-    lowered: Any
-    """What comes off each token's log features: infinity for one that is not there."""
+    log_divisor: Any
+    """Subtracted from each token's log features. It is infinite for padding, whose features are then 0."""
     payload: Any
     weight: Any
 
@@ -121,16 +122,16 @@ def _log_features(
     given: Operands, chunk: _Chunk, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """A query's squared norm is a factor of both numerator and denominator, so it is left out."""
-    x, wide, lowered = chunk.inputs, chunk.inputs.to(tl.float32), chunk.lowered
+    x, wide, log_divisor = chunk.inputs, chunk.inputs.to(tl.float32), chunk.log_divisor
     if given.directions is None:
-        log_phi = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - lowered[:, None]
+        log_phi = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - log_divisor[:, None]
     else:
         log_phi = _product(x, tl.trans(_load_directions(given, at, 0, TILE)))
         if x.dtype != tl.float32:  # The error of an exponent grows with the size of x.
             log_phi = _product(x, tl.trans(_load_directions(given, at, 1, TILE)), log_phi)
         if IS_KEY:
-            lowered += tl.sum(wide * wide, 1) * (given.k_scale * given.k_scale * (LOG2_E / 2))
-        log_phi = log_phi * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - lowered[:, None]
+            log_divisor += tl.sum(wide * wide, 1) * (given.k_scale * given.k_scale * (LOG2_E / 2))
+        log_phi = log_phi * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - log_divisor[:, None]
     if TILE.padded_features:
         log_phi = tl.where(tl.arange(0, TILE.features)[None, :] < at.features, log_phi, -INF)
     return log_phi
@@ -140,7 +141,7 @@ def _log_features(
 def _input_gradient(
     given: Operands, x: tl.tensor, slopes: tl.tensor, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """From the gradient at the natural logarithms of x's features."""
+    """The gradient at x, from `slopes`, the gradient at the natural logarithms of x's features."""
     if given.directions is None:
         result = slopes / (1 + tl.maximum(x.to(tl.float32), 0.0))
     else:
@@ -157,7 +158,7 @@ def _load_chunk(
     given: Operands, grad_output: GradOutput, at: _Sequence, places: tl.tensor, live: tl.tensor,
     IS_KEY: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
 ) -> _Chunk:  # fmt: skip
-    """Keys or queries, by their places in the sweep's order."""
+    """Load keys or queries. `places` count in the sweep's order, so from the last token if REVERSED."""
     length = at.keys if IS_KEY else at.queries
     tokens = length - 1 - places if REVERSED else places
     weight = tl.full([TILE.tokens], 1.0, tl.float32)
@@ -165,24 +166,24 @@ def _load_chunk(
         live = real_keys(given.mask, at.batch, at.keys, tokens, live)
         x = load_rows(given.k, at.batch, at.kv_head, tokens, live, TILE.dim)
         payload = load_rows(given.v, at.batch, at.kv_head, tokens, live, TILE.value_dim)
-        lowered = tl.where(live, 0.0, INF)
+        log_divisor = tl.where(live, 0.0, INF)
     else:
         x = load_rows(given.q, at.batch, at.head, tokens, live, TILE.dim)
         if grad_output.g is None:
-            payload, lowered = x, tl.where(live, 0.0, INF)  # The payload goes unused.
+            payload, log_divisor = x, tl.where(live, 0.0, INF)  # The payload goes unused.
         else:
             payload = load_rows(grad_output.g, at.batch, at.head, tokens, live, TILE.value_dim)
             offsets = flat(at.batch, at.heads, at.head, at.queries, tokens)
-            lowered = tl.load(grad_output.lse + offsets, live, INF)
+            log_divisor = tl.load(grad_output.lse + offsets, live, INF)
             weight = -tl.load(grad_output.dots + offsets, live, 0.0)
-    return _Chunk(tokens, x, lowered, payload, weight)
+    return _Chunk(tokens, x, log_divisor, payload, weight)
 
 
 @triton.jit
 def _state_addresses(
     states: tl.tensor, number: tl.tensor, features: tl.tensor, value_dim: tl.tensor, TILE: tl.constexpr
 ) -> Any:
-    """Of S and z in state `number`, each with what lies inside. m follows z."""
+    """The addresses and the mask of S, then those of z, in state `number`. m is `features` after z."""
     rows, columns = tl.arange(0, TILE.value_dim)[:, None], tl.arange(0, TILE.features)
     state, inside = states + number.to(tl.int64) * (value_dim + 2) * features, columns < features
     sums = state + rows * features + columns[None, :]
@@ -220,8 +221,8 @@ def _read(
             values = _feature_product(pairs, sources.payload, values, DTYPE)
             total += tl.sum(pairs, 1)
         if results.lse is not None:
-            values, log = normalise(values, total, top)
-            tl.store(results.lse + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), log, live)
+            values, lse = normalise(values, total, top)
+            tl.store(results.lse + flat(at.batch, at.heads, at.head, at.queries, readers.tokens), lse, live)
         store_rows(results.out, at.batch, at.head, readers.tokens, live, values)
     if results.gradient is not None:
         # For a query, S g and w z nearly cancel where values share a mean, and 16 bits would lose the rest.
@@ -263,39 +264,33 @@ def sweep(
     segment, unit = tl.program_id(0) % segments, tl.program_id(0) // segments
     batch, member = unit % batches, members + unit // batches * _MEMBER_FIELDS
     at = _Sequence(batch, tl.load(member), tl.load(member + 1), heads, queries, keys, features)
-    own_state, value_dim = batch * states + tl.load(member + 2), given.v.columns
+    state, value_dim = batch * states + tl.load(member + 2), given.v.columns
 
     sums = tl.zeros([TILE.value_dim, TILE.features], tl.float32)
     totals = tl.zeros([TILE.features], tl.float32)
     offsets = tl.full([TILE.features], FLOOR, tl.float32)
     for slot in range(0, merged + segment * merged_step):
         s, s_inside, z, z_inside = _state_addresses(
-            earlier, slot * batches * states + own_state, features, value_dim, TILE
+            earlier, slot * batches * states + state, features, value_dim, TILE
         )
-        other = tl.load(z + features, z_inside, FLOOR)
-        raised = tl.maximum(offsets, other)
-        mine, theirs = tl.exp2(offsets - raised), tl.exp2(other - raised)
-        sums = sums * mine[None, :] + tl.load(s, s_inside, 0.0) * theirs[None, :]
-        totals, offsets = totals * mine + tl.load(z, z_inside, 0.0) * theirs, raised
+        slot_offsets = tl.load(z + features, z_inside, FLOOR)
+        raised = tl.maximum(offsets, slot_offsets)
+        rescale, slot_rescale = tl.exp2(offsets - raised), tl.exp2(slot_offsets - raised)
+        sums = sums * rescale[None, :] + tl.load(s, s_inside, 0.0) * slot_rescale[None, :]
+        totals, offsets = totals * rescale + tl.load(z, z_inside, 0.0) * slot_rescale, raised
 
     rows = tl.arange(0, TILE.tokens)
     place, end = segment * span, tl.minimum((segment + 1) * span, length)
     while place < end:
         count = tl.minimum(end - place, TILE.tokens)
+        live = rows < count
         if HAS_READERS:
             readers = _load_chunk(
-                given, grad_output, at, first_reader + place + rows, rows < count, REVERSED, REVERSED, TILE
+                given, grad_output, at, first_reader + place + rows, live, REVERSED, REVERSED, TILE
             )
         if HAS_SOURCES:
             sources = _load_chunk(
-                given,
-                grad_output,
-                at,
-                first_source + place + rows,
-                rows < count,
-                not REVERSED,
-                REVERSED,
-                TILE,
+                given, grad_output, at, first_source + place + rows, live, not REVERSED, REVERSED, TILE
             )
             log_phi = _log_features(given, sources, at, not REVERSED, TILE)
             fitting = _fitting(log_phi, offsets, count, 0)
@@ -307,31 +302,17 @@ def sweep(
             count = fitting
             b = tl.where(rows[:, None] < count, tl.exp2(log_phi - offsets[None, :]), 0.0)
             if HAS_READERS:
-                _read(
-                    given,
-                    results,
-                    at,
-                    readers,
-                    rows < count,
-                    sums,
-                    totals,
-                    offsets,
-                    sources,
-                    b,
-                    REVERSED,
-                    TILE,
-                )
+                live = rows < count
+                _read(given, results, at, readers, live, sums, totals, offsets, sources, b, REVERSED, TILE)
             sums = _feature_product(tl.trans(sources.payload), b, sums, DTYPE)
             totals += tl.sum(b * sources.weight[:, None], 0)
         else:
-            _read(
-                given, results, at, readers, rows < count, sums, totals, offsets, None, None, REVERSED, TILE
-            )
+            _read(given, results, at, readers, live, sums, totals, offsets, None, None, REVERSED, TILE)
         place += count
 
     if (segment >= first_kept) & (tl.load(member + 3) != 0):
         s, s_inside, z, z_inside = _state_addresses(
-            final, (segment - first_kept) * batches * states + own_state, features, value_dim, TILE
+            final, (segment - first_kept) * batches * states + state, features, value_dim, TILE
         )
         tl.store(s, sums, s_inside)
         tl.store(z, totals, z_inside)

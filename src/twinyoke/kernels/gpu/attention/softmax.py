@@ -1,7 +1,7 @@
 """Full and window attention, with an online softmax over the blocks of keys that a tile of queries sees.
 
-Scores are in units of log2. Each query's log2 denominator is kept for the backward pass and for merging;
-it is +inf for a query that sees no key, so that its weights come out as 0.
+Scores are in units of log2. Each query's `lse`, log2 of the sum of 2^score, is kept for the backward pass and
+for merging. It is +inf for a query that sees no key, so that its weights come out as 0.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    """Each query's `limits`, and the keys [inner_low, inner_high) that lie within those of all."""
+    """Each query's `limits`, and the keys [inner_low, inner_high) that every query of the tile sees."""
 
     low: Any
     high: Any
@@ -50,7 +50,7 @@ class QueryTile(NamedTuple):
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """The exponential form cancels near 0, so the series serves there."""
+    """The exponential form cancels near 0, so a Taylor series is used there."""
     square = x * x
     series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, x * series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
@@ -103,31 +103,31 @@ def attend_tile(
     given: Operands, q: tl.tensor, tile: QueryTile, walk: Walk, first_block: tl.tensor, end_block: tl.tensor,
     batch: tl.tensor, kv_head: tl.tensor, keys: tl.tensor, TILE: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """Outputs and log2 denominators, over some blocks of a walk."""
+    """Outputs and lse, over some blocks of a walk."""
     top = tl.full([TILE.queries], FLOOR, tl.float32)
     total = tl.zeros([TILE.queries], tl.float32)
     sums = tl.zeros([TILE.queries, TILE.value_dim], tl.float32)
     for number in range(first_block, end_block):
         _, v, scores, _slope = score_block(given, q, tile, walk, number, batch, kv_head, keys, TILE)
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(weights, 1)
-        sums = product(weights, v, sums * shrink[:, None])
+        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * rescale + tl.sum(weights, 1)
+        sums = product(weights, v, sums * rescale[:, None])
         top = new_top
     return normalise(sums, total, top)
 
 
 @triton.jit
 def normalise(sums: tl.tensor, total: tl.tensor, top: tl.tensor) -> Any:
-    """Outputs and log2 denominators, from sums that are relative to 2^top."""
-    blind = total == 0
-    total = tl.where(blind, 1.0, total)
-    return sums * (1 / total)[:, None], tl.where(blind, INF, top + tl.log2(total))
+    """Outputs and lse, from sums that are relative to 2^top."""
+    sees_no_key = total == 0
+    total = tl.where(sees_no_key, 1.0, total)
+    return sums * (1 / total)[:, None], tl.where(sees_no_key, INF, top + tl.log2(total))
 
 
 @triton.jit
 def locate(batches: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr) -> Any:
-    """This program's band, batch row and block. Those of one head are neighbours, to share the cache."""
+    """This program's band, batch row and block. A head's programs are adjacent, to share the cache."""
     blocks = tl.cdiv(tokens, BLOCK)
     unit = tl.program_id(0) // blocks
     return unit // batches, unit % batches, tl.program_id(0) % blocks
@@ -151,6 +151,6 @@ def forward(
     live = rows < queries
     q = load_rows(given.q, batch, reach.head, rows, live, TILE.dim)
     tile, walk = query_tile(reach, first + keys - queries, tl.minimum(queries - first, TILE.queries), TILE)
-    result, log = attend_tile(given, q, tile, walk, 0, walk.blocks, batch, reach.kv_head, keys, TILE)
+    result, row_lse = attend_tile(given, q, tile, walk, 0, walk.blocks, batch, reach.kv_head, keys, TILE)
     store_rows(out, batch, reach.head, rows, live, result)
-    tl.store(lse + flat(batch, heads, reach.head, queries, rows), log, live)
+    tl.store(lse + flat(batch, heads, reach.head, queries, rows), row_lse, live)

@@ -1,10 +1,10 @@
-"""Gradients of full and window attention. Weights are computed again from the saved denominators.
+"""Gradients of full and window attention. Weights are computed again from the saved lse.
 
 With g the gradient at the output, p the weights and d[i] = g[i] . out[i]:
 
     ds[i, j] = p[i, j] (g[i] . v[j] - d[i])      dq = scale ds k      dk = scale ds^T q      dv = p^T g
 
-One kernel walks keys for dq, and another walks queries for dk and dv. Each sum thus has one owner, so there
+One kernel walks keys for dq, and another walks queries for dk and dv. One program makes each sum, so there
 are no atomics and results repeat bit for bit. dk and dv are per query head.
 """
 
@@ -18,14 +18,14 @@ from .softmax import Operands, locate, locate_queries, log2_scores, query_tile, 
 
 
 class GradOutput(NamedTuple):
-    """What a backward pass starts from. A forward sweep of linear heads gets an empty one."""
+    """The gradient at the output, and two numbers for each query. All are None in a forward sweep."""
 
     g: Any = None
-    """Strided."""
+    """The gradient, as a `Strided`."""
     lse: Any = None
-    """The log2 denominators, as contiguous [batch, heads, queries]."""
+    """From the forward pass, in units of log2, as contiguous [batch, heads, queries]."""
     dots: Any = None
-    """d, likewise."""
+    """d[i] = g[i] . out[i], laid out as `lse` is."""
     end: End = None
 
 
@@ -51,14 +51,14 @@ def query_gradients(
     reach = load_reach(bands, band, given.extents, batch, heads, keys)
     rows = first + tl.arange(0, TILE.queries)
     live, offsets = rows < queries, flat(batch, heads, reach.head, queries, rows)
-    log, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
+    lse, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
     q = load_rows(given.q, batch, reach.head, rows, live, TILE.dim)
     g = load_rows(grad_output.g, batch, reach.head, rows, live, TILE.value_dim)
     tile, walk = query_tile(reach, first + keys - queries, tl.minimum(queries - first, TILE.queries), TILE)
     sums = tl.zeros([TILE.queries, TILE.dim], tl.float32)
     for number in range(0, walk.blocks):
         k, v, scores, slope = score_block(given, q, tile, walk, number, batch, reach.kv_head, keys, TILE)
-        ds = tl.exp2(scores - log[:, None]) * (product(g, tl.trans(v)) - d[:, None]) * slope
+        ds = tl.exp2(scores - lse[:, None]) * (product(g, tl.trans(v)) - d[:, None]) * slope
         sums = product(ds, k, sums)
     store_rows(dq, batch, reach.head, rows, live, sums * given.scale)
 
@@ -81,12 +81,12 @@ def key_gradients(
     begin = tl.maximum(start - tl.where(has_sinks, reach.horizon, reach.ahead) - prefix, 0)
     end = tl.where(has_sinks, queries, tl.minimum(last + reach.behind + 1 - prefix, queries))
     end = tl.where((last < reach.first) | (start >= reach.last), begin, end)
-    for_keys = tl.zeros([TILE.keys, TILE.dim], tl.float32)
-    for_values = tl.zeros([TILE.keys, TILE.value_dim], tl.float32)
+    dk_sums = tl.zeros([TILE.keys, TILE.dim], tl.float32)
+    dv_sums = tl.zeros([TILE.keys, TILE.value_dim], tl.float32)
     for first in range(begin, end, TILE.queries):
         rows = first + tl.arange(0, TILE.queries)
         live, offsets = rows < end, flat(batch, heads, reach.head, queries, rows)
-        log, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
+        lse, d = tl.load(grad_output.lse + offsets, live, INF), tl.load(grad_output.dots + offsets, live, 0.0)
         q = load_rows(given.q, batch, reach.head, rows, live, TILE.dim)
         g = load_rows(grad_output.g, batch, reach.head, rows, live, TILE.value_dim)
         scores, slope = log2_scores(product(k, tl.trans(q)), given)
@@ -98,8 +98,8 @@ def key_gradients(
             if given.mask is not None:
                 seen &= real[:, None]
             scores = tl.where(seen, scores, -INF)
-        weights = tl.exp2(scores - log[None, :])
-        for_values = product(weights, g, for_values)
-        for_keys = product(weights * (product(v, tl.trans(g)) - d[None, :]) * slope, q, for_keys)
-    store_rows(dk, batch, reach.head, tokens, tokens < keys, for_keys * given.scale)
-    store_rows(dv, batch, reach.head, tokens, tokens < keys, for_values)
+        weights = tl.exp2(scores - lse[None, :])
+        dv_sums = product(weights, g, dv_sums)
+        dk_sums = product(weights * (product(v, tl.trans(g)) - d[None, :]) * slope, q, dk_sums)
+    store_rows(dk, batch, reach.head, tokens, tokens < keys, dk_sums * given.scale)
+    store_rows(dv, batch, reach.head, tokens, tokens < keys, dv_sums)

@@ -18,14 +18,14 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_maximum(x: tl.tensor) -> tl.tensor:
-    """`tl.max` passes over NaN, and a sum does not."""
+    """NaN if the row has one, as in torch. `tl.max` ignores NaN, so a sum carries it."""
     nans = tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)
     return tl.max(tl.where(x != x, -INF, x), 1, keep_dims=True) + nans
 
 
 @triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
-    """Ties to even."""
+    """To the nearest integer, ties to even. Adding 2^23 leaves a float32 no bits for a fraction."""
     size = (tl.abs(x) + 8388608.0) - 8388608.0
     return tl.where(tl.abs(x) < 8388608.0, tl.where(x > 0, size, tl.where(x < 0, size * -1.0, x)), x)
 
@@ -39,11 +39,11 @@ def expm1(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """The quotient makes up for the rounding of 1 + x."""
-    more = x + 1.0
-    return tl.where((more == 1.0) | (x == INF), x, tl.log(more) * (x / (more - 1.0)))
+    shifted = x + 1.0
+    return tl.where((shifted == 1.0) | (x == INF), x, tl.log(shifted) * (x / (shifted - 1.0)))
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    grown = expm1(tl.where(x > 30.0, 30.0, x) * 2.0)
-    return grown / (grown + 2.0)
+    exp_minus_one = expm1(tl.where(x > 30.0, 30.0, x) * 2.0)
+    return exp_minus_one / (exp_minus_one + 2.0)

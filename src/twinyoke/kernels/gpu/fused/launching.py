@@ -1,6 +1,5 @@
 """Choose a fused operator's tile, compile its text and launch it."""
 
-import contextlib
 import functools
 import hashlib
 import linecache
@@ -16,6 +15,7 @@ from twinyoke.kernels.operator import PRODUCTS, TENSORS, LaunchLayout, Operator
 
 from .. import target
 from ..language import INF, ceil_div, kernel, launch, product
+from ..streams import on_device
 from . import functions
 from .source import in_scratch, source_of, with_widths
 
@@ -28,8 +28,8 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
-    fed: int
-    """Columns of an attend's result that are summed at once."""
+    value_columns: int
+    """Columns of an `attend` op's result that are summed at once."""
     warps: int
     stages: int
 
@@ -40,22 +40,23 @@ _TILES = (
     Tile(64, 64, 32, 16, 4, 2),
     Tile(32, 32, 16, 16, 4, 1),
 )
-"""Largest first. The first is only for products of 16-bit tensors that each sweep can share out."""
+"""Largest first. The first is only for a single product of 16-bit tensors whose columns can be split."""
 
 
 def tile_of(operator: Operator, layout: LaunchLayout, device: torch.device) -> Tile:
-    """The largest whose loads, at each stage of the pipeline, fit in shared memory."""
+    """The largest tile whose loads, at each stage of the pipeline, fit in shared memory."""
     ops, products = operator.ops, operator.named(PRODUCTS)
-    fed = min(128, max((16, *(1 << (layout.widths[i] - 1).bit_length() for i in operator.named(["attend"])))))
+    value_widths = [1 << (layout.widths[i] - 1).bit_length() for i in operator.named(["attend"])]
+    value_columns = min(128, max((16, *value_widths)))
 
     def loaded(root: int) -> int:
-        """Bytes for each element of a side. Sums, and what is computed from loads, pass through it too."""
+        """Shared bytes per element of a factor: those of the tensors it reads, and 4 if it is computed."""
         tensors = [i for i in operator.named(TENSORS, operator.needed([root])) if ops[i].wide]
-        return sum(getattr(torch, ops[i].dtype).itemsize for i in tensors) + 4 * (root not in tensors)
+        return sum(getattr(torch, ops[i].dtype).itemsize for i in tensors) + (0 if root in tensors else 4)
 
     def fits(tile: Tile) -> bool:
         sizes = [
-            tile.columns * (fed * loaded(ops[i].args[1]) + tile.rows * loaded(ops[i].args[0]))
+            tile.columns * (value_columns * loaded(ops[i].args[1]) + tile.rows * loaded(ops[i].args[0]))
             if ops[i].name == "attend"
             else tile.depth * (tile.rows * loaded(ops[i].args[0]) + tile.columns * loaded(ops[i].args[1]))
             for i in products
@@ -64,11 +65,12 @@ def tile_of(operator: Operator, layout: LaunchLayout, device: torch.device) -> T
         return tile.stages * splits * max(sizes, default=0) <= target.shared_bytes(device)
 
     is_plain = len(products) == 1 and operator.divides and ops[ops[products[0]].args[1]].dtype != "float32"
-    return next(filter(fits, _TILES[not is_plain :]), _TILES[-1])._replace(fed=fed)
+    candidates = _TILES if is_plain else _TILES[1:]
+    return next(filter(fits, candidates), _TILES[-1])._replace(value_columns=value_columns)
 
 
 def parts_of(operator: Operator, layout: LaunchLayout, tile: Tile, device: torch.device) -> int:
-    """How many programs share a block of rows. Each repeats the sweeps that do not divide."""
+    """How many programs share a block of rows. Each repeats the sweeps whose columns cannot be split."""
     if not operator.divides:
         return 1
     tiles = max(
@@ -102,7 +104,7 @@ def run(
         programs = min(tasks, _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors(device))
     scratch = torch.empty(max(1, programs * tile.rows * kept), dtype=torch.float32, device=device)
     widths = [layout.widths[i] for i in with_widths(operator)]
-    steps = [step for own in layout.strides for step in (0,) * padding + own]
-    sizes = (layout.rows, tasks, parts, *batch, *widths, *steps)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    strides = [stride for of_tensor in layout.strides for stride in (0,) * padding + of_tensor]
+    sizes = (layout.rows, tasks, parts, *batch, *widths, *strides)
+    with on_device(device):
         launch(_kernel(operator, len(batch)), programs, tile, scratch, *tensors, *numbers, *sizes)

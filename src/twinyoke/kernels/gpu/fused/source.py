@@ -1,8 +1,11 @@
-"""Write a fused operator as the text of one Triton kernel. No text of a user's goes into it.
+"""Write a fused operator as the text of one Triton kernel. No string from the user goes into it.
 
-A program takes a block of rows through every sweep. Values of one column stay in registers. What depends on
-a product and is needed by a later sweep goes to the program's own scratch in device memory;
-anything else is computed again. Op i is `v{i}`, and its width `w{i}`.
+A program takes a block of rows through every sweep. Values that are one column wide stay in registers. What
+depends on a product and is needed by a later sweep goes to the program's own scratch in device memory;
+anything else is computed again.
+
+In the text, op i is `v{i}`, its width `w{i}` and its scratch `m{i}`. Tensor t is `t{t}`, its strides are
+`s{t}_*`, and `p{t}` points to its matrix at the task's batch index.
 """
 
 import contextlib
@@ -58,7 +61,7 @@ def with_widths(operator: Operator) -> list[int]:
 
 
 def source_of(operator: Operator, batch_dimensions: int) -> str:
-    """`fused(scratch, *tensors, *numbers, rows, tasks, parts, *batch, *widths, *steps, tile)`"""
+    """`fused(scratch, *tensors, *numbers, rows, tasks, parts, *batch, *widths, *strides, tile)`"""
     return _Writer(operator, batch_dimensions).text()
 
 
@@ -75,12 +78,12 @@ class _Writer:
         self.lines: list[str] = []
         self.indent = self.scopes = 0
 
-    def say(self, *lines: str) -> None:
+    def emit(self, *lines: str) -> None:
         self.lines += ["    " * self.indent + line for line in lines]
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
-        self.say(header)
+        self.emit(header)
         self.indent += 1
         yield
         self.indent -= 1
@@ -90,47 +93,46 @@ class _Writer:
         parameters = [
             "scratch",
             *(f"t{t}" for t in self.tensors),
-            *(f"n{n}" + ": int" * (dtype == "int64") for n, dtype in numbers),
+            *(f"n{n}: int" if dtype == "int64" else f"n{n}" for n, dtype in numbers),
             *(f"{name}: int" for name in ("rows", "tasks", "parts", *(f"b{d}" for d in self.batch))),
             *(f"w{i}" for i in with_widths(self.operator)),
             *(f"s{t}_{d}" for t in self.tensors for d in (*self.batch, "row", "column")),
             "tile",
         ]
         with self.block(f"def fused({', '.join(parameters)}):"):
-            self.say("lines = tl.arange(0, tile.rows)[:, None].to(tl.int64)")
+            self.emit("lines = tl.arange(0, tile.rows)[:, None].to(tl.int64)")
             start = f"scratch + tl.program_id(0).to(tl.int64) * ({' + '.join(f'w{i}' for i in self.scratch)})"
             for number, i in enumerate(self.scratch):
                 before = "".join(f" + w{earlier} * tile.rows" for earlier in self.scratch[:number])
-                self.say(f"m{i} = {start} * tile.rows{before} + lines * w{i}")
+                self.emit(f"m{i} = {start} * tile.rows{before} + lines * w{i}")
             with self.block("for number in range(tl.program_id(0), tasks, tl.num_programs(0)):"):
                 self.start()
                 for sweep in self.operator.sweeps:
                     self.sweep(sweep)
                 if self.scratch:
-                    self.say("tl.debug_barrier()")
+                    self.emit("tl.debug_barrier()")
         return "\n".join(self.lines) + "\n"
 
     def start(self) -> None:
-        self.say(
+        self.emit(
             "task = tl.full([], 0, tl.int32) + number",
             "blocks = (rows + tile.rows - 1) // tile.rows",
             "row = (task // parts % blocks).to(tl.int64) * tile.rows + lines",
             "live = row < rows",
-            "item = (task // parts // blocks).to(tl.int64)",
+            "batch_index = (task // parts // blocks).to(tl.int64)",
         )
         for d in reversed(self.batch):
-            self.say(f"i{d} = item % b{d}", f"item = item // b{d}")
+            self.emit(f"i{d} = batch_index % b{d}", f"batch_index = batch_index // b{d}")
         for t in self.tensors:
-            self.say(f"p{t} = t{t}" + "".join(f" + i{d} * s{t}_{d}" for d in self.batch))
+            self.emit(f"p{t} = t{t}" + "".join(f" + i{d} * s{t}_{d}" for d in self.batch))
 
     def formula(self, i: int, args: list[str]) -> str:
         op = self.ops[i]
         if op.name == "cast":
-            through = ".to(tl.float32)" * bool(
-                {op.dtype, self.ops[op.args[0]].dtype} & {"bfloat16", "float16"}
-            )
-            return args[0] + through + (" != 0" if op.dtype == "bool" else f".to({_type(op.dtype)})")
-        if op.name == "neg":  # Triton's is 0 - x, which has no negative zero.
+            has_half = {op.dtype, self.ops[op.args[0]].dtype} & {"bfloat16", "float16"}
+            value = f"{args[0]}.to(tl.float32)" if has_half else args[0]
+            return f"{value} != 0" if op.dtype == "bool" else f"{value}.to({_type(op.dtype)})"
+        if op.name == "neg":  # Triton negates as 0 - x, which never gives -0.0.
             return f"{args[0]} * -1.0" if op.dtype in FLOATS else f"-{args[0]}"
         if (op.name, op.dtype) == ("bitwise_not", "uint8"):  # The interpreter cannot invert it.
             return f"{args[0]} ^ 255"
@@ -141,40 +143,41 @@ class _Writer:
         if op.name not in TENSORS:
             value = f"n{op.value}" if op.name == "number" else f'float("{op.value!r}")'
             return f"tl.full([1, 1], {value}, {_type(op.dtype)})"
-        places = [(f"{row} * s{op.value}_row", live)] * (op.name != "shared")
-        places += [(f"{column} * s{op.value}_column", inside)] * op.wide
+        places = [] if op.name == "shared" else [(f"{row} * s{op.value}_row", live)]
+        if op.wide:
+            places.append((f"{column} * s{op.value}_column", inside))
         address = " + ".join([f"p{op.value}", *(offset for offset, _ in places)])
         if not places:
             loaded = f"tl.load({address} + tl.zeros([1, 1], tl.int32))"
         else:
             loaded = f"tl.load({address}, {' & '.join(mask for _, mask in places)}, 0)"
-        return loaded + " != 0" * (op.dtype == "bool")
+        return f"{loaded} != 0" if op.dtype == "bool" else loaded
 
     def evaluate(
         self, roots: Collection[int], loads: Collection[int], at: str, row: str = "row", live: str = "live"
     ) -> dict[int, str]:
-        """Names for `roots`, at the columns `at`, of which those `in_{at}` are real."""
+        """Emit `roots` at the columns named `at`, masked by `in_{at}`. Returns the variable of each op."""
         self.scopes += 1
         names = {}
         for i in self.operator.needed(roots, loads):
             op, names[i] = self.ops[i], f"v{i}_{self.scopes}"
             if i in loads:
-                self.say(f"{names[i]} = tl.load(m{i} + {at}, in_{at}, 0).to({_type(op.dtype)})")
+                self.emit(f"{names[i]} = tl.load(m{i} + {at}, in_{at}, 0).to({_type(op.dtype)})")
             elif op.name in (*PRODUCTS, *REDUCTIONS):
                 names[i] = f"v{i}"
             elif op.args:
-                self.say(f"{names[i]} = {self.formula(i, [names[arg] for arg in op.args])}")
+                self.emit(f"{names[i]} = {self.formula(i, [names[arg] for arg in op.args])}")
             else:
-                self.say(f"{names[i]} = {self.load(i, at, f'in_{at}', row, live)}")
+                self.emit(f"{names[i]} = {self.load(i, at, f'in_{at}', row, live)}")
         return names
 
     def indices(self, name: str, first: str, stop: str, count: str, axis: str) -> None:
         places = "[None, :]" if axis == "across" else "[:, None]"
-        self.say(f"{name} = (tl.arange(0, tile.{count}) + {first}){places}", f"in_{name} = {name} < {stop}")
-        self.say(f"{name} = {name}.to(tl.int64)")
+        self.emit(f"{name} = (tl.arange(0, tile.{count}) + {first}){places}", f"in_{name} = {name} < {stop}")
+        self.emit(f"{name} = {name}.to(tl.int64)")
 
-    def side(self, i: int, loads: Collection[int], at: str, row: str = "row", live: str = "live") -> str:
-        """One side of a product, with zeros past the depth."""
+    def factor(self, i: int, loads: Collection[int], at: str, row: str = "row", live: str = "live") -> str:
+        """Emit one factor of a product, with zeros past its depth."""
         name, op = self.evaluate([i], loads, at, row, live)[i], self.ops[i]
         if op.wide and (i in loads or op.name in ("input", "weight")):
             return name
@@ -182,13 +185,13 @@ class _Writer:
 
     def multiply(self, i: int) -> None:
         left, right = self.ops[i].args
-        self.say(f"v{i} = tl.zeros([tile.rows, tile.columns], tl.float32)")
+        self.emit(f"v{i} = tl.zeros([tile.rows, tile.columns], tl.float32)")
         with self.block(f"for done in range(0, w{left}, tile.depth):"):
             self.indices("k", "done", f"w{left}", "depth", "across")
             self.indices("down", "done", f"w{left}", "depth", "down")
-            a = self.side(left, {left}.intersection(self.scratch), "k")
-            b = self.side(right, (), "down", "column", "in_column")
-            self.say(f"v{i} = product({a}, {b}, v{i})")
+            a = self.factor(left, {left}.intersection(self.scratch), "k")
+            b = self.factor(right, (), "down", "column", "in_column")
+            self.emit(f"v{i} = product({a}, {b}, v{i})")
 
     def sweep(self, sweep: Sweep) -> None:
         kept = sorted({*sweep.keeps, *sweep.lefts}.intersection(self.scratch))
@@ -197,35 +200,35 @@ class _Writer:
         attends = self.operator.named(["attend"], sweep.folds)
         self.start_folds(sweep)
         if attends:
-            # A result wider than a tile's values is made in several rounds.
+            # A result wider than `tile.value_columns` is made in several rounds.
             widest = f"w{attends[0]}"
             for i in attends[1:]:
                 widest = f"tl.maximum({widest}, w{i})"
-            with self.block(f"for first_value in range(0, {widest}, tile.fed):"):
+            with self.block(f"for first_value in range(0, {widest}, tile.value_columns):"):
                 self.start_folds(sweep)
                 self.columns(sweep, kept)
                 for i in attends:
-                    self.indices("value", "first_value", f"w{i}", "fed", "across")
-                    self.say(f"tl.store(m{i} + value, sums{i} / total{i}, in_value)")
+                    self.indices("value", "first_value", f"w{i}", "value_columns", "across")
+                    self.emit(f"tl.store(m{i} + value, sums{i} / total{i}, in_value)")
         else:
             self.columns(sweep, kept)
         if kept or attends:
-            self.say("tl.debug_barrier()")
+            self.emit("tl.debug_barrier()")
 
     def start_folds(self, sweep: Sweep) -> None:
         for i in sweep.folds:
-            self.say(
+            self.emit(
                 f"v{i} = tl.full([tile.rows, 1], {'0' if self.ops[i].name == 'sum' else '-INF'}, tl.float32)"
             )
             if self.ops[i].name == "attend":
-                self.say(f"total{i} = tl.zeros([tile.rows, 1], tl.float32)")
-                self.say(f"sums{i} = tl.zeros([tile.rows, tile.fed], tl.float32)")
+                self.emit(f"total{i} = tl.zeros([tile.rows, 1], tl.float32)")
+                self.emit(f"sums{i} = tl.zeros([tile.rows, tile.value_columns], tl.float32)")
 
     def columns(self, sweep: Sweep, kept: list[int]) -> None:
         width = f"w{sweep.along}"
-        first, step = ("task % parts * tile.columns", "parts * tile.columns")
-        with self.block(f"for left in range({first}, {width}, {step}):" if sweep.divides else
-                        f"for left in range(0, {width}, tile.columns):"):  # fmt: skip
+        first = "task % parts * tile.columns" if sweep.divides else "0"
+        step = "parts * tile.columns" if sweep.divides else "tile.columns"
+        with self.block(f"for left in range({first}, {width}, {step}):"):
             self.indices("column", "left", width, "columns", "across")
             for i in self.operator.named(["product"], sorted(set(sweep.ops) - set(sweep.loads))):
                 self.multiply(i)
@@ -233,21 +236,21 @@ class _Writer:
             folded = [self.ops[i].args[0] for i in sweep.folds]
             names = self.evaluate([*kept, *outputs.values(), *folded], sweep.loads, "column")
             for i in kept:
-                self.say(f"tl.store(m{i} + column, {names[i]}.to(tl.float32), in_column)")
+                self.emit(f"tl.store(m{i} + column, {names[i]}.to(tl.float32), in_column)")
             for t, i in outputs.items():
-                self.say(f"tl.store(p{t} + row * s{t}_row + column, {names[i]}, live & in_column)")
+                self.emit(f"tl.store(p{t} + row * s{t}_row + column, {names[i]}, live & in_column)")
             for i, source in zip(sweep.folds, folded, strict=True):
                 self.fold(i, names[source], width)
 
     def fold(self, i: int, value: str, width: str) -> None:
         name = self.ops[i].name
-        self.say(f"x{i} = tl.where((lines >= 0) & in_column, {value}, {'0.0' if name == 'sum' else '-INF'})")
+        self.emit(f"x{i} = tl.where((lines >= 0) & in_column, {value}, {'0.0' if name == 'sum' else '-INF'})")
         if name == "sum":
-            self.say(f"v{i} += tl.sum(x{i}, 1, keep_dims=True)")
+            self.emit(f"v{i} += tl.sum(x{i}, 1, keep_dims=True)")
         elif name == "amax":
-            self.say(f"v{i} = maximum(v{i}, row_maximum(x{i}))")
+            self.emit(f"v{i} = maximum(v{i}, row_maximum(x{i}))")
         else:
-            self.say(
+            self.emit(
                 f"top = tl.maximum(v{i}, tl.max(x{i}, 1, keep_dims=True))",
                 "shift = tl.where(top == -INF, 0.0, top)",
                 f"decay = tl.exp(v{i} - shift)",
@@ -256,6 +259,6 @@ class _Writer:
                 f"total{i} = total{i} * decay + tl.sum(x{i}, 1, keep_dims=True)",
             )
             self.indices("key", "left", width, "columns", "down")
-            self.indices("fed", "first_value", f"w{i}", "fed", "across")
-            right = self.side(self.ops[i].args[1], (), "key", "fed", "in_fed")
-            self.say(f"sums{i} = product(x{i}, {right}, sums{i} * decay)")
+            self.indices("v_column", "first_value", f"w{i}", "value_columns", "across")
+            right = self.factor(self.ops[i].args[1], (), "key", "v_column", "in_v_column")
+            self.emit(f"sums{i} = product(x{i}, {right}, sums{i} * decay)")
