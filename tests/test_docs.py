@@ -1,23 +1,90 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+from tiny import text, tiny_model, tiny_tokenizer
+from transformers import LlamaForCausalLM
 
 from twinyoke.headplan.plan import read_plan
+from twinyoke.models import load
 from twinyoke.planning import plan_attention
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(path):
+    """As GitHub makes them: lower case, no punctuation, and a hyphen for each space."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def relative_links(page):
+    """Each as (the file or folder, its anchor or "")."""
+    for link in re.findall(r"\]\((?!\w+:)([^)]*)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        yield (page.parent / name if name else page).resolve(), anchor
+
+
+def test_every_link_resolves():
+    broken = [
+        f"{page.relative_to(ROOT)} -> {path}#{anchor}"
+        for page in PAGES
+        for path, anchor in relative_links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    linked = {path for path, _ in relative_links(ROOT / "README.md")}
+    assert {page.resolve() for page in PAGES[1:]} <= linked
+
+
+def test_every_page_that_the_code_names_exists():
+    code = [path for folder in ("src", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    missing = [
+        f"{path.relative_to(ROOT)} -> {page}"
+        for path in [ROOT / "Makefile", *code]
+        for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))
+        if not (ROOT / page).exists()
+    ]
+    assert not missing
+
+
+def test_the_readmes_example_runs(cli):
+    """Word for word: a tiny model is saved in a folder that has the real one's name."""
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained("HuggingFaceTB/SmolLM2-135M")
+    files = {"my.txt": text()[:50_000], "other.txt": text()[50_000:], "long.txt": text()[:500]}
+    for name, content in files.items():
+        Path(name).write_text(content, encoding="utf-8")
+
+    _, example = blocks("README.md", "sh")
+    outputs = {}
+    for line in example.splitlines():
+        program, command, *arguments = shlex.split(line, comments=True)
+        status, outputs[command], errors = cli(command, *arguments)
+        assert (program, status) == ("twinyoke", 0), errors
+    assert outputs["convert"].startswith("Within the budget")
+    assert "KL on text" in outputs["evaluate"] and outputs["generate"].strip()
+    assert isinstance(load("fast"), LlamaForCausalLM)
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
+        "docs/operators/attention.md",
         "docs/models/python.md",
         "docs/linalg/cholesky.md",
         "docs/linalg/svd.md",
