@@ -7,11 +7,12 @@ import torch
 from support import run_python
 
 from twinyoke.fused.api import launch_of
+from twinyoke.kernels.cpu.attention.band import BandedKeys
 from twinyoke.kernels.cpu.attention.decode import Decode
 from twinyoke.kernels.cpu.attention.grad_output import Dots
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.linear_backward import LinearBackward
-from twinyoke.kernels.cpu.attention.masked import Masked, Survey
+from twinyoke.kernels.cpu.attention.mask import MaskedKeys, Survey
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.attention.softmax_backward import SoftmaxBackward
@@ -85,7 +86,7 @@ def test_every_integer_kernel_compiles_for_every_target(target):
 def test_every_kernel_compiles_for_every_target(target):
     bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
     for source in (
-        Softmax(bf16, True),
+        Softmax(BandedKeys, bf16, "bfloat16", True),
         Decode(half, False),
         Linear(half, 16, "favor", False),
         Linear(bf16, 16, "elu", True),
@@ -107,7 +108,8 @@ def test_every_kernel_compiles_for_every_target(target):
         SoftmaxBackward(bf16, True),
         LinearBackward(half, 32, "favor", True),
         LinearBackward(bf16, 16, "elu", False),
-        Masked(half, "bfloat16", True),
+        Softmax(MaskedKeys, half, "bfloat16", True),
+        Softmax(MaskedKeys, bf16, "bfloat16", False),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),
         fused_source(fusing.residual_norm, torch.float64),

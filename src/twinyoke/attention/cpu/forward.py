@@ -19,7 +19,8 @@ from twinyoke.headplan.kinds.linear import directions, input_scales
 from twinyoke.headplan.routes import Route, by_kernel
 from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.attention import decode, linear, softmax
-from twinyoke.kernels.cpu.attention.operands import Operands, Sizes
+from twinyoke.kernels.cpu.attention.band import Band, BandedKeys, tiling_for
+from twinyoke.kernels.cpu.attention.operands import ABSENT, Operands, Sizes
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.code import round_up
 from twinyoke.kernels.cpu.codegen.rows import DType, Strided
@@ -37,7 +38,6 @@ DTYPES: dict[torch.dtype, DType] = {
 }
 MAX_DIM = 256
 
-_ABSENT = Strided(0, 0, 0, 0, 0, 0)
 _TASKS_PER_THREAD = 4
 """Enough that the last task to finish keeps the other threads waiting only briefly."""
 _MIN_TOKENS_PER_TASK = 256
@@ -91,9 +91,9 @@ class Launch:
         self.sizes = Sizes(DTYPES[q.dtype], Sizes.padded(self.dim), Sizes.padded(self.value_dim))
         mask_address, mask_strides = (0, (0, 0)) if mask is None else (mask.data_ptr(), mask.stride())
         self.operands = Operands(
-            strided(q), strided(k), strided(v), strided(problem.out),
-            mask_address, mask_strides[0], mask_strides[1], self.queries, self.keys,
-            _ABSENT if problem.lse is None else strided(problem.lse[..., None]),
+            strided(q), strided(k), strided(v), strided(problem.out), self.queries, self.keys,
+            mask_address, mask_strides[0], mask_strides[1],
+            ABSENT if problem.lse is None else strided(problem.lse[..., None]),
         )  # fmt: skip
         self.is_decode = self.queries <= decode.MAX_QUERIES
         self.scoring = softmax.Scoring(
@@ -109,12 +109,12 @@ class Launch:
                 self.problem.states[kind] = torch.from_numpy(last).unflatten(0, (self.batch, -1))
 
     def add_softmax(self, routes: tuple[Route, ...]) -> None:
-        source = softmax.Softmax(self.sizes, bool(self.problem.softcap))
+        source = softmax.Softmax(BandedKeys, self.sizes, self.sizes.dtype, bool(self.problem.softcap))
         spans = _ceil_div(_TASKS_PER_THREAD * self.threads, self.batch * len(routes))
         span = min(round_up(_ceil_div(self.queries, spans), self.target.tile_columns), softmax.MAX_SPAN)
         for bands, target in _bands_widest_first(routes, self.problem.causal, self.target):
             tasks = len(bands.array) * self.batch * _ceil_div(self.queries, span)
-            arguments = softmax.Arguments(self.operands, self.scoring, bands.address, self.batch, span)
+            arguments = softmax.Arguments(self.operands, self.scoring, span), (bands.address, self.batch)
             self.output_jobs.append(Job(jit.load(source, target), tasks, arguments, bands))
 
     def add_decode(self, routes: tuple[Route, ...]) -> None:
@@ -207,8 +207,8 @@ _remember = functools.lru_cache(maxsize=4096)
 _by_kernel = _remember(by_kernel)
 
 
-def band_of(route: Route, causal: bool) -> softmax.Band:
-    return softmax.Band(route.head, route.kv_head, *route.kind.reach(causal, 2 * MAX_TOKENS))
+def band_of(route: Route, causal: bool) -> Band:
+    return Band(route.head, route.kv_head, *route.kind.reach(causal, 2 * MAX_TOKENS))
 
 
 @_remember
@@ -217,8 +217,8 @@ def _bands_widest_first(
 ) -> list[tuple[Table, Target]]:
     """Tables of bands, each with the register tile that suits it."""
     bands = sorted((band_of(route, causal) for route in routes), key=lambda band: -band.behind)
-    runs = itertools.groupby(bands, key=lambda band: softmax.tiling_for(band, target))
-    return [(table(list(own)), tiling) for tiling, own in runs]
+    runs = itertools.groupby(bands, key=lambda band: tiling_for(band, target))
+    return [(table(list(run)), tiling) for tiling, run in runs]
 
 
 def _groups(routes: Sequence[Route], most: int) -> tuple[list[Route], list[int]]:

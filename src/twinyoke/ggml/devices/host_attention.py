@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from twinyoke.kernels.cpu.attention import masked
-from twinyoke.kernels.cpu.attention.operands import Sizes
-from twinyoke.kernels.cpu.attention.softmax import Scoring
+from twinyoke.kernels.cpu.attention import softmax
+from twinyoke.kernels.cpu.attention.mask import NOTE_WORDS, Arguments, Mask, MaskedKeys, Survey
+from twinyoke.kernels.cpu.attention.operands import ABSENT, Operands, Sizes
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.rows import Strided
 from twinyoke.kernels.cpu.target import Target
@@ -14,6 +14,7 @@ from .alibi import slopes
 from .device import FLOATS, Op, Tensor
 
 _MAX_HEAD = 576
+_MAX_SPAN = 512
 
 
 def refuses(op: Op) -> str | None:
@@ -31,34 +32,27 @@ def jobs(op: Op, target: Target, count: int, workspace: Callable[[int], int]) ->
     q, k, v, (mask, sinks) = op.input(0), op.input(1), op.input(2), op.inputs[3:5]
     (batch, heads, queries, dim), keys, width = q.shape, k.shape[2], target.tile_columns
     sizes = Sizes(FLOATS[k.type], Sizes.padded(dim), Sizes.padded(v.shape[3]))
-    kernel = jit.load(masked.Masked(sizes, FLOATS[v.type], bool(op.options["softcap"])), target)
+    source = softmax.Softmax(MaskedKeys, sizes, FLOATS[v.type], bool(op.options["softcap"]))
     mask_batch, mask_heads = mask.shape[:2] if mask else (1, 1)
     tiles = mask_batch * mask_heads * -(-queries // width)
-    notes = workspace(8 * masked.NOTE_WORDS * tiles * -(-keys // masked.key_block(target)))
-    values = (_strided(mask) if mask else Strided(0, 0, 0, 0, 0, 0))._replace(columns=keys)
-    surveyed = masked.Mask(values, mask_batch, mask_heads, queries, notes)
+    notes = workspace(8 * NOTE_WORDS * tiles * -(-keys // MaskedKeys.block_size(target)))
+    values = (_strided(mask) if mask else ABSENT)._replace(columns=keys)
+    surveyed = Mask(values, mask_batch, mask_heads, queries, notes)
     out, factors = _strided(op.output), slopes(heads, op.options["max_bias"])
-    span = token_span(queries, width, masked.MAX_SPAN, batch * heads, 3 * count)
-    arguments = masked.Arguments(
-        _strided(q),
-        _strided(k),
-        _strided(v),
-        out._replace(head_stride=out.row_stride, row_stride=out.head_stride),
-        surveyed,
-        Scoring(op.options["scale"], op.options["softcap"], 0),
-        factors.ctypes.data,
-        sinks.address if sinks else 0,
-        heads,
-        heads // k.shape[1],
-        batch // k.shape[0],
-        span,
+    out = out._replace(head_stride=out.row_stride, row_stride=out.head_stride)  # It lies [query, head].
+    operands = Operands(_strided(q), _strided(k), _strided(v), out, queries, keys)
+    span = token_span(queries, width, _MAX_SPAN, batch * heads, 3 * count)
+    sharing = heads // k.shape[1], batch // k.shape[0]
+    arguments = (
+        softmax.Arguments(operands, softmax.Scoring(op.options["scale"], op.options["softcap"], 0), span),
+        Arguments(surveyed, factors.ctypes.data, sinks.address if sinks else 0, heads, *sharing),
     )
     return [
-        Job(jit.load(masked.Survey(), target), tiles, surveyed),
-        Job(kernel, batch * heads * -(-queries // span), arguments, factors),
+        Job(jit.load(Survey(), target), tiles, surveyed),
+        Job(jit.load(source, target), batch * heads * -(-queries // span), arguments, factors),
     ]
 
 
 def _strided(tensor: Tensor) -> Strided:
-    batch, head, row, column = (step // tensor.block_bytes for step in tensor.strides)
+    batch, head, row, column = (stride // tensor.block_bytes for stride in tensor.strides)
     return Strided(tensor.address, batch, head, row, column, tensor.shape[3])

@@ -12,8 +12,9 @@ from ..codegen.code import Code, Matrix, Word
 from ..codegen.rows import Lookahead
 from ..codegen.values import F32, I32, I64, Value, Variable
 from ..codegen.vector import exp2, fill, reciprocal_or_zero, reduce, row_dots
+from .band import Band
 from .operands import FLOOR, Operands, Sequence, Sizes
-from .softmax import Band, Scoring
+from .softmax import Scoring
 
 MAX_QUERIES = 4
 MAX_HEADS = 16
@@ -114,7 +115,7 @@ class _Emitter:
                 own = Band.read(code, arguments.bands, first_band + head).head
                 for query in code.range(0, operands.queries):
                     denominator = self.merge(unit * arguments.shares, head * operands.queries + query)
-                    sequence.write_log(own, query, *denominator)
+                    sequence.write_query_lse(own, query, *denominator)
                     sequence.out(own).write(query, self.result.start)
 
     def visit(

@@ -394,7 +394,7 @@ class _Recurrent(_Emitter):
             self.absorb()
         for pair in self.code.range(*heads):
             sequence.q(self.head(pair)).read(token, self.query.start)
-            sequence.write_log(self.head(pair), token, *self.read_state())
+            sequence.write_query_lse(self.head(pair), token, *self.read_state())
             sequence.out(self.head(pair)).write(token, self.result.start)
         return limit
 

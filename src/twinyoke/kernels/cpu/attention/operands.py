@@ -13,6 +13,7 @@ from ..codegen.vector import LOG2_E, reciprocal_or_zero, store_rows, transpose
 
 FLOOR = -3e38
 """The maximum of no scores. It is finite, so that a masked score minus it is -inf and not NaN."""
+ABSENT = Strided(0, 0, 0, 0, 0, 0)
 
 
 class Operands(NamedTuple):
@@ -20,13 +21,13 @@ class Operands(NamedTuple):
     k: Strided
     v: Strided
     out: Strided
-    mask: Word
-    """The address of [batch, keys] bytes that are 1 for real tokens, or 0 if all are real."""
-    mask_batch_stride: Word
-    mask_key_stride: Word
     queries: Word
     keys: Word
-    lse: Strided
+    mask: Word = 0
+    """The address of [batch, keys] bytes that are 1 for real tokens, or 0 if all are real."""
+    mask_batch_stride: Word = 0
+    mask_key_stride: Word = 0
+    lse: Strided = ABSENT
     """float32 [batch, head, query], unless its address is 0: log2 of the sum of each query's weights."""
 
 
@@ -34,7 +35,7 @@ def per_query(code: Code, tensor: Strided, batch: Value, head: Value) -> Pointer
     return Rows.of(code, tensor, "float32", 1, batch, head).start
 
 
-def log_of(maximum: Value, total: Value) -> Value:
+def lse_of(maximum: Value, total: Value) -> Value:
     """A query that saw no key gets +inf, which leaves it no weights."""
     return total.equals(0.0).select(math.inf, log(total).fma(LOG2_E, maximum))
 
@@ -60,28 +61,29 @@ class Sequence:
 
     def __init__(self, code: Code, operands: Operands, sizes: Sizes, batch: Value, kv_head: Value) -> None:
         self.code, self.operands, self.sizes, self.batch = code, operands, sizes, batch
+        self.query_dtype = sizes.dtype
         self.k = Rows.of(code, operands.k, sizes.dtype, sizes.dim, batch, kv_head)
         self.v = Rows.of(code, operands.v, sizes.dtype, sizes.value_dim, batch, kv_head)
 
     def q(self, head: Value) -> Rows:
-        return Rows.of(self.code, self.operands.q, self.sizes.dtype, self.sizes.dim, self.batch, head)
+        return Rows.of(self.code, self.operands.q, self.query_dtype, self.sizes.dim, self.batch, head)
 
     def out(self, head: Value) -> Rows:
-        return Rows.of(self.code, self.operands.out, self.sizes.dtype, self.sizes.value_dim, self.batch, head)
+        return Rows.of(self.code, self.operands.out, self.query_dtype, self.sizes.value_dim, self.batch, head)
 
     def write_lse(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
         """Of a tile, whose sums are totals * 2^maxima."""
         code = self.code
         with code.when(self.operands.lse.address > 0):
             for column in range(0, code.target.tile_columns, code.lanes):
-                maxima[0, column] = log_of(maxima[0, column], totals[0, column])
+                maxima[0, column] = lse_of(maxima[0, column], totals[0, column])
             lse = per_query(code, self.operands.lse, self.batch, head)
             for query in code.range(0, count):
                 lse[first + query] = maxima.scalar(0, query)
 
-    def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
+    def write_query_lse(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
         with self.code.when(self.operands.lse.address > 0):
-            per_query(self.code, self.operands.lse, self.batch, head)[query] = log_of(maximum, total)
+            per_query(self.code, self.operands.lse, self.batch, head)[query] = lse_of(maximum, total)
 
     def is_real(self, key: Index) -> Value:
         operands = self.operands

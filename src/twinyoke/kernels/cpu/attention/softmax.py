@@ -1,46 +1,28 @@
-"""Full and windowed softmax attention for many queries, flash-style.
+"""Softmax attention for many queries: the flash loop.
 
 A task is a span of one head's queries. It copies each block of keys and values to scratch once and
-shows it to every tile of queries in reach. Scores are transposed, [key, query]: maxima and sums then
-run down the rows, with no reduction across lanes.
+shows it to every tile of queries that sees any of it. Scores are transposed, [key, query]: maxima and sums
+then run down the rows, with no reduction across lanes.
+
+Which keys a query sees is a parameter, a `KeyChoice`: `band.py` and `mask.py` each have one.
 """
 
 import math
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codegen.code import Code, Matrix, Word, round_up
-from ..codegen.rows import Lookahead, Rows
-from ..codegen.values import F32, I16, I32, I64, Index, Value, Variable
-from ..codegen.vector import LOG2_E, bf16_pairs, exp2, fill, store_rows, tanh
+from ..codegen.code import Code, Matrix, Word
+from ..codegen.rows import DType, Lookahead, Rows
+from ..codegen.values import F32, I16, I32, Index, Value, Variable
+from ..codegen.vector import LOG2_E, bf16_pairs, exp2, fill, from_bf16, store_rows, tanh, to_bf16
 from ..matmul.microkernel import multiply
 from ..target import Target
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 MAX_SPAN = 1024
 KEY_BLOCK = 128
-
-
-class Band(NamedTuple):
-    """One query head: the query at position i sees keys i - behind to i + ahead, and the sinks."""
-
-    head: Word
-    kv_head: Word
-    behind: Word
-    ahead: Word
-    sinks: Word
-
-    @staticmethod
-    def read(code: Code, table: Value, index: Index) -> "Band":
-        row = code.pointer(table, I64) + index * len(Band._fields)
-        return Band(*(row[field] for field in range(len(Band._fields))))
-
-
-def tiling_for(band: Band, target: Target) -> Target:
-    """A tile scores every key that any of its queries sees, so a short window wants a narrow tile."""
-    if target.lanes < 16 or band.behind + band.ahead >= 8 * target.tile_columns:
-        return target
-    return replace(target, tile_vectors=1, tile_rows=target.tile_rows * target.tile_vectors)
 
 
 class Scoring(NamedTuple):
@@ -62,42 +44,97 @@ class Scoring(NamedTuple):
 
 
 class Arguments(NamedTuple):
+    """Those of the `KeyChoice` follow."""
+
     operands: Operands
     scoring: Scoring
-    bands: Word
-    """The address of an int64 table with a Band in each row."""
-    batch: Word
     span: Word
     """Queries in a task: whole tiles, and at most MAX_SPAN."""
 
 
+class KeyBlock(NamedTuple):
+    first: Value
+    size: Value
+    stop: Value
+    """The blocks that follow it end here. Keys up to there are prefetched."""
+    tiles: Value
+    """Only this many of the task's first tiles may see it."""
+
+
+class Sight(NamedTuple):
+    """The keys of a block that a tile sees: `count` of them from the even row `low`. None if count <= 0."""
+
+    low: Value
+    count: Value
+    is_plain: Value
+    """Whether every query sees all of them, with their scores unchanged."""
+
+
+class KeyChoice(ABC):
+    """Emits the part of the loop that says which keys a query sees."""
+
+    def __init__(self, loop: "FlashLoop") -> None:
+        self.loop, self.code = loop, loop.code
+
+    @staticmethod
+    def block_size(target: Target) -> int:
+        return KEY_BLOCK - KEY_BLOCK % math.lcm(2, target.tile_rows)
+
+    @abstractmethod
+    def start(self, unit: Value, first: Value, count: Value) -> tuple[Sequence, Value]:
+        """Begin a task: `count` queries from `first`. Returns the sequence and query head of `unit`."""
+
+    def first_denominator(self) -> tuple[Value, Value]:
+        """(maximum, total) before any key."""
+        return self.code.real(FLOOR), self.code.real(0.0)
+
+    @abstractmethod
+    def blocks(self, tiles: Value) -> Iterator[KeyBlock]:
+        """Emit a loop over the blocks that any of the task's `tiles` sees."""
+
+    @abstractmethod
+    def sight(self, tile: Value, block: KeyBlock) -> Sight: ...
+
+    @abstractmethod
+    def mask(self, tile: Value, block: KeyBlock, sight: Sight, maxima: list[Variable]) -> None:
+        """Make the loop's scores final, with -inf for hidden keys, and raise `maxima` to them.
+
+        Rows are exponentiated in pairs, so an odd count is followed by a row that must be hidden.
+        """
+
+
 @dataclass(frozen=True)
 class Softmax:
+    keys: type[KeyChoice]
     sizes: Sizes
+    """Its dtype is that of the keys."""
+    value_dtype: DType
     capped: bool
 
     def __str__(self) -> str:
         return f"softmax attention ({self.sizes})"
 
     def emit(self, code: Code) -> None:
-        emitter = _Emitter(code, self)
+        loop = FlashLoop(code, self)
         for task in code.tasks():
-            emitter.task(task)
+            loop.task(task)
 
 
-class _Emitter:
+class FlashLoop:
     def __init__(self, code: Code, source: Softmax) -> None:
         self.code, self.sizes, self.capped = code, source.sizes, source.capped
+        self.value_dtype = source.value_dtype
         self.arguments = code.arguments(Arguments)
+        self.choice = source.keys(self)
         self.width = code.target.tile_columns
         self.columns = range(0, self.width, code.lanes)
         dim, value_dim = self.sizes.dim, self.sizes.value_dim
         # With a bf16 dot instruction, both products take their operands in pairs along the depth.
-        self.paired = self.sizes.dtype == "bfloat16" and code.target.bf16_dot is not None
+        self.paired = self.sizes.dtype == self.value_dtype == "bfloat16" and code.target.bf16_dot is not None
         self.packing = 2 if self.paired else 1
         operand = I32 if self.paired else F32
         tiles = -(-MAX_SPAN // self.width)
-        self.block = KEY_BLOCK - KEY_BLOCK % math.lcm(2, code.target.tile_rows)
+        self.block = source.keys.block_size(code.target)
         rows = self.block + 2 * code.target.tile_rows
 
         self.mover = TileMover(code, self.sizes)
@@ -121,54 +158,37 @@ class _Emitter:
         # Late queries cost most under a causal mask, so they go first and short tasks fill the end.
         first = (spans - 1 - task % spans) * arguments.span
         count = (operands.queries - first).min(arguments.span)
-        band = Band.read(code, arguments.bands, task // spans // arguments.batch)
-        sequence = Sequence(code, operands, self.sizes, task // spans % arguments.batch, band.kv_head)
-        position = first + operands.keys - operands.queries
         tiles = (count + self.width - 1) // self.width
-
-        q, out = sequence.q(band.head), sequence.out(band.head)
+        sequence, head = self.choice.start(task // spans, first, count)
+        q, out = sequence.q(head), sequence.out(head)
         started = Variable(code.integer(0))
 
         def start_tiles(stop: Value) -> None:
             for tile in code.range(started.get(), stop):
-                self.start_tile(
-                    tile, q, first + tile * self.width, (count - tile * self.width).min(self.width)
-                )
+                done = tile * self.width
+                self.start_tile(tile, q, first + done, (count - done).min(self.width))
             started.set(started.max(stop))
 
-        # First the window, over the keys that follow the sinks; then the sinks, a band with no limit behind.
-        first_real = sequence.after_real_keys(1) - 1
-        sinks_end = sequence.after_real_keys(band.sinks).min(operands.keys).max(first_real)
-        for part in code.range(0, 2):
-            sinks = part.equals(1)
-            behind = sinks.select(operands.keys, band.behind).min(operands.keys)
-            ahead = sinks.select(arguments.scoring.sinks_ahead, band.ahead).min(
-                operands.keys + operands.queries
-            )
-            start = sinks.select(first_real, sinks_end).max(position - behind)
-            stop = sinks.select(sinks_end, operands.keys).min(position + count + ahead)
-            for block in code.range(start, stop, self.block):
-                end = stop.min(block + self.block)
-                # A tile is read only once a block reaches it, which leaves time to prefetch it.
-                reached = (((end + behind - position) + self.width - 1) // self.width).min(tiles)
-                start_tiles(reached)
-                all_real = self.read_block(sequence, block, end - block)
-                next_query = first + reached * self.width
-                self.lookaheads = [
-                    Lookahead(code, [sequence.k, sequence.v], end, stop.min(end + self.block)),
-                    Lookahead(code, [q, out], next_query, (first + count).min(next_query + self.block)),
-                ]
-                for tile in code.range(0, reached):
-                    self.visit(
-                        tile, position + tile * self.width - block, behind, ahead, end - block, all_real
-                    )
+        for block in self.choice.blocks(tiles):
+            # A tile is read only once a block reaches it, which leaves time to prefetch it.
+            start_tiles(block.tiles)
+            all_real = self.read_block(sequence, block.first, block.size)
+            next_key, next_query = block.first + block.size, first + block.tiles * self.width
+            self.lookaheads = [
+                Lookahead(code, [sequence.k, sequence.v], next_key, block.stop.min(next_key + self.block)),
+                Lookahead(code, [q, out], next_query, (first + count).min(next_query + self.block)),
+            ]
+            for tile in code.range(0, block.tiles):
+                sight = self.choice.sight(tile, block)
+                with code.when(sight.count > 0):
+                    self.visit(tile, block, sight, all_real)
 
         start_tiles(tiles)
         for tile in code.range(0, tiles):
             done = tile * self.width
             sums, totals = self.sums.offset(tile * self.sizes.value_dim), self.totals.offset(tile)
             size = (count - done).min(self.width)
-            sequence.write_lse(band.head, first + done, size, self.maxima.offset(tile), totals)
+            sequence.write_lse(head, first + done, size, self.maxima.offset(tile), totals)
             self.mover.write(out, first + done, size, sums, totals)
 
     def start_tile(self, tile: Value, q: Rows, first: Value, count: Value) -> None:
@@ -176,12 +196,14 @@ class _Emitter:
         store = store_rows(self.queries.offset(tile * (self.sizes.dim // self.packing)))
 
         def store_pairs(row: Index, column: Index, block: list[Value]) -> None:
+            if q.dtype != "bfloat16":
+                block = [from_bf16(to_bf16(vector)) for vector in block]
             store(row // 2, column, [bf16_pairs(*block[i : i + 2]) for i in range(0, len(block), 2)])
 
         self.mover.read(q, first, count, store_pairs if self.paired else store)
         fill(code, self.sums.offset(tile * self.sizes.value_dim), self.sizes.value_dim, self.width, 0.0)
-        fill(code, self.maxima.offset(tile), 1, self.width, FLOOR)
-        fill(code, self.totals.offset(tile), 1, self.width, 0.0)
+        for part, start in zip((self.maxima, self.totals), self.choice.first_denominator(), strict=True):
+            fill(code, part.offset(tile), 1, self.width, start)
 
     def read_block(self, sequence: Sequence, first: Value, size: Value) -> Value:
         code = self.code
@@ -198,32 +220,25 @@ class _Emitter:
         for lookahead in self.lookaheads:
             lookahead.advance(2)
 
-    def visit(
-        self, tile: Value, position: Value, behind: Value, ahead: Value, size: Value, all_real: Value
-    ) -> None:
-        """Fold the block in scratch into one tile, whose first query is at `position` from the block."""
+    def visit(self, tile: Value, block: KeyBlock, sight: Sight, all_real: Value) -> None:
+        """Fold the keys in sight, of the block in scratch, into one tile."""
         code = self.code
-        low = (position - behind).max(0) & -2
-        high = (position + self.width + ahead).min(size)
-        with code.when(low < high):
-            count = high - low
-            old = [self.maxima[tile, column] for column in self.columns]
-            maxima = [Variable(value) for value in old]
-            self.score(tile, low, count, maxima)
-            # Most visits of a full head lie wholly inside the band and need no mask.
-            inside = (low >= position + self.width - 1 - behind) & (high - 1 <= position + ahead)
-            whole_tiles = (count % code.target.tile_rows).equals(0)
-            with code.when(~(inside & whole_tiles & all_real)):
-                for maximum, value in zip(maxima, old, strict=True):
-                    maximum.set(value)
-                self.mask(low, count, position + ahead - low, behind + ahead, maxima)
-            new = [maximum.get() for maximum in maxima]
-            decay = [exp2(before - after) for before, after in zip(old, new, strict=True)]
-            totals = self.exponentiate(count, new)
-            for i, column in enumerate(self.columns):
-                self.maxima[tile, column] = new[i]
-                self.totals[tile, column] = self.totals[tile, column].fma(decay[i], totals[i])
-            self.accumulate(tile, low, count, decay)
+        old = [self.maxima[tile, column] for column in self.columns]
+        maxima = [Variable(value) for value in old]
+        self.score(tile, sight.low, sight.count, maxima)
+        # The microkernel scores whole tiles of rows, so the maxima may include keys that are out of sight.
+        whole_tiles = (sight.count % code.target.tile_rows).equals(0)
+        with code.when(~(sight.is_plain & whole_tiles & all_real)):
+            for maximum, value in zip(maxima, old, strict=True):
+                maximum.set(value)
+            self.choice.mask(tile, block, sight, maxima)
+        new = [maximum.get() for maximum in maxima]
+        decay = [exp2(before - after) for before, after in zip(old, new, strict=True)]
+        totals = self.exponentiate(sight.count, new)
+        for i, column in enumerate(self.columns):
+            self.maxima[tile, column] = new[i]
+            self.totals[tile, column] = self.totals[tile, column].fma(decay[i], totals[i])
+        self.accumulate(tile, sight.low, sight.count, decay)
 
     def score(self, tile: Value, low: Value, count: Value, maxima: list[Variable]) -> None:
         code, depth = self.code, self.sizes.dim // self.packing
@@ -237,19 +252,6 @@ class _Emitter:
         multiply(
             code, self.key_operand.offset(low), queries, (count, self.width, depth), finish, self.prefetch
         )
-
-    def mask(self, low: Value, count: Value, slack: Value, width: Value, maxima: list[Variable]) -> None:
-        """Hide what lies outside the band. The first query may see `slack` keys past the first row."""
-        code = self.code
-        for row in code.range(0, round_up(count, 2)):
-            # A key that is not real is put out of every query's reach.
-            room = code.lane_numbers((self.real[low + row] > 0.0).select(slack - row, -self.width))
-            for maximum, column in zip(maxima, self.columns, strict=True):
-                visible = (room + column).within(width.to(I32))
-                # A minimum, because LLVM merges a select with the running maximum into a slow chain.
-                ceiling = visible.select(code.vector(math.inf), -math.inf)
-                self.scores[row, column] = score = ceiling.min(self.scores[row, column])
-                maximum.set(maximum.max(score))
 
     def exponentiate(self, count: Value, maxima: list[Value]) -> list[Variable]:
         code = self.code

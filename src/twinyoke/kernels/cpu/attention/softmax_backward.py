@@ -14,9 +14,10 @@ from ..codegen.rows import Lookahead, Rows
 from ..codegen.values import I32, Index, Value
 from ..codegen.vector import exp2, fill, store_rows, transpose
 from ..matmul.microkernel import Finish, multiply
+from .band import Band
 from .grad_output import Gradients, GradOutput, Queries, gradient_rows
 from .operands import Operands, Sequence, Sizes
-from .softmax import Band, Scoring
+from .softmax import Scoring
 
 _SPAN, _BLOCK = 256, 96
 """Keys, and queries: whole tiles on every target."""

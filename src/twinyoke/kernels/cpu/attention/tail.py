@@ -11,7 +11,7 @@ from ..codegen.rows import Rows
 from ..codegen.values import F32, I64, Index, Pointer, Value, Variable
 from ..codegen.vector import exp2
 from . import linear
-from .operands import FLOOR, Operands, Sequence, Sizes, log_of, per_query
+from .operands import FLOOR, Operands, Sequence, Sizes, lse_of, per_query
 
 
 class Arguments(NamedTuple):
@@ -84,12 +84,12 @@ class _Late(Sequence):
         for query in code.range(0, count):
             self._shares.start[query] = lse[first + query]
         for column in range(0, code.target.tile_columns, code.lanes):
-            self._share(column, self._shares[0, column], log_of(maxima[0, column], totals[0, column]))
+            self._share(column, self._shares[0, column], lse_of(maxima[0, column], totals[0, column]))
 
-    def write_log(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
+    def write_query_lse(self, head: Value, query: Value, maximum: Value, total: Value) -> None:
         self._first_query.set(query)
         window = per_query(self.code, self.operands.lse, self.batch, head)[query]
-        self._share(0, window.splat(self.code.lanes), log_of(maximum, total).splat(self.code.lanes))
+        self._share(0, window.splat(self.code.lanes), lse_of(maximum, total).splat(self.code.lanes))
 
     def _share(self, column: int, window: Value, tail: Value) -> None:
         window, tail = ((own > -FLOOR).select(FLOOR / 2, own) for own in (window, tail))
