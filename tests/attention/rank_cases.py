@@ -1,6 +1,6 @@
 """What each rank of `test_distributed.py` runs: python rank_cases.py FOLDER RANK RANKS.
 
-All ranks draw the same whole sequence from one seed, and pass their own stretch of it.
+All ranks draw the same whole sequence from one seed, and pass their own shard of it.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def lengths_of(*three):
     return three if dist.get_world_size() == 3 else (three[0], three[2])
 
 
-def own_part(x, lengths, dim=2, group=None):
+def shard_of(x, lengths, dim=2, group=None):
     return x.split(list(lengths), dim)[dist.get_rank(group)]
 
 
@@ -55,13 +55,13 @@ def check(tensors, heads, lengths, *, key_mask=None, group=None, tolerance=None,
     """The output and each gradient, joined from all ranks, against the reference's."""
     q, _, v = tensors
     g = torch.randn(*q.shape[:3], v.shape[3]).to(q.dtype)
-    *own, own_g = (own_part(x, lengths, group=group) for x in (*tensors, g))
-    own_mask = None if key_mask is None else own_part(key_mask, lengths, 1, group)
-    if own_mask is not None and own_mask.all():
-        own_mask = None
+    *shards, shard_g = (shard_of(x, lengths, group=group) for x in (*tensors, g))
+    shard_mask = None if key_mask is None else shard_of(key_mask, lengths, 1, group)
+    if shard_mask is not None and shard_mask.all():
+        shard_mask = None
     run = run or attend_distributed
-    found = with_gradients(run, own, own_g, heads, key_mask=own_mask, group=group, **options)
-    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in (own_g, *own)]
+    found = with_gradients(run, shards, shard_g, heads, key_mask=shard_mask, group=group, **options)
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in (shard_g, *shards)]
     everyone = [None] * len(lengths)
     dist.all_gather_object(everyone, found, group)
     out, *gradients = (torch.cat(parts, 2) for parts in zip(*everyone, strict=True))
@@ -70,7 +70,7 @@ def check(tensors, heads, lengths, *, key_mask=None, group=None, tolerance=None,
     wanted, *slopes = with_gradients(attend_reference, exact, g, heads, key_mask=key_mask, **options)
     assert_near(out, wanted, tolerance)
     # A query that sees one key has a gradient of zero, so the three are judged together as well as apart.
-    assert_near(*(torch.cat([x.flatten() for x in own]) for own in (gradients, slopes)), tolerance)
+    assert_near(*(torch.cat([x.flatten() for x in side]) for side in (gradients, slopes)), tolerance)
     size = torch.cat([x.flatten() for x in slopes]).norm()
     for gradient, slope in zip(gradients, slopes, strict=True):
         if slope.norm() > size / 10:
@@ -94,7 +94,7 @@ def mixed_heads_in_each_dtype():
 
 
 @case
-def long_stretches():
+def long_shards():
     """Longer than a block of the portable path, or a task of the kernels."""
     lengths = lengths_of(1100, 300, 600)
     tensors = qkv(sum(lengths), batch=1, heads=5, kv_heads=1, dtype=torch.float64)
@@ -102,10 +102,10 @@ def long_stretches():
     for causal in (True, False):
         wanted = with_gradients(attend, [x.float() for x in tensors], g, KINDS, causal=causal)
         for dtype in (torch.float32, torch.float64):
-            own = [own_part(x, lengths).to(dtype) for x in tensors]
-            found = with_gradients(attend_distributed, own, own_part(g, lengths), KINDS, causal=causal)
+            shards = [shard_of(x, lengths).to(dtype) for x in tensors]
+            found = with_gradients(attend_distributed, shards, shard_of(g, lengths), KINDS, causal=causal)
             for mine, whole in zip(found, wanted, strict=True):
-                assert_near(mine, own_part(whole, lengths), TOLERANCE[torch.float32])
+                assert_near(mine, shard_of(whole, lengths), TOLERANCE[torch.float32])
 
 
 @case
@@ -116,13 +116,13 @@ def windows_and_sinks_that_span_ranks():
 
 
 @case
-def empty_stretches():
+def empty_shards():
     for lengths, causal in itertools.product([(0, 9, 30), (30, 0, 9), (9, 30, 0), (0, 0, 5)], (True, False)):
         check(qkv(sum(lengths_of(*lengths)), heads=5), KINDS, lengths_of(*lengths), causal=causal)
     for shape in [(2, 5, 0, 24), (0, 5, 7, 24)]:
         x = torch.zeros(shape)
         found = with_gradients(attend_distributed, (x, x, x), x, KINDS)
-        assert [own.shape for own in found] == [shape] * 4
+        assert [x.shape for x in found] == [shape] * 4
 
 
 @case
@@ -168,9 +168,9 @@ def features_beyond_the_range_of_float32():
     steps = torch.arange(sum(lengths))[:, None] // 20
     for rising, causal in itertools.product((True, False), repeat=2):
         q, k, v = qkv(sum(lengths), heads=1, dtype=torch.float64)
-        own = steps if rising else steps.flip(0)
-        check((q, k - 8 * own, v), Linear(), lengths, causal=causal)
-        check((q.float(), (k - 150 * own).float(), v.float()), Linear("elu"), lengths, causal=causal)
+        offsets = steps if rising else steps.flip(0)
+        check((q, k - 8 * offsets, v), Linear(), lengths, causal=causal)
+        check((q.float(), (k - 150 * offsets).float(), v.float()), Linear("elu"), lengths, causal=causal)
 
 
 @case
@@ -178,7 +178,7 @@ def later_tokens_change_nothing_earlier():
     lengths = lengths_of(30, 30, 30)
     tensors, outputs = qkv(sum(lengths), heads=5), []
     for _ in range(2):
-        out = attend_distributed(*(own_part(x, lengths) for x in tensors), KINDS)
+        out = attend_distributed(*(shard_of(x, lengths) for x in tensors), KINDS)
         outputs.append(out[:, :, :10] if dist.get_rank() == len(lengths) - 1 else out)
         for x in tensors:
             x[:, :, -20:] *= 30
@@ -190,11 +190,11 @@ def inference_autocast_checkpointing_and_compiling():
     lengths = lengths_of(30, 9, 20)
     tensors = qkv(sum(lengths), heads=5)
     with torch.inference_mode():
-        out = attend_distributed(*(own_part(x, lengths) for x in tensors), KINDS)
-    assert_near(out, own_part(attend(*tensors, KINDS), lengths))
+        out = attend_distributed(*(shard_of(x, lengths) for x in tensors), KINDS)
+    assert_near(out, shard_of(attend(*tensors, KINDS), lengths))
     with torch.autocast("cpu"):
-        found = with_gradients(attend_distributed, [own_part(x, lengths) for x in tensors], out, KINDS)
-    plain = with_gradients(attend_distributed, [own_part(x, lengths) for x in tensors], out, KINDS)
+        found = with_gradients(attend_distributed, [shard_of(x, lengths) for x in tensors], out, KINDS)
+    plain = with_gradients(attend_distributed, [shard_of(x, lengths) for x in tensors], out, KINDS)
     assert all(map(torch.equal, found, plain))
 
     def recomputed(*arguments, **options):
@@ -232,14 +232,14 @@ def counting():
     batch, gather = dist.batch_isend_irecv, dist.all_gather
 
     def counted_batch(operations):
-        sent.extend(own.tensor.nbytes for own in operations if own.op is dist.isend)
-        buffers.extend(weakref.ref(own.tensor) for own in operations if own.op is dist.irecv)
-        held.append(sum(own().nbytes for own in buffers if own() is not None))
+        sent.extend(op.tensor.nbytes for op in operations if op.op is dist.isend)
+        buffers.extend(weakref.ref(op.tensor) for op in operations if op.op is dist.irecv)
+        held.append(sum(buffer().nbytes for buffer in buffers if buffer() is not None))
         return batch(operations)
 
-    def counted_gather(rows, own, group):
-        sent.extend([own.nbytes] * (len(rows) - 1))
-        return gather(rows, own, group)
+    def counted_gather(rows, row, group):
+        sent.extend([row.nbytes] * (len(rows) - 1))
+        return gather(rows, row, group)
 
     def written():
         return psutil.Process().io_counters().write_chars if sys.platform == "linux" else 0
@@ -262,9 +262,11 @@ def traffic(kind, tokens, causal, masked=False):
     with counting() as (backward, _):
         out.sum().backward()
     others = dist.get_world_size() - 1
-    totals = torch.tensor([[sum(own) - GREETING * others, len(own) - others] for own in (forward, backward)])
+    totals = torch.tensor(
+        [[sum(sizes) - GREETING * others, len(sizes) - others] for sizes in (forward, backward)]
+    )
     dist.all_reduce(totals)
-    return [tuple(own) for own in totals.tolist()]
+    return [tuple(total) for total in totals.tolist()]
 
 
 TOKEN = 2 * 2 * 48 * 4
@@ -307,7 +309,7 @@ def bytes_of_full_heads():
 
 
 @case
-def the_ring_holds_two_quarters_of_a_stretch():
+def the_ring_holds_two_quarters_of_a_shard():
     tensors = [x.requires_grad_() for x in qkv(400, heads=4, kv_heads=2)]
     with counting() as (_, held):
         out = attend_distributed(*tensors, Full(), causal=False)
@@ -398,17 +400,17 @@ def backward_passes_out_of_step_raise_on_all():
     losses = [loss(), loss()]
     with raising_soon(ValueError, "which call to differentiate"):
         losses[is_first].backward()
-    own = loss()
+    total = loss()
     with raising_soon(ValueError, "rank 0 has a backward pass, but rank 1 has a forward pass"):
-        (own.backward if is_first else loss)()
-    own = loss()
+        (total.backward if is_first else loss)()
+    total = loss()
     with raising_soon(NotImplementedError if is_first else ValueError, "no gradients of gradients"):
-        torch.autograd.grad(own, x, create_graph=is_first)
-    own = loss(changed := x * 1)
+        torch.autograd.grad(total, x, create_graph=is_first)
+    total = loss(changed := x * 1)
     if is_first:
         changed.add_(1)
     with raising_soon(RuntimeError if is_first else ValueError, "modified by an inplace operation"):
-        own.backward()
+        total.backward()
     still_works()
 
 

@@ -35,15 +35,15 @@ def run_together(commands, folder):
         statuses = [process.wait(600) for process in processes]
     finally:
         for process in filter(psutil.Process.is_running, processes):
-            for own in [*process.children(recursive=True), process]:
-                own.kill()
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
     return [(path.read_text(), status) for path, status in zip(paths, statuses, strict=True)]
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
 def lse(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("ranks"), request.param
-    return [log for log, _ in run_together([[PROGRAM, folder, own, ranks] for own in range(ranks)], folder)]
+    return [log for log, _ in run_together([[PROGRAM, folder, rank, ranks] for rank in range(ranks)], folder)]
 
 
 @pytest.mark.parametrize("name", CASES)

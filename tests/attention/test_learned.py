@@ -52,10 +52,13 @@ def test_outputs_and_gradients(heads, kv_heads, lengths, padding, holes, dtype):
     )
 
     def results(function, precision):
-        own, inputs = copy.deepcopy(feature_map).to(precision), [x.to(precision).detach() for x in tensors]
+        features, inputs = (
+            copy.deepcopy(feature_map).to(precision),
+            [x.to(precision).detach() for x in tensors],
+        )
         inputs = [x.requires_grad_() for x in inputs]
-        out = function(*inputs, heads, key_mask=mask, feature_map=own)
-        return out, *torch.autograd.grad(out, [*inputs, own.weight, own.bias], g.to(precision))
+        out = function(*inputs, heads, key_mask=mask, feature_map=features)
+        return out, *torch.autograd.grad(out, [*inputs, features.weight, features.bias], g.to(precision))
 
     expected = results(attend_reference, torch.float64)
     for found, wanted in zip(results(attend, dtype), expected, strict=True):
@@ -73,7 +76,7 @@ def test_gradients_of_gradients(padding):
         inputs = [x.to(dtype).detach().requires_grad_() for x in tensors]
         out = function(*inputs, heads, key_mask=mask, feature_map=copy.deepcopy(feature_map).to(dtype))
         first = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
-        return torch.autograd.grad(sum(own.square().sum() for own in first), inputs)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
 
     for found, wanted in zip(
         second(attend, torch.float32), second(attend_reference, torch.float64), strict=True
@@ -96,8 +99,10 @@ def test_any_portions_equal_all_at_once(heads, kv_heads, portions, padding, hole
     kv_cache, mask, outputs = KVCache(routes_of(heads, kv_heads)), mask_for(sum(portions), padding, holes), []
     for count in portions:
         place = slice(kv_cache.tokens, kv_cache.tokens + count)
-        own = None if mask is None or mask[:, place].all() else mask[:, place]
-        outputs.append(kv_cache.attend(*(x[:, :, place] for x in tensors), own, 24**-0.5, None, feature_map))
+        key_mask = None if mask is None or mask[:, place].all() else mask[:, place]
+        outputs.append(
+            kv_cache.attend(*(x[:, :, place] for x in tensors), key_mask, 24**-0.5, None, feature_map)
+        )
     assert_near(
         torch.cat(outputs, 2), attend_reference(*tensors, heads, key_mask=mask, feature_map=feature_map)
     )
@@ -154,7 +159,7 @@ def test_a_learned_linear_head_need_not_be_causal():
 
 def test_compiled_callers_get_the_same():
     tensors, feature_map = qkv(50, heads=4), random_map()
-    compiled = torch.compile(lambda *own: attend(*own, LEARNED[1], feature_map=feature_map), backend="eager")
+    compiled = torch.compile(lambda *qkv: attend(*qkv, LEARNED[1], feature_map=feature_map), backend="eager")
     assert_near(compiled(*tensors), attend_reference(*tensors, LEARNED[1], feature_map=feature_map))
 
 

@@ -14,14 +14,15 @@ def test_its_output_and_gradients_are_the_references(causal):
     assert layer.heads == [Window(9, 1), *[Linear()] * 3]
     x, mask = torch.randn(2, 70, 96), torch.arange(70) < torch.tensor([[70], [41]])
     q, k, v = (
-        own(x).view(2, 70, -1, 24).transpose(1, 2) for own in (layer.q_proj, layer.k_proj, layer.v_proj)
+        projection(x).view(2, 70, -1, 24).transpose(1, 2)
+        for projection in (layer.q_proj, layer.k_proj, layer.v_proj)
     )
     heads = attend_reference(q, k, v, layer.heads, causal=causal, key_mask=mask)
     results = [layer(x, mask), layer.out_proj(heads.float().transpose(1, 2).flatten(2))]
     assert_near(*results)
-    weights = [own.weight for own in layer.children()]
+    weights = [projection.weight for projection in layer.children()]
     for found, wanted in zip(
-        *(torch.autograd.grad(own.square().sum(), weights) for own in results), strict=True
+        *(torch.autograd.grad(out.square().sum(), weights) for out in results), strict=True
     ):
         assert_near(found, wanted)
 
@@ -71,4 +72,4 @@ def test_bad_arguments(options, cause):
 def test_it_compiles_with_its_gradients():
     layer, x = MixedAttention(96, 4, window=9), torch.randn(1, 30, 96, requires_grad=True)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert_near(*(torch.autograd.grad(own(x).square().sum(), x)[0] for own in (compiled, layer)))
+    assert_near(*(torch.autograd.grad(module(x).square().sum(), x)[0] for module in (compiled, layer)))

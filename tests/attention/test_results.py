@@ -171,7 +171,7 @@ def test_gradients_of_random_problems(data):
     """The three are judged together, since those at q and k are exactly 0 where each query sees one key."""
     tensors, heads, options = random_problem(data)
     both = both_gradients(*tensors, heads, **options)
-    assert_near(*(torch.cat([x.flatten() for x in own[1:]]) for own in both))
+    assert_near(*(torch.cat([x.flatten() for x in results[1:]]) for results in both))
 
 
 @pytest.mark.parametrize("queries", [1, 37])

@@ -55,7 +55,7 @@ def distilled(model=None, **options):
 @torch.no_grad()
 def divergence(model, original):
     tokens = torch.tensor([tiny_tokenizer().encode(text()[-3000:])[:256]])
-    ours, theirs = (own(tokens).logits[0].log_softmax(1) for own in (model, original))
+    ours, theirs = (run(tokens).logits[0].log_softmax(1) for run in (model, original))
     return float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True))
 
 
@@ -65,8 +65,10 @@ def test_tails_earn_their_place_and_the_weights_stay(family):
     plan = plan_of(model)
     assert plan.conversion.distilled.minutes <= 2 and work_share(model, plan, 256) <= 0.6
     assert any(kind.learned_features for layer in plan.layers for kind in layer)
-    assert all(torch.equal(own, model.state_dict()[name]) for name, own in original.state_dict().items())
-    assert all(own.grad is None and own.requires_grad for own in model.parameters())
+    assert all(
+        torch.equal(weight, model.state_dict()[name]) for name, weight in original.state_dict().items()
+    )
+    assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
     untrained = distilled(diffuse(family), distill=None)
     assert divergence(model, original) < 0.5 * divergence(untrained, original)
 
@@ -81,7 +83,7 @@ def test_local_layers_and_16_bits(family):
 def test_the_whole_model_learns_the_originals_predictions_and_not_the_labels(family):
     original, sample = tiny_model(family), Sample.of_text(random_tokens(1, 300)[0])
     model = with_learned(tiny_model(family))
-    learned = [weight for own in plan_of(model).learned.values() for weight in own.parameters()]
+    learned = [weight for module in plan_of(model).learned.values() for weight in module.parameters()]
     with torch.no_grad():
         hidden, wanted = final_hidden(original, sample), original(sample.tokens[None]).logits[0, :-1]
     ours = model(sample.tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
@@ -192,8 +194,8 @@ def test_learned_weights_are_saved_apart_and_follow_the_plan(family, tmp_path, m
     plain, found = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not found["unexpected_keys"]
     assert_near(plain(tokens).logits, stock)
-    for own in (model, load(tmp_path), copy.deepcopy(model)):
-        assert torch.equal(own(tokens).logits, logits)
+    for variant in (model, load(tmp_path), copy.deepcopy(model)):
+        assert torch.equal(variant(tokens).logits, logits)
     assert_near(load(tmp_path, dtype=torch.bfloat16)(tokens).logits, logits, 0.1)
     monkeypatch.setattr(fusing, "_plan", lambda *_: (True, "a test says so"))
     assert_near(model(tokens).logits, logits, 1e-4)
@@ -239,8 +241,8 @@ def test_format_2_stays_readable():
         "1.k_proj/down": (1, 64),
         "1.k_proj/up": (32, 1),
     }
-    assert {name: own.shape for name, own in tensors.items()} == shapes
-    assert all(torch.equal(own.flatten(), torch.arange(own.numel()) % 5 / 8) for own in tensors.values())
+    assert {name: x.shape for name, x in tensors.items()} == shapes
+    assert all(torch.equal(x.flatten(), torch.arange(x.numel()) % 5 / 8) for x in tensors.values())
 
 
 def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch, tmp_path):
@@ -262,7 +264,7 @@ def test_the_command_resumes_and_reports_with_the_tails_removed(cli, monkeypatch
     assert "another budget" in err and (tmp_path / "same.checkpoint").exists()
     shutil.rmtree("stock")
     report = json.loads(cli("evaluate fast --text text.txt --json")[1])
-    assert len({report[own]["perplexity"] for own in ("before", "after", "without_tails")}) == 3
+    assert len({report[stage]["perplexity"] for stage in ("before", "after", "without_tails")}) == 3
     assert cli("generate fast --prompt Hello --max-new-tokens 3")[0] == 0
 
 

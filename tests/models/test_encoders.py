@@ -31,9 +31,9 @@ def inputs_for(family):
 
 @pytest.fixture
 def tokenizer():
-    own = copy.deepcopy(tiny_tokenizer())
-    own.pad_token = own.eos_token
-    return own
+    padded = copy.deepcopy(tiny_tokenizer())
+    padded.pad_token = padded.eos_token
+    return padded
 
 
 @pytest.mark.parametrize("family", ENCODERS)
@@ -65,11 +65,11 @@ def test_a_vit_takes_any_resolution():
 def test_the_class_token_sees_and_is_seen_by_all():
     inputs = q, k, v = [torch.randn(1, 2, 50, 24, requires_grad=True) for _ in range(3)]
     out = attend_layer(q, k, v, [Window(5), Linear()], False, 24**-0.5, None, None)
-    rows = [attend_reference(q, k, v, own, causal=False) for own in (Full(), [Window(5, 1), Linear()])]
+    rows = [attend_reference(q, k, v, heads, causal=False) for heads in (Full(), [Window(5, 1), Linear()])]
     expected = torch.cat([rows[0][:, :, :1], rows[1][:, :, 1:]], 2)
     assert_near(out, expected)
     for found, wanted in zip(
-        *(torch.autograd.grad(own.sin().sum(), inputs) for own in (out, expected)), strict=True
+        *(torch.autograd.grad(x.sin().sum(), inputs) for x in (out, expected)), strict=True
     ):
         assert_near(found, wanted)
 
@@ -155,9 +155,9 @@ def test_deep_greys_are_scaled_and_not_clipped(tmp_path):
 def test_a_bert_is_converted_on_pairs(cli, tokenizer):
     tiny_encoder().save_pretrained("bert")
     tokenizer.save_pretrained("bert")
-    rows = [" ".join(own.split()) for own in sentences(30)]
+    rows = [" ".join(text.split()) for text in sentences(30)]
     Path("data.tsv").write_text(
-        "sentence1\tsentence2\tlabel\n" + "".join(f"{own}\t{own[:50]}\tdog\n" for own in rows)
+        "sentence1\tsentence2\tlabel\n" + "".join(f"{text}\t{text[:50]}\tdog\n" for text in rows)
     )
     status, out, err = cli("convert bert --table data.tsv --context 100 --max-loss 100 --out fast --json")
     assert status == 0 and json.loads(out)["conversion"]["context"] == 100, err

@@ -44,9 +44,9 @@ def test_a_blocks_products_share_kernels_and_give_the_original_results(family, p
     expected, kept = model(tokens, **options), len(packing._kept)
     result = apply(model, Full())(tokens, **options)
     assert_near(result.logits[mask == 1], expected.logits[mask == 1])
-    for own, theirs in zip(result.hidden_states, expected.hidden_states, strict=True):
-        assert type(own) is torch.Tensor
-        assert_near(own[mask == 1], theirs[mask == 1])
+    for ours, theirs in zip(result.hidden_states, expected.hidden_states, strict=True):
+        assert type(ours) is torch.Tensor
+        assert_near(ours[mask == 1], theirs[mask == 1])
     assert products == {"gpt2": [1, 3], "gpt_neo": [3, 3], "qwen3": [1, 1, 1, 4]}.get(family, [3, 4]) * 2
     assert len(packing._kept) <= kept
 
@@ -73,8 +73,8 @@ def test_hooks_and_changed_weights_take_effect(products):
     mlp.up_proj.register_forward_hook(lambda module, args, result: seen.append(result) or result * 2)
     stock = copy.deepcopy(model)
     apply(model, Full())(tokens)
-    for own in (stock, model):
-        own.model.layers[0].mlp.gate_proj.weight.data.neg_()
+    for variant in (stock, model):
+        variant.model.layers[0].mlp.gate_proj.weight.data.neg_()
     assert_near(model(tokens).logits, stock(tokens).logits)
     assert_near(seen[1], seen[2])
 
@@ -94,7 +94,7 @@ def test_a_block_with_a_watched_part_runs_as_stock_and_says_so(watch, products):
     watch(model.model.layers[0].mlp)
     with record() as recording:
         assert_near(apply(model, Full())(tokens).logits, expected)
-    assert products == [3, 4] and any("not fused, because mlp has hooks" in own for own in recording.notes)
+    assert products == [3, 4] and any("not fused, because mlp has hooks" in note for note in recording.notes)
 
 
 def test_a_flop_counter_sees_the_products(products):
@@ -124,8 +124,8 @@ def test_copies_fuse_and_saved_folders_are_stock(products, tmp_path):
     save(copy.deepcopy(apply(model, Full())), tmp_path / "out")
     assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, expected)
     assert not products
-    for own in (load(tmp_path / "out"), copy.deepcopy(model)):
-        assert_near(own(tokens).logits, expected)
+    for variant in (load(tmp_path / "out"), copy.deepcopy(model)):
+        assert_near(variant(tokens).logits, expected)
     assert products == [3, 4] * 4
     remove(model)
     assert type(model.model.layers[0]) is block
@@ -136,14 +136,14 @@ def test_no_intermediate_waits_for_the_garbage_collector(products, monkeypatch):
 
     def watching(launch):
         made = make(launch)
-        results.extend(weakref.ref(own.untyped_storage()) for own in made)
+        results.extend(weakref.ref(x.untyped_storage()) for x in made)
         return made
 
     monkeypatch.setattr(running, "empty_results", watching)
     gc.disable()
     try:
         model(random_tokens(1, 20), use_cache=False)
-        assert results and not [own for own in results if own() is not None]
+        assert results and not [result for result in results if result() is not None]
     finally:
         gc.enable()
 
@@ -156,4 +156,4 @@ def test_the_plan_decides_and_says_why(tokens, gradients, note):
     model = apply(tiny_model(hidden_size=576, intermediate_size=1536, num_hidden_layers=1), Window(8))
     with record() as recording, torch.set_grad_enabled(gradients):
         model(random_tokens(4 if tokens > 8 else 1, tokens))
-    assert any(note in own for own in recording.notes)
+    assert any(note in noted for noted in recording.notes)

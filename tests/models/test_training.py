@@ -16,7 +16,7 @@ def gradients(model, **inputs):
     torch.manual_seed(0)
     model.zero_grad()
     model(**inputs).loss.backward()
-    return torch.cat([own.grad.flatten() for own in model.parameters() if own.grad is not None])
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_neo"])

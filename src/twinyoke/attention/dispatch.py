@@ -46,7 +46,7 @@ def _has_cpu_target() -> bool:
     return host_target() is not None
 
 
-# What torch.compiler.assume_constant_result does, less importing the compiler, which takes seconds.
+# This is torch.compiler.assume_constant_result without its import of the compiler, which takes seconds.
 vars(_has_cpu_target)["_dynamo_marked_constant"] = True
 
 
@@ -62,7 +62,7 @@ def _why_no_cpu_kernels(problem: Problem) -> str | None:
 
 
 def has_tail_kernel(problem: Problem, *weights: Tensor) -> bool:
-    """It has no backward pass."""
+    """The kernel has no backward pass."""
     if _is_differentiated(problem) or needs_gradients(problem.out, *weights) or is_transformed():
         return False
     return is_for_cpu_kernels(problem.q.device) and not _why_no_cpu_kernels(problem)
@@ -99,7 +99,7 @@ def why_no_kernels(problem: Problem) -> str | None:
 
 
 def path_name(device: torch.device) -> str:
-    """Of the kernels that serve ordinary calls there."""
+    """The name of the kernels that serve ordinary calls on this device."""
     if is_for_cpu_kernels(device):
         return host.name if (host := host_target()) else "portable"
     return "portable" if target.why_no_kernels(device) else "triton"

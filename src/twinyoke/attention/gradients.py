@@ -37,14 +37,14 @@ class _WithLse(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         problem = Problem(q, k, v, out, *ctx.settings)
         if torch.is_grad_enabled():
             problem.out, problem.lse = empty_output(q, v), empty_lse(q)
-            return (*differentiable_gradients(problem, g, grad_lse), None)
+            return (*differentiable_gradients(problem, grad_out, grad_lse), None)
         problem.lse = lse
-        return (*backward.run(problem, g, ctx.host, grad_lse), None)
+        return (*backward.run(problem, grad_out, ctx.host, grad_lse), None)
 
 
 def differentiable_gradients(problem: Problem, *grad_output: Tensor) -> list[Tensor | None]:
@@ -76,16 +76,16 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return problem.out, passes.forward(problem, for_backward=True)
 
 
-def _backward(g: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(grad_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem = problem_of(*arguments)
     problem.out = out
     if is_for_cpu_kernels(out.device) and (host := host_target()):
         problem.lse = lse
-        return backward.run(problem, g, host)
+        return backward.run(problem, grad_out, host)
 
     from .gpu import passes
 
-    return passes.backward(problem, lse, g)
+    return passes.backward(problem, lse, grad_out)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -95,13 +95,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, key_mask, out, lse = ctx.saved_tensors
     arguments = (q, k, v, *ctx.settings, key_mask, ctx.softcap)
     if torch.is_grad_enabled():
-        found = differentiable_gradients(problem_of(*arguments), g)
+        found = differentiable_gradients(problem_of(*arguments), grad_out)
     else:
-        found = torch.ops.twinyoke.attend_backward(g, out, lse, *arguments)
+        found = torch.ops.twinyoke.attend_backward(grad_out, out, lse, *arguments)
     return (*found, *[None] * 5)
 
 
@@ -114,10 +114,11 @@ torch.library.register_fake(
 torch.library.register_autograd("twinyoke::attend_for_backward", _differentiate, setup_context=_save)
 
 torch.library.define(
-    "twinyoke::attend_backward", f"(Tensor g, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    "twinyoke::attend_backward",
+    f"(Tensor grad_out, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 torch.library.impl("twinyoke::attend_backward", "default", _backward)
 torch.library.register_fake(
     "twinyoke::attend_backward",
-    lambda g, out, lse, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
+    lambda grad_out, out, lse, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
 )

@@ -79,7 +79,7 @@ def learned_routes(routes: Sequence[Route]) -> tuple[Route, ...]:
 
 
 def windowed(route: Route) -> Route:
-    """A learned linear head stands as the least window, so that one launch serves all of a layer's heads."""
+    """Run a learned linear head as `Window(1)` at first, so that one launch serves all of a layer's heads."""
     is_linear = route.kind.kernel == "linear" and route.kind.learned_features
     return route._replace(kind=Window(1)) if is_linear else route
 
@@ -91,7 +91,7 @@ def solved(problem: Problem) -> Solved:
 
 
 def leaving(routes: Sequence[Route], k: Tensor, v: Tensor, mask: Tensor | None, steps: int) -> Leaving:
-    """At the last `steps` tokens."""
+    """The tokens that leave the windows during the last `steps` tokens."""
     table = [(route.kv_head, *route.kind.tail_delay()) for route in routes]
     kv_heads, lags, sinks = torch.tensor(table, device=k.device).T[..., None]
     positions = torch.arange(k.shape[2] - steps, k.shape[2], device=k.device) - lags
@@ -111,7 +111,7 @@ def solve_tails(
     causal: bool,
     states: dict[Linear, Tensor] | None = None,
 ) -> Solved:
-    """With one head for each of `routes`."""
+    """The tails' attention alone, with one head for each of `routes`."""
     precision = torch.promote_types(q.dtype, torch.float32)
     q, k, v, weight, bias = (
         x.to(precision) for x in (q[:, [route.head for route in routes]], *tokens[:2], *affine)
@@ -121,8 +121,8 @@ def solve_tails(
             q @ weight[0] + bias[0],
             (k @ weight[1] + bias[1]).masked_fill_(tokens.is_absent, -math.inf),
         )
-    own = routes_of([Linear("learned", weight.shape[3])] * len(routes), len(routes))
-    return solved(Problem(log_q, log_k, v, empty_output(log_q, v), own, causal, 1.0, states=states))
+    linear = routes_of([Linear("learned", weight.shape[3])] * len(routes), len(routes))
+    return solved(Problem(log_q, log_k, v, empty_output(log_q, v), linear, causal, 1.0, states=states))
 
 
 def tail_odds(window_lse: Tensor, tail_lse: Tensor) -> Tensor:

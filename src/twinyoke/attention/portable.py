@@ -171,12 +171,12 @@ def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, sou
 
     outputs = []
     for first in range(0, q.shape[2], CHUNK):
-        own_q = log_q[:, :, first : first + CHUNK]
-        total = read(own_q, Sums(state.sums[:, source], state.exponent[:, source]))
+        chunk_q = log_q[:, :, first : first + CHUNK]
+        total = read(chunk_q, Sums(state.sums[:, source], state.exponent[:, source]))
         if problem.causal:
-            own_k, own_v = (x[:, :, prefix + first : prefix + first + CHUNK] for x in (log_k, v))
-            total = total.plus(_within_chunk(own_q, own_k[:, source], own_v[:, source]))
-            state = state.plus(absorb(own_k, own_v))
+            chunk_k, chunk_v = (x[:, :, prefix + first : prefix + first + CHUNK] for x in (log_k, v))
+            total = total.plus(_within_chunk(chunk_q, chunk_k[:, source], chunk_v[:, source]))
+            state = state.plus(absorb(chunk_k, chunk_v))
         outputs.append(total.normalised())
     if problem.states is not None:
         problem.states[kind] = torch.cat([state.sums, state.exponent], 2)

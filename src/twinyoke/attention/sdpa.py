@@ -97,7 +97,7 @@ def _gate(x: Tensor) -> Tensor:
     """Under `create_graph=True`, it drops the gradient from SDPA, which has no derivative itself."""
     if x.requires_grad and torch.is_grad_enabled():
         x = x.view_as(x)
-        x.register_hook(lambda g: torch.zeros_like(g) if torch.is_grad_enabled() else None)
+        x.register_hook(lambda grad_out: torch.zeros_like(grad_out) if torch.is_grad_enabled() else None)
     return x
 
 
@@ -111,9 +111,9 @@ class _TwiceDifferentiable(torch.autograd.Function):
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
-            return g, None, None, None, None, None
+            return grad_out, None, None, None, None, None
         q, k, v = ctx.saved_tensors
         problem = problem_of(q, k, v, encode([Full()] * q.shape[1]), *ctx.settings)
-        return g, *differentiable_gradients(problem, g), None, None
+        return grad_out, *differentiable_gradients(problem, grad_out), None, None

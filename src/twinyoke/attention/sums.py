@@ -31,10 +31,10 @@ class Sums(NamedTuple):
         return numerator / denominator, (denominator.log2() + self.exponent).masked_fill(blind, math.inf)
 
 
-def relative(logs: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """2^logs, divided by its largest along `dim`, and the log2 of that. The divisor cancels in the end."""
-    top = logs.detach().amax(dim, keepdim=True).clamp(min=FLOOR)
-    return (logs - top).exp2(), top
+def relative(exponents: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """2^exponents over its largest along `dim`, and the log2 of that divisor, which cancels in the end."""
+    top = exponents.detach().amax(dim, keepdim=True).clamp(min=FLOOR)
+    return (exponents - top).exp2(), top
 
 
 def absorb(log_k: Tensor, v: Tensor) -> Sums:

@@ -122,7 +122,7 @@ class Kinds:
             ordered = [depth for depth in inner if footprints.is_sequential(loops[depth])]
             if is_product([depth for depth in inner if depth not in ordered]):
                 return "matmul", loops[start]
-            fed = [self._reads_own_result(statement, factor, loops[start]) for factor in factors[:2]]
+            fed = [self._feeds_itself(statement, factor, loops[start]) for factor in factors[:2]]
             if all(fed):
                 return "factor", loops[start]
             if any(fed) and (second if fed[0] else first)[:, ordered].any():
@@ -136,7 +136,7 @@ class Kinds:
         axes = map(affine.slopes, layout.coordinates(layout.element(access.offset, domain), domain))
         return np.array([[slopes.get(name, 0) for name in counters] for slopes in axes], dtype=np.float64)
 
-    def _reads_own_result(self, statement: Statement, factor: Factor, root: Node) -> bool:
+    def _feeds_itself(self, statement: Statement, factor: Factor, root: Node) -> bool:
         """Whether `factor` reads elements that the nest writes."""
         footprints = self._footprints
         return any(

@@ -18,18 +18,18 @@ from twinyoke.kernels.cpu.threads import Job
 
 from ..problem import Problem, empty_lse, empty_output
 from . import forward
-from .forward import Launch, band_of, projections, strided, table
+from .forward import Launch, projections, strided, table, widest_first
 
 
 def run(
-    problem: Problem, g: Tensor, target: Target, grad_lse: Tensor | None = None
+    problem: Problem, grad_out: Tensor, target: Target, grad_lse: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients at q, k and v of a solved problem with lse, from `g` at its output."""
+    """The gradients at q, k and v of a solved problem with lse, from that at its output."""
     q, k, v = given = problem.q, problem.k, problem.v
     softmax_routes, linear_routes = by_kernel(problem.routes)
     if linear_routes and q.dtype != torch.float32:
-        # A linear head's output is near the values' mean, and its rounding would swamp what is left of g . v.
-        q, k, v, g = (x.float() for x in (q, k, v, g))
+        # A linear head's output is near the values' mean, and its rounding would swamp the gradient.
+        q, k, v, grad_out = (x.float() for x in (q, k, v, grad_out))
         problem = dataclasses.replace(problem, q=q, k=k, v=v, out=empty_output(q, v), lse=empty_lse(q))
         forward.run(problem, target)
     batch, heads, queries, dim = q.shape
@@ -38,14 +38,12 @@ def run(
     results = [empty_output(x, x, heads, torch.float32) for x in given]
     for result in results:
         prefer_huge_pages(result.data_ptr(), result.nbytes)
-    above = grad_output.GradOutput(strided(g), strided(dots[..., None]))
-    shared = launch.operands, above, grad_output.Gradients(*map(strided, results))
+    incoming = grad_output.GradOutput(strided(grad_out), strided(dots[..., None]))
+    shared = launch.operands, incoming, grad_output.Gradients(*map(strided, results))
 
     jobs = []
     if softmax_routes:
-        bands = table(
-            sorted((band_of(own, problem.causal) for own in softmax_routes), key=lambda own: -own.behind)
-        )
+        bands = table(widest_first(softmax_routes, problem.causal))
         kernel = jit.load(softmax_backward.SoftmaxBackward(launch.sizes, bool(problem.softcap)), target)
         arguments = softmax_backward.Arguments(*shared, launch.scoring, bands.address, batch)
         jobs.append(Job(kernel, batch * len(softmax_routes), arguments, bands))
@@ -61,9 +59,9 @@ def run(
             jobs.append(Job(kernel, batch * len(routes), scanning, (pairs, back, forth)))
 
     tasks = batch * heads * -(-queries // grad_output.ROWS_PER_TASK)
-    first = grad_output.DotsArguments(launch.operands, above, heads)
+    first = grad_output.DotsArguments(launch.operands, incoming, heads)
     threads.run([Job(jit.load(grad_output.Dots(launch.sizes), target), tasks, first)], launch.threads)
-    if grad_lse is not None:  # A log grows with each weight, by that weight's share.
+    if grad_lse is not None:  # d lse / d score_j is the weight of key j, so it joins the rows' dots.
         dots.sub_(grad_lse, alpha=LOG2_E)
     threads.run(jobs, launch.threads)
     dq, dk, dv = map(_summed, results, given)

@@ -203,21 +203,24 @@ def _states(slots: NDArray[np.float32]) -> Strided:
 
 
 # The tables below depend only on a layer's plan, and a decode step has no time to build them again.
-_remember = functools.lru_cache(maxsize=4096)
-_by_kernel = _remember(by_kernel)
+_cached = functools.lru_cache(maxsize=4096)
+_by_kernel = _cached(by_kernel)
 
 
-def band_of(route: Route, causal: bool) -> Band:
+def _band_of(route: Route, causal: bool) -> Band:
     return Band(route.head, route.kv_head, *route.kind.reach(causal, 2 * MAX_TOKENS))
 
 
-@_remember
+def widest_first(routes: Sequence[Route], causal: bool) -> list[Band]:
+    return sorted((_band_of(route, causal) for route in routes), key=lambda band: -band.behind)
+
+
+@_cached
 def _bands_widest_first(
     routes: tuple[Route, ...], causal: bool, target: Target
 ) -> list[tuple[Table, Target]]:
     """Tables of bands, each with the register tile that suits it."""
-    bands = sorted((band_of(route, causal) for route in routes), key=lambda band: -band.behind)
-    runs = itertools.groupby(bands, key=lambda band: tiling_for(band, target))
+    runs = itertools.groupby(widest_first(routes, causal), key=lambda band: tiling_for(band, target))
     return [(table(list(run)), tiling) for tiling, run in runs]
 
 
@@ -231,14 +234,14 @@ def _groups(routes: Sequence[Route], most: int) -> tuple[list[Route], list[int]]
     return ordered, bounds
 
 
-@_remember
+@_cached
 def _bands_by_kv_head(routes: tuple[Route, ...], causal: bool) -> tuple[Table, Table, int, int]:
     ordered, bounds = _groups(routes, decode.MAX_HEADS)
-    bands = [band_of(route, causal) for route in ordered]
+    bands = [_band_of(route, causal) for route in ordered]
     return table(bands), table(bounds), int(max(np.diff(bounds))), max(band.behind + 1 for band in bands)
 
 
-@_remember
+@_cached
 def _pairs_by_kv_head(routes: tuple[Route, ...]) -> tuple[Table, Table]:
     ordered, bounds = _groups(routes, len(routes))
     return table([(route.head, route.kv_head) for route in ordered]), table(bounds)

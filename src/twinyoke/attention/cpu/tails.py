@@ -32,11 +32,11 @@ def run(problem: Problem, weight: Tensor, bias: Tensor, steps: int, target: Targ
     padded = Sizes.padded(features)
     weights = np.zeros((2, groups, launch.sizes.dim, padded), np.float32)
     biases = np.full((groups, 2, padded), -np.inf, np.float32)
-    weight, bias = (own.detach().to(torch.float32) for own in (weight, bias))
+    weight, bias = (x.detach().to(torch.float32) for x in (weight, bias))
     weights[..., :dim, :features] = weight.numpy() * LOG2_E
     biases[..., :features] = bias.numpy()[:, :, 0].swapaxes(0, 1) * LOG2_E
     heads, bounds, delays = _tables(problem.routes)
-    tables = [table(own, np.float32) for own in (weights[0].swapaxes(1, 2), weights[1], biases)]
+    tables = [table(array, np.float32) for array in (weights[0].swapaxes(1, 2), weights[1], biases)]
     if target.lanes >= 16:  # In a long chunk, the products among its tokens would outweigh all others.
         target = replace(target, tile_vectors=1, tile_rows=target.tile_rows * target.tile_vectors)
 

@@ -16,7 +16,7 @@ _FAULT = "fault"
 
 
 def check_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """These errors are a rank's own: with no group, it has no one to tell."""
+    """These errors are raised on one rank only: without a group, it cannot tell the others."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("attend_distributed needs torch.distributed.init_process_group() first")
     group = dist.group.WORLD if group is None else group
@@ -50,15 +50,15 @@ def agree(
     if isinstance(terms, Exception):
         raise terms
     if texts:
-        raise ValueError(_difference([json.loads(bytes(own)) for own in texts]))
+        raise ValueError(_difference([json.loads(bytes(sent)) for sent in texts]))
     return [record[2:] for record in records]
 
 
 def _gather(group: dist.ProcessGroup, numbers: list[int], dtype: torch.dtype) -> list[list[int]]:
     # Not on q's device: on a rank with bad input, that could be any.
-    own = torch.tensor(numbers, dtype=dtype, device=device_types(group)[0])
-    rows = [torch.empty_like(own) for _ in range(group.size())]
-    dist.all_gather(rows, own, group)
+    sent = torch.tensor(numbers, dtype=dtype, device=device_types(group)[0])
+    rows = [torch.empty_like(sent) for _ in range(group.size())]
+    dist.all_gather(rows, sent, group)
     return torch.stack(rows).tolist()
 
 

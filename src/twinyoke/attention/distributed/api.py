@@ -32,9 +32,9 @@ def attend_distributed(
     key_mask: Tensor | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """`attend` on a sequence of which each rank holds one stretch, in rank order.
+    """`attend` on a sequence of which each rank holds one shard, in rank order.
 
-    Every rank of the group must call it, and if one then runs the backward pass, all must. Stretches may
+    Every rank of the group must call it, and if one then runs the backward pass, all must. Shards may
     differ in length, and be empty. If the ranks disagree on anything else, or one has bad input, all raise.
 
     Args:
@@ -48,7 +48,7 @@ def attend_distributed(
         group: the ranks that share the sequence; by default all.
 
     Returns:
-        This rank's stretch of the output, [batch, heads, tokens, value_dim].
+        This rank's shard of the output, [batch, heads, tokens, value_dim].
     """
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
     return run(q, k, v, heads, causal, scale, key_mask, group)
@@ -64,7 +64,7 @@ def _run(
         causal = bool(causal)
         check_tensors(q, k, v, key_mask, False)
         kinds, scale = per_head(heads, q.shape[1]), check_scale(scale, q.shape[3])
-        _check_stretch(q, k, kinds, group)
+        _check_shard(q, k, kinds, group)
         terms = _terms(q, k, v, kinds, causal, scale)
         notes = [q.shape[2], key_mask is not None, secrets.randbits(63)]
     except Exception as error:  # Whatever it is, the other ranks must hear of it, or they would wait.
@@ -84,7 +84,7 @@ def _run(
     return out
 
 
-def _check_stretch(q: Tensor, k: Tensor, kinds: Sequence[Head], group: dist.ProcessGroup) -> None:
+def _check_shard(q: Tensor, k: Tensor, kinds: Sequence[Head], group: dist.ProcessGroup) -> None:
     if q.shape[2] != k.shape[2]:
         raise ValueError(f"a rank needs as many queries as keys: q is {list(q.shape)}, k is {list(k.shape)}")
     if learned := next((kind for kind in kinds if kind.learned_features), None):

@@ -68,15 +68,15 @@ def leaf(x: Tensor) -> Tensor:
     return precise(x).detach().requires_grad_()
 
 
-def at_sums(sums: Sums, whole: Result, g: Tensor) -> Tensor:
-    """The gradient at sums that are among the terms of `whole`, from `g` at its output."""
-    g = precise(g)
-    dots = (g * whole.out).sum(3, keepdim=True)
-    return torch.cat([g, -dots], 3) * (sums.exponent.detach() - whole.lse[..., None]).exp2()
+def gradient_at_sums(sums: Sums, whole: Result, grad_out: Tensor) -> Tensor:
+    """The gradient at one block's `sums`, from that at `whole`, the result merged from all blocks."""
+    grad_out = precise(grad_out)
+    dots = (grad_out * whole.out).sum(3, keepdim=True)
+    return torch.cat([grad_out, -dots], 3) * (sums.exponent.detach() - whole.lse[..., None]).exp2()
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadGroup:
     """Query heads that need the same from other ranks. Methods take tensors that hold these heads alone."""
 
     heads: list[int]
@@ -88,13 +88,13 @@ class Heads:
     scale: float
 
     @staticmethod
-    def of(routes: Sequence[Route], causal: bool, scale: float) -> "Heads":
+    def of(routes: Sequence[Route], causal: bool, scale: float) -> "HeadGroup":
         kv_heads = sorted({route.kv_head for route in routes})
         source = [kv_heads.index(route.kv_head) for route in routes]
         heads, kinds = [route.head for route in routes], [route.kind for route in routes]
-        return Heads(heads, kv_heads, source, kinds, causal, scale)
+        return HeadGroup(heads, kv_heads, source, kinds, causal, scale)
 
-    def unordered(self) -> "Heads":
+    def unordered(self) -> "HeadGroup":
         """For a block that every query sees whole."""
         return replace(self, causal=False)
 
@@ -106,14 +106,14 @@ class Heads:
             return Result(*torch.ops.twinyoke.attend_for_backward(*arguments))
         return _solve_portably(problem)
 
-    def backward(self, q: Tensor, block: Block, whole: Result, g: Tensor) -> Gradients:
+    def backward(self, q: Tensor, block: Block, whole: Result, grad_out: Tensor) -> Gradients:
         if not (q.shape[2] and block.k.shape[2]):
             return torch.zeros_like(q), torch.zeros_like(block.k), torch.zeros_like(block.v)
         arguments = self._arguments(q, block)
         if _has_kernels(problem := problem_of(*arguments)):
-            dq, dk, dv = torch.ops.twinyoke.attend_backward(g, *whole, *arguments)
+            dq, dk, dv = torch.ops.twinyoke.attend_backward(grad_out, *whole, *arguments)
         else:
-            dq, dk, dv = _differentiate_portably(problem, whole, g)
+            dq, dk, dv = _differentiate_portably(problem, whole, grad_out)
         return dq.to(q.dtype), self._collect(dk).to(q.dtype), self._collect(dv).to(q.dtype)
 
     def _arguments(self, q: Tensor, block: Block) -> _Arguments:
@@ -147,11 +147,11 @@ def _solve_portably(problem: Problem) -> Result:
     return Result(problem.out, problem.lse)
 
 
-def _differentiate_portably(problem: Problem, whole: Result, g: Tensor) -> tuple[Tensor, ...]:
+def _differentiate_portably(problem: Problem, whole: Result, grad_out: Tensor) -> tuple[Tensor, ...]:
     leaves = problem.q, problem.k, problem.v = [leaf(x) for x in (problem.q, problem.k, problem.v)]
     problem.out = problem.q.new_empty(problem.out.shape)
     with torch.enable_grad():
-        own = _solve_portably(problem).sums()
-        # The lse have a gradient too. A factor whose value is 1 folds it into that of the sums.
-        sums = own.sums * (own.exponent - own.exponent.detach()).exp2()
-    return torch.autograd.grad(sums, leaves, at_sums(own, whole, g))
+        block_sums = _solve_portably(problem).sums()
+        # The lse has a gradient too. A factor whose value is 1 folds it into that of the sums.
+        sums = block_sums.sums * (block_sums.exponent - block_sums.exponent.detach()).exp2()
+    return torch.autograd.grad(sums, leaves, gradient_at_sums(block_sums, whole, grad_out))

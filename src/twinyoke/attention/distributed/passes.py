@@ -18,7 +18,7 @@ from ..problem import empty_output
 from .agreement import agree
 from .chain import Chain
 from .halo import Halo
-from .local import Block, Heads
+from .local import Block, HeadGroup
 from .ranks import Ranks
 from .ring import Ring
 
@@ -32,19 +32,19 @@ def exchanges_of(routes: Sequence[Route], causal: bool, scale: float, ranks: Ran
     windows = [route for route in softmax_routes if not route.kind.is_exact]
     needs: dict[int, tuple[int, ...]] = {}
     for _, kv_head, kind in windows:
-        reach = kind.reach(causal, ranks.stretches[-1].stop)
+        reach = kind.reach(causal, ranks.shards[-1].stop)
         needs[kv_head] = tuple(map(max, reach, needs.get(kv_head, reach)))
     by_need: dict[tuple[int, ...], list[Route]] = {}
     for route in windows:
         by_need.setdefault(needs[route.kv_head], []).append(route)
 
     exchanges: list[Exchange] = [
-        Halo(Heads.of(sharing, causal, scale), ranks, *need) for need, sharing in by_need.items()
+        Halo(HeadGroup.of(sharing, causal, scale), ranks, *need) for need, sharing in by_need.items()
     ]
-    exchanges += [Chain(Heads.of(sharing, causal, scale), ranks, kind) for kind, sharing in linear_routes]
+    exchanges += [Chain(HeadGroup.of(sharing, causal, scale), ranks, kind) for kind, sharing in linear_routes]
     # Last, since a causal ring leaves the ranks out of step, and whatever followed would wait for it.
     if exact := [route for route in softmax_routes if route.kind.is_exact]:
-        exchanges.append(Ring(Heads.of(exact, causal, scale), ranks))
+        exchanges.append(Ring(HeadGroup.of(exact, causal, scale), ranks))
     return exchanges
 
 
@@ -64,12 +64,12 @@ class Attention(torch.autograd.Function):
             for exchange in call.exchanges:
                 kept.append(exchange.forward(*_inputs(exchange.heads, q, k, v, mask)))
                 out[:, exchange.heads.heads] = kept[-1][0][:, :, : q.shape[2]].to(out.dtype)
-        ctx.call, ctx.counts = call, [len(own) for own in kept]
+        ctx.call, ctx.counts = call, [len(tensors) for tensors in kept]
         ctx.save_for_backward(q, k, v, mask, *itertools.chain(*kept))
         return out.detach()  # A view made here could not be changed in place by the caller.
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
         terms: dict[str, str] | Exception = {
             "the pass to run": "a backward pass",
@@ -88,14 +88,14 @@ class Attention(torch.autograd.Function):
         with without_autocast(q.device.type):
             for exchange, count in zip(call.exchanges, ctx.counts, strict=True):
                 heads, kept = exchange.heads, itertools.islice(rest, count)
-                found = exchange.backward(*_inputs(heads, q, k, v, mask), _pick(g, heads.heads), *kept)
+                found = exchange.backward(*_inputs(heads, q, k, v, mask), _pick(grad_out, heads.heads), *kept)
                 dq[:, heads.heads] = found[0].to(precision)
                 dk[:, heads.kv_heads] += found[1]
                 dv[:, heads.kv_heads] += found[2]
         return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), None, None
 
 
-def _inputs(heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Block]:
+def _inputs(heads: HeadGroup, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Block]:
     return _pick(q, heads.heads), Block(_pick(k, heads.kv_heads), _pick(v, heads.kv_heads), mask)
 
 

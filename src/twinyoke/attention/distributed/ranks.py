@@ -30,13 +30,14 @@ class Transfer:
 @dataclass(frozen=True)
 class Ranks:
     group: dist.ProcessGroup
-    own: int
-    stretches: tuple[range, ...]
+    rank: int
+    """That of this process."""
+    shards: tuple[range, ...]
     """Each rank's positions in the whole sequence."""
 
     @property
     def count(self) -> int:
-        return len(self.stretches)
+        return len(self.shards)
 
     def start(self, sends: Messages = (), receives: Messages = ()) -> Transfer:
         """Both ends must list their tensors in the same order, and those that receive must be contiguous.

@@ -83,12 +83,12 @@ class LinearLaunches:
         if reverse:
             leading, trailing = trailing, leading
         (span, segments), (lead_span, lead_segments) = self._cut(paired), self._cut(leading)
-        own_slots = segments if trailing else segments - 1
+        paired_slots = segments if trailing else segments - 1
         before = (start is not None) + lead_segments
-        if start is not None and before + own_slots == 1:
+        if start is not None and before + paired_slots == 1:
             slots = start.contiguous()[None]
         else:
-            slots = self._new_states(max(1, before + own_slots), len(sources))
+            slots = self._new_states(max(1, before + paired_slots), len(sources))
             if start is not None:
                 slots[0] = start
         job: Job = []
@@ -116,8 +116,8 @@ class LinearLaunches:
             job.append(partial(launch, linear.sweep, programs, tile, *arguments, maxnreg=_REGISTERS))
 
         sweep(0, None, leading, lead_span, kept=(slots[before - lead_segments :], 0))
-        sweep(leading, None, min(paired, own_slots * span), span, kept=(slots[before:], 0))
+        sweep(leading, None, min(paired, paired_slots * span), span, kept=(slots[before:], 0))
         last = (slots, _KEEP_NONE) if final is None else (final, segments - 1)
         sweep(leading, 0, paired, span, (before, 1), last)
-        sweep(None, paired, trailing, self._cut(trailing)[0], (before + own_slots, 0))
+        sweep(None, paired, trailing, self._cut(trailing)[0], (before + paired_slots, 0))
         return job

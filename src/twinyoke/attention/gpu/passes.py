@@ -13,13 +13,13 @@ from twinyoke.kernels.gpu.streams import on_device, side_by_side
 from ..problem import Problem, empty_output
 from .linear import LinearLaunches
 from .softmax import SoftmaxLaunches
-from .tables import layout
+from .tables import head_tables
 
 
 def _launches(problem: Problem) -> tuple[list[LinearLaunches], list[SoftmaxLaunches]]:
     if problem.key_mask is not None:
         problem = dataclasses.replace(problem, key_mask=problem.key_mask.contiguous())
-    softmax, linear = layout(problem.routes, problem.causal, problem.q.device)
+    softmax, linear = head_tables(problem.routes, problem.causal, problem.q.device)
     return (
         [LinearLaunches(problem, heads) for heads in linear],
         [SoftmaxLaunches(problem, softmax)] if softmax else [],
@@ -33,26 +33,28 @@ def forward(problem: Problem, for_backward: bool = False) -> Tensor:
     with on_device(q.device):
         linear, softmax = _launches(problem)
         # Linear heads have few and long programs, so they start first and the others fill in around them.
-        jobs = [own.forward(lse) for own in linear]
-        jobs += [job for own in softmax for job in own.forward(lse, for_backward)]
+        jobs = [group.forward(lse) for group in linear]
+        jobs += [job for group in softmax for job in group.forward(lse, for_backward)]
         side_by_side(q.device, jobs)
     return lse
 
 
-def backward(problem: Problem, lse: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients at q, k and v of a whole problem, from `g` at its output."""
+def backward(problem: Problem, lse: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients at q, k and v of a whole problem, from that at its output."""
     q, k, v = problem.q, problem.k, problem.v
     (batches, heads, queries, dim), kv_heads = q.shape, k.shape[1]
     dq, dk, dv = (empty_output(x, x) for x in (q, k, v))
     by_head = [x if heads == kv_heads else x.new_empty(batches, heads, *x.shape[2:]) for x in (dk, dv)]
-    grad_output = GradOutput(strided(g if g.stride(3) == 1 else g.contiguous()), lse, torch.empty_like(lse))
+    grad_output = GradOutput(
+        strided(grad_out if grad_out.stride(3) == 1 else grad_out.contiguous()), lse, torch.empty_like(lse)
+    )
     with on_device(q.device):
         tile = softmax_tile("queries", q.dtype, dim, v.shape[3])
         programs = heads * batches * ceil_div(queries, tile.queries)
         launch(row_dots, programs, tile, grad_output, strided(problem.out), batches, heads, queries)
         linear, softmax = _launches(problem)
         groups: list[LinearLaunches | SoftmaxLaunches] = [*linear, *softmax]
-        side_by_side(q.device, [job for own in groups for job in own.backward(grad_output, dq, *by_head)])
+        side_by_side(q.device, [job for group in groups for job in group.backward(grad_output, dq, *by_head)])
     if heads != kv_heads:
         for parts, total in zip(by_head, (dk, dv), strict=True):
             torch.sum(parts.unflatten(1, (kv_heads, -1)), 2, out=total)

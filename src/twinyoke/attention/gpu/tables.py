@@ -44,7 +44,7 @@ class LinearHeads(NamedTuple):
     """Members with a state each."""
 
 
-class Layout(NamedTuple):
+class HeadTables(NamedTuple):
     softmax: SoftmaxHeads | None
     linear: list[LinearHeads]
 
@@ -63,7 +63,7 @@ def _table(rows: Sequence[object], device: torch.device) -> Tensor:
 
 
 @functools.cache
-def layout(routes: tuple[Route, ...], causal: bool, device: torch.device) -> Layout:
+def head_tables(routes: tuple[Route, ...], causal: bool, device: torch.device) -> HeadTables:
     horizon = 0 if causal else 2 * MAX_TOKENS
     softmax_routes, linear_routes = by_kernel(routes)
     bands = [
@@ -71,7 +71,7 @@ def layout(routes: tuple[Route, ...], causal: bool, device: torch.device) -> Lay
         for head, kv_head, kind in softmax_routes
     ]
     linear = [_linear(kind, of_kind, device) for kind, of_kind in linear_routes]
-    return Layout(_softmax(bands, device) if bands else None, linear)
+    return HeadTables(_softmax(bands, device) if bands else None, linear)
 
 
 def _width(band: Band) -> int:

@@ -35,7 +35,7 @@ def tiling_for(band: Band, target: Target) -> Target:
 
 
 class Arguments(NamedTuple):
-    """They follow the flash loop's."""
+    """These follow the flash loop's arguments."""
 
     bands: Word
     """The address of an int64 table with a Band in each row."""

@@ -64,9 +64,9 @@ class _Emitter:
         self.result = code.matrix(1, self.sizes.value_dim)
 
     def partials(self, task: Value) -> Matrix:
-        step = self.sizes.value_dim + 2
-        start = self.code.pointer(self.arguments.partials, F32) + task * self.arguments.rows_per_task * step
-        return Matrix(start, step, self.code.lanes)
+        stride = self.sizes.value_dim + 2
+        start = self.code.pointer(self.arguments.partials, F32) + task * self.arguments.rows_per_task * stride
+        return Matrix(start, stride, self.code.lanes)
 
     def task(self, task: Value) -> None:
         code, arguments, operands = self.code, self.arguments, self.arguments.operands
@@ -92,13 +92,13 @@ class _Emitter:
                 partials.at(row, self.sizes.value_dim)[1] = 0.0
 
         # Shares take turns at the blocks, so that a window at the end is divided as evenly as a full head.
-        step = arguments.shares * KEY_BLOCK
-        for first in code.range(share * KEY_BLOCK, operands.keys, step):
+        stride = arguments.shares * KEY_BLOCK
+        for first in code.range(share * KEY_BLOCK, operands.keys, stride):
             with code.when((first < sinks_end) | (first + KEY_BLOCK > window_start)):
                 count = (operands.keys - first).min(KEY_BLOCK)
                 sequence.read_keys(first, count, KEY_BLOCK, self.keys, self.values, self.real)
                 self.lookahead = Lookahead(
-                    code, [sequence.k, sequence.v], first + step, first + step + KEY_BLOCK
+                    code, [sequence.k, sequence.v], first + stride, first + stride + KEY_BLOCK
                 )
                 for head in code.range(0, heads):
                     band = Band.read(code, arguments.bands, first_band + head)
@@ -112,11 +112,11 @@ class _Emitter:
             (code.pointer(arguments.finished, I64) + unit).take_next().equals(arguments.shares - 1)
         ):
             for head in code.range(0, heads):
-                own = Band.read(code, arguments.bands, first_band + head).head
+                query_head = Band.read(code, arguments.bands, first_band + head).head
                 for query in code.range(0, operands.queries):
                     denominator = self.merge(unit * arguments.shares, head * operands.queries + query)
-                    sequence.write_query_lse(own, query, *denominator)
-                    sequence.out(own).write(query, self.result.start)
+                    sequence.write_query_lse(query_head, query, *denominator)
+                    sequence.out(query_head).write(query, self.result.start)
 
     def visit(
         self, row: Value, partial: Matrix, first: Value, position: Value, band: Band, sinks_end: Value

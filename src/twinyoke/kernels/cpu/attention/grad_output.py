@@ -1,4 +1,4 @@
-"""What the backward kernels share: the gradient that comes from above, and where theirs go."""
+"""What the backward kernels share: the gradient at the output, and the tensors for their results."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,7 +42,8 @@ class Queries:
 def gradient_rows(code: Code, into: Gradients, sizes: Sizes, batch: Index, head: Index) -> list[Rows]:
     widths = sizes.dim, sizes.dim, sizes.value_dim
     return [
-        Rows.of(code, own, "float32", width, batch, head) for own, width in zip(into, widths, strict=True)
+        Rows.of(code, gradient, "float32", width, batch, head)
+        for gradient, width in zip(into, widths, strict=True)
     ]
 
 

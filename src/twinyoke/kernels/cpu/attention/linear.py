@@ -175,9 +175,9 @@ class _Emitter:
             self.factors[0, column] = exp2(self.line[0, column] - self.offsets[0, column])
         for row in self.code.range(0, value_rows + 1):
             other.read(row, self.line.start)
-            own = self.state.offset(row.equals(value_rows).select(self.sizes.value_dim, row))
+            state_row = self.state.offset(row.equals(value_rows).select(self.sizes.value_dim, row))
             for column in self.columns:
-                own[0, column] = self.line[0, column].fma(self.factors[0, column], own[0, column])
+                state_row[0, column] = self.line[0, column].fma(self.factors[0, column], state_row[0, column])
 
     def raise_offsets(self, to: Matrix) -> None:
         for column in self.columns:

@@ -86,7 +86,7 @@ class Survey:
 
 
 class Arguments(NamedTuple):
-    """They follow the flash loop's."""
+    """These follow the flash loop's arguments."""
 
     mask: Mask
     slopes: Word

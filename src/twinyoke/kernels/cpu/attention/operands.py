@@ -72,7 +72,7 @@ class Sequence:
         return Rows.of(self.code, self.operands.out, self.query_dtype, self.sizes.value_dim, self.batch, head)
 
     def write_lse(self, head: Value, first: Value, count: Value, maxima: Matrix, totals: Matrix) -> None:
-        """Of a tile, whose sums are totals * 2^maxima."""
+        """Store the lse of a tile of queries, whose denominators are totals * 2^maxima."""
         code = self.code
         with code.when(self.operands.lse.address > 0):
             for column in range(0, code.target.tile_columns, code.lanes):

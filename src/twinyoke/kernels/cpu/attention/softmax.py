@@ -44,7 +44,7 @@ class Scoring(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """Those of the `KeyChoice` follow."""
+    """The arguments of the `KeyChoice` follow these."""
 
     operands: Operands
     scoring: Scoring

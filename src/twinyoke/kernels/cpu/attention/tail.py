@@ -15,7 +15,7 @@ from .operands import FLOOR, Operands, Sequence, Sizes, lse_of, per_query
 
 
 class Arguments(NamedTuple):
-    """They follow the linear kernel's, where each head is a group, and has projections of its own."""
+    """These follow the linear kernel's arguments. There each head is a group, with projections of its own."""
 
     delays: Word
     """The address of each group's int64 (window size, sinks). With a size of 0 the window is ignored."""
@@ -35,18 +35,18 @@ class Tail:
     def emit(self, code: Code) -> None:
         source = linear.Linear(self.sizes, self.features, "favor", self.recurrent)
         emitter = linear.emitter_for(code, source)
-        own, shared = code.arguments(Arguments), emitter.arguments
+        arguments, shared = code.arguments(Arguments), emitter.arguments
         for task in code.tasks():
             unit = task // shared.work.segments
             group, size = unit % shared.groups, self.features * self.sizes.dim
-            biases = Matrix(code.pointer(own.biases, F32), self.features, code.lanes).offset(2 * group)
+            biases = Matrix(code.pointer(arguments.biases, F32), self.features, code.lanes).offset(2 * group)
             features = linear.Projections(
                 Matrix(code.pointer(shared.query_projection, F32) + group * size, self.sizes.dim, code.lanes),
                 Matrix(code.pointer(shared.key_projection, F32) + group * size, self.features, code.lanes),
                 biases,
                 biases.offset(1),
             )
-            delay = code.pointer(own.delays, I64) + 2 * group
+            delay = code.pointer(arguments.delays, I64) + 2 * group
             place = unit // shared.groups, emitter.head(group, 1)
             emitter.task(task, features, _Late(code, shared.operands, self.sizes, *place, delay))
 
@@ -61,7 +61,7 @@ class _Late(Sequence):
         self._on_time, self._lag = Sequence(code, operands, sizes, batch, kv_head), delay[0]
         self._first_key = self._on_time.after_real_keys(delay[1])
         self.k, self.v = (
-            replace(own, start=own.start + -self._lag * own.tensor.row_stride) for own in (self.k, self.v)
+            replace(rows, start=rows.start + -self._lag * rows.tensor.row_stride) for rows in (self.k, self.v)
         )
         self._shares = code.matrix(2, code.target.tile_columns)
         self._first_query = Variable(code.integer(0))
@@ -92,12 +92,12 @@ class _Late(Sequence):
         self._share(0, window.splat(self.code.lanes), lse_of(maximum, total).splat(self.code.lanes))
 
     def _share(self, column: int, window: Value, tail: Value) -> None:
-        window, tail = ((own > -FLOOR).select(FLOOR / 2, own) for own in (window, tail))
+        window, tail = ((lse > -FLOOR).select(FLOOR / 2, lse) for lse in (window, tail))
         odds = exp2((window - tail).min(100.0)) * (self._lag > 0).select(self.code.real(1.0), 0.0)
         self._shares[0, column], self._shares[1, column] = odds / (odds + 1.0), 1.0 / (odds + 1.0)
 
     def blend(self, rows: Rows, row: Index, tail: Pointer) -> None:
-        """Into `tail`."""
+        """Replace `tail` by its weighted mean with the window's result, which `rows` holds."""
         rows.read(row, self._window.start)
         kept, added = (self._shares.scalar(side, row - self._first_query) for side in range(2))
         for column in range(0, rows.width, self.code.lanes):
