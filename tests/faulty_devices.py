@@ -34,7 +34,8 @@ class SumsItsPadding(Tile):
         if op.name != self._op:
             return super().run(op, inputs)
         padded = [
-            own and self._tiled(own.padded(), tensor) for own, tensor in zip(inputs, op.inputs, strict=True)
+            value and self._tiled(value.padded(), tensor)
+            for value, tensor in zip(inputs, op.inputs, strict=True)
         ]
         result = super().run(op, padded).logical()
         return self._tiled(result[:, :, : op.output.shape[2], : op.output.shape[3]], op.output)

@@ -72,7 +72,7 @@ def check_files_and_imports():
     import pkgutil
 
     import twinyoke
-    from twinyoke.doctor.packages import piece_of
+    from twinyoke.doctor.packages import package_of
 
     package = Path(twinyoke.__file__).parent
     assert package.is_relative_to(sys.prefix), package
@@ -82,7 +82,7 @@ def check_files_and_imports():
         try:
             importlib.import_module(module.name)
         except ImportError as error:
-            if not piece_of((error.__context__ or error).name):
+            if not package_of((error.__context__ or error).name):
                 raise
 
 

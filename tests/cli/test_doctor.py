@@ -21,7 +21,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 
 
 def by_name(out):
-    return {own["name"]: own for section in json.loads(out).values() for own in section}
+    return {finding["name"]: finding for section in json.loads(out).values() for finding in section}
 
 
 @pytest.fixture
@@ -104,15 +104,15 @@ def test_a_damaged_profile_and_a_cache_that_cannot_be_written(doctor, profile_pa
     assert "TWINYOKE_CACHE" in found["cache"]["reason"] and found["cholesky"]["status"] == "ok"
 
 
-def test_a_missing_piece_says_what_to_install_and_is_no_fault(doctor, monkeypatch):
-    for piece in packages.OPTIONAL:
-        monkeypatch.setitem(sys.modules, piece.modules[0], None)
+def test_a_missing_package_says_what_to_install_and_is_no_fault(doctor, monkeypatch):
+    for package in packages.OPTIONAL:
+        monkeypatch.setitem(sys.modules, package.modules[0], None)
     monkeypatch.setattr(sources.shutil, "which", lambda _: None)
     status, found = doctor()
     assert status == 0 and "ggml host" not in found
-    for piece in packages.OPTIONAL:
-        assert found[piece.name]["status"] == "missing"
-        assert f"pip install {piece.requirements}" in found[piece.name]["reason"].replace("'", "")
+    for package in packages.OPTIONAL:
+        assert found[package.name]["status"] == "missing"
+        assert f"pip install {package.requirements}" in found[package.name]["reason"].replace("'", "")
 
 
 def test_damaged_packages_leave_the_rest_answered(tmp_path):
@@ -135,7 +135,9 @@ def test_damaged_packages_leave_the_rest_answered(tmp_path):
 
 
 def test_the_lists_are_those_of_the_project():
-    declared = {re.match(r"[\w-]+", own)[0] for own in PROJECT["dependencies"] if ";" not in own}
+    declared = {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"] if ";" not in line}
     assert declared == set(packages.REQUIRED)
-    extras = {name: own for name, own in PROJECT["optional-dependencies"].items() if name != "dev"}
-    assert extras == {own.extra: own.requirements.split() for own in packages.OPTIONAL if own.extra}
+    extras = {name: lines for name, lines in PROJECT["optional-dependencies"].items() if name != "dev"}
+    assert extras == {
+        package.extra: package.requirements.split() for package in packages.OPTIONAL if package.extra
+    }

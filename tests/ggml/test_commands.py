@@ -47,8 +47,11 @@ def test_run_prints_the_text_and_the_speed(cli, device):
 def test_report_ranks_what_is_rejected_by_its_saving(cli, tiny):
     command = f"ggml report {tiny()} --device TILE --except rope,soft_max"
     result = json.loads(cli(f"{command} --json")[1])
-    assert {own["op"]: own["count"] for own in result["rejected"]} == {"ROPE": 4, "SOFT_MAX": 2}
-    savings = [own["predicted_saving"] for own in result["rejected"]]
+    assert {rejection["op"]: rejection["count"] for rejection in result["rejected"]} == {
+        "ROPE": 4,
+        "SOFT_MAX": 2,
+    }
+    savings = [rejection["predicted_saving"] for rejection in result["rejected"]]
     assert savings == sorted(savings, reverse=True) and savings[-1] > 0
     assert result["splits"] == 2 + 2 * 6
     assert (

@@ -94,7 +94,7 @@ def test_stock_llama_bench_loads_the_library(tiny, device):
     done = call("llama-bench", "-m", tiny(), "-p", 32, "-n", 4, "-r", 1, "-o", "json", device=device)
     assert done.returncode == 0, done.stderr
     assert f"twinyoke: device {device}" in done.stderr
-    assert [own["backends"] for own in json.loads(done.stdout)] == ["twinyoke"] * 2
+    assert [run["backends"] for run in json.loads(done.stdout)] == ["twinyoke"] * 2
 
 
 def completion(path):

@@ -23,5 +23,6 @@ def test_the_path_of_the_library_as_json(cli):
 
 
 def test_doctor_finds_the_backend(cli):
-    found = {own["name"]: own for section in json.loads(cli("doctor --json")[1]).values() for own in section}
+    sections = json.loads(cli("doctor --json")[1]).values()
+    found = {finding["name"]: finding for section in sections for finding in section}
     assert (found["llama-cpp-python"]["value"], found["ggml host"]["status"]) == (PACKAGE_VERSION, "ok")

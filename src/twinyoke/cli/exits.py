@@ -48,9 +48,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _message(error: BaseException, causes: list[BaseException]) -> str | None:
-    from twinyoke.doctor.packages import piece_of
+    from twinyoke.doctor.packages import package_of
 
-    missing = (piece_of(own.name) for own in causes if isinstance(own, ModuleNotFoundError))
+    missing = (package_of(own.name) for own in causes if isinstance(own, ModuleNotFoundError))
     piece, torch = next(filter(None, missing), None), sys.modules.get("torch")
     if piece and isinstance(error, ImportError | ValueError) and "pip install" not in str(error):
         return f"{piece.name} is not installed. It is needed {piece.advice}"

@@ -1,4 +1,4 @@
-"""One fact about an installation, and asking for it when anything may be damaged."""
+"""One fact about an installation, and running a check that may itself fail."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ def cause_of(error: Exception) -> str:
     return text if type(error) is ValueError else f"{type(error).__name__}: {text}"
 
 
-def asked(name: str, question: Callable[[], Finding | Iterable[Finding]]) -> list[Finding]:
-    """The answers, or else the failure as a finding."""
+def run_check(name: str, check: Callable[[], Finding | Iterable[Finding]]) -> list[Finding]:
+    """The check's findings or, if it raises, one "broken" finding under `name`."""
     try:
-        answer = question()
-        return [answer] if isinstance(answer, Finding) else list(answer)
-    except Exception as error:  # A damaged library raises every class.
+        found = check()
+        return [found] if isinstance(found, Finding) else list(found)
+    except Exception as error:  # A damaged library can raise anything.
         return [Finding(name, "broken", "fails", cause_of(error))]

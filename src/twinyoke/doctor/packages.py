@@ -27,7 +27,7 @@ REQUIRED = {
 
 
 @dataclass(frozen=True)
-class Piece:
+class Package:
     name: str
     modules: tuple[str, ...]
     serves: str
@@ -43,23 +43,26 @@ class Piece:
 
 
 _CLUSTER = "dask[array,distributed]>=2025.4 zarr>=3"
-CLANG = Piece("clang", ("ziglang",), "`analyze` on C and C++", "ziglang>=0.14,<0.18", "clang")
-LLAMA = Piece("llama-cpp-python", ("llama_cpp",), "the `ggml` commands", "llama-cpp-python==0.3.38", "llama")
+CLANG = Package("clang", ("ziglang",), "`analyze` on C and C++", "ziglang>=0.14,<0.18", "clang")
+LLAMA = Package(
+    "llama-cpp-python", ("llama_cpp",), "the `ggml` commands", "llama-cpp-python==0.3.38", "llama"
+)
 OPTIONAL = (
-    Piece("triton", ("triton",), "the kernels on an NVIDIA GPU", "triton>=3.6"),
-    Piece("dask", ("dask.array", "distributed"), "clusters", _CLUSTER, "cluster"),
-    Piece("zarr", ("zarr",), "a cluster's chunked files", _CLUSTER, "cluster"),
+    Package("triton", ("triton",), "the kernels on an NVIDIA GPU", "triton>=3.6"),
+    Package("dask", ("dask.array", "distributed"), "clusters", _CLUSTER, "cluster"),
+    Package("zarr", ("zarr",), "a cluster's chunked files", _CLUSTER, "cluster"),
     LLAMA,
     CLANG,
-    Piece("numba", ("numba",), "`analyze` on Python", "numba"),
-    Piece("islpy", ("islpy",), "`analyze`, except on Windows", "islpy>=2025.2"),
+    Package("numba", ("numba",), "`analyze` on Python", "numba"),
+    Package("islpy", ("islpy",), "`analyze`, except on Windows", "islpy>=2025.2"),
 )
 
 
-def piece_of(module: str | None) -> Piece | None:
-    """The optional piece that provides a module."""
+def package_of(module: str | None) -> Package | None:
+    """The optional package that provides a module."""
     top = (module or "").partition(".")[0]
-    return next((own for own in OPTIONAL if top in (name.partition(".")[0] for name in own.modules)), None)
+    providers = {name.partition(".")[0]: package for package in OPTIONAL for name in package.modules}
+    return providers.get(top)
 
 
 def version_of(distribution: str, module: str) -> str:
@@ -74,26 +77,26 @@ def required(name: str) -> Finding:
     try:
         importlib.import_module(REQUIRED[name])
         return Finding(name, "ok", version_of(name, REQUIRED[name]))
-    except Exception as error:  # A damaged library raises every class.
+    except Exception as error:  # A damaged library can raise anything.
         advice = f"pip install --force-reinstall {name}"
         return Finding(name, "broken", "cannot be imported", f"{cause_of(error)}; try: {advice}")
 
 
-def optional(piece: Piece) -> Finding:
-    if piece is CLANG:
+def optional(package: Package) -> Finding:
+    if package is CLANG:
         return _clang()
     try:
-        for module in piece.modules:
+        for module in package.modules:
             importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if piece_of(error.name) is not piece:
+        if package_of(error.name) is not package:
             raise
-        return Finding(piece.name, "missing", "not installed", piece.advice)
-    if piece is LLAMA:
+        return Finding(package.name, "missing", "not installed", package.advice)
+    if package is LLAMA:
         from twinyoke.ggml.bindings import in_process
 
         in_process()  # Refuses a llama.cpp that the backend does not know.
-    return Finding(piece.name, "ok", version_of(piece.name, piece.modules[0]), f"for {piece.serves}")
+    return Finding(package.name, "ok", version_of(package.name, package.modules[0]), f"for {package.serves}")
 
 
 def _clang() -> Finding:
@@ -102,9 +105,9 @@ def _clang() -> Finding:
 
         command = compiler("c")
     except ModuleNotFoundError as error:
-        if not (piece := piece_of(error.name)):
+        if not (package := package_of(error.name)):
             raise
-        return Finding(CLANG.name, "missing", "not looked for", f"`analyze` needs {piece.name} first")
+        return Finding(CLANG.name, "missing", "not looked for", f"`analyze` needs {package.name} first")
     except FileNotFoundError:
         return Finding(CLANG.name, "missing", "not installed", f"{CLANG.advice}, or put clang on PATH")
     return Finding(CLANG.name, "ok", " ".join(command), f"for {CLANG.serves}")

@@ -14,7 +14,7 @@ _TOKENS, _DIM, _ORDER = 1024, 64, 4000
 
 
 def attention(device: str) -> Iterator[Finding]:
-    """Calls that get the same answer share a finding."""
+    """Kinds of head and dtypes that take the same path, for the same reason, share a finding."""
     import torch
 
     answers: dict[tuple[str, str | None], dict[str, list[str]]] = {}

@@ -1,4 +1,4 @@
-"""The processor, the devices, and twinyoke's own files. Each question imports only what it needs."""
+"""The processor, the devices, and twinyoke's own files. Each check imports only what it needs."""
 
 import os
 import platform
@@ -22,7 +22,9 @@ def processor() -> Iterator[Finding]:
 
     memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB"
     yield Finding("cpu", "ok", f"{llvm.get_host_cpu_name()}, {os.cpu_count()} logical cores, {memory}")
-    features = dict.fromkeys(name for own in host_targets(TARGETS + BYTE_TARGETS) for name in own.features)
+    features = dict.fromkeys(
+        name for target in host_targets(TARGETS + BYTE_TARGETS) for name in target.features
+    )
     yield Finding("cpu features", "ok" if features else "slow", " ".join(features) or "none that kernels use")
 
 
@@ -31,7 +33,7 @@ def kernel_target() -> Finding:
 
     if not (target := host_target()):
         return Finding("cpu kernels", "slow", "none", "this CPU can run no kernel target")
-    names = ", ".join(own.name for own in host_targets())
+    names = ", ".join(target.name for target in host_targets())
     why = "TWINYOKE_CPU names it" if os.environ.get("TWINYOKE_CPU") else "the best"
     return Finding("cpu kernels", "ok", target.name, f"{why}, of {names}")
 
@@ -50,9 +52,9 @@ def blas() -> Iterator[Finding]:
 
     yield Finding("blas threads", "ok", str(blas_threads()), "for linear algebra")
     libraries = dict.fromkeys(
-        " ".join(filter(None, (own["internal_api"], own["version"], own.get("architecture"))))
-        for own in threadpoolctl.threadpool_info()
-        if own["user_api"] == "blas"
+        " ".join(filter(None, (pool["internal_api"], pool["version"], pool.get("architecture"))))
+        for pool in threadpoolctl.threadpool_info()
+        if pool["user_api"] == "blas"
     )
     yield Finding("blas", "ok", ", ".join(libraries) or "not identified")
 
@@ -78,9 +80,9 @@ def accelerator(name: str) -> Finding:
 
     if (device := usable_device(name)).type != "cuda":
         return Finding(name, "ok", f"a torch device of type {device.type}")
-    own = torch.cuda.get_device_properties(device)
-    size = f"{own.total_memory / 1e9:.0f} GB"
-    return Finding(name, "ok", f"{own.name}, compute capability {own.major}.{own.minor}, {size}")
+    gpu = torch.cuda.get_device_properties(device)
+    size = f"{gpu.total_memory / 1e9:.0f} GB"
+    return Finding(name, "ok", f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {size}")
 
 
 def cache() -> Finding:
@@ -88,7 +90,7 @@ def cache() -> Finding:
 
     folder = cache_folder().absolute()
     try:
-        nearest = next(own for own in (folder / "kernels", folder, *folder.parents) if own.exists())
+        nearest = next(path for path in (folder / "kernels", folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         why = f"it cannot be written ({error.strerror}), so every run compiles; set TWINYOKE_CACHE to another"

@@ -25,7 +25,7 @@ def raw_bytes(address: int, size: int) -> Array:
 
 
 def stored(tensor: Tensor, address: int) -> Array:
-    """A view of the tensor as it lies at `address`. Each block of another type is one opaque item."""
+    """A view of the tensor as it lies at `address`. A quantized block is one opaque item."""
     dtype = NATIVE.get(tensor.type, "uint16" if tensor.type == "bf16" else f"V{tensor.block_bytes}")
     return np.ndarray(tensor.blocks, dtype, raw_bytes(address, tensor.span), 0, tensor.strides)
 
@@ -45,6 +45,7 @@ def blank(tensor: Tensor) -> Array:
 
 
 def bf16_bits(x: Array) -> Array:
+    """float32 rounded to the nearest bfloat16, ties to even, as uint16."""
     bits = x.view(np.uint32)
     return np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 
@@ -55,7 +56,9 @@ def window_of(view: Tensor) -> Window | None:
     if root is None or root.type != view.type or not root.is_contiguous:
         return None
     offset = view.address - root.address
-    if any(step % size for step in (offset, *view.strides)) or (view.block > 1 and not view.has_dense_rows):
+    if any(stride % size for stride in (offset, *view.strides)) or (
+        view.block > 1 and not view.has_dense_rows
+    ):
         return None
-    *steps, last = (step // size for step in view.strides)
-    return Window(view.shape, (*(step * view.block for step in steps), last), offset // size * view.block)
+    *outer, last = (stride // size for stride in view.strides)
+    return Window(view.shape, (*(stride * view.block for stride in outer), last), offset // size * view.block)

@@ -15,7 +15,7 @@ from typing import Any
 from . import structs
 from .callbacks import address_of, guarded, hold_signals
 from .devices.host import REPACKED
-from .memory import BUFFER_TYPE, Memory
+from .memory import BUFFER_TYPE, MirroredMemory
 from .nodes import VIEWS, nodes_of, read_tensor
 from .runners import Runner
 from .structs import FAILED, SUCCESS, ggml_tensor
@@ -30,7 +30,7 @@ _alive: list[Any] = []
 
 class Backend:
     def __init__(self, runner: Runner, on_lost_result: Callable[[], None] = lambda: None) -> None:
-        """`on_lost_result` is called when a download fails. ggml takes no status from one."""
+        """`on_lost_result` is called when a download fails. ggml's callback for one returns no status."""
         _alive.append(self)
         hold_signals()
         self.runner, self.ggml, self._on_lost_result = runner, runner.ggml, on_lost_result
@@ -43,7 +43,7 @@ class Backend:
         self._buffers: dict[int, mmap.mmap] = {}
         self._lock: AbstractContextManager[Any] = threading.RLock() if runner.memory else nullcontext()
         self.description = runner.device.name + (", emulated" if runner.device.emulated else "")
-        self._name, self._description = (_text(own) for own in (NAME, self.description))
+        self._name, self._description = _text(NAME), _text(self.description)
         self._guid = _text(f"{NAME:16}")
 
         self._registry = structs.ggml_backend_reg(structs.API_VERSION)
@@ -53,13 +53,15 @@ class Backend:
         self._fill_registry()
         self._fill_device()
         self._buffer_type = (
-            self._own_buffer_type(runner.memory) if runner.memory else self.ggml.backend_cpu_buffer_type()
+            self._mirrored_buffer_type(runner.memory)
+            if runner.memory
+            else self.ggml.backend_cpu_buffer_type()
         )
 
     def _callback(
         self, result: Any, arguments: list[Any], function: Callable[..., Any], on_error: Any = 0
     ) -> int:
-        """A failure that has no status of its own makes every later graph fail."""
+        """If a callback that cannot return FAILED raises, every later graph fails instead."""
 
         def failed(error: BaseException) -> Any:
             self.report(error, lasting=on_error != FAILED)
@@ -146,7 +148,7 @@ class Backend:
                     self.runner.compute(node, self._threads.get(stream, self.runner.threads))
         return SUCCESS
 
-    def _own_buffer_type(self, memory: Memory) -> int:
+    def _mirrored_buffer_type(self, memory: MirroredMemory) -> int:
         def layout(buffer: int) -> structs.ggml_backend_buffer:
             return structs.ggml_backend_buffer.from_address(buffer)
 

@@ -90,10 +90,10 @@ class Ggml:
         self.unary_names = self._names(self.unary_op_name, _UNARY_OPS)
         self.glu_names = self._names(self.glu_op_name, _GLU_OPS)
         self.traits = [
-            structs.ggml_type_traits.from_address(self.get_type_traits(own)) for own in range(_TYPES)
+            structs.ggml_type_traits.from_address(self.get_type_traits(number)) for number in range(_TYPES)
         ]
         self.types = {
-            own.type_name.decode(): number for number, own in enumerate(self.traits) if own.blck_size
+            traits.type_name.decode(): number for number, traits in enumerate(self.traits) if traits.blck_size
         }
         self.buffer_type_name = functools.cache(lambda address: self.backend_buft_name(address).decode())
 
@@ -105,7 +105,8 @@ class Ggml:
         return [name_of(number).decode() for number in range(count)]
 
     def _differs(self) -> str | None:
-        """Slots get added with no new API version. What follows each table of the CPU's shows its length."""
+        """How ggml's structs differ from ours, if they do. ggml adds callbacks without raising its API
+        version, so the known field after each of the CPU backend's tables of callbacks is checked too."""
         registry = self.backend_dev_backend_reg(self.cpu_device)
         if (version := structs.ggml_backend_reg.from_address(registry).api_version) != structs.API_VERSION:
             return f"its backend API has version {version}"
@@ -147,7 +148,9 @@ class Ggml:
 
 
 def _until_null(array: Any) -> list[Any]:
-    return list(itertools.takewhile(lambda own: own is not None, map(array.__getitem__, itertools.count())))
+    return list(
+        itertools.takewhile(lambda entry: entry is not None, map(array.__getitem__, itertools.count()))
+    )
 
 
 def _unknown(cause: str) -> ValueError:
@@ -174,5 +177,5 @@ def llama_cpp() -> Any:
 
 @functools.cache
 def in_process() -> Ggml:
-    """llama-cpp-python's."""
+    """The ggml that llama-cpp-python has loaded."""
     return Ggml(llama_cpp().llama_cpp._lib._name)

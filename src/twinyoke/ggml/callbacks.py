@@ -25,7 +25,7 @@ def address_of(callback: Any) -> int:
     return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
 
-class _Patient:
+class _DeferredHandler:
     """A signal's handler, made to wait until C has returned, as it would if there were no callbacks.
 
     Python runs a pending handler on entering a callback, before any `try`. Ctrl-C would skip an op.
@@ -47,8 +47,8 @@ class _Patient:
 
 
 def hold_signals() -> None:
-    """Call it often: notebooks set their handlers anew for each cell. Other threads run no handlers."""
+    """Defer the signal handlers. Call it often, since notebooks set theirs anew for each cell."""
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGALRM", signal.SIGINT)):
-            if callable(handler := signal.getsignal(number)) and not isinstance(handler, _Patient):
-                signal.signal(number, _Patient(handler))
+            if callable(handler := signal.getsignal(number)) and not isinstance(handler, _DeferredHandler):
+                signal.signal(number, _DeferredHandler(handler))

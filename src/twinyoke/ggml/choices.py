@@ -48,12 +48,13 @@ def _from_file(path: Path) -> Device:
     module = "twinyoke_device"
     sys.path.append(str(path.resolve().parent))  # For the modules beside it.
     try:
-        defined = [own for own in runpy.run_path(str(path), run_name=module).values() if inspect.isclass(own)]
+        defined = list(filter(inspect.isclass, runpy.run_path(str(path), run_name=module).values()))
     except Exception as error:
-        lines = [own.lineno for own in traceback.extract_tb(error.__traceback__) if own.filename == str(path)]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         place = f", at line {lines[-1]}" if lines else ""
         raise ValueError(f"the device file {path} fails{place}: {type(error).__name__}: {error}") from error
-    found = [own for own in defined if issubclass(own, Device) and own.__module__ == module]
+    found = [cls for cls in defined if issubclass(cls, Device) and cls.__module__ == module]
     if len(found) != 1:
         raise ValueError(f"{path} must define one subclass of twinyoke.ggml.Device, and defines {len(found)}")
     if inspect.isabstract(found[0]):

@@ -1,4 +1,4 @@
-"""Find where a device parts from ggml's CPU.
+"""Find where a device's results diverge from those of ggml's CPU.
 
 Three runs: the device with every op and transfer checked, the device as it really runs, and ggml's CPU alone.
 Checking copies tensors, which can hide a fault at the boundary. So if the real run is wrong, the set of
@@ -22,14 +22,14 @@ from .devices.host import Host
 from .model import BATCH, Model
 from .report import observe
 from .runners import Runner
-from .watching import Finding, Log, WatchedDevice, WatchedHost, error_of
+from .watching import CheckLog, Finding, WatchedDevice, WatchedHost, error_of
 
 PROMPT = (
     "The harbour lay still under a grey sky. At six the first boat came in, low in the water, and the crew "
     "began to carry 42 boxes of fish up the steps. Nobody spoke until the last one was counted."
 )
 LOGIT_LIMIT = 0.15
-"""Rounding the activations another way moves those of SmolLM2 in Q4_K_M by a third of this."""
+"""A relative error. Rounding the activations differently gives a third of it, for SmolLM2 in Q4_K_M."""
 _DECODED, _TILE = 2, 32
 
 
@@ -61,7 +61,7 @@ class Diff:
     bisection: Bisection | None
 
 
-def _portions(tokens: Sequence[int]) -> list[Sequence[int]]:
+def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:
     """Whole tiles of tokens, a ragged rest, and decode steps: a device may take only some of these."""
     prompt = len(tokens) - _DECODED
     bounds = sorted({0, prompt - prompt % _TILE, *range(prompt, len(tokens) + 1)})
@@ -69,15 +69,15 @@ def _portions(tokens: Sequence[int]) -> list[Sequence[int]]:
 
 
 def _logits(model: Model, tokens: Sequence[int], flash: bool | None) -> Array:
-    """Less each row's mean, which no sampler sees."""
+    """With each row's mean subtracted, since softmax ignores it."""
     with model.context(len(tokens), flash=flash) as context:
-        logits = np.concatenate([context.feed(part, every=True) for part in _portions(tokens)])
+        logits = np.concatenate([context.feed(part, every=True) for part in _batches(tokens)])
     with np.errstate(all="ignore"):
         centred: Array = logits - logits.mean(1, keepdims=True)
     return centred
 
 
-def _watch(load: Callable[[Runner], Model], runner: Runner, prompt: str) -> tuple[list[int], Log]:
+def _watch(load: Callable[[Runner], Model], runner: Runner, prompt: str) -> tuple[list[int], CheckLog]:
     ggml, device, selection = runner.ggml, runner.device, runner.selection
     is_host = isinstance(device, Host)
     watched = (
@@ -111,13 +111,13 @@ def diff(
 
     progress("Running the device unwatched, and ggml's CPU")
     with load(runner) as model:
-        portions = {len(part): part for part in _portions(tokens)}.values()
-        seen = [own for part in portions for own in observe(model, part, every=True, passes=1)[0]]
-        flash = any(own.op.name == "FLASH_ATTN_EXT" for own in seen)
-        offloaded = {(own.op.name, own.op.output.name) for own in seen if own.is_offloaded}
+        batches = {len(part): part for part in _batches(tokens)}.values()
+        seen = [node for part in batches for node in observe(model, part, every=True, passes=1)[0]]
+        flash = any(node.op.name == "FLASH_ATTN_EXT" for node in seen)
+        offloaded = {(node.op.name, node.op.output.name) for node in seen if node.is_offloaded}
         nodes = [
             node
-            for node in dict.fromkeys((own.op.name, own.op.output.name) for own in seen)
+            for node in dict.fromkeys((node.op.name, node.op.output.name) for node in seen)
             if node in offloaded
         ]
         chosen_ops, runner.selection = runner.selection.ops, Selection(frozenset())
@@ -140,7 +140,7 @@ def diff(
             bisection = _bisect(nodes, error_with)
         runner.selection = Selection(chosen_ops)
 
-    offered = {own.op.name for own in seen} & set(device.ops) & chosen_ops
+    offered = {node.op.name for node in seen} & set(device.ops) & chosen_ops
     return Diff(
         device.name,
         device.emulated,
@@ -165,7 +165,7 @@ def _bisect(
     def prefix(count: int) -> float:
         return error_with(frozenset(nodes[:count]))
 
-    count = 1 + bisect.bisect(range(1, len(nodes)), False, key=lambda own: prefix(own) > LOGIT_LIMIT)
+    count = 1 + bisect.bisect(range(1, len(nodes)), False, key=lambda length: prefix(length) > LOGIT_LIMIT)
     # Drop halves, then quarters and so on, for as long as the rest still diverges.
     kinds = list(dict.fromkeys(name for name, _ in nodes))
     size = len(kinds)
@@ -179,7 +179,7 @@ def _bisect(
 
 
 def _unwatched(bisection: Bisection | None, error: float) -> Finding:
-    """Rounding grows a little with each op. A fault comes all at once."""
+    """For wrong logits with no wrong op. Rounding error grows gradually, so a jump at one op is a fault."""
     if bisection is None:
         return Finding(
             "boundary", "the logits", None, error, LOGIT_LIMIT, "they are wrong with no op offloaded"

@@ -12,7 +12,7 @@ from .runners import runner_for
 
 def start(library: bytes) -> int:
     """The backend's registry, or 0 to refuse. `library` is the file of the ggml that asks."""
-    # Importing `signal` has taken Ctrl-C from a program that had no handler of its own.
+    # Importing `signal` installs Python's Ctrl-C handler. Give a C program its default action back.
     if not sys.orig_argv and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     device, only, exclude = (
@@ -31,5 +31,5 @@ def start(library: bytes) -> int:
 
 
 def _stop() -> None:
-    """As ggml's own backends do when a copy fails: the program would go on to sample from nothing."""
+    """Exit, as ggml's backends do when a copy fails. The program would otherwise sample from NaN."""
     os._exit(1)

@@ -18,6 +18,8 @@ from .arrays import Array
 from .bindings import Ggml
 from .devices.device import Device, Op, Tensor, Window
 
+BUFFER_TYPE = "twinyoke"
+
 
 @dataclass
 class _Slot:
@@ -26,7 +28,7 @@ class _Slot:
     is_mirrored: bool
 
 
-class Memory:
+class MirroredMemory:
     def __init__(self, ggml: Ggml, device: Device) -> None:
         self.ggml, self.device = ggml, device
         self.moved: Counter[str] = Counter()
@@ -46,10 +48,10 @@ class Memory:
         self.forget(tensor)
         ctypes.memmove(tensor.address + offset, source, size)
         if is_whole and arrays.is_readable(self.ggml, tensor):
-            self.read(tensor)  # The mirror keeps the blocks, which could not be made again from floats.
+            self.read(tensor)  # The mirror keeps the quantized blocks, which floats cannot restore.
 
     def get(self, tensor: Tensor, destination: int, offset: int, size: int) -> None:
-        """ggml's `get_tensor`. The bytes keep the tensor's strides, so a transposed view comes as it lies."""
+        """ggml's `get_tensor`. It copies raw bytes, so a transposed view keeps its strides."""
         slot = self._slot(tensor.root or tensor)
         is_direct = tensor.root is None or self._window("VIEW", tensor)
         if slot and not slot.is_mirrored and size == tensor.span and is_direct:
@@ -66,7 +68,7 @@ class Memory:
         if _is_all_of(tensor, root):
             return self.read(root)
         if window := self._window("VIEW", tensor):
-            return self._move(Op("VIEW", (root,), tensor, {"window": window}), [self.read(root)])
+            return self._run_move(Op("VIEW", (root,), tensor, {"window": window}), [self.read(root)])
         self.to_mirror(tensor)
         return self._upload_mirrored(tensor)
 
@@ -78,7 +80,7 @@ class Memory:
             self._keep(root, value, False)
         elif window := self._window("WRITE", tensor):
             op = Op("WRITE", (root, tensor), root, {"window": window})
-            self._keep(root, self._move(op, [self.read(root), value]), False)
+            self._keep(root, self._run_move(op, [self.read(root), value]), False)
         else:
             self.to_mirror(root)
             self._download_to(tensor, value, tensor.address)
@@ -88,14 +90,14 @@ class Memory:
         return (tensor.root or tensor).buffer_type == BUFFER_TYPE
 
     def to_mirror(self, tensor: Tensor) -> None:
-        """Make the bytes at the tensor's own address right."""
+        """Bring the mirror's copy of the tensor up to date."""
         slot = self._slot(tensor.root or tensor)
         if slot and not slot.is_mirrored:
             self._download_to(slot.tensor, slot.value, slot.tensor.address)
             slot.is_mirrored = True
 
     def forget(self, tensor: Tensor) -> None:
-        """From now on only the mirror has it."""
+        """Drop the device's copy, so that the next read uploads the mirror's."""
         root = tensor.root or tensor
         self.release(root.address, root.span)
 
@@ -144,14 +146,11 @@ class Memory:
         self.moved.update(downloads=1, bytes_down=into.nbytes)
         self.device.download(value, into)
 
-    def _move(self, op: Op, inputs: list[Any]) -> Any:
+    def _run_move(self, op: Op, inputs: list[Any]) -> Any:
         return self.device.run(op, inputs)
 
 
-BUFFER_TYPE = "twinyoke"
-
-
 def _is_all_of(tensor: Tensor, root: Tensor) -> bool:
-    steps = zip(tensor.shape, tensor.strides, root.strides, strict=True)
+    axes = zip(tensor.shape, tensor.strides, root.strides, strict=True)
     is_alike = (tensor.address, tensor.type, tensor.shape) == (root.address, root.type, root.shape)
-    return is_alike and all(extent == 1 or a == b for extent, a, b in steps)
+    return is_alike and all(extent == 1 or a == b for extent, a, b in axes)

@@ -28,7 +28,7 @@ class DeviceFailed(ValueError):
 
 @functools.cache
 def _quiet_llama() -> tuple[Any, Any]:
-    """llama.cpp's log is kept for the messages of our own errors."""
+    """Silences llama.cpp, and keeps its errors to quote. The callback is returned to keep it alive."""
     llama = llama_cpp()
 
     def keep(level: int, text: bytes, _: int) -> None:

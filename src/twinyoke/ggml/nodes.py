@@ -50,7 +50,7 @@ def op_names(ggml: Ggml) -> frozenset[str]:
 
 
 def name_of(ggml: Ggml, node: ggml_tensor) -> str:
-    """Each activation is an op of its own."""
+    """UNARY and GLU nodes are named for their activation, such as SILU or SWIGLU."""
     name = ggml.op_names[node.op]
     if name == "UNARY":
         return ggml.unary_names[int(node.op_params[0])]
@@ -77,21 +77,22 @@ def read_op(ggml: Ggml, address: int) -> Op:
     node = ggml_tensor.from_address(address)
     name, sources = name_of(ggml, node), node.src[:]
     signature = _SIGNATURES.get(name) or _Signature(
-        max((i + 1 for i, own in enumerate(sources) if own), default=0)
+        max((i + 1 for i, source in enumerate(sources) if source), default=0)
     )
     values = struct.unpack_from(signature.layout, node.op_params)
     return Op(
         name,
-        tuple([read_tensor(ggml, own) if own else None for own in sources[: signature.inputs]]),
+        tuple([read_tensor(ggml, source) if source else None for source in sources[: signature.inputs]]),
         read_tensor(ggml, address),
         dict(zip(signature.options.split(), values, strict=True)) if name in _SIGNATURES else {},
     )
 
 
 def fingerprint(address: int) -> bytes:
-    """Equal for nodes that `read_op` reads alike, and ten times quicker."""
+    """A cache key: nodes with equal keys read as the same op. It is ten times quicker than `read_op`."""
     node = ggml_tensor.from_address(address)
-    return b"".join([bytes(node), *[bytes(ggml_tensor.from_address(own)) for own in node.src[:] if own]])
+    sources = [bytes(ggml_tensor.from_address(source)) for source in node.src[:] if source]
+    return b"".join([bytes(node), *sources])
 
 
 def nodes_of(ggml: Ggml, graph: int) -> list[int]:

@@ -13,7 +13,7 @@ from .choices import Selection
 from .costs import pays, tokens_of
 from .devices.device import Device, Op, Tensor
 from .devices.host import Host
-from .memory import Memory
+from .memory import MirroredMemory
 from .nodes import MOVES, fingerprint, name_of, op_names, read_op, read_tensor
 from .structs import FOR_COMPUTE, IS_OUTPUT, ggml_backend_buffer, ggml_tensor
 from .workbench import run_on_cpu
@@ -25,12 +25,12 @@ _MOST_KEPT = 4096
 
 
 class Runner(ABC):
-    memory: Memory | None = None
+    memory: MirroredMemory | None = None
 
     def __init__(self, ggml: Ggml, device: Device, selection: Selection) -> None:
         self.ggml, self.device, self.selection = ggml, device, selection
         self.threads = os.cpu_count() or 1
-        """As ggml last set them."""
+        """The count that ggml last set."""
         self.ran: set[int] | None = None
         """If it is a set, the nodes that the device runs are added to it."""
 
@@ -57,7 +57,8 @@ class Runner(ABC):
 
 
 class HostRunner(Runner):
-    """ggml gives a device on its own memory every op that it supports, so "should" is asked with "can"."""
+    """For a device that works in ggml's memory. ggml hands such a device every op that it claims to
+    support, so it claims only those that it is also predicted to run faster."""
 
     def __init__(self, ggml: Ggml, device: Host, selection: Selection) -> None:
         super().__init__(ggml, device, selection)
@@ -67,7 +68,7 @@ class HostRunner(Runner):
         self._numbers = {ggml.op_names.index(name): name for name in device.ops}
 
     def takes(self, node: int) -> bool:
-        """ggml asks twice about every node of every new graph, which a decode step must not feel."""
+        """ggml asks twice about every node of every new graph, so the answers for products are cached."""
         name = self._numbers.get(ggml_tensor.from_address(node).op)
         if name != "MUL_MAT":
             return name is not None and super().takes(node)
@@ -111,13 +112,13 @@ class HostRunner(Runner):
 class DeviceRunner(Runner):
     """For a device with memory of its own."""
 
-    memory: Memory
+    memory: MirroredMemory
 
     def __init__(self, ggml: Ggml, device: Device, selection: Selection) -> None:
         super().__init__(ggml, device, selection)
         if unknown := sorted(set(device.ops) - op_names(ggml) - MOVES):
             raise ValueError(f"the device {device.name} lists {unknown[0]!r}, which is no op's name in ggml")
-        self.memory = Memory(ggml, device)
+        self.memory = MirroredMemory(ggml, device)
         self._announce = functools.cache(
             lambda *cause: log.warning("twinyoke: %s runs on the CPU: %s", *cause)
         )
@@ -135,7 +136,8 @@ class DeviceRunner(Runner):
         return reason or None
 
     def takes(self, node: int) -> bool:
-        """ggml aborts if the device refuses to write to a cache that it holds. That goes by the mirror."""
+        """A write to a KV cache on the device is always claimed, since ggml aborts otherwise. If the
+        device cannot do it, `compute` runs it with ggml's CPU, on the host's copy."""
         if super().takes(node):
             return True
         root = ggml_tensor.from_address(node).view_src
@@ -165,7 +167,7 @@ class DeviceRunner(Runner):
         if self.ran is not None:
             self.ran.add(node)
         if ggml_tensor.from_address(node).flags & IS_OUTPUT:
-            self.memory.to_mirror(op.output)  # Here a failure can still become a status.
+            self.memory.to_mirror(op.output)  # Unlike a later download, this can return FAILED.
 
     def _run_on_mirror(self, node: int, op: Op, threads: int) -> None:
         for tensor in (*op.inputs, op.output.root):

@@ -49,8 +49,8 @@ class Tensor(NamedTuple):
 
     @property
     def span(self) -> int:
-        """From its first byte to its last, gaps included."""
-        last = sum((extent - 1) * step for extent, step in zip(self.blocks, self.strides, strict=True))
+        """The bytes from its first to its last, gaps included."""
+        last = sum((extent - 1) * stride for extent, stride in zip(self.blocks, self.strides, strict=True))
         return last + self.block_bytes if self.elements else 0
 
     @property
@@ -60,8 +60,8 @@ class Tensor(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         return all(
-            extent == 1 or step == math.prod(self.blocks[axis + 1 :]) * self.block_bytes
-            for axis, (extent, step) in enumerate(zip(self.blocks, self.strides, strict=True))
+            extent == 1 or stride == math.prod(self.blocks[axis + 1 :]) * self.block_bytes
+            for axis, (extent, stride) in enumerate(zip(self.blocks, self.strides, strict=True))
         )
 
 

@@ -42,7 +42,7 @@ class OnTorch(Device):
         result = operations.compute(op, inputs)
         if op.name == "VIEW" or op.name in operations.IN_PLACE:
             return result
-        storages = [own.untyped_storage().data_ptr() for own in inputs if own is not None]
+        storages = [value.untyped_storage().data_ptr() for value in inputs if value is not None]
         is_shared = result.untyped_storage().data_ptr() in storages
         return result.to(DTYPES[op.output.type], copy=is_shared).contiguous()
 

@@ -48,7 +48,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def _repeated(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """ggml broadcasts by repeating the whole, where one extent divides the other."""
-    counts = [1 if own <= 1 else wanted // own for own, wanted in zip(x.shape, shape, strict=True)]
+    counts = [1 if size <= 1 else wanted // size for size, wanted in zip(x.shape, shape, strict=True)]
     return x.repeat(counts) if max(counts) > 1 else x
 
 
@@ -85,9 +85,9 @@ def _attention(
     max_bias: float,
     softcap: float,
 ) -> Tensor:
-    step, parts = max(1, _SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * k.shape[2])), []
-    for first in range(0, q.shape[2], step):
-        scores = _mul_mat(k, q[:, :, first : first + step]) * scale
+    chunk, parts = max(1, _SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * k.shape[2])), []
+    for first in range(0, q.shape[2], chunk):
+        scores = _mul_mat(k, q[:, :, first : first + chunk]) * scale
         scores = torch.tanh(scores / softcap) * softcap if softcap else scores
         weights = _soft_max(scores, None if mask is None else mask[:, :, first:], sinks, 1.0, max_bias)
         parts.append(_mul_mat(v.mT, weights))

@@ -45,5 +45,5 @@ class Tile(Device):
         np.copyto(into, value.logical().to(getattr(torch, into.dtype.name)).numpy())
 
     def run(self, op: Op, inputs: list[Tiled | None]) -> Tiled:
-        logical = [own.logical() if own else None for own in inputs]
+        logical = [value.logical() if value else None for value in inputs]
         return self._tiled(operations.compute(op, logical), op.output)

@@ -30,7 +30,7 @@ class Tiled:
         if dtype:
             return Tiled(tuple(x.shape), faces)
         exponents = (faces.abs().amax(-1, keepdim=True).view(torch.int32) >> 23).to(torch.uint8)
-        magnitudes = (faces.abs() / _step(exponents)).round().clamp(max=2**_MANTISSA_BITS - 1)
+        magnitudes = (faces.abs() / _quantum(exponents)).round().clamp(max=2**_MANTISSA_BITS - 1)
         return Tiled(tuple(x.shape), (magnitudes + 128 * (faces < 0)).to(torch.uint8), exponents)
 
     @property
@@ -47,7 +47,7 @@ class Tiled:
     def _corner(self, rows: int, columns: int) -> torch.Tensor:
         faces = self.faces
         if self.exponents is not None:
-            faces = ((faces & 127) * _step(self.exponents)).copysign(127.5 - faces)
+            faces = ((faces & 127) * _quantum(self.exponents)).copysign(127.5 - faces)
         copy = _used(faces, rows, columns).clone(memory_format=torch.contiguous_format)
         return copy.flatten(5).flatten(2, 4)[:, :, :rows, :columns].contiguous()
 
@@ -58,6 +58,6 @@ def _used(faces: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     return ordered[:, :, :, : -(-rows // FACE), :rows, :, : -(-columns // FACE), :columns]
 
 
-def _step(exponents: torch.Tensor) -> torch.Tensor:
-    """The largest value's leading one is the top bit of the seven."""
+def _quantum(exponents: torch.Tensor) -> torch.Tensor:
+    """The value of the lowest of the seven bits, when the top one is the largest value's leading one."""
     return torch.exp2(exponents.float() - (127 + _MANTISSA_BITS - 1))
