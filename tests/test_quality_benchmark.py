@@ -23,7 +23,7 @@ SIZES = "--layers 1 --heads 4 --head-size 16 --features 16 --batch 4"
 
 @pytest.fixture
 def scores(monkeypatch, tmp_path):
-    """Of one run in this process."""
+    """Runs the benchmark once in this process, and returns its scores."""
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(text()[:20_000], encoding="utf-8")
@@ -52,7 +52,8 @@ def test_big_bird_is_a_window_with_global_and_random_keys(causal, scores):
 
 def test_the_gpts_learn_and_differ_only_in_attention(scores):
     command = "gpt --train text.txt --test text.txt --vocabulary 300 --context 64 --steps 12 --window"
-    found = [scores(f"{command} 8", own)["perplexity"] for own in ("softmax", "performer", "bigbird", "mix")]
+    attentions = ("softmax", "performer", "bigbird", "mix")
+    found = [scores(f"{command} 8", attention)["perplexity"] for attention in attentions]
     assert len(set(found)) == 4 and max(found) < 200
     assert scores(f"{command} 64", "bigbird")["perplexity"] == pytest.approx(found[0], rel=1e-3)
 
@@ -79,13 +80,31 @@ def test_glue_learns_an_easy_task(start, scores, tmp_path):
     assert found == pytest.approx({"CoLA": 100, "STS-B": 100, "mean": 100})
 
 
-def test_images_learn_an_easy_task(scores, tmp_path):
-    tiny_encoder("vit", initializer_range=0.02).save_pretrained("model")
-    ViTImageProcessor().save_pretrained("model")
+@pytest.fixture
+def images_command(scores):
+    """For photos of black cats and white dogs, and a ViT whose classifier tells them apart."""
     for name, shade in (("cat", 0), ("dog", 255)):
-        (tmp_path / "photos" / name).mkdir(parents=True)
+        Path("photos", name).mkdir(parents=True)
         for number in range(4):
             Image.fromarray(np.full((9, 9, 3), shade, np.uint8)).save(f"photos/{name}/{number}.png")
-    command = "images --model model --train photos --size 16 --window 4 --rate 3e-3"
-    assert scores(f"{command} --test photos") == {"top-1": 100}
-    assert scores(command) == scores(f"{command} --steps 0", "softmax")
+    model = tiny_encoder("vit", initializer_range=0.02).requires_grad_(False)
+    pixels = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).expand(2, 3, 32, 32)
+    features = model.base_model(pixels).last_hidden_state[:, 0]
+    logits = torch.tensor([[2.0, 0, -2], [-2, 0, 2]])  # Of cat, sea lion and dog.
+    model.classifier.weight.copy_((features.pinverse() @ logits).T)
+    model.save_pretrained("model")
+    ViTImageProcessor().save_pretrained("model")
+    return "images --model model --train photos --size 16 --window 4 --rate 3e-3"
+
+
+def test_images_learn_an_easy_task(images_command, scores):
+    assert scores(f"{images_command} --test photos") == {"top-1": 100}
+
+
+def test_with_no_test_images_the_model_learns_the_originals_predictions(images_command, scores, monkeypatch):
+    """When those swap cats for dogs, so does the model, although the labels are right."""
+    assert scores(images_command) == {"top-1": 100}
+    images = importlib.import_module("images")
+    original = images.original_predictions
+    monkeypatch.setattr(images, "original_predictions", lambda *arguments: original(*arguments).flip(1))
+    assert scores(images_command) == {"top-1": 0}
