@@ -1,8 +1,10 @@
 """Install twinyoke into a new environment outside the checkout, and use it there: `installed.py wheel|git`.
 
-Until it starts itself again in that environment, it needs only the standard library and `build`.
+From git, everything is installed afresh. The wheel gets links to the dependencies that it declares, and to no
+others, from the environment that runs this. The script then runs itself again in the new environment.
 """
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -12,8 +14,11 @@ import tempfile
 import venv
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "src/twinyoke"
+CONSTRAINTS = ROOT / "constraints.txt"
 
 
 def run(*command, **options):
@@ -25,31 +30,70 @@ def git(*arguments):
     return run("git", "-C", ROOT, *arguments, stdout=subprocess.PIPE).splitlines()
 
 
-def install_and_use(source, folder):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, stdout=subprocess.DEVNULL)
-        (requirement,) = (folder / "dist").glob("*-py3-none-any.whl")
-        files = [own for own in git("ls-files", PACKAGE) if (ROOT / own).exists()]
-    else:
-        (commit,) = git("rev-parse", "HEAD")
-        requirement, files = (
-            f"git+{ROOT.as_uri()}@{commit}",
-            git("ls-tree", "-r", "--name-only", commit, PACKAGE),
-        )
-    venv.create(folder / "env", with_pip=True, symlinks=True)
-    python, work = folder / "env/bin/python", folder / "work"
-    environment = {
-        name: own for name, own in os.environ.items() if not name.startswith(("PYTHON", "TWINYOKE"))
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TWINYOKE"))}
+
+
+def pip_install(python, *arguments):
+    pip = sys.executable, "-m", "pip", "--python", python
+    run(*pip, "install", "--quiet", "--constraint", CONSTRAINTS, *arguments, env=clean_environment())
+
+
+def dependencies_of(wheel):
+    """The installed distributions that the wheel requires without extras, directly or not."""
+    (root,) = importlib.metadata.distributions(path=[str(wheel)])
+    found, pending = {}, [(root, "")]
+    while pending:
+        distribution, extra = pending.pop()
+        for requirement in map(Requirement, distribution.requires or ()):
+            if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+                continue
+            for wanted in ("", *requirement.extras):
+                if (key := (requirement.name, wanted)) not in found:
+                    found[key] = importlib.metadata.distribution(requirement.name)
+                    pending.append((found[key], wanted))
+    return found.values()
+
+
+def link(distributions, site_packages):
+    targets = {
+        file.parts[0]: distribution.locate_file(file.parts[0])
+        for distribution in distributions
+        for file in distribution.files
+        if file.parts[0] not in ("..", "__pycache__")
     }
-    options = ["--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt"]
-    run(python, "-m", "pip", "install", *options, requirement, env=environment, cwd=folder)
+    for name, target in targets.items():
+        (site_packages / name).symlink_to(target)
+
+
+def install_wheel(python, folder):
+    """Returns the files that the package must have, as does `install_from_git`."""
+    run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, stdout=subprocess.DEVNULL)
+    (wheel,) = (folder / "dist").glob("*-py3-none-any.whl")
+    (site_packages,) = folder.glob("env/lib/python*/site-packages")
+    link(dependencies_of(wheel), site_packages)
+    pip_install(python, "--no-deps", wheel)  # pip must never write through the links.
+    run(sys.executable, "-m", "pip", "--python", python, "check", env=clean_environment())
+    return [path for path in git("ls-files", PACKAGE) if (ROOT / path).exists()]
+
+
+def install_from_git(python):
+    (commit,) = git("rev-parse", "HEAD")
+    pip_install(python, f"git+{ROOT.as_uri()}@{commit}")
+    return git("ls-tree", "-r", "--name-only", commit, PACKAGE)
+
+
+def install_and_use(source, folder):
+    venv.create(folder / "env", symlinks=True)
+    python, work = folder / "env/bin/python", folder / "work"
+    files = install_wheel(python, folder) if source == "wheel" else install_from_git(python)
 
     work.mkdir()
     for name in ("installed.py", "tiny.py"):
         shutil.copy(ROOT / "tests" / name, work)
-    (work / "files.json").write_text(json.dumps([str(Path(own).relative_to(PACKAGE)) for own in files]))
+    (work / "files.json").write_text(json.dumps([str(Path(path).relative_to(PACKAGE)) for path in files]))
     # With no compiler on PATH, and no model hub.
-    environment |= {
+    environment = clean_environment() | {
         "PATH": str(python.parent),
         "TWINYOKE_CACHE": str(folder / "cache"),
         "HF_HUB_OFFLINE": "1",
@@ -68,7 +112,6 @@ def refused(line):
 
 
 def check_files_and_imports():
-    import importlib
     import pkgutil
 
     import twinyoke
@@ -76,7 +119,7 @@ def check_files_and_imports():
 
     package = Path(twinyoke.__file__).parent
     assert package.is_relative_to(sys.prefix), package
-    missing = [own for own in json.loads(Path("files.json").read_text()) if not (package / own).is_file()]
+    missing = [name for name in json.loads(Path("files.json").read_text()) if not (package / name).is_file()]
     assert not missing, f"not installed: {missing}"
     for module in pkgutil.walk_packages([str(package)], "twinyoke."):
         try:
@@ -97,10 +140,9 @@ def use():
     assert twinyoke("generate fast --prompt The --max-new-tokens 8")["text"]
 
     findings = twinyoke("doctor")
-    assert all(own["status"] == "ok" for own in findings["operators"]), findings["operators"]
-    assert {"dask", "numba", "clang"} <= {
-        own["name"] for own in findings["optional"] if own["status"] == "missing"
-    }
+    assert all(operator["status"] == "ok" for operator in findings["operators"]), findings["operators"]
+    missing = {extra["name"] for extra in findings["optional"] if extra["status"] == "missing"}
+    assert {"dask", "numba", "clang"} <= missing
 
     np.save("a.npy", np.eye(9) + 1)
     assert twinyoke("svd a.npy --plot values.png")["rank"] == 9
