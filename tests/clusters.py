@@ -23,7 +23,7 @@ def workers(count=2, **options):
 
 
 def _chunk(block_info):
-    rows, columns = (np.arange(*own) for own in block_info[None]["array-location"])
+    rows, columns = (np.arange(*bounds) for bounds in block_info[None]["array-location"])
     # Signs keep it dense in fact, and no entry of it or of its factor is a denormal.
     tile = 1 / (1 + np.abs(rows[:, None] - columns) / 64)
     tile *= np.sign(np.sin(rows + 1.0))[:, None] * np.sign(np.sin(columns + 1.0))

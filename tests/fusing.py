@@ -36,7 +36,7 @@ def residual_norm(x, weight, residual, scale, shift):
 
 def arguments(function, lead, k, n, dtype=torch.float32):
     def new(*shape):
-        return (torch.randn(shape) / math.sqrt(shape[-1]) ** (len(shape) == 2)).to(dtype)
+        return (torch.randn(shape) / (math.sqrt(shape[-1]) if len(shape) == 2 else 1)).to(dtype)
 
     x = torch.randn(*lead, k).to(dtype)
     if function is dequantised:
@@ -54,11 +54,11 @@ PATTERNS = [leaky, mlp, attention, dequantised, residual_norm]
 
 
 def assert_agrees(result, expected, slack=1.0, least=0.0):
-    """NaN and infinities in the same places, and the rest near, for the size of the largest or `least`."""
+    """NaN and infinities must match. The tolerance scales with max(largest expected value, `least`)."""
     if isinstance(expected, (tuple, list)):
         assert type(result) is type(expected)
-        for own, theirs in zip(result, expected, strict=True):
-            assert_agrees(own, theirs, slack, least)
+        for part, expected_part in zip(result, expected, strict=True):
+            assert_agrees(part, expected_part, slack, least)
         return
     assert type(result) is torch.Tensor
     if not expected.is_floating_point():
@@ -118,9 +118,9 @@ def random_expression(seed, dtype, largest=70):
         args.append(x)
         return len(args) - 1
 
-    def beside(width):
+    def broadcastable_shape(width):
         shape = [*lead, width][draw.randint(0, len(lead)) :]
-        return [own if draw.random() < 0.7 else 1 for own in shape]
+        return [length if draw.random() < 0.7 else 1 for length in shape]
 
     args, steps = [], []
     lead = [draw.randint(1, 3) for _ in range(draw.randrange(3))] + [size()]
@@ -131,14 +131,17 @@ def random_expression(seed, dtype, largest=70):
     for kind in kinds:
         width = widths[-1]
         if kind == "product":
-            batch, width = lead[:-1] * (draw.random() < 0.3), size()
+            batch = lead[:-1] if draw.random() < 0.3 else []
+            width = size()
             steps.append((torch.matmul, "args", tensor(*batch, widths[-1], width, scale=widths[-1] ** -0.5)))
         elif kind == "binary":
-            steps.append((draw.choice(BINARY), "args", tensor(*beside(width), odd=True)))
+            steps.append((draw.choice(BINARY), "args", tensor(*broadcastable_shape(width), odd=True)))
         elif kind == "mask":
-            steps.append((lambda x, y: x.masked_fill(y > 0.5, -2.0), "args", tensor(*beside(width))))
+            steps.append(
+                (lambda x, y: x.masked_fill(y > 0.5, -2.0), "args", tensor(*broadcastable_shape(width)))
+            )
         elif kind == "again":
-            earlier = draw.choice([i for i, own in enumerate(widths) if own in (1, width)])
+            earlier = draw.choice([i for i, columns in enumerate(widths) if columns in (1, width)])
             steps.append((lambda x, y: x + y * 0.5, "values", earlier))
         else:
             op = draw.choice(UNARY)

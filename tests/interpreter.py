@@ -52,7 +52,7 @@ def _checked(access, mask_position):
 
 def _extents_of(argument):
     if isinstance(argument, tuple):
-        return [extent for item in argument for extent in _extents_of(item)]
+        return [extent for field in argument for extent in _extents_of(field)]
     if not isinstance(argument, torch.Tensor) or not argument.numel():
         return []
     last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
@@ -66,7 +66,7 @@ def _launch(self, *arguments, stock=GridExecutor.__call__, **options):
 
 
 def _patch_lang(function, stock=interpreter._patch_lang):
-    """For both namespaces at the launch, since patching again in each call takes most of the time."""
+    """Patch `tl` and `tl.core` once per launch. Triton does so in every call, which is slow."""
     scope = stock(function)
     interpreter._patch_builtin(tl.core, interpreter.interpreter_builder, scope)
     interpreter._patch_lang_core(tl.core, scope)

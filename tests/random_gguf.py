@@ -44,11 +44,11 @@ def _tensors(shape):
     tensors = {"token_embd.weight": (shape.words, shape.width), "output_norm.weight": (shape.width,)}
     if shape.family != "gemma":
         tensors["output.weight"] = shape.words, shape.width
-    return tensors | {f"blk.{n}.{name}": own for n in range(shape.layers) for name, own in layer.items()}
+    return tensors | {f"blk.{n}.{name}": size for n in range(shape.layers) for name, size in layer.items()}
 
 
 def write_random(path, shape):
-    """Matrices are float16, and keep the size of what they multiply."""
+    """Matrices are float16, scaled so that a product keeps the variance of its input."""
     import gguf
 
     writer, random = gguf.GGUFWriter(path, shape.family), np.random.default_rng(0)

@@ -20,8 +20,8 @@ def smollm2(kind):
 
 
 def stock(program, *arguments, device=None, **variables):
-    """What starts one of llama.cpp's programs, for `subprocess`. With no device, it is left as it is."""
-    environment = {name: own for name, own in os.environ.items() if name != "GGML_BACKEND_PATH"}
+    """`subprocess` arguments for one of llama.cpp's programs. Our backend is loaded only with a `device`."""
+    environment = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
     if device:
         environment |= {"GGML_BACKEND_PATH": str(build_library()), "TWINYOKE_GGML_DEVICE": str(device)}
     command = [FOLDER / "native/bin" / program, *map(str, arguments)]
@@ -43,7 +43,7 @@ class Cases(NamedTuple):
     passed: Counter
     refused: int
     widened: int
-    """Those that passed only the wider limit for bfloat16."""
+    """Cases that failed llama.cpp's limit but passed BFLOAT16_LIMIT."""
     failed: list[str]
 
 
@@ -65,5 +65,5 @@ def backend_ops(device, *arguments):
 
 
 def _is_rounding(line):
-    errors = [float(own) for own in re.findall(r"ERR = (\S+) >", line)]
+    errors = [float(error) for error in re.findall(r"ERR = (\S+) >", line)]
     return errors and max(errors) <= BFLOAT16_LIMIT and not re.search("mismatch|NaN|compare failed", line)
