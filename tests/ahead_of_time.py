@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import fusing
 import torch
@@ -57,7 +58,8 @@ def describe(name, args, compiled):
         )
     tile = args[-1]._asdict() if isinstance(args[-1], tuple) else {}
     return {
-        "kernel": name,
+        "name": name,
+        "cache_entry": str(Path(next(iter(compiled.metadata_group.values()))).parent),
         "tile": {field: constant.value for field, constant in tile.items()},
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

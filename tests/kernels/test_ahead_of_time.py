@@ -1,14 +1,18 @@
 """Every Triton kernel compiles for Ampere and Hopper in every tile, and fits their shared memory."""
 
+import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from user_cache import VERSIONS_KEPT, cached_folder
 
 from twinyoke.kernels.gpu import target
 from twinyoke.kernels.gpu.attention import tiles
@@ -20,37 +24,71 @@ SMALLEST_SHARED_BYTES = 99 << 10
 """Of the GPUs that take sm_80's code: the GeForce 30 and 40 series, the A10, the L4 and their kin."""
 
 
+def declarations():
+    """The classes and constants of the modules that use Triton.
+
+    Triton's key has its own version, the target, the options, the argument types, and the text of a kernel
+    and of all it calls. It misses the fields of a record that a kernel makes, and a constant that is read as
+    `module.NAME` or as a default. A change to those must empty the cache, or an old entry would hide it.
+    """
+    sources = [path.read_text() for path in sorted(Path(target.__file__).parent.rglob("*.py"))]
+    statements = [
+        node for source in sources if "triton.language" in source for node in ast.parse(source).body
+    ]
+    return [
+        ast.unparse(node)
+        for node in statements
+        if isinstance(node, ast.ClassDef | ast.Assign | ast.AnnAssign)
+    ]
+
+
+def prune(cache, used):
+    """Triton never deletes an entry. Keep the most recently used, a few runs' worth."""
+    for entry in used:
+        os.utime(entry)
+    entries = sorted(filter(Path.is_dir, cache.iterdir()), key=os.path.getmtime, reverse=True)
+    for entry in entries[VERSIONS_KEPT * len(used) :]:
+        shutil.rmtree(entry)
+
+
 @pytest.fixture(scope="module")
 def compiled():
-    """In other processes, because one that has the interpreter cannot compile."""
+    """In other processes, because one that has the interpreter cannot compile.
+
+    A kernel that fails to compile is never cached, and the sizes are read from the binaries on every run.
+    """
+    cache = cached_folder("triton", (version("triton"), declarations()), build=lambda folder: None)
 
     def compile_for(capability):
         command = [sys.executable, Path(__file__).parents[1] / "ahead_of_time.py", str(capability)]
-        env = os.environ | {"TRITON_INTERPRET": "0"}
+        env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=3000, check=False)
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+        kernels = dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+    prune(cache, [kernel["cache_entry"] for of_gpu in kernels.values() for kernel in of_gpu])
+    return kernels
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_shared_memory(compiled, capability):
-    assert [own for own in compiled[capability] if own["shared"] > SHARED_BYTES[capability]] == []
+    assert [kernel for kernel in compiled[capability] if kernel["shared"] > SHARED_BYTES[capability]] == []
 
 
 def test_all_but_large_linear_heads_fit_the_smallest_gpus(compiled):
-    assert {own["group"] for own in compiled[80] if own["shared"] > SMALLEST_SHARED_BYTES} <= {"large linear"}
+    assert {kernel["group"] for kernel in compiled[80] if kernel["shared"] > SMALLEST_SHARED_BYTES} <= {
+        "large linear"
+    }
     assert SHARED_BYTES[80] == tiles.LARGE_LINEAR_SHARED_BYTES
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_whole_table_was_compiled(compiled, capability):
-    def found(kernel, *fields):
-        return {
-            tuple(map(own["tile"].get, fields)) for own in compiled[capability] if own["kernel"] == kernel
-        }
+    def found(name, *fields):
+        named = [kernel for kernel in compiled[capability] if kernel["name"] == name]
+        return {tuple(map(kernel["tile"].get, fields)) for kernel in named}
 
     kernels = {"decode": "decode", "queries": "query_gradients", "keys": "key_gradients"}
     for name, by_size in tiles.SOFTMAX.items():
@@ -58,20 +96,26 @@ def test_the_whole_table_was_compiled(compiled, capability):
         assert listed <= found(kernels.get(name, "forward"), "dim", "queries", "keys", "warps", "stages")
     listed = {tile for by_dtype in tiles.LINEAR.values() for tile in by_dtype.values()}
     assert listed | {tiles.LARGE_TILE} == found("sweep", "tokens", "warps")
-    helpers = [own for own in compiled[capability] if not own["matrix_units"] and own["case"] != "every_op"]
-    assert {own["kernel"] for own in helpers} == {"find_extents", "merge", "row_dots"}
+    helpers = [
+        kernel
+        for kernel in compiled[capability]
+        if not kernel["matrix_units"] and kernel["case"] != "every_op"
+    ]
+    assert {kernel["name"] for kernel in helpers} == {"find_extents", "merge", "row_dots"}
 
 
 def test_another_length_compiles_nothing(compiled):
-    assert {own["case"] for own in compiled[90] if own["group"] == "usual"} == {0}
+    assert {kernel["case"] for kernel in compiled[90] if kernel["group"] == "usual"} == {0}
 
 
 def test_each_fused_operator_compiles_once_for_any_rows(compiled):
-    fused = Counter((own["case"], own["dtype"]) for own in compiled[90] if own["group"] == "fused")
+    fused = Counter(
+        (kernel["case"], kernel["dtype"]) for kernel in compiled[90] if kernel["group"] == "fused"
+    )
     assert fused.pop(("attention", "torch.float32")) == 2  # With a head size of 64, and of 13.
     assert len(fused) == 10 and set(fused.values()) == {1}
 
 
 def test_the_usual_softmax_kernels_spill_no_registers_on_hopper(compiled):
-    usual = [own for own in compiled[90] if own["group"] == "usual" and own["kernel"] != "sweep"]
-    assert {own["spilled"] for own in usual} == {0}
+    usual = [kernel for kernel in compiled[90] if kernel["group"] == "usual" and kernel["name"] != "sweep"]
+    assert {kernel["spilled"] for kernel in usual} == {0}
