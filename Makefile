@@ -1,16 +1,20 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 GPU_PYTHON ?= 3.12
-BIN := .venv/bin
-INSTALLED := .venv/.installed
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
 LLAMA := $(CURDIR)/build/llama
+# Two processes, each taking whole files, since a file's tests share kernels and workers. Idle threads
+# must sleep: spinning for work, those of one process would take the other's core.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
 .PHONY: setup run test test-avx2 test-triton test-old-triton test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -18,25 +22,25 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: setup
 	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
-# Two processes, each taking whole files, since a file's tests share kernels and workers. Idle threads
-# must sleep: spinning for work, those of one process would take the other's core.
 test: setup
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
-		--ignore tests/kernels/test_ahead_of_time.py
+	$(PYTEST) --ignore tests/kernels/test_ahead_of_time.py
+
+# These choose their own targets, or check what does not depend on the instruction set.
+ANY_TARGET := $(addprefix tests/kernels/test_,ahead_of_time jit simd streams) tests/devices/test_tiles \
+	$(addprefix tests/attention/test_,api kinds module processes)
 
 test-avx2: setup
-	TWINYOKE_CPU=avx2 $(BIN)/python -m pytest -m "not gpu" --ignore tests/kernels/test_ahead_of_time.py \
-		tests/kernels tests/attention tests/devices tests/fused/test_results.py \
-		tests/linalg/test_svd_results.py
+	TWINYOKE_CPU=avx2 $(PYTEST) -m "not gpu" -k "not example" $(ANY_TARGET:%=--ignore %.py) \
+		tests/kernels tests/attention tests/devices tests/fused/test_results.py tests/linalg/test_svd_results.py
 
-# Every Triton kernel is compiled for two GPUs, which takes minutes.
+# Every Triton kernel is compiled for two GPUs, which takes minutes unless the user's cache has it.
 test-triton: setup
 	$(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
 
 # The oldest Triton supported, which comes with torch 2.11, accepts less than later ones.
 test-old-triton: setup
-	test -d build/old-triton || $(BIN)/python -m pip install --quiet --no-deps --target build/old-triton triton==3.6.0
-	PYTHONPATH=$(CURDIR)/build/old-triton $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
+	old=$$($(BIN)/python tests/prepare_old_triton.py) && \
+		PYTHONPATH=$$old $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
 
 # Each installs into a new environment outside the checkout, and runs the commands there.
 test-wheel: setup
@@ -50,7 +54,7 @@ llama: setup
 	$(BIN)/python tests/prepare_llama.py
 
 test-llama: llama
-	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(BIN)/python -m pytest -m llama tests/ggml
+	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) -m llama tests/ggml
 
 # It installs nothing: PYTHON must already have a CUDA build of torch. See docs/operators/gpu.md.
 gpu-check:
