@@ -14,7 +14,7 @@ from mechanisms import give_attention
 from training import add_sizes, sizes, train
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
-from twinyoke.cli.labelled import read_images
+from twinyoke.io.labelled import read_images
 from twinyoke.models.evaluate.classifiers import logits_for
 from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.families import layers_of

@@ -2,11 +2,13 @@
 
 import math
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one matrix, because LAPACK computes offsets in 32 bits."""
@@ -18,7 +20,7 @@ _COMPUTED_AS = {
 """From NumPy's character for a type to that of the LAPACK type that it is computed in."""
 
 
-def require_numbers(a: NDArray[Any], name: str) -> None:
+def require_numbers(a: Array, name: str) -> None:
     if a.dtype.char not in _COMPUTED_AS:
         raise ValueError(f"{name} must hold numbers, not {a.dtype}")
 
@@ -29,7 +31,7 @@ def is_lazy(*given: Any) -> bool:
     return arrays is not None and any(isinstance(operand, arrays.Array) for operand in given)
 
 
-def common_type(a: NDArray[Any], b: NDArray[Any] | None = None) -> np.dtype[Any]:
+def common_type(a: Array, b: Array | None = None) -> np.dtype[Any]:
     """As SciPy chooses: single precision only if it holds both exactly."""
     first = _COMPUTED_AS[a.dtype.char]
     return np.dtype(first) if b is None else np.promote_types(first, _COMPUTED_AS[b.dtype.char])

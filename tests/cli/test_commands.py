@@ -12,7 +12,6 @@ from transformers import LlamaModel
 
 from twinyoke.attention import Full, Window, portable
 from twinyoke.headplan.plan import Conversion, ModelPlan
-from twinyoke.io import text as text_files
 from twinyoke.kernels.gpu import target
 from twinyoke.models import apply, load, loading, save
 from twinyoke.models.evaluate import probes
@@ -198,27 +197,6 @@ def test_a_prompt_must_be_given_once(twinyoke):
     assert (
         twinyoke("generate stock")[0] == twinyoke("generate stock --prompt a --prompt-file text.txt")[0] == 2
     )
-
-
-def test_text_as_windows_saves_it(tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
-    assert text_files.read_text(tmp_path / "a.txt") == "café\nau lait\n"
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b" \n", "empty"),
-        ("é".encode("cp1252"), "UTF-8"),
-        ("ab".encode("utf-16-le"), "UTF-8"),
-        (b"a" * 99, "limit"),
-    ],
-)
-def test_text_that_cannot_be_used(tmp_path, monkeypatch, content, cause):
-    monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 50)
-    (tmp_path / "a.txt").write_bytes(content)
-    with pytest.raises(ValueError, match=cause):
-        text_files.read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(

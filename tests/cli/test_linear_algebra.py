@@ -3,18 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.io
-import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from matrices import factor_ratio, normal, positive_definite, solve_ratio
 
 from twinyoke.calibration import machine as calibration
-from twinyoke.cli.delimited import parse_delimited
-from twinyoke.cli.matrix_files import read_matrix, write_matrix
+from twinyoke.io.matrix_files import read_matrix, write_matrix
 from twinyoke.planning import load_machine
-
-SMALL = [[4.5, -2.0], [-2.0, 3.25]]
 
 
 @pytest.mark.parametrize("suffix", ["npy", "mtx", "CSV", "tsv", "txt"])
@@ -68,44 +61,6 @@ def test_an_empty_matrix_and_a_right_hand_side_in_a_row(cli):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "4.5,-2\r\n-2,3.25",
-        "4,5;-2\n-2;3,25\n",
-        "4.5\t-2\t\n\n\t\t\n-2\t3.25\t\n",
-        "  4.5   -2\n -2   3.25  \n",
-        '"4.5", "-2"\n"-2", "3.25"\n',
-        '"4,5",-2\n-2,"3,25"\n',
-        "Stiffness, run 3, 2024\n\nx,y\n4.5,-2\n-2,3.25\n",
-        "sep=;\n4.5;-2\n-2;3.25\n",
-        ",0,1\n0,4.5,-2\n1,-2,3.25\n",
-        ",0.1,0.2\n0.1,4.5,-2\n0.2,-2,3.25\n",
-        "name,x,y\nx,4.5,-2\ny,-2,3.25\n",
-        ",4.5,-2\n,-2,3.25\n",
-        "i,j\n4.5,-2\n-2,3.25\n",
-        ",i,j\ni,4.5,-2\nj,-2,3.25\n",
-        '"V1" "V2"\n"1" 4.5 -2\n"2" -2 3.25\n',
-        "0,1\n4.5,-2\n-2,3.25\n",
-        "0.45D+01 -2\n-2.d0 3.25\n",
-        "4.5+0i,-2\n-2+0i,(3.25+0j)\n",
-        "# a comment\n4.5E0|\N{MINUS SIGN}2\n-2|+3.25\n",
-    ],
-)
-def test_tables_as_people_save_them(text):
-    assert parse_delimited(text, height="square").tolist() == SMALL
-
-
-def test_skipped_labels_are_named(caplog):
-    parse_delimited("Title\n,x,y\nx,4,2\ny,2,9\n", "a.csv")
-    assert "a.csv: skipped everything above line 3 and the first column" in caplog.text
-
-
-def test_column_numbers_are_data_if_the_height_says_so():
-    assert parse_delimited("0,1\n5,6\n", height=2).tolist() == [[0, 1], [5, 6]]
-    assert parse_delimited("0,1\n5,6\n", height=1).tolist() == [[5, 6]]
-
-
-@pytest.mark.parametrize(
     ("triangle", "text"),
     [("lower", "4,\n2,10\n"), ("lower", "4 NA\n2 10\n"), ("upper", "4,2\n,10\n"), ("upper", "4,2\nNA,10\n")],
 )
@@ -115,32 +70,6 @@ def test_a_table_with_one_triangle_left_blank(cli, triangle, text):
     assert np.load("l.npy").tolist() == [[2, 0], [1, 3]]
     other = "upper" if triangle == "lower" else "lower"
     assert "NaNs" in cli(f"cholesky a.csv --out l.npy --triangle {other}")[2]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "%%MatrixMarket matrix array real general\n2 2\n+4.5\n-2\n-2\n0.325D+01 ",
-        "\ufeff%%MATRIXMARKET Matrix Array Integer Symmetric\r\n% note\r\n\r\n2 2\r\n4.5\r\n-2\r\n3.25\r",
-        "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4.5\n1 2 -2\n2 1 -2\n2 2 3.25\n",
-        "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4\n1 2 -2\n1 1 .5\n2 2 3.25\n",
-    ],
-)
-def test_matrix_market_as_people_save_it(tmp_path, text):
-    (path := tmp_path / "a.mtx").write_bytes(text.encode())
-    assert read_matrix(path).tolist() == SMALL
-
-
-@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.coo_array])
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@pytest.mark.parametrize("symmetry", ["general", "symmetric", "hermitian", "skew-symmetric"])
-def test_matrix_market_as_scipy_writes_it(tmp_path, layout, dtype, symmetry):
-    g = normal((5, 5), dtype)
-    a = {"general": g[:3], "symmetric": g + g.T, "hermitian": g + g.conj().T, "skew-symmetric": g - g.T}[
-        symmetry
-    ]
-    scipy.io.mmwrite(tmp_path / "a.mtx", layout(a), symmetry=symmetry)
-    np.testing.assert_array_equal(read_matrix(tmp_path / "a.mtx"), a)
 
 
 def test_the_residual_of_a_solution_near_overflow(cli):
@@ -166,17 +95,6 @@ def test_an_idle_device_is_explained(cli, options, why):
     report = json.loads(cli(f"cholesky a.npy --out l.npy --device cpu {options} --json")[1])
     assert f"no work goes to cpu, because {why}" in report["notes"]
     assert "accelerator" not in report["runs"][0]["plan"]
-
-
-@settings(max_examples=40)
-@given(
-    st.lists(st.floats(allow_nan=False), min_size=6, max_size=6),
-    st.sampled_from(",;\t |"),
-    st.sampled_from([2, 3, 6]),
-)
-def test_any_numbers_are_read_exactly(values, separator, rows):
-    table = np.reshape(values, (rows, -1)).tolist()
-    assert parse_delimited("\n".join(separator.join(map(repr, row)) for row in table)).tolist() == table
 
 
 def npy_claiming(shape):

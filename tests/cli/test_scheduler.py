@@ -13,7 +13,7 @@ import pytest
 import zarr
 from matrices import factor_ratio, normal, only, positive_definite, solve_ratio, svd_ratios
 
-from twinyoke.cli import cluster_client
+from twinyoke.runtime.cluster import client as cluster_client
 
 A = positive_definite(600)
 
@@ -39,11 +39,11 @@ def test_workers_read_an_npy_file_themselves(run, monkeypatch):
     assert factor_ratio(A, np.load("u.npy").T) < 30
 
 
-def test_solve_with_zarr_and_a_table(run):
+def test_solve_with_zarr_and_a_table(run, caplog):
     zarr.create_array("a.zarr", data=A, chunks=(250, 170))
     np.savetxt("b.csv", b := normal((600, 2)), delimiter=",")
-    status, out, err = run("solve a.zarr b.csv --out x.csv")
-    assert status == 0 and "measured" in out and "b.csv is read here" in err
+    status, out, _ = run("solve a.zarr b.csv --out x.csv")
+    assert status == 0 and "measured" in out and "b.csv is read here" in caplog.text
     assert solve_ratio(A, np.loadtxt("x.csv", delimiter=","), b) < 30
 
 
@@ -72,12 +72,12 @@ def test_a_bad_matrix_is_named_and_nothing_is_written(place, value, message, run
 
 
 def test_an_unreachable_scheduler_and_one_with_no_workers(cli, monkeypatch):
-    monkeypatch.setattr(cluster_client, "PATIENCE", 0.5)
+    monkeypatch.setattr(cluster_client, "CONNECT_TIMEOUT", 0.5)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         status, _, err = cli(f"svd a.npy --scheduler tcp://127.0.0.1:{closed.getsockname()[1]}")
     assert status == 1 and "cannot reach a Dask scheduler" in err
-    monkeypatch.setattr(cluster_client, "PATIENCE", 2)
+    monkeypatch.setattr(cluster_client, "CONNECT_TIMEOUT", 2)
     with clusters.workers(0) as empty:
         status, _, err = cli(f"svd a.npy --scheduler {empty.scheduler.address}")
     assert status == 1 and "has no workers" in err
@@ -85,7 +85,7 @@ def test_an_unreachable_scheduler_and_one_with_no_workers(cli, monkeypatch):
 
 @pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n"])
 def test_a_server_that_is_no_scheduler(answer, cli, monkeypatch):
-    monkeypatch.setattr(cluster_client, "PATIENCE", 0.5)
+    monkeypatch.setattr(cluster_client, "CONNECT_TIMEOUT", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as server:
         kept = []
 
@@ -100,10 +100,10 @@ def test_a_server_that_is_no_scheduler(answer, cli, monkeypatch):
 
 
 def test_any_wait_ends_when_the_last_worker_has_left(monkeypatch):
-    monkeypatch.setattr(cluster_client, "PATIENCE", 2)
+    monkeypatch.setattr(cluster_client, "CONNECT_TIMEOUT", 2)
     with (
         clusters.workers(0) as empty,
-        cluster_client.client_of(empty.scheduler.address),
+        cluster_client.open_client(empty.scheduler.address),
         pytest.raises(ConnectionError, match="has no workers"),
     ):
         da.ones(3).sum().compute()
@@ -121,10 +121,8 @@ def test_zarr_in_single_rows_and_with_a_damaged_chunk(run):
 def test_each_run_reports_its_own_notes(run):
     np.save("a.npy", positive_definite(600, "complex128"))
     for number, device in enumerate(["--device cuda:99", "", "--device cuda:99"]):
-        notes = json.loads(run(f"cholesky a.npy --triangle upper --out {number}.npy --json {device}")[1])[
-            "notes"
-        ]
-        assert any("cuda:99" in own for own in notes) == bool(device)
+        out = run(f"cholesky a.npy --triangle upper --out {number}.npy --json {device}")[1]
+        assert any("cuda:99" in note for note in json.loads(out)["notes"]) == bool(device)
 
 
 def test_what_is_missing_is_named(cli, monkeypatch):

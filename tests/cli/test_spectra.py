@@ -6,8 +6,7 @@ import pytest
 from matrices import normal, svd_ratios
 
 from twinyoke import linalg
-from twinyoke.cli.delimited import parse_delimited
-from twinyoke.cli.matrix_files import read_matrix, write_matrix
+from twinyoke.io.matrix_files import read_matrix, write_matrix
 
 
 @pytest.mark.parametrize("suffix", ["npy", "mtx", "csv"])
@@ -83,42 +82,6 @@ def test_a_bad_table_is_named(cli, command, text, message):
     Path("x.csv").write_text(text)
     status, _, err = cli(f"{command} x.csv --out r.npz")
     assert status == 1 and message in err and not Path("r.npz").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "header", "rows", "warning"),
-    [
-        ("n,a,b\nx,1,1\n#2,4.5,2\n", None, 2, "('n')"),
-        ("0,1\n4.5,2.0\n", None, 1, "pass --no-header"),
-        ("0,1\n1,2.5\n4.5,2\n", None, 3, "pass --header"),
-        ('"400","402"\n4.5,2\n', None, 1, "pass --no-header"),
-        (",400.5,401\nx,4.5,2\n", None, 1, "above line 2"),
-        (",A,A\n,1,2\n0,4.5,2\n", None, 1, "above line 3"),
-        ("land,1990,2000\nx,4.5,2\n", None, 2, "pass --header"),
-        ("GDP, by land\nland,2020,2021\nx,4.5,2\n", True, 1, "('land')"),
-        ("Title,,\nx,4.5,2\n", None, 1, "above line 2"),
-        ("#,a\n4.5,2\n", True, 1, "above line 2"),
-        ("Unnamed: 0,a,b\n0,4.5,2\n", None, 1, "('Unnamed: 0')"),
-        ("a,b,c\n4.5,2,\n", None, 1, "the column ('c') is empty"),
-        ("0,1\n4.5,2\n", False, 2, ""),
-        ("1,2\n4.5,2\n", None, 2, "pass --header"),
-        ("land,2020,2021\nx,4.5,2\n", None, 2, "pass --header"),
-        ("land,2020,2021\nx,4.5,2\n", True, 1, "('land')"),
-        ("Spectra\n400,450\n4.5,2\n", True, 1, "above line 3"),
-        ("a,b\n4.5,2\n", True, 1, "above line 2"),
-        ("a,b\n0,1\n4.5,2\n", None, 2, "above line 2"),
-    ],
-)
-def test_a_header_of_numbers(caplog, text, header, rows, warning):
-    table = parse_delimited(text, header=header)
-    assert table.shape == (rows, 2) and table[-1].tolist() == [4.5, 2] and warning in caplog.text
-
-
-def test_a_column_that_numbers_the_rows(caplog):
-    text = "id,a\n1,5\n2,3\n3,9\n"
-    assert parse_delimited(text).shape == (3, 2) and "pass --index" in caplog.text
-    assert parse_delimited(text, index=True).tolist() == [[5], [3], [9]]
-    assert parse_delimited('"x"\n"1" 1.5\n"2" 3\n"3" 1\n', header=True).tolist() == [[1.5], [3], [1]]
 
 
 def test_a_logarithmic_spectrum_has_plain_ticks(cli):

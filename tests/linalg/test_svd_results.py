@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from matrices import DTYPES, eps, normal, svd_ratios, with_values
 
 from twinyoke import linalg
-from twinyoke.cli.matrix_files import read_matrix
 from twinyoke.devices import TorchDevice
+from twinyoke.io.matrix_files import read_matrix
 from twinyoke.linalg import Plan
 from twinyoke.runtime import record
 

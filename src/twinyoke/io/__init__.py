@@ -1,1 +1,1 @@
-"""Readers of the files that users bring: texts, chats and questions."""
+"""Readers and writers of users' files: texts, chats, questions, labelled examples and matrices."""

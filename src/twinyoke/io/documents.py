@@ -47,22 +47,25 @@ def chat_of(messages: object, origin: str) -> Chat:
         raise ValueError(f"{origin}: the messages must be a list, and are {kind_of(messages)}")
     if not messages:
         raise ValueError(f"{origin}: the list of messages is empty")
-    return Chat([_message_of(item, f"{origin}, message {i}") for i, item in enumerate(messages, 1)], origin)
+    checked = [_message_of(message, f"{origin}, message {i}") for i, message in enumerate(messages, 1)]
+    return Chat(checked, origin)
 
 
-def _message_of(item: object, origin: str) -> dict[str, Any]:
-    if not isinstance(item, Mapping):
-        raise ValueError(f'{origin}: a message is an object with "role" and "content", not {kind_of(item)}')
-    if field(item, "role", origin) is None:
-        item = {_SHAREGPT_KEYS.get(field_name(key), str(key)): value for key, value in item.items()}
-    role = checked_text(field(item, "role", origin), '"role"', origin).strip().lower()
-    content = field(item, "content", origin)
+def _message_of(message: object, origin: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise ValueError(
+            f'{origin}: a message is an object with "role" and "content", not {kind_of(message)}'
+        )
+    if field(message, "role", origin) is None:
+        message = {_SHAREGPT_KEYS.get(field_name(key), str(key)): value for key, value in message.items()}
+    role = checked_text(field(message, "role", origin), '"role"', origin).strip().lower()
+    content = field(message, "content", origin)
     if isinstance(content, list):
         content = "".join(_text_of_part(part, origin) for part in content)
-    may_be_empty = item.get("tool_calls") or (role in ("tool", "system") and content == "")
+    may_be_empty = message.get("tool_calls") or (role in ("tool", "system") and content == "")
     # Many chat templates add the content to a string, so None would fail there.
     content = "" if may_be_empty and content in (None, "") else checked_text(content, '"content"', origin)
-    others = {key: value for key, value in item.items() if field_name(key) not in ("role", "content")}
+    others = {key: value for key, value in message.items() if field_name(key) not in ("role", "content")}
     checked_text(json.dumps(others, ensure_ascii=False, default=str), "a field", origin)
     return {"role": _SHAREGPT_ROLES.get(role, role), "content": content, **others}
 
@@ -119,7 +122,7 @@ def _read_folder(folder: Path) -> list[Document]:
                 raise
             skipped.append(path)
             continue
-        # Among source code, a .json such as package.json holds no records, and is text like the rest.
+        # A .json with no records, such as package.json, is read as plain text.
         has_records = _has_records(content, path) if suffix == ".json" else suffix in _JSON
         documents += _documents_of(content, path) if has_records else [content]
     names = ", ".join(str(path.relative_to(folder)) for path in sorted(skipped)[:3])

@@ -80,7 +80,7 @@ def _rows(text: str, separator: str, path: Path) -> list[tuple[list[str], str]]:
     """The rows that hold something, each with the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     rows, line = [], 1
-    # The default limit of 128 KB is less than a long context. It is the whole process's, so it is put back.
+    # The default limit of 128 KB is less than a long context. The limit is global, so it is restored.
     limit = csv.field_size_limit(len(text))
     try:
         for row in reader:

@@ -62,8 +62,8 @@ def is_chat(value: object) -> bool:
     return isinstance(value, list) and any(map(_is_message, value))
 
 
-def _is_message(item: object) -> bool:
-    names = set(map(field_name, item)) if isinstance(item, dict) else set()
+def _is_message(value: object) -> bool:
+    names = set(map(field_name, value)) if isinstance(value, dict) else set()
     return names >= {"role", "content"} or names >= {"from", "value"}
 
 

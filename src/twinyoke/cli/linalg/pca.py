@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from .. import inputs
-from ..display import table
+from ..display import open_console, table
+from .display import MOST_VALUES_SHOWN, print_runs, print_written
 
 
 def pca(
@@ -33,53 +34,42 @@ def pca(
     as_json: inputs.AsJson = False,
 ) -> None:
     """Find the principal components of a table."""
-    import numpy as np
-
     from twinyoke import linalg
+    from twinyoke.io.matrix_files import write_results
+    from twinyoke.linalg.diagnostics import variance_shares
 
-    from . import spectra, watching
+    from .files import checked_result_paths, read_finite
+    from .running import library_options, run
 
     inputs.check_plot(plot)
     names = ("scores", "components", "explained_variance", "mean")
-    paths = spectra.output_paths(out, names, [plot, trace], file)
-    options = watching.options(device, device_memory, model, None, lowest_precision)
-    x = spectra.read_finite(file, header, index)
-    result, report = watching.watch(lambda: linalg.pca(x, components, **options), trace)
-    wide, variances = np.promote_types(x.dtype, np.float64), result.explained_variance.astype(np.float64)
-    mean, unit = x.mean(0, wide), np.sqrt(variances[0]) or 1.0
-    blocks = np.array_split(x, 1 + x.size // 2**20)
-    total = sum(np.sum(np.abs((block - mean) / unit) ** 2) for block in blocks) / (len(x) - 1)
-    shares = variances / unit**2 / (total or 1)
-    spectra.write_results(paths, result._asdict() | {"mean": mean.astype(x.dtype)})
+    paths = checked_result_paths(out, names, [plot, trace], file)
+    options = library_options(device, device_memory, model, None, lowest_precision)
+    samples = read_finite(file, on_cluster=False, header=header, index=index)
+    result, report = run(lambda: linalg.pca(samples, components, **options), trace)
+    variances = result.explained_variance.astype("float64")
+    shares, mean = variance_shares(samples, variances)
+    write_results(paths, result._asdict() | {"mean": mean.astype(samples.dtype)})
     if plot:
         from ..plots import plot_spectrum
 
-        plot_spectrum(plot, f"{file.name}, {len(x)} samples", "explained variance", variances.tolist())
+        plot_spectrum(plot, f"{file.name}, {len(samples)} samples", "explained variance", variances.tolist())
     if as_json:
         report |= {
-            "shape": x.shape,
-            "dtype": str(x.dtype),
-            "out": {name: str(own) for name, own in paths.items()},
+            "shape": samples.shape,
+            "dtype": str(samples.dtype),
+            "out": {name: str(path) for name, path in paths.items()},
+            "explained_variance": variances.tolist(),
+            "explained_variance_ratio": shares.tolist(),
         }
-        print(
-            json.dumps(
-                report
-                | {"explained_variance": variances.tolist(), "explained_variance_ratio": shares.tolist()}
-            )
-        )
+        print(json.dumps(report))
         return
     rows = [
-        [
-            str(number + 1),
-            f"{variances[number]:.6g}",
-            f"{shares[number]:.2%}",
-            f"{shares[: number + 1].sum():.2%}",
-        ]
-        for number in range(len(shares))
-        if number < spectra.SHOWN or number == len(shares) - 1
+        [str(i + 1), f"{variances[i]:.6g}", f"{shares[i]:.2%}", f"{shares[: i + 1].sum():.2%}"]
+        for i in range(len(shares))
+        if i < MOST_VALUES_SHOWN or i == len(shares) - 1
     ]
-    console = watching.print_runs(report)
-    console.print(f"{len(x)} samples of {x.shape[1]} features")
-    console.print(table(["component", "variance", "share", "cumulative"], rows), soft_wrap=False)
-    for line in spectra.written(paths):
-        console.print(line)
+    print_runs(report)
+    open_console().print(f"{len(samples)} samples of {samples.shape[1]} features")
+    open_console().print(table(["component", "variance", "share", "cumulative"], rows), soft_wrap=False)
+    print_written(paths)

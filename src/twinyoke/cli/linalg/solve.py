@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .. import inputs
+from .display import print_solution
 
 
 def solve(
@@ -23,42 +24,30 @@ def solve(
     as_json: inputs.AsJson = False,
 ) -> None:
     """Solve A X = B for a positive definite A."""
-    import numpy as np
-
     from twinyoke import linalg
+    from twinyoke.io.matrix_files import check_suffix, write_matrix
+    from twinyoke.linalg.diagnostics import solve_residual
     from twinyoke.linalg.operands import require_finite
 
-    from .. import matrix_files
-    from . import cluster, systems, watching
+    from .files import read, read_hermitian
+    from .running import connection, library_options, run
 
-    matrix_files.check_suffix(out)
+    check_suffix(out)
     inputs.check_outputs([out, trace], [matrix, sides])
-    options = watching.options(device, device_memory, model, refinement, lowest_precision, bool(scheduler))
-    with cluster.connected(scheduler, trace):
-        a = systems.read_hermitian(matrix, triangle, bool(scheduler))
-        b = matrix_files.reader(bool(scheduler))(sides, len(a))
+    options = library_options(device, device_memory, model, refinement, lowest_precision, bool(scheduler))
+    with connection(scheduler, trace):
+        a = read_hermitian(matrix, bool(scheduler), triangle)
+        b = read(sides, bool(scheduler), height=len(a))
         if not scheduler:
             require_finite(b, str(sides))
         if b.shape == (1, len(a)):
             b = b.T  # One right-hand side, saved as a row.
         if len(b) != len(a):
             raise ValueError(f"{matrix} has {len(a)} rows, but {sides} has {len(b)}")
-        remote = scheduler and f"solve, n = {len(a)}"
-        x, report = watching.watch(
-            lambda: linalg.solve(a, b, lower=True, assume_a="pos", **options), trace, remote
-        )
-        largest, step = systems.largest_entry(a), max(1, len(a) if scheduler else 64)
-        rows = (a[top : top + step] for top in range(0, len(a), step))
-        norm = max((float(np.abs(own / largest).sum(1).max()) for own in rows), default=1.0)
-        sizes = np.maximum(np.asarray(np.abs(x).max(0)) if len(x) else 0, np.finfo(x.dtype).tiny)
-        errors = np.asarray((np.abs(b - a @ x) / largest / sizes).sum(0)) / norm
-        errors /= np.asarray((np.abs(x) / sizes).sum(0)).clip(min=1)
-        matrix_files.write_matrix(out, x)
-    report |= {
-        "n": len(a),
-        "dtype": str(x.dtype),
-        "residual": float(np.max(errors, initial=0)),
-        "out": str(out),
-    }
-    written = f"the solution of shape {x.shape}"
-    systems.print_result(report, "|b - A x| / (|A| |x|), at worst", written, as_json)
+        cluster_work = scheduler and f"solve, n = {len(a)}"
+        options |= {"lower": True, "assume_a": "pos"}
+        x, report = run(lambda: linalg.solve(a, b, **options), trace, cluster_work)
+        residual = solve_residual(a, b, x)
+        write_matrix(out, x)
+    report |= {"n": len(a), "dtype": str(x.dtype), "residual": residual, "out": str(out)}
+    print_solution(report, "|b - A x| / (|A| |x|), at worst", f"the solution of shape {x.shape}", as_json)

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from .. import inputs
+from ..display import open_console
+from .display import MOST_VALUES_SHOWN, print_runs, print_written
 
 
 def svd(
@@ -39,46 +41,44 @@ def svd(
     import numpy as np
 
     from twinyoke import linalg
+    from twinyoke.io.matrix_files import write_results
+    from twinyoke.linalg.diagnostics import RANDOM_VECTORS, numerical_rank, svd_residual
 
-    from . import cluster, spectra, watching
+    from .files import checked_result_paths, read_finite
+    from .running import connection, library_options, run
 
     if full and vectors is False:
         raise ValueError("--full asks for vectors, and --values-only for none")
     vectors = bool(out or full) if vectors is None else vectors
-    names = ("s", "u", "vh") if vectors else ("s",)
     inputs.check_plot(plot)
-    paths = spectra.output_paths(out, names, [plot, trace], file)
-    options = watching.options(
+    paths = checked_result_paths(out, ("s", "u", "vh") if vectors else ("s",), [plot, trace], file)
+    options = library_options(
         device, device_memory, model, refinement, lowest_precision, bool(scheduler), band=band, depth=depth
     )
-    with cluster.connected(scheduler, trace):
-        a = spectra.read_finite(file, header, index, bool(scheduler))
-        remote = scheduler and f"svd, {a.shape[0]} x {a.shape[1]}, {a.dtype}"
-        result, report = watching.watch(lambda: linalg.svd(a, full, vectors, **options), trace, remote)
+    with connection(scheduler, trace):
+        a = read_finite(file, bool(scheduler), header, index)
+        shape = f"{a.shape[0]} x {a.shape[1]}"
+        cluster_work = scheduler and f"svd, {shape}, {a.dtype}"
+        result, report = run(lambda: linalg.svd(a, full, vectors, **options), trace, cluster_work)
         results = dict(zip(("u", "s", "vh"), result, strict=True)) if vectors else {"s": result}
-        s, lines = np.asarray(results["s"]), []
-        rank = int(np.count_nonzero(s > s.max(initial=0) * (max(a.shape) * np.finfo(a.dtype).eps)))
+        s = np.asarray(results["s"])
+        rank = numerical_rank(a, s)
         report |= {"shape": a.shape, "dtype": str(a.dtype), "rank": rank, "values": s.tolist()}
         if vectors and rank:
-            # Random vectors give the Frobenius norms to a few percent. Their scale keeps both ends in range.
-            root = np.sqrt(s[0])
-            probes = np.random.default_rng(0).standard_normal((a.shape[1], 32)).astype(s.dtype) / root
-            image = np.asarray(a @ probes) / root
-            right = (s / root)[:, None] * np.asarray(results["vh"][: len(s)] @ probes)
-            ours = np.asarray(results["u"][:, : len(s)] @ right)
-            report["residual"] = float(np.linalg.norm(image - ours) / np.linalg.norm(image))
-            lines.append(
-                f"Relative residual |A - U S Vh| / |A|, on 32 random vectors: {report['residual']:.2g}"
-            )
-        spectra.write_results(paths, results)
+            report["residual"] = svd_residual(a, results["u"], s, results["vh"])
+        write_results(paths, results)
     if plot:
         from ..plots import plot_spectrum
 
-        plot_spectrum(plot, f"{file.name}, {a.shape[0]} x {a.shape[1]}", "singular value", s.tolist())
+        plot_spectrum(plot, f"{file.name}, {shape}", "singular value", s.tolist())
     if as_json:
         print(json.dumps(report | {"out": {name: str(path) for name, path in paths.items()}}))
         return
-    shown = [f"{own:.8g}" for own in s]
-    shown = shown if len(s) <= spectra.SHOWN else [*shown[: spectra.SHOWN - 2], "...", shown[-1]]
-    summary = [f"{a.shape[0]} x {a.shape[1]}, numerical rank {rank}", f"Singular values: {', '.join(shown)}"]
-    watching.print_runs(report).print("\n".join([*summary, *lines, *spectra.written(paths)]))
+    shown = [f"{value:.8g}" for value in s]
+    shown = shown if len(s) <= MOST_VALUES_SHOWN else [*shown[: MOST_VALUES_SHOWN - 2], "...", shown[-1]]
+    print_runs(report)
+    open_console().print(f"{shape}, numerical rank {rank}\nSingular values: {', '.join(shown)}")
+    if "residual" in report:
+        formula = f"|A - U S Vh| / |A|, on {RANDOM_VECTORS} random vectors"
+        open_console().print(f"Relative residual {formula}: {report['residual']:.2g}")
+    print_written(paths)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from twinyoke.io.documents import read_documents
+from twinyoke.io.labelled import read_images, read_table
 from twinyoke.io.questions import read_questions
-
-from ..labelled import read_images, read_table
 
 if TYPE_CHECKING:
     from twinyoke.models.folders import StoredModel

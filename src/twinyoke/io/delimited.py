@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 
 from .table_layout import MISSING, Row, find_layout, is_number, number
 
@@ -32,8 +32,8 @@ def parse_delimited(
 ) -> Array:
     """Rows above the numbers are titles or a header. A first column of labels is dropped.
 
-    `header` says whether a first row of numbers is one, and the `height` expected can tell too. `index` marks
-    labels that are numbers. With `gaps`, a missing value is NaN.
+    `header` says whether a first row of numbers is a header; the expected `height` can decide that too.
+    `index` says that the first column holds labels, even if numbers. With `gaps`, a missing value is NaN.
     """
     lines = [
         (place, line)
@@ -41,15 +41,14 @@ def parse_delimited(
         if line.strip(' \t,;|"') and not _COMMENT.match(line)
     ]
     sample = [re.sub(r'"[^"]*"', "", line) for _, line in lines[-9:]]
-    separator = next((own for own in "\t;|," if 2 * sum(own in line for line in sample) > len(sample)), " ")
+    separator = next(
+        (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample)), " "
+    )
 
     def split(place: int, line: str) -> Row:
+        source = line.strip() if separator == " " else line
         try:
-            cells = next(
-                csv.reader(
-                    [line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=True
-                )
-            )
+            cells = next(csv.reader([source], delimiter=separator, skipinitialspace=True))
         except csv.Error as error:
             raise ValueError(f"line {place}: {error}") from None
         cells, written = [cell.strip() for cell in cells], len(cells)
@@ -66,16 +65,16 @@ def parse_delimited(
     for line in lines[start:]:
         row = split(*line)
         if len(row.cells) != len(first) and not gaps:
-            if (shorter := min(row, top, key=lambda own: len(own.cells))).written > len(shorter.cells):
+            if (shorter := min(row, top, key=lambda row: len(row.cells))).written > len(shorter.cells):
                 raise ValueError(f"{_place(shorter, len(shorter.cells), names)} is empty")
             raise ValueError(
                 f"line {row.line} has {len(row.cells)} values, and line {lines[start][0]} has {len(first)}"
             )
         if labelled and not index and is_number(row.cells[0]) != is_number(first[0]):
-            if blank := [own for own in (top, row) if not own.cells[0]]:
-                raise ValueError(f"{_place(blank[0], 0, names)} is empty")
+            if not (top.cells[0] and row.cells[0]):
+                raise ValueError(f"{_place(row if top.cells[0] else top, 0, names)} is empty")
             raise ValueError(
-                f"the first column{_called(0, names)} mixes numbers and text, "
+                f"the first column{_name_suffix(0, names)} mixes numbers and text, "
                 f"as in lines {top.line} and {row.line}"
             )
         rows.append(_numbers(row, labelled, names, commas, gaps))
@@ -85,33 +84,34 @@ def parse_delimited(
     if expected and len(rows) == expected + 1 and np.array_equal(rows[0], np.arange(width)):
         start, rows = start + 1, rows[1:]
     unused = range(width + labelled, min(len(names), top.written))
-    doubts += [f"the column{_called(own, names)} is empty" for own in unused]
+    doubts += [f"the column{_name_suffix(column, names)} is empty" for column in unused]
     if height != "square":
-        doubts += _totals(split(*lines[-1]), names)
-        doubts += _lone_column(lines[start:], names)
+        doubts += _doubt_totals(split(*lines[-1]), names)
+        doubts += _doubt_decimal_commas(lines[start:], names)
     if separator in ";\t" and commas.points:
-        doubts += _thousands_points(split(*line).cells[labelled:] for line in lines[start:])
+        doubts += _doubt_thousands_points(split(*line).cells[labelled:] for line in lines[start:])
     for doubt in doubts:
         log.warning("twinyoke: %s: %s", name, doubt)
-    skipped = [f"everything above line {lines[start][0]}"] * (start > 0)
-    skipped += [f"the first column{_called(0, names)}"] * labelled
+    skipped = [f"everything above line {lines[start][0]}"] if start else []
+    if labelled:
+        skipped.append(f"the first column{_name_suffix(0, names)}")
     if skipped:
         log.warning("twinyoke: %s: skipped %s, as labels", name, " and ".join(skipped))
-    table = np.full((len(rows), width), math.nan, np.result_type(*{own.dtype for own in rows}))
-    for into, own in zip(table, rows, strict=True):
-        into[: len(own)] = own
+    table = np.full((len(rows), width), math.nan, np.result_type(*{values.dtype for values in rows}))
+    for into, values in zip(table, rows, strict=True):
+        into[: len(values)] = values
     return table
 
 
-def _called(column: int, names: list[str]) -> str:
+def _name_suffix(column: int, names: list[str]) -> str:
     return f" ({names[column][:40]!r})" if column < len(names) and names[column] else ""
 
 
 def _place(row: Row, column: int, names: list[str]) -> str:
-    return f"line {row.line}, value {column + 1}{_called(column, names)}"
+    return f"line {row.line}, value {column + 1}{_name_suffix(column, names)}"
 
 
-def _totals(last: Row, names: list[str]) -> list[str]:
+def _doubt_totals(last: Row, names: list[str]) -> list[str]:
     places = {f"line {last.line}": last.cells[0], "the last column": names[-1] if len(names) > 2 else ""}
     return [
         f"{place} ({label!r}) is read as data; delete it if it sums up the others"
@@ -120,15 +120,15 @@ def _totals(last: Row, names: list[str]) -> list[str]:
     ]
 
 
-def _lone_column(lines: list[tuple[int, str]], names: list[str]) -> list[str]:
-    """A spreadsheet saves one column with decimal commas with no separator, and so with no quotes."""
+def _doubt_decimal_commas(lines: list[tuple[int, str]], names: list[str]) -> list[str]:
+    """A spreadsheet does not quote the decimal commas of a single column, so it looks like two columns."""
     if sum(map(bool, names)) > 1 or not all(re.fullmatch(r"-?\d+,\d+", line) for _, line in lines):
         return []
     return [f"line {lines[0][0]}, {lines[0][1]!r} is read as two values; if it is one, write a decimal point"]
 
 
-def _thousands_points(rows: Iterator[list[str]]) -> list[str]:
-    """Whole numbers below 1,000, beside others whose points all stand before three digits."""
+def _doubt_thousands_points(rows: Iterator[list[str]]) -> list[str]:
+    """Points may separate thousands if three digits follow each, and the other numbers are below 1,000."""
     example, has_whole = "", False
     for cells in rows:
         if not _GROUPED.fullmatch(" ".join([*cells, ""])):

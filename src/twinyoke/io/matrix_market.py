@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from twinyoke.arrays import check_size
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size
 
 _VALUES = {"pattern": 0, "real": 1, "double": 1, "integer": 1, "complex": 2}
-"""Numbers in an entry's value."""
+"""For each field, how many numbers make one value."""
 _MIRRORS: dict[str, Callable[[Array], Array]] = {
     "symmetric": np.positive, "hermitian": np.conjugate, "skew-symmetric": np.negative,
 }  # fmt: skip
@@ -55,7 +54,7 @@ def read_matrix_market(path: Path) -> Array:
 
 
 def _banner(line: str) -> tuple[bool, str, str]:
-    """(whether entries have coordinates, their field, the symmetry)"""
+    """Whether the file is sparse, its field, and its symmetry."""
     match line.lstrip("%").split():
         case ["matrixmarket", "matrix", "array" | "coordinate" as layout, field, symmetry]:
             sparse = layout == "coordinate"
@@ -80,9 +79,12 @@ def _entries(lines: Iterator[str], count: int, width: int) -> Array:
 
 
 def _scattered(
-    shape: tuple[int, int], places: Array, values: Array, mirror: Callable[[Array], Array] | None
+    shape: tuple[int, int],
+    places: Array,
+    values: Array,
+    mirror: Callable[[Array], Array] | None,
 ) -> Array:
-    """Entries in one place add up. An entry and its mirror image may both be listed, if they agree."""
+    """Repeated entries add up. An entry and its mirror image may both be listed, if they agree."""
     if not (inside := (places >= 1) & (places <= shape) & (places == np.floor(places))).all():
         row, column = places[inside.all(1).argmin()]
         raise ValueError(f"it has an entry at row {row:g}, column {column:g}, in a matrix of shape {shape}")

@@ -16,7 +16,7 @@ class Row(NamedTuple):
     text: str
     cells: list[str]
     written: int
-    """How many cells it has with the empty ones at its end."""
+    """The number of cells, counting empty ones at the end, which `cells` leaves out."""
 
     @property
     def numbers(self) -> int:
@@ -28,13 +28,15 @@ class Row(NamedTuple):
         return self.text.startswith('"') and not self.text.rstrip().endswith('"')
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     start: int
     """The first row of data."""
     names: list[str]
-    """Of the columns, if there is a header."""
+    """The columns' names, if there is a header."""
     labelled: bool
+    """Whether the first column holds labels."""
     doubts: list[str]
+    """Warnings about what may have been guessed wrongly."""
 
 
 def number(cell: str) -> float | complex:
@@ -46,7 +48,7 @@ def number(cell: str) -> float | complex:
 
 
 def is_number(cell: str) -> bool:
-    """Or what is meant as one, and so no label."""
+    """Also true of "1,000" and "(4)": a cell that is meant as a number must not be skipped as a label."""
     try:
         number(cell.replace(",", "").strip("()"))
     except ValueError:
@@ -60,8 +62,8 @@ def _is_whole(cell: str) -> bool:
 
 def find_layout(
     row: Callable[[int], Row], count: int, header: bool | None, index: bool, *, sized: bool
-) -> Layout:
-    """Of `count` rows. If `sized`, the caller knows the height, and can settle doubts by that."""
+) -> TableLayout:
+    """`row(i)` gives each of `count` rows. `sized` says that the caller knows the height to expect."""
     start = _first_data(row, count, header, sized)
     above, doubts = row(start - 1).cells if start else [], []
     if (
@@ -70,12 +72,11 @@ def find_layout(
         and len(above) < len(row(start).cells) - row(start).quotes_first_only
     ):
         below = row(start + 1) if start + 1 < count and not sized else None
-        if header or (below and _surely_names(row(start), below)):
-            doubts += [f"line {row(start).line} is taken as a header; pass --no-header if it is data"] * (
-                not header
-            )
+        if header or (below and _is_surely_header(row(start), below)):
+            if not header:
+                doubts.append(f"line {row(start).line} is taken as a header; pass --no-header if it is data")
             start, above = start + 1, row(start).cells
-        elif below and _may_name(row(start), below):
+        elif below and _may_be_header(row(start), below):
             doubts.append(f"line {row(start).line} is read as data; pass --header if it names the columns")
     if start == count:
         last = f"; line {row(count - 1).line} is {row(count - 1).text[:60]!r}" if count else ""
@@ -86,16 +87,16 @@ def find_layout(
         places = (start, start + 1, start + 2, count - 1)
         if [row(i).cells[0] for i in places] in ([str(i - start + base) for i in places] for base in (0, 1)):
             doubts.append("the first column counts up and is read as data; pass --index to skip it")
-    return Layout(start, [""] * lacking + above if lacking <= labelled else [], labelled, doubts)
+    return TableLayout(start, [""] * lacking + above if lacking <= labelled else [], labelled, doubts)
 
 
 def _first_data(row: Callable[[int], Row], count: int, header: bool | None, sized: bool) -> int:
-    """Damaged rows count too, so that they are reported and not skipped as titles."""
-    lower = [own for i in range(count // 2, count, 1 + count // 32) if (own := row(i)).numbers]
-    usual = max((own.cells for own in reversed(lower)), key=len, default=[""])
+    """The first row of data. Damaged rows count as data, so that they are reported, not skipped as titles."""
+    lower_half = [sampled for i in range(count // 2, count, 1 + count // 32) if (sampled := row(i)).numbers]
+    usual = max((sampled.cells for sampled in reversed(lower_half)), key=len, default=[""])
 
-    def is_corner(i: int) -> bool:
-        """Column names that are numbers, beside the empty cell above labels."""
+    def is_header(i: int) -> bool:
+        """Whether this is a header of numbers, told by the empty cell above the column of labels."""
         cells, above = row(i).cells, row(i - 1).cells if i else []
         if cells[0] or header is False or not usual[0] or (len(above) == len(cells) and above[0]):
             return False
@@ -104,31 +105,37 @@ def _first_data(row: Callable[[int], Row], count: int, header: bool | None, size
         )
 
     def is_data(i: int) -> bool:
-        own = row(i)
-        return bool(own.numbers) and len(own.cells) in (own.numbers, len(usual)) and not is_corner(i)
+        candidate = row(i)
+        return (
+            bool(candidate.numbers)
+            and len(candidate.cells) in (candidate.numbers, len(usual))
+            and not is_header(i)
+        )
 
     start = sure = next(filter(is_data, range(count)), count)
     for i in reversed(range(sure if sure < count else 0)):
-        own = row(i)
-        if own.written != row(sure).written or (own.numbers and is_corner(i)):
+        candidate = row(i)
+        if candidate.written != row(sure).written or (candidate.numbers and is_header(i)):
             break
-        if own.numbers or any(cell and MISSING.fullmatch(cell) for cell in own.cells):
+        if candidate.numbers or any(cell and MISSING.fullmatch(cell) for cell in candidate.cells):
             start = i
-        elif len(own.cells) > 1:  # Between a header and the numbers, a label alone is a row with no values.
-            return i + 1 if len(own.cells) >= len(row(sure).cells) else start
+        elif (
+            len(candidate.cells) > 1
+        ):  # Between a header and the numbers, a label alone is a row with no values.
+            return i + 1 if len(candidate.cells) >= len(row(sure).cells) else start
     return start
 
 
-def _surely_names(first: Row, below: Row) -> bool:
-    """R quotes names. pandas numbers the columns from 0, and writes no float as a whole number."""
+def _is_surely_header(first: Row, below: Row) -> bool:
+    """Whether a row of numbers is a header: R quotes it, and pandas writes 0, 1, ... above its floats."""
     if first.text.count('"') == 2 * len(first.cells) and '"' not in below.text:
         return not any("," in cell for cell in first.cells)  # A decimal comma needs its quotes.
-    counts = len(first.cells) > 1 and first.cells == [str(own) for own in range(len(first.cells))]
+    counts = len(first.cells) > 1 and first.cells == [str(i) for i in range(len(first.cells))]
     return counts and not any(map(_is_whole, below.cells))
 
 
-def _may_name(first: Row, below: Row) -> bool:
-    """Years or wavelengths rise, evenly or as whole numbers above others."""
+def _may_be_header(first: Row, below: Row) -> bool:
+    """Whether a row could be years or wavelengths: rising evenly, or rising integers above fractions."""
     cells = first.cells[not is_number(first.cells[0]) :]
     try:
         steps = [b - a for a, b in itertools.pairwise(map(float, cells))]
@@ -140,7 +147,7 @@ def _may_name(first: Row, below: Row) -> bool:
 
 
 def _has_labels(header: list[str], first: Row) -> bool:
-    """Above labels that are numbers, pandas leaves the corner empty. R leaves it out, and quotes them."""
+    """Labels may be numbers. Then pandas leaves the header's first cell empty; R omits it and quotes them."""
     cells = first.cells
     if not is_number(cells[0]):
         return first.written > 1 and not (cells[0] and MISSING.fullmatch(cells[0]))

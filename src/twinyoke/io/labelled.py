@@ -1,19 +1,18 @@
 """Read a classifier's data: a folder of images, or a table of texts."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import io
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from twinyoke.io.text import read_text
+from .text import read_text
 
-from .display import note
+log = logging.getLogger("twinyoke")
 
 _TEXTS = ("sentence", "sentence1", "sentence2", "text", "text1", "text2", "question", "question1",
           "question2", "premise", "hypothesis")  # fmt: skip
@@ -25,32 +24,33 @@ class Labelled(NamedTuple):
     examples: list[Any]
     labels: list[int] | None
 
-    def pick(self, numbers: list[int]) -> Labelled:
-        return Labelled(
-            [self.examples[i] for i in numbers], self.labels and [self.labels[i] for i in numbers]
-        )
 
-
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
 def _class_finder(config: Any) -> Callable[[str], int | None]:
-    """By the strictest spelling that fits one class alone. Of ImageNet's several names, the first will do."""
-    spellings: list[Callable[[str], str]] = [str, str.casefold, _plain]
+    """A function from a name to its class's number, or to None.
+
+    It tries the exact name, then any letter case, then no punctuation, and takes the first that fits only one
+    class. Where a class has several names, as ImageNet's "tench, Tinca tinca", the first alone fits too.
+    """
+    spellings: list[Callable[[str], str]] = [str, str.casefold, _normalized]
     names = [(int(number), str(name)) for number, name in config.id2label.items()]
     tables = []
-    for own in (names, [(number, name.partition(",")[0]) for number, name in names]):
+    for aliases in (names, [(number, name.partition(",")[0]) for number, name in names]):
         for spell in spellings:
             table: dict[str, int | None] = {}
-            for number, name in own:
+            for number, name in aliases:
                 table[spell(name)] = None if spell(name) in table else number
             tables.append((spell, table))
 
     def find(name: str) -> int | None:
-        # Without its sign or its point, a number is another number.
+        # A number keeps its punctuation, or -1 would match 1.
         is_number = not any(map(str.isalpha, name))
-        found = (table.get(spell(name)) for spell, table in tables if not (is_number and spell is _plain))
+        found = (
+            table.get(spell(name)) for spell, table in tables if not (is_number and spell is _normalized)
+        )
         return next((number for number in found if number is not None), None)
 
     return find
@@ -82,12 +82,13 @@ def read_images(folder: Path, config: Any) -> Labelled:
             return number
         named = re.fullmatch(r"([0-9]+)_(.+)", path.stem)
         name = named and config.id2label.get(int(named[1]))
-        # A camera numbers its files too, so the name must be that class's.
-        return int(named[1]) if named and name and _plain(named[2]) in _plain(name) else None
+        # Cameras number their files too, so the rest of the name must match the class.
+        return int(named[1]) if named and name and _normalized(named[2]) in _normalized(name) else None
 
-    labels = [own for own in map(label, paths) if own is not None]
+    labels = [number for number in map(label, paths) if number is not None]
     if 0 < len(labels) < len(paths):
-        note(f"No labels are used, as {next(own for own in paths if label(own) is None)} names no class.")
+        unlabelled = next(path for path in paths if label(path) is None)
+        log.warning("No labels are used, as %s names no class.", unlabelled)
     return Labelled(paths, labels if len(labels) == len(paths) else None)
 
 
@@ -112,7 +113,7 @@ def _split(text: str, separator: str, *, quotes: bool = True) -> list[tuple[int,
 
 
 def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """Between tabs, quotes may be loose, as in GLUE's files: they pair badly, or across a tab."""
+    """In a TSV such as GLUE's, quotes are plain text. That shows when they pair badly, or across a tab."""
     if separator != "\t":
         return _split(text, separator)
     with contextlib.suppress(csv.Error):
@@ -121,7 +122,7 @@ def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
             return rows
     quoted = re.compile(r'"((?:[^"]|"")*+)"')
     rows = [
-        (line, [own[1].replace('""', '"') if (own := quoted.fullmatch(cell)) else cell for cell in row])
+        (line, [found[1].replace('""', '"') if (found := quoted.fullmatch(cell)) else cell for cell in row])
         for line, row in _split(text, separator, quotes=False)
     ]
     return [(line, row) for line, row in rows if any(row)]
@@ -134,7 +135,7 @@ def read_table(path: Path, config: Any) -> Labelled:
         (-len(known), number, -line.count(separator), separator)
         for number, line in enumerate(text.split("\n", 20)[:20])
         for separator in "\t,;|"
-        if (known := set(map(_plain, line.split(separator))) & {*_TEXTS, *_LABELS}) & set(_TEXTS)
+        if (known := set(map(_normalized, line.split(separator))) & {*_TEXTS, *_LABELS}) & set(_TEXTS)
     ]
     if not starts:
         raise ValueError(
@@ -142,34 +143,36 @@ def read_table(path: Path, config: Any) -> Labelled:
         )
     _, skipped, separators, separator = min(starts)
     if not separators and path.suffix.lower() == ".csv":
-        separator = "\x1f"  # One column: quotes hold, and commas are text.
+        separator = "\x1f"  # One column. With a separator that never occurs, commas are text.
     try:
         (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator)
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read as a table: {error}") from None
-    names = [_plain(cell) for cell in header]
-    columns = sorted((i for i, name in enumerate(names) if name in _TEXTS), key=lambda i: _order(names[i]))
+    names = [_normalized(cell) for cell in header]
+    columns = sorted(
+        (i for i, name in enumerate(names) if name in _TEXTS), key=lambda i: _pair_position(names[i])
+    )
     if len(columns) > 2 or not rows:
         raise ValueError(
             f"{path} must have one or two columns of text, and some rows: its header is {header}"
         )
-    labelled = next((i for i, name in enumerate(names) if name in _LABELS), None)
+    label_column = next((i for i, name in enumerate(names) if name in _LABELS), None)
     examples = []
     for line, row in rows:
-        if any(row[len(header) :]) or len(row) <= max(*columns, labelled or 0):
+        if any(row[len(header) :]) or len(row) <= max(*columns, label_column or 0):
             raise ValueError(
                 f"{path}, line {line}: there are {len(row)} fields, and the header has {len(header)}"
             )
         if not all(row[column] for column in columns):
             raise ValueError(f"{path}, line {line}: a text is empty")
         examples.append(row[columns[0]] if len(columns) == 1 else (row[columns[0]], row[columns[1]]))
-    if labelled is None:
+    if label_column is None:
         return Labelled(examples, None)
-    return Labelled(examples, _labels(path, {line: row[labelled] for line, row in rows}, config))
+    return Labelled(examples, _labels(path, {line: row[label_column] for line, row in rows}, config))
 
 
 def _labels(path: Path, cells: dict[int, str], config: Any) -> list[int]:
-    """`cells` is by line. Classes may have numbers for names, which count only if every cell is a name."""
+    """`cells` is by line. A number is a class's name if every cell matches a name, and else its index."""
     find, whole = _class_finder(config), re.compile(r"(-?[0-9]{1,9})([.,]0+)?([eE]\+?0+)?")
     numbers = {cell: int(found[1]) for cell in cells.values() if (found := whole.fullmatch(cell))}
     labels = {cell: find(str(numbers.get(cell, cell))) for cell in set(cells.values())}
@@ -186,6 +189,6 @@ def _labels(path: Path, cells: dict[int, str], config: Any) -> list[int]:
     return result
 
 
-def _order(name: str) -> int:
-    """The order of a pair, whatever that of its columns."""
+def _pair_position(name: str) -> int:
+    """Whether a column holds the first or the second text of a pair, wherever it stands in the table."""
     return int(name in ("sentence", "text", "hypothesis") or name.endswith("2"))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinyoke.cli.labelled import read_images, read_table
+from twinyoke.io.labelled import read_images, read_table
 
 CONFIG = SimpleNamespace(id2label={0: "NEGATIVE", 1: "tench, Tinca tinca"}, num_labels=2)
 
@@ -47,11 +47,11 @@ def test_a_csv_of_texts_alone(tmp_path, content):
 )
 def test_classes_named_by_numbers_or_signs(tmp_path, names, cells, labels):
     config = SimpleNamespace(id2label=dict(enumerate(names.split())), num_labels=len(names.split()))
-    (tmp_path / "data").write_text("text,label\n" + "".join(f"a,{own}\n" for own in cells.split()), "utf-8")
+    (tmp_path / "data").write_text("text,label\n" + "".join(f"a,{cell}\n" for cell in cells.split()), "utf-8")
     assert read_table(tmp_path / "data", config).labels == labels
 
 
-def test_linked_folders_are_followed_once_and_an_image_with_no_class_is_named(tmp_path, capsys):
+def test_linked_folders_are_followed_once_and_an_image_with_no_class_is_named(tmp_path, caplog):
     for name in ("images", "elsewhere"):
         (tmp_path / name).mkdir()
     (tmp_path / "elsewhere/a.png").touch()
@@ -59,7 +59,7 @@ def test_linked_folders_are_followed_once_and_an_image_with_no_class_is_named(tm
     (tmp_path / "images/loop").symlink_to(tmp_path / "images")
     assert read_images(tmp_path / "images", CONFIG).labels == [1]
     (tmp_path / "images/stray.png").touch()
-    assert read_images(tmp_path / "images", CONFIG).labels is None and "stray.png" in capsys.readouterr().err
+    assert read_images(tmp_path / "images", CONFIG).labels is None and "stray.png" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_pairs_keep_their_order_and_labels_are_optional(tmp_path):
 )
 def test_whatever_csv_writes_is_read_back(tmp_path, texts, separator):
     with (tmp_path / "data").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows([("text", "label"), *((own, 1) for own in texts)])
+        csv.writer(file, delimiter=separator).writerows([("text", "label"), *((text, 1) for text in texts)])
     assert read_table(tmp_path / "data", CONFIG).examples == texts
 
 

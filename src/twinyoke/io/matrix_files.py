@@ -1,8 +1,9 @@
-"""Matrices in .npy, .mtx and .csv files."""
+"""Read and write matrices in .npy, .mtx and .csv files."""
 
+import itertools
 import math
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -11,13 +12,12 @@ from typing import IO, Any, Literal
 import numpy as np
 import scipy.io
 
-from twinyoke.arrays import check_size, common_type, is_lazy, require_numbers
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size, common_type, is_lazy, require_numbers
 from twinyoke.files import open_atomically
-from twinyoke.io.text import read_text
 
 from .delimited import parse_delimited
 from .matrix_market import read_matrix_market
+from .text import read_text
 
 MAX_DELIMITED_BYTES = 1 << 30
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": " "}
@@ -29,39 +29,31 @@ def check_suffix(path: Path, also: str = "") -> str:
     return suffix
 
 
-def reader(lazily: bool) -> Callable[..., Any]:
-    if not lazily:
-        return read_matrix
-    from .lazy_files import read_lazily
-
-    return read_lazily
-
-
 def read_matrix(
     path: Path,
-    rows: int | Literal["square"] | None = None,
+    height: int | Literal["square"] | None = None,
     *,
     gaps: bool = False,
     header: bool | None = None,
     index: bool = False,
 ) -> Array:
-    """One or two dimensions, in the type that it will be computed in. The options are for tables."""
+    """A vector or matrix, in the type that it will be computed in. The options are `parse_delimited`'s."""
     if path.suffix.lower() == ".zarr":
         raise ValueError(f"{path} is read in chunks by a cluster's workers, so it needs --scheduler")
     suffix = check_suffix(path)
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
     text = read_text(path, MAX_DELIMITED_BYTES) if suffix in _DELIMITED else ""
-    with reading(path):
+    with errors_naming(path):
         if text:
-            matrix = parse_delimited(text, str(path), rows, gaps=gaps, header=header, index=index)
+            matrix = parse_delimited(text, str(path), height, gaps=gaps, header=header, index=index)
         else:
             matrix = _read_npy(path) if suffix == ".npy" else read_matrix_market(path)
     return matrix.astype(computed_type(matrix, path), copy=False)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
@@ -75,6 +67,15 @@ def computed_type(matrix: Array, path: Path) -> np.dtype[Any]:
     return np.dtype(np.float64) if matrix.dtype.kind in "biu" else common_type(matrix)
 
 
+def require_finite_entries(matrix: Array, path: Path) -> None:
+    if not (finite := np.isfinite(matrix)).all():
+        row, column = np.unravel_index(finite.argmin(), matrix.shape)
+        raise ValueError(
+            f"{path} must not contain infs or NaNs, and "
+            f"row {row + 1}, column {column + 1} of its numbers is {matrix[row, column]}"
+        )
+
+
 def _read_npy(path: Path) -> Array:
     npy_header(path, is_read_whole=True)
     matrix: Array = np.load(path, allow_pickle=False)
@@ -82,14 +83,12 @@ def _read_npy(path: Path) -> Array:
 
 
 def npy_header(path: Path, *, is_read_whole: bool) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and type, checked against the file's size; and against free memory, if `is_read_whole`."""
     formats = np.lib.format
     with path.open("rb") as file:
-        header = (
-            formats.read_array_header_1_0
-            if formats.read_magic(file) == (1, 0)
-            else formats.read_array_header_2_0
-        )
-        shape, _, dtype = header(file)
+        is_version_1 = formats.read_magic(file) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
+        shape, _, dtype = read_header(file)
         if len(shape) not in (1, 2) or min(shape) < 0:
             raise ValueError(f"it has shape {shape}, which is no matrix")
         size = math.prod(shape) * dtype.itemsize
@@ -105,7 +104,24 @@ def write_matrix(path: Path, matrix: Array) -> None:
         _write(file, check_suffix(path), matrix)
 
 
-def write_archive(path: Path, matrices: dict[str, Array]) -> None:
+def result_paths(out: Path, names: Sequence[str]) -> dict[str, Path]:
+    """An .npz holds every result. Any other file holds the first, and the rest go beside it."""
+    if out.suffix.lower() == ".npz":
+        return dict.fromkeys(names, out)
+    check_suffix(out, ".npz")
+    return {names[0]: out} | {name: out.with_suffix(f".{name}{out.suffix}") for name in names[1:]}
+
+
+def write_results(paths: dict[str, Path], results: dict[str, Array]) -> None:
+    """`paths` is from `result_paths`."""
+    for path, name in {path: name for name, path in paths.items()}.items():
+        if path.suffix.lower() == ".npz":
+            _write_archive(path, results)
+        else:
+            write_matrix(path, results[name])
+
+
+def _write_archive(path: Path, matrices: dict[str, Array]) -> None:
     """As `np.savez` does, but a Dask array is never whole in memory."""
     with open_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, matrix in matrices.items():
@@ -115,10 +131,8 @@ def write_archive(path: Path, matrices: dict[str, Array]) -> None:
 
 def _write(file: IO[bytes], suffix: str, matrix: Array) -> None:
     if is_lazy(matrix):
-        from .lazy_files import write_npy
-
         if suffix == ".npy":
-            return write_npy(file, matrix)
+            return _write_npy_in_bands(file, matrix)
         check_size(matrix.shape, matrix.nbytes)
         matrix = np.asarray(matrix)
     if suffix == ".npy":
@@ -130,3 +144,13 @@ def _write(file: IO[bytes], suffix: str, matrix: Array) -> None:
     elif matrix.size:
         cell = "%.17g%+.17gj" if matrix.dtype.kind == "c" else "%.17g"
         np.savetxt(file, matrix, _DELIMITED[suffix].join([cell] * matrix.shape[1]))
+
+
+def _write_npy_in_bands(file: IO[bytes], array: Any) -> None:
+    """Fetch and write a Dask array a band of rows at a time, of at most about 256 MB."""
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": tuple(map(int, array.shape))}
+    np.lib.format.write_array_header_2_0(file, header)
+    height = max(1, (256 << 20) * len(array) // max(1, array.nbytes))
+    for start, stop in itertools.pairwise(itertools.accumulate(map(int, array.chunks[0]), initial=0)):
+        for top in range(start, stop, height):
+            file.write(np.ascontiguousarray(array[top : min(stop, top + height)].compute()).data)
