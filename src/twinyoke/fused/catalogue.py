@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from twinyoke.planning.cost import Work, check_lowest
+from twinyoke.planning.head_split import dtypes_to_try
 from twinyoke.planning.machine import DType, Machine, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, load_machine
 from twinyoke.planning.report import check_count
@@ -27,7 +28,6 @@ from .tiling import (
     tracing_seconds,
 )
 
-_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16", "float64")
 MAX_SIZE = 1 << 24
 
 
@@ -77,12 +77,11 @@ def mlp_seconds(
     """Fused, with so many calls to trace, and separate. None unless the profile tells the two rates apart."""
     processor: Processor | None = costs.host(machine, threads)
     if device.type != "cpu":
-        processor = next((own for own in machine.accelerators if own.name == str(device)), None)
+        processor = costs.accelerator(machine, device)
     elif not any("fused" in engine.rates for engine in host_of(machine).engines):  # An older profile.
         processor = costs.host(assumed_machine(), threads)
-    if not processor or not any(
-        NAMES.get(dtype) in engine.rates.get("fused", {}) for engine in processor.engines
-    ):
+    engines = processor.engines if processor else ()
+    if not processor or not any(NAMES.get(dtype) in engine.rates.get("fused", {}) for engine in engines):
         return None
     work, ops = _described(mlp, (max(sizes[0], 1), *sizes[1:]), dtype)
     tracing = tracing_seconds(costs.host(machine, threads), calls)  # The host traces for a device too.
@@ -99,12 +98,11 @@ def plan_fused(
 ) -> Comparison:
     if name not in OPERATORS:
         raise ValueError(f"the operator must be one of {', '.join(OPERATORS)}, not {name!r}")
-    if dtype not in (None, *_DTYPES):
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    dtypes = dtypes_to_try(dtype)
     check_lowest(lowest)
     build, usual = OPERATORS[name]
     m, k, n = (default if given is None else given for given, default in zip(sizes, usual, strict=True))
     for label, size, least in (("rows", m, 1), ("depth", k, 2), ("columns", n, 2)):
         check_count(label, size, least, MAX_SIZE)
-    choices = [_described(build, (m, k, n), getattr(torch, own)) for own in ([dtype] if dtype else _DTYPES)]
+    choices = [_described(build, (m, k, n), getattr(torch, own)) for own in dtypes]
     return compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)

@@ -8,9 +8,11 @@ from typing import cast
 import torch
 
 from twinyoke.kernels.operator import PRODUCTS, TENSORS, LaunchLayout, Operator, Sweep
-from twinyoke.planning.cost import CannotRun, Work, price
-from twinyoke.planning.machine import DType, Host, Machine
+from twinyoke.planning.cost import Work
+from twinyoke.planning.machine import DType, Host, Machine, Processor
+from twinyoke.planning.placement import Places
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
+from twinyoke.planning.program import HOST
 
 from .nodes import NAMES, Node
 from .tiling import Fusable, SweepWork, TileSizes, best_tiles
@@ -23,26 +25,30 @@ _MOVE_OPERATIONS = 6
 """To bring an element in or out."""
 
 
-def _item(dtype: str) -> int:
+def _item_bytes(dtype: str) -> int:
     return int(getattr(torch, dtype).itemsize)
 
 
-def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> SweepWork:
+def _weights_of(operator: Operator, product: int) -> list[int]:
+    return operator.named(["weight"], operator.needed([operator.ops[product].args[1]]))
+
+
+def _sweep_work(operator: Operator, widths: Sequence[int], sweep: Sweep) -> SweepWork:
     ops, width = operator.ops, widths[sweep.along]
     own = [i for i in sweep.ops if ops[i].wide and i not in sweep.loads]
     products, attends = operator.named(["product"], own), operator.named(["attend"], sweep.folds)
     moved = [*operator.named(["input"], own), *(operator.outputs[place] for place in sweep.stores)]
     weights = sum(
-        widths[i] * widths[weight] * _item(ops[weight].dtype)
+        widths[i] * widths[weight] * _item_bytes(ops[weight].dtype)
         for i in (*products, *attends)
-        for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
+        for weight in _weights_of(operator, i)
     )
     return SweepWork(
         width,
         tuple(widths[ops[i].args[0]] for i in products),
         sum(_OPERATIONS.get(ops[i].name, 1) for i in (*own, *sweep.folds)) + _MOVE_OPERATIONS * len(moved),
         tuple(widths[i] for i in attends),
-        width * sum(_item(ops[i].dtype) for i in moved),
+        width * sum(_item_bytes(ops[i].dtype) for i in moved),
         weights,
         sweep.divides,
     )
@@ -51,28 +57,22 @@ def _stage(operator: Operator, widths: Sequence[int], sweep: Sweep) -> SweepWork
 def describe(operator: Operator, layout: LaunchLayout) -> Fusable:
     ops, widths = operator.ops, layout.widths
     dtypes = [ops[ops[i].args[1]].dtype for i in operator.named(PRODUCTS)]
-    dtype = "float64" if operator.is_double else max(dtypes, key=_item, default="float32")
-    kept = {i for sweep in operator.sweeps for i in (*sweep.keeps, *sweep.lefts)}.union(
-        operator.named(["attend"])
-    )
-    heights = {
-        weight: widths[i]
-        for i in operator.named(PRODUCTS)
-        for weight in operator.named(["weight"], operator.needed([ops[i].args[1]]))
-    }
+    dtype = "float64" if operator.is_double else max(dtypes, key=_item_bytes, default="float32")
+    kept = {i for sweep in operator.sweeps for i in (*sweep.keeps, *sweep.lefts)}
+    kept.update(operator.named(["attend"]))
+    heights = {weight: widths[i] for i in operator.named(PRODUCTS) for weight in _weights_of(operator, i)}
     tensors = [(i, layout.strides[int(ops[i].value)]) for i in operator.named(TENSORS)]
     total = 0
-    for i, steps in (*tensors, *zip(operator.outputs, layout.strides[len(tensors) :], strict=True)):
+    for i, strides in (*tensors, *zip(operator.outputs, layout.strides[len(tensors) :], strict=True)):
         sizes = (*layout.batch, heights.get(i, layout.rows), widths[i])
-        total += _item(ops[i].dtype) * math.prod(
-            size for size, step in zip(sizes, steps, strict=True) if step
-        )
+        elements = math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
+        total += _item_bytes(ops[i].dtype) * elements
     return Fusable(
         cast(DType, dtype),
         math.prod(layout.batch),
         layout.rows,
-        tuple(_stage(operator, widths, sweep) for sweep in operator.sweeps),
-        sum(widths[i] for i in kept) * max(4, _item(dtype)),
+        tuple(_sweep_work(operator, widths, sweep) for sweep in operator.sweeps),
+        sum(widths[i] for i in kept) * max(4, _item_bytes(dtype)),
         total,
         operator.divides,
     )
@@ -108,9 +108,8 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
             work = Work("eager", dtype, 2 * own.rows * own.width * left.width, own.rows, moved)
         else:
             operations = sum(node.rows * node.width * _OPERATIONS.get(node.name, 1) for node in inner)
-            work = Work(
-                "elementwise", "float64" if call.dtype == torch.float64 else "float32", operations, 1, moved
-            )
+            dtype = "float64" if call.dtype == torch.float64 else "float32"
+            work = Work("elementwise", dtype, operations, 1, moved)
         found[call] = (call.call or "copy", work)
 
     for root in roots:
@@ -125,12 +124,13 @@ def host(machine: Machine, threads: int) -> Host:
     return (own if _can_multiply(own, "float32") else host_of(assumed_machine())).with_units(threads)
 
 
+def accelerator(machine: Machine, device: torch.device) -> Processor | None:
+    """None if the profile does not describe the device."""
+    return next((card for card in machine.accelerators if card.name == str(device)), None)
+
+
 def _can_multiply(processor: Host, dtype: DType) -> bool:
-    try:
-        price(processor, Work("fused", dtype, 1, 1))
-    except CannotRun:
-        return False
-    return True
+    return Places(processor, ()).can(HOST, Work("fused", dtype, 1, 1))
 
 
 def host_for(machine: Machine, work: Fusable, threads: int) -> tuple[Host, Fusable]:

@@ -37,10 +37,11 @@ class Explanation:
     """Each op that is not fused, and why."""
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}: {len(self.kernels)} fused kernel{'s' * (len(self.kernels) != 1)}"]
+        noun = "kernel" if len(self.kernels) == 1 else "kernels"
+        lines = [f"{self.name}: {len(self.kernels)} fused {noun}"]
         for kernel in self.kernels:
             rows, columns, depth, parts = kernel.tiles
-            shared = f"; {parts} tasks share a block of rows" * (parts > 1)
+            shared = f"; {parts} tasks share a block of rows" if parts > 1 else ""
             lines.append(
                 f"{kernel.path} kernel, tiles of {rows} rows x {columns} columns x {depth} deep{shared}"
             )
@@ -49,10 +50,8 @@ class Explanation:
             if kernel.predicted_seconds is None or kernel.separate_seconds is None:
                 lines.append("  predicted time: none, until `twinyoke calibrate` has measured this device")
             else:
-                fused, separate = (
-                    f"{own * 1e3:,.3f} ms" for own in (kernel.predicted_seconds, kernel.separate_seconds)
-                )
-                lines.append(f"  predicted time: {fused} fused, {separate} as separate ops")
+                fused, separate = kernel.predicted_seconds * 1e3, kernel.separate_seconds * 1e3
+                lines.append(f"  predicted time: {fused:,.3f} ms fused, {separate:,.3f} ms as separate ops")
         return "\n".join(lines + [f"in torch: {op} ({reason})" for op, reason in self.in_torch.items()])
 
 
@@ -60,9 +59,8 @@ def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], s
     ops = operator.ops
     own = [i for i in sweep.ops if i not in sweep.loads]
     steps = [f"matmul {widths[ops[i].args[0]]} -> {widths[i]}" for i in operator.named(["product"], own)]
-    vector = [
-        i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"
-    ] + operator.named(REDUCTIONS, sweep.folds)
+    vector = [i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"]
+    vector += operator.named(REDUCTIONS, sweep.folds)
     if names := dict.fromkeys(calls[i] for i in vector):
         steps.append(f"vector {', '.join(names)}")
     steps += [
@@ -70,7 +68,10 @@ def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], s
         for i in operator.named(["attend"], sweep.folds)
     ]
     steps = steps or ["read"]
-    steps += ["kept in cache"] * bool(sweep.keeps or sweep.lefts) + ["written out"] * bool(sweep.stores)
+    if sweep.keeps or sweep.lefts:
+        steps.append("kept in cache")
+    if sweep.stores:
+        steps.append("written out")
     return "; ".join(steps)
 
 
@@ -89,14 +90,12 @@ def explain_launch(launch: Launch) -> KernelExplanation:
     processor: Processor | None
     if is_for_cpu_kernels(launch.device) or launch.device.type == "meta":
         processor, priced = costs.host_for(machine, work, torch.get_num_threads())
-        path, tiles = (
-            getattr(host_target(), "name", "CPU"),
-            costs.host_tiles(operator, layout, processor.units),
-        )
+        path = getattr(host_target(), "name", "CPU")
+        tiles = costs.host_tiles(operator, layout, processor.units)
     else:
         from twinyoke.kernels.gpu.fused import launching
 
-        processor = next((own for own in machine.accelerators if own.name == str(launch.device)), None)
+        processor = costs.accelerator(machine, launch.device)
         tile, priced = launching.tile_of(operator, layout, launch.device), work
         path, tiles = (
             "Triton",
@@ -105,11 +104,9 @@ def explain_launch(launch: Launch) -> KernelExplanation:
     fused = separate = None
     if processor:
         with contextlib.suppress(CannotRun):
-            same = [(name, own._replace(dtype=priced.dtype)) for name, own in ops]
-            fused, separate = (
-                fused_seconds(processor, priced, tiles, len(ops)),
-                separate_schedule(processor, same).seconds,
-            )
+            same_type = [(name, op_work._replace(dtype=priced.dtype)) for name, op_work in ops]
+            one_by_one = separate_schedule(processor, same_type)
+            fused, separate = fused_seconds(processor, priced, tiles, len(ops)), one_by_one.seconds
     calls = _calls(launch)
     stages = tuple(_stage(operator, launch.widths, calls, sweep) for sweep in operator.sweeps)
     return KernelExplanation(path, stages, tiles, bytes_saved(work, ops), fused, separate)

@@ -83,7 +83,7 @@ def _layout(
     outputs = [(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))) for shape in shapes]
     steps = []
     for shape, strides in (*views, *outputs):
-        own = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+        own = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
         steps.append([0] * (len(leading) + 1 - len(own)) + own[-len(leading) - 1 :])
     weights = {int(operator.ops[i].value) for i in operator.named(["weight"])}
 

@@ -120,7 +120,8 @@ def broadcast(a: Shape, b: Shape) -> Shape:
 
 
 def apply(name: str, *operands: Operand) -> Node:
-    dtype = next(x for x in operands[name == "where" :] if isinstance(x, Node)).dtype
+    values = operands[1:] if name == "where" else operands  # Its condition does not give the type.
+    dtype = next(x for x in values if isinstance(x, Node)).dtype
     args = [x if isinstance(x, Node) else Node("constant", dtype, (), value=x) for x in operands]
     shape = functools.reduce(broadcast, [arg.shape for arg in args])
     return Node(name, torch.bool if name in ("lt", "le", "eq", "ne") else dtype, shape, args)
@@ -234,7 +235,7 @@ def product(left: Node, right: Node) -> Node:
     if not right.is_pointwise:
         raise NeedsMemory(right)
     batch = broadcast(left.shape[:-2], right.shape[:-2])
-    rows = left.shape[-2:-1] or (1,) * bool(batch)
+    rows = left.shape[-2:-1] or ((1,) if batch else ())
     shape = (*batch, *rows, right.shape[-2] if len(right.shape) > 1 else 1)
     name, source = ("attend", left.scores) if left.scores and left.width > 1 else ("product", left)
     result = Node(name, working(left.dtype), shape, [source, right])

@@ -40,11 +40,8 @@ class ProductTile:
 
     def multiply(self, out: Tensor) -> None:
         """Write the tile to a buffer. It leaves one of torch's threads to the vector stage."""
-        if not isinstance(out, Tensor) or (out.shape, out.dtype, out.device.type) != (
-            self.shape,
-            self.dtype,
-            "cpu",
-        ):
+        wanted = self.shape, self.dtype, "cpu"
+        if not isinstance(out, Tensor) or (out.shape, out.dtype, out.device.type) != wanted:
             raise ValueError(
                 f"out must be a {self.dtype} tensor of shape {list(self.shape)}, as allocate gives"
             )

@@ -18,7 +18,7 @@ from twinyoke.planning.cost import ITEM_BYTES, CannotRun, Work, price
 from twinyoke.planning.graph import Region, Task
 from twinyoke.planning.machine import DType, Host, Machine, Processor
 from twinyoke.planning.profiles import as_used
-from twinyoke.planning.program import Program, Step
+from twinyoke.planning.program import Program, Step, predicted_step
 from twinyoke.planning.report import Report
 from twinyoke.planning.simulator import Schedule, simulate
 
@@ -144,7 +144,7 @@ def _stages(
         operations = stage.operations + sum(2 * math.ceil(depth / tiles.depth) for depth in stage.depths)
         count = math.ceil(stage.width * share / tiles.columns)
         # What overflows is written once, and read again for each tile of a product.
-        moved = rows * (stage.row_bytes * share + spilled * (1 + count * bool(stage.depths)))
+        moved = rows * (stage.row_bytes * share + spilled * (1 + count if stage.depths else 1))
         works = [Work("elementwise", work.dtype, elements * operations, tiles.rows, moved)]
         if depth := sum(stage.depths) + sum(stage.feeds):
             works.insert(0, Work("fused", work.dtype, 2 * elements * depth, tiles.rows, stage.weight_bytes))
@@ -176,15 +176,14 @@ def tracing_seconds(processor: Processor, calls: int) -> float:
 
 def tilings(processor: Processor, work: Fusable) -> list[TileSizes]:
     """For each height of block, the tile that fits the buffers and is read and written the fewest times."""
-    item, sums = ITEM_BYTES[work.dtype], max(4, ITEM_BYTES[work.dtype])
+    item_bytes, sum_bytes = ITEM_BYTES[work.dtype], max(4, ITEM_BYTES[work.dtype])
     products = max(1, *(len(stage.depths) + len(stage.feeds) for stage in work.stages))
     depths = [depth for stage in work.stages for depth in (*stage.depths, *_COLUMNS[-1:] * len(stage.feeds))]
     deepest = max(depths, default=1)
 
     def fits(rows: int, columns: int, depth: int) -> bool:
-        left, tile = (
-            QUEUE_DEPTH * rows * own for own in (min(depth, deepest) * item, columns * products * sums)
-        )
+        left = QUEUE_DEPTH * rows * min(depth, deepest) * item_bytes
+        tile = QUEUE_DEPTH * rows * columns * products * sum_bytes
         if processor.shared_cores:
             return left + tile <= _buffer(processor, "matrix")
         return left <= _buffer(processor, "matrix") and tile <= _buffer(processor, "vector")
@@ -207,11 +206,6 @@ def best_tiles(processor: Processor, work: Fusable, lowest: DType | None = None)
     return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles, lowest))
 
 
-def _step(name: str, after: Sequence[int], busy: _Busy, dtype: DType) -> Step:
-    task = Task(name, Work("elementwise", dtype, 0, 0), Region("out", (0, 0), (0, 0)))
-    return Step("compute", tuple(after), busy.lane, busy.seconds, task=task)
-
-
 def _lanes(processor: Processor) -> dict[str, int]:
     """The units of a lane move in step, so one stands for all."""
     return dict.fromkeys(map(processor.lane, processor.engines), 1)
@@ -221,16 +215,18 @@ def fused_schedule(
     processor: Processor, work: Fusable, tiles: TileSizes, calls: int, lowest: DType | None = None
 ) -> Schedule:
     lanes, (waves, _) = _lanes(processor), _waves(processor, work, tiles)
-    start = _Busy(_launch(processor) + tracing_seconds(processor, calls), next(iter(lanes)))
-    steps, shown = [_step("launch", (), start, work.dtype)], min(waves, _MOST_WAVES)
+    start = _launch(processor) + tracing_seconds(processor, calls)
+    no_work, shown = Work("elementwise", work.dtype, 0, 0), min(waves, _MOST_WAVES)
+    steps = [predicted_step("launch", no_work, next(iter(lanes)), start)]
     for count, parts in _stages(processor, work, tiles, lowest) * shown:
         count = min(count, _MOST_TILES)
-        freed = [len(steps) - 1] * QUEUE_DEPTH
+        freed = [len(steps) - 1] * QUEUE_DEPTH  # The steps that free each tile's buffer.
         for _ in range(count):
             after = [freed[-QUEUE_DEPTH]]
             for name, (seconds, lane) in zip(("matrix", "vector")[-len(parts) :], parts, strict=True):
-                after += freed[-1:] * (name == "vector")
-                steps.append(_step(name, after, _Busy(seconds / count * waves / shown, lane), work.dtype))
+                if name == "vector":
+                    after.append(freed[-1])
+                steps.append(predicted_step(name, no_work, lane, seconds / count * waves / shown, after))
                 after = [len(steps) - 1]
             freed += after
     return simulate(Program(steps, lanes))
@@ -243,9 +239,8 @@ def separate_schedule(
     steps: list[Step] = []
     for name, work in ops:
         seconds, lane = _busy(processor, work, _cores(processor), lowest)
-        steps.append(
-            _step(name, range(len(steps))[-1:], _Busy(_launch(processor) + seconds, lane), work.dtype)
-        )
+        after = [len(steps) - 1] if steps else []
+        steps.append(predicted_step(name, work, lane, _launch(processor) + seconds, after))
     return simulate(Program(steps, _lanes(processor)))
 
 
@@ -266,7 +261,8 @@ def compare(
             refusals.setdefault(processor.name, str(reason))
             continue
         notes = [reason for name, reason in refusals.items() if name != processor.name]
-        notes += [f"{processor.name} computes in {used}, as allowed"] * (used != work.dtype)
+        if used != work.dtype:
+            notes.append(f"{processor.name} computes in {used}, as allowed")
         times = {
             own: fused_seconds(processor, work, own, len(ops), lowest) for own in tilings(processor, work)
         }
@@ -285,7 +281,7 @@ def compare(
             separate,
             bytes_saved(work, ops),
         )
-    hint = ". `twinyoke calibrate` measures float32 and bfloat16" * (machine.name == "assumed")
+    hint = ". `twinyoke calibrate` measures float32 and bfloat16" if machine.name == "assumed" else ""
     raise CannotRun(f"{machine.name} cannot run this operator: {'; '.join(refusals.values())}{hint}")
 
 
@@ -317,9 +313,8 @@ def queued_program(host: Host, tiles: Sequence[tuple[Region, Work]], depth: int)
     """A matrix and a vector step for each tile. The vector stage is unknown, and priced as a copy."""
     steps: list[Step] = []
     for number, (region, work) in enumerate(tiles):
-        copy = Work(
-            "elementwise", work.dtype, region.elements, 1, 2 * region.elements * ITEM_BYTES[work.dtype]
-        )
+        moved = 2 * region.elements * ITEM_BYTES[work.dtype]
+        copy = Work("elementwise", work.dtype, region.elements, 1, moved)
         for name, own, back in (("matrix", work, (2, 2 * depth - 1)), ("vector", copy, (1, 2))):
             after = tuple({len(steps) - distance for distance in back if distance <= len(steps)})
             seconds = host.dispatch + _busy(host, own, host.units, None).seconds

@@ -128,22 +128,20 @@ class Trace(TorchFunctionMode):
         self.compute(alive)
         for own, state in zip(alive, states, strict=True):
             own.__dict__ = state
-        self.run, self._deferred = real, [weakref.ref(own) for own in alive]
+        self.run, self._deferred = real, list(map(weakref.ref, alive))
 
     def release(self) -> None:
         """Turn all that is still referred to into plain tensors."""
         self.finish()
-        survivors = [own for reference in self._made if (own := reference()) is not None]
+        survivors = _referents(self._made)
         self._made, self._deferred = [], []
         with torch.set_grad_enabled(self._with_gradients):
             for own in survivors:
                 own.become_plain()
 
     def _alive(self) -> list[Deferred]:
-        alive = [
-            own for reference in self._deferred if (own := reference()) is not None and own.result is None
-        ]
-        self._deferred = [weakref.ref(own) for own in alive]
+        alive = [x for x in _referents(self._deferred) if x.result is None]
+        self._deferred = list(map(weakref.ref, alive))
         return alive
 
     def compute(self, wanted: Sequence[Deferred]) -> None:
@@ -271,16 +269,16 @@ class Trace(TorchFunctionMode):
             self._is_in_autograd_function() or any(node.requires_grad for node in nodes.values())
         ):
             raise Unfusable("gradients are switched on or off around it")
-        operands = [device] * (rule in NEEDS_DEVICE) + [nodes.get(id(x), _as_python(x)) for x in args]
+        operands = [nodes.get(id(x), _as_python(x)) for x in args]
+        if rule in NEEDS_DEVICE:
+            operands.insert(0, device)
         try:
             result = rule(*operands, **{key: nodes.get(id(x), x) for key, x in options.items()})
             whole = result.values if isinstance(result, Extreme) else result
             node = whole.node if isinstance(whole, Squeezed) else whole
-            for own in nodes.values():
-                if (
-                    own.has_product and node.has_product and own.rows < node.rows
-                ):  # Each row would repeat the product.
-                    raise NeedsMemory(own)
+            for operand in nodes.values():
+                if operand.has_product and node.has_product and operand.rows < node.rows:
+                    raise NeedsMemory(operand)  # Broadcasting would repeat its product for each row.
         except NeedsMemory as need:
             self.compute([x for x in tensors if nodes[id(x)] is need.node and isinstance(x, Deferred)])
             return self._defer(function, name, args, kwargs)
@@ -311,7 +309,7 @@ class Trace(TorchFunctionMode):
             return getattr(x, name)(-1, keepdim).indices  # type: ignore[no-any-return]
 
         assert source.node
-        indices = self._new(source.node.shape[:-1] + (1,) * keepdim, None, source.place)
+        indices = self._new(source.node.shape[:-1] + ((1,) if keepdim else ()), None, source.place)
         indices.source, indices.finish = source, find
         return getattr(torch.return_types, name)((values, indices))
 
@@ -345,6 +343,10 @@ class Trace(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _referents(references: list[weakref.ref[Deferred]]) -> list[Deferred]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
+
+
 def _is_view_of_result(x: Deferred) -> bool:
     return x.is_view and x.source is not None and x.source.result is not None
 
@@ -361,8 +363,8 @@ def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
             return x
         with torch._C.DisableTorchFunctionSubclass():
             shape, dtype, device = x.shape, x.dtype, x.device
-        one = torch.ones((), dtype=dtype, device=device).expand(shape)
-        return one.clone() if x is changed or math.prod(shape) < 2 else one
+        ones = torch.ones((), dtype=dtype, device=device).expand(shape)
+        return ones.clone() if x is changed or math.prod(shape) < 2 else ones
 
     changed = args[0] if args and changes_a_tensor(function, name_of(function), kwargs) else None
     args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))

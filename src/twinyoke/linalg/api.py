@@ -7,7 +7,7 @@ computation model. Only the triangle named is read. NaN and inf raise ValueError
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.linalg
@@ -18,16 +18,7 @@ from twinyoke.planning.refinement import Plan
 
 from . import operands
 from .factoring import factor
-from .operands import (
-    all_finite,
-    as_array,
-    converted,
-    like,
-    require_finite,
-    require_finite_solution,
-    require_finite_triangle,
-    square,
-)
+from .operands import all_finite, as_array, converted, like, require_finite, require_finite_triangle
 from .running import announce, setup_for
 from .substitution import substitute, substitute_twice
 from .systems import solve_positive
@@ -54,20 +45,17 @@ def cholesky(
         from .cluster import systems
 
         return systems.cholesky(a, bool(lower), devices, plan)
-    setup, matrix = setup_for(devices, plan, a), square(as_array(a, "a"), "a")
+    setup, matrix = setup_for(devices, plan, a), operands.square(as_array(a, "a"), "a")
     dtype = common_type(matrix)
-    in_place = (
-        overwrite_a and matrix.ndim == 2 and matrix.flags["C" if lower else "F"] and matrix.flags.behaved
-    )
-    copies = (matrix.dtype != dtype) + (not in_place)
+    order: Literal["C", "F"] = "C" if lower else "F"
+    in_place = overwrite_a and matrix.ndim == 2 and matrix.flags[order] and matrix.flags.behaved
+    copies = (0 if matrix.dtype == dtype else 1) + (0 if in_place else 1)
     check_size(matrix.shape, copies * matrix.size * dtype.itemsize)
-    result = operands.over_batch(
-        lambda own: factor(converted(own, dtype), bool(lower), overwrite_a, setup),
-        matrix.shape,
-        dtype,
-        matrix,
-    )
-    return like(result, a)
+
+    def factor_matrix(given: Array) -> Array:
+        return factor(converted(given, dtype), bool(lower), overwrite_a, setup)
+
+    return like(operands.over_batch(factor_matrix, matrix.shape, dtype, matrix), a)
 
 
 def cho_factor(
@@ -104,13 +92,13 @@ def cho_solve(
         return systems.solve(c, b, bool(lower), devices, plan, is_factor=True)
     setup = setup_for(devices, plan, c)
 
-    def one(t: Array, x: Array) -> None:
+    def solve_in_place(t: Array, x: Array) -> None:
         _check_diagonal(t, "c")
         substitute_twice(t, x, bool(lower), setup)
         if not _proves_finite(x):
             require_finite_triangle(t, bool(lower), "c")
 
-    return _solved(one, c, "c", b, overwrite_b)
+    return _solve_batch(solve_in_place, c, "c", b, overwrite_b)
 
 
 def solve_triangular(
@@ -135,14 +123,14 @@ def solve_triangular(
         return systems.solve_triangular(a, b, how, bool(lower), bool(unit_diagonal), devices, plan)
     setup, unit = setup_for(devices, plan, a), bool(unit_diagonal)
 
-    def one(t: Array, x: Array) -> None:
+    def solve_in_place(t: Array, x: Array) -> None:
         if not unit:
             _check_diagonal(t, "a")
         substitute(t, x, bool(lower), _TRANSPOSITIONS[trans], setup, unit=unit)
         if not _proves_finite(x):
             require_finite_triangle(t, bool(lower), "a", unit=unit)
 
-    return _solved(one, a, "a", b, overwrite_b)
+    return _solve_batch(solve_in_place, a, "a", b, overwrite_b)
 
 
 def solve(
@@ -174,24 +162,21 @@ def solve(
         check_size(arrays[0].shape, arrays[0].size * common_type(*arrays).itemsize)
         announce("SciPy solves this system, because only assume_a='pos' is planned")
         x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
-        require_finite_solution(x)
+        operands.require_finite_solution(x)
         return like(x, a, b)
     setup = setup_for(devices, plan, a)
 
-    def one(matrix: Array, x: Array) -> None:
+    def solve_in_place(matrix: Array, x: Array) -> None:
         if transposed and x.dtype.kind == "c":
             raise NotImplementedError(_REAL_ONLY)
         solve_positive(matrix, x, bool(lower), overwrite_a, setup)
 
-    return _solved(one, a, "a", b, overwrite_b, factors=1)
+    return _solve_batch(solve_in_place, a, "a", b, overwrite_b, factors=1)
 
 
 def _check_diagonal(t: Array, name: str) -> None:
-    diagonal = t.diagonal()
-    require_finite(diagonal, name)  # Dividing by inf would leave no trace in the solution.
-    if np.count_nonzero(diagonal) < len(t):
-        place = np.flatnonzero(diagonal == 0)[0]
-        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {place}")
+    require_finite(t.diagonal(), name)  # Dividing by inf would leave no trace in the solution.
+    operands.require_nonzero_diagonal(t)
 
 
 def _proves_finite(x: Array) -> bool:
@@ -201,22 +186,23 @@ def _proves_finite(x: Array) -> bool:
     return np.count_nonzero(first) == len(x) and all_finite(first)
 
 
-def _solved(
-    one: Callable[[Array, Array], None], a: Any, name: str, b: Any, overwrite_b: bool, *, factors: int = 0
+def _solve_batch(
+    solve_in_place: Callable[[Array, Array], None],
+    a: Any,
+    name: str,
+    b: Any,
+    overwrite_b: bool,
+    *,
+    factors: int = 0,
 ) -> Any:
-    """`one` solves for one matrix, in place. It allocates `factors` matrices."""
-    matrix, sides = square(as_array(a, name), name), as_array(b, "b")
+    """`solve_in_place` solves for one matrix, in place. It allocates `factors` matrices."""
+    matrix, sides = operands.square(as_array(a, name), name), as_array(b, "b")
     is_vector = sides.ndim < 2
     columns = sides.reshape(-1, 1) if is_vector else sides
-    size, dtype = matrix.shape[-1], common_type(matrix, sides)
-    if factors and matrix.dtype.kind in "biu" and sides.dtype.kind in "biu":
-        dtype = np.dtype(np.float64)  # SciPy's `solve` differs from its other functions here.
+    size, has_batch = matrix.shape[-1], matrix.ndim + columns.ndim > 4
+    dtype = operands.solve_type(matrix, sides) if factors else common_type(matrix, sides)
     try:
-        batch = (
-            np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
-            if matrix.ndim + columns.ndim > 4
-            else ()
-        )
+        batch = np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2]) if has_batch else ()
     except ValueError:
         batch = None
     if batch is None or columns.shape[-2] != size:
@@ -224,24 +210,24 @@ def _solved(
     shape = (*batch, *columns.shape[-2:])
     in_place = overwrite_b and not batch and columns.dtype == dtype and columns.flags.f_contiguous
     in_place = in_place and columns.flags.behaved
-    needed = (factors + (matrix.dtype != dtype)) * size * size + (0 if in_place else math.prod(shape))
+    copies = factors if matrix.dtype == dtype else factors + 1
+    needed = copies * size * size + (0 if in_place else math.prod(shape))
     check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed * dtype.itemsize)
 
     def solved(own: Array, given: Array) -> Array:
         reuse = overwrite_b and given.flags.writeable and given.flags.aligned
         x = given.astype(dtype, "F", copy=not reuse)
         require_finite(x, "b")
-        one(converted(own, dtype), x)
-        require_finite_solution(x)
+        solve_in_place(converted(own, dtype), x)
+        operands.require_finite_solution(x)
         return x
 
     if batch and matrix.ndim == 2:
         # One matrix for all: the batch becomes more columns, so that it is factored once.
         wide = np.moveaxis(columns, -2, 0)
         flat = wide.reshape(size, math.prod(wide.shape[1:]))
-        x = np.moveaxis(
-            operands.over_batch(solved, flat.shape, dtype, matrix, flat).reshape(wide.shape), 0, -2
-        )
+        solutions = operands.over_batch(solved, flat.shape, dtype, matrix, flat)
+        x = np.moveaxis(solutions.reshape(wide.shape), 0, -2)
     else:
         x = operands.over_batch(solved, shape, dtype, matrix, columns)
     return like(x[..., 0] if is_vector else x, a, b)

@@ -61,10 +61,8 @@ def attempt(
     if decision.choice.model == "lapack":
         if dtype != a.dtype:
             with np.errstate(all="ignore"):
-                a, overwrite = (
-                    np.multiply(a, scale, out=np.empty(a.shape, dtype, "F"), casting="unsafe"),
-                    True,
-                )
+                a = np.multiply(a, scale, out=np.empty(a.shape, dtype, "F"), casting="unsafe")
+            overwrite = True
         elif overwrite and not a.flags.f_contiguous:
             check_size(a.shape, a.nbytes)  # LAPACK works on a copy after all.
         result, info = setup.call(decision, lambda: routine("potrf", dtype)(a, lower, True, overwrite))
@@ -80,7 +78,11 @@ def attempt(
             result = np.zeros(a.shape, dtype)
         setup.run(decision, {"source": source, "factor": result}, {"copy": {"scale": scale}})
         result = result if lower else result.T
-    if not all_finite(diagonal := result.diagonal()):
-        raise NotPositiveDefinite(int(np.isfinite(diagonal).argmin()) + 1)
+    require_finite_factor(result)
     factored: Array = result
     return factored
+
+
+def require_finite_factor(factored: Array, offset: int = 0) -> None:
+    if not all_finite(diagonal := factored.diagonal()):
+        raise NotPositiveDefinite(offset + int(np.isfinite(diagonal).argmin()) + 1)

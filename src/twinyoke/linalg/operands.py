@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinyoke.arrays import check_size, is_lazy, require_numbers
+from twinyoke.arrays import check_size, common_type, is_lazy, require_numbers
 from twinyoke.devices.blas import Array
 from twinyoke.planning.machine import DType
 
@@ -56,6 +56,11 @@ def like(result: Array, *given: Any) -> Any:
     return result
 
 
+def solve_type(a: Array, b: Array) -> np.dtype[Any]:
+    """SciPy's `solve`, unlike its other functions, computes in double precision if both hold integers."""
+    return np.dtype(np.float64) if a.dtype.kind in "biu" and b.dtype.kind in "biu" else common_type(a, b)
+
+
 def square(a: Array, name: str) -> Array:
     a = a if a.ndim >= 2 else np.atleast_2d(a)
     if a.shape[-1] != a.shape[-2]:
@@ -74,6 +79,13 @@ def all_finite(a: Array) -> bool:
 def require_finite(a: Array, name: str) -> None:
     if not all_finite(a):
         raise ValueError(f"{name} must not contain infs or NaNs")
+
+
+def require_nonzero_diagonal(triangle: Array, offset: int = 0) -> None:
+    """`offset` is the triangle's first row in the whole matrix, if it is a tile."""
+    if np.count_nonzero(diagonal := triangle.diagonal()) < len(triangle):
+        place = offset + np.flatnonzero(diagonal == 0)[0]
+        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {place}")
 
 
 def require_finite_solution(x: Array) -> None:

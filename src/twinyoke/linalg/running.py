@@ -25,7 +25,7 @@ from .operands import is_tensor
 
 Result = TypeVar("Result")
 
-_FREE = Plan()
+_DEFAULT_PLAN = Plan()
 
 
 class Resources(NamedTuple):
@@ -33,6 +33,10 @@ class Resources(NamedTuple):
     threads: int
     accelerators: tuple[Accelerator, ...]
     plan: Plan
+
+    @property
+    def host(self) -> Host:
+        return _host(self.machine, self.threads)
 
 
 class Decision(NamedTuple):
@@ -45,14 +49,12 @@ class Decision(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def host_for(machine: Machine, threads: int) -> Host:
+def _host(machine: Machine, threads: int) -> Host:
     return host_of(machine).with_units(threads)
 
 
 def _planner(problem: TiledProblem, resources: Resources) -> CholeskyPlanner:
-    return CholeskyPlanner(
-        problem, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
-    )
+    return CholeskyPlanner(problem, resources.host, resources.accelerators, resources.plan)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,7 +105,7 @@ def announce(message: str) -> None:
 def as_plan(plan: Plan | str | None) -> Plan:
     if not isinstance(plan, Plan | str | None):
         raise TypeError(f"plan must be a Plan or the name of a model, not {plan!r}")
-    return Plan(model=plan) if isinstance(plan, str) else plan or _FREE  # type: ignore[arg-type]
+    return Plan(model=plan) if isinstance(plan, str) else plan or _DEFAULT_PLAN  # type: ignore[arg-type]
 
 
 def as_list(devices: Any) -> Sequence[Any]:

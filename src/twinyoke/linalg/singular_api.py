@@ -59,15 +59,14 @@ def svd(
     if lapack_driver == "gesvd":
         if setup.resources.plan.rules_out_lapack:
             raise ValueError("lapack_driver='gesvd' asks for LAPACK, and the plan for two stages")
-        setup.resources = setup.resources._replace(
-            plan=dataclasses.replace(setup.resources.plan, model="lapack")
-        )
+        plan = dataclasses.replace(setup.resources.plan, model="lapack")
+        setup.resources = setup.resources._replace(plan=plan)
     small, large = sorted(matrix.shape[-2:])
     vectors = (small, large if full_matrices else small) if compute_uv else None
     if matrix.ndim == 2 and small:
-        results = _one(matrix, common_type(matrix), vectors, setup, lapack_driver)
+        results = _svd_of_matrix(matrix, common_type(matrix), vectors, setup, lapack_driver)
     else:
-        results = _batch(matrix, vectors, setup, lapack_driver)
+        results = _svd_of_batch(matrix, vectors, setup, lapack_driver)
     return tuple(like(own, a) for own in results) if compute_uv else like(results[0], a)
 
 
@@ -98,12 +97,12 @@ def pca(
     count, dtype = int(count), np.dtype(np.float64) if samples.dtype.kind in "biu" else common_type(samples)
     needed = _shape(samples, dtype, (count, count)).peak_bytes(True) + samples.size * dtype.itemsize
     check_size(samples.shape, needed)
-    _scan(samples, "x")
+    _scan_for_nan(samples, "x")
     try:
         with np.errstate(all="ignore", over="raise"):
             mean = samples.mean(0, np.promote_types(dtype, np.float64))
             centred = np.subtract(samples, mean, out=np.empty_like(samples, dtype), casting="same_kind")
-            u, s, vh = _one(centred, dtype, (count, count), setup, "gesdd")
+            u, s, vh = _svd_of_matrix(centred, dtype, (count, count), setup, "gesdd")
             variance = np.square(s[:count] / math.sqrt(len(samples) - 1))
     except FloatingPointError:
         raise np.linalg.LinAlgError(f"the mean or the variance of x overflows {dtype}") from None
@@ -115,13 +114,12 @@ def pca(
     return Components(*(like(own, x) for own in results))
 
 
-def _scan(a: Array, name: str) -> None:
+def _scan_for_nan(a: Array, name: str) -> None:
     if a.size <= _SCAN_ELEMENTS:
         require_finite(a, name)
         return
-    for part in np.array_split(
-        a, a.size // _SCAN_ELEMENTS, int(np.argmax(np.abs(a.strides) * (np.array(a.shape) > 1)))
-    ):
+    outer_axis = int(np.argmax(np.where(np.array(a.shape) > 1, np.abs(a.strides), 0)))
+    for part in np.array_split(a, a.size // _SCAN_ELEMENTS, outer_axis):
         require_finite(part, name)
 
 
@@ -131,11 +129,11 @@ def _shape(a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None) -> S
     return SvdShape(small, large, NAMES[dtype.char], left, right)
 
 
-def _one(
+def _svd_of_matrix(
     a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None, setup: Setup, driver: str
 ) -> tuple[Array, ...]:
     """At least `vectors`, for the shorter and the longer side."""
-    shape, copy = _shape(a, dtype, vectors), a.size * dtype.itemsize * (a.dtype != dtype)
+    shape, copy = _shape(a, dtype, vectors), 0 if a.dtype == dtype else a.size * dtype.itemsize
     largest = (shape.right, shape.columns) if shape.right > shape.rows else a.shape
     check_size(largest, copy + min(shape.peak_bytes(True), shape.peak_bytes(False)))
     route = route_for(shape, setup.resources)
@@ -144,7 +142,7 @@ def _one(
         announce(message)
     a = converted(a, dtype)
     if route.lapack:
-        _scan(a, "a")
+        _scan_for_nan(a, "a")
         results = setup.call(route.lapack, lambda: by_lapack(a, shape, driver))
     else:
         is_tall = len(a) > a.shape[1]
@@ -159,7 +157,7 @@ def _one(
     return results
 
 
-def _batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str) -> tuple[Array, ...]:
+def _svd_of_batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str) -> tuple[Array, ...]:
     """Or an empty matrix, whose full bases are identities."""
     dtype, (*batch, rows, columns) = common_type(a), a.shape
     shapes = [(min(rows, columns),)]
@@ -167,10 +165,10 @@ def _batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str)
         left, right = reversed(vectors) if rows > columns else vectors
         shapes = [(rows, left), *shapes, (right, columns)]
     check_size(max(shapes, key=math.prod), math.prod(batch) * sum(map(math.prod, shapes)) * dtype.itemsize)
-    _scan(a, "a")
+    _scan_for_nan(a, "a")
     results = [np.zeros((*batch, *own), dtype if len(own) > 1 else dtype.char.lower()) for own in shapes]
     for index in np.ndindex(*batch) if a.size else ():
-        for into, own in zip(results, _one(a[index], dtype, vectors, setup, driver), strict=True):
+        for into, own in zip(results, _svd_of_matrix(a[index], dtype, vectors, setup, driver), strict=True):
             into[index] = own
     for basis in results[::2] if vectors and not a.size else ():
         diagonal = np.arange(min(basis.shape[-2:]))

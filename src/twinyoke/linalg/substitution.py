@@ -40,11 +40,9 @@ def substitute(t: Array, x: Array, lower: bool, how: int, setup: Setup, *, unit:
 def _lapack(t: Array, x: Array, lower: bool, how: int, unit: bool) -> None:
     if not t.flags.f_contiguous:
         check_size(t.shape, t.nbytes)
-    t, sides = np.asfortranarray(t), x.shape[1]
+    t, sides, trtrs = np.asfortranarray(t), x.shape[1], routine("trtrs", x.dtype)
     for part in [x[:, i : i + 1] for i in range(sides)] if 1 < sides <= VECTOR_SOLVES else [x]:
-        part[...] = routine("trtrs", x.dtype)(
-            t, part, lower=lower, trans=how, unitdiag=unit, overwrite_b=True
-        )[0]
+        part[...] = trtrs(t, part, lower=lower, trans=how, unitdiag=unit, overwrite_b=True)[0]
 
 
 def substitute_twice(factor: Array, x: Array, lower: bool, setup: Setup) -> None:

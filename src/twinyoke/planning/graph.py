@@ -9,12 +9,20 @@ from .cost import Work
 Span: TypeAlias = tuple[int, int]
 
 
+def length(span: Span) -> int:
+    return span[1] - span[0]
+
+
 class Region(NamedTuple):
     """A rectangle of a named array."""
 
     array: str
     rows: Span
     columns: Span
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return length(self.rows), length(self.columns)
 
     @property
     def elements(self) -> int:

@@ -15,10 +15,9 @@ import os
 from dataclasses import dataclass
 
 from .cost import ITEM_BYTES, CannotRun, Work, check_lowest, price
-from .graph import Region, Task
-from .machine import DType, Host, Machine, Processor
+from .machine import DType, Host, Machine, OpClass, Processor
 from .profiles import as_used, load_machine
-from .program import Program, Step
+from .program import Program, Step, predicted_step
 from .report import Report, check_count
 from .simulator import Schedule, simulate
 
@@ -35,6 +34,13 @@ class HeadSplit:
     """Of the linear heads' outer products, on the vector engine."""
     seconds: float
     bound: str
+
+
+def dtypes_to_try(dtype: DType | None) -> tuple[DType, ...]:
+    """The type that the caller named, or else every float type, in order of preference."""
+    if dtype not in (None, *_DTYPES):
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    return (dtype,) if dtype else _DTYPES
 
 
 def scores(tokens: int, window: int, causal: bool = True) -> int:
@@ -66,9 +72,8 @@ class HeadShape:
     def linear(self, count: float, share: float = 0.0) -> Work:
         state = 4 * self.dim**2 + (2 * self.dim * min(_CHUNK, self.tokens) if self.causal else 0)
         operations = count * self.tokens * (4 * self.dim**2 + (1 - share) * state)
-        return Work(
-            "chunked" if self.causal else "linear", self.dtype, operations, self.dim, self._bytes(count)
-        )
+        op: OpClass = "chunked" if self.causal else "linear"
+        return Work(op, self.dtype, operations, self.dim, self._bytes(count))
 
     def outer_products(self, count: float) -> Work:
         return Work("outer", self.dtype, count * self.tokens * 4 * self.dim**2, self.dim)
@@ -94,14 +99,11 @@ def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = 
             units = lanes[price(processor, work, lowest).lane]
             part = work._replace(operations=work.operations / units, bytes=work.bytes / units)
             seconds, lane, _ = price(processor, part, lowest)
-            steps.append(
-                Step("compute", (), lane, seconds, task=Task(work.op, work, Region("out", (0, 0), (0, 0))))
-            )
+            steps.append(predicted_step(work.op, work, lane, seconds))
     if len(lanes) > 1:  # The engines share one memory.
         lanes[memory := f"{processor.name} memory"] = 1
-        steps.append(
-            Step("compute", (), memory, sum(work.bytes for work in works) / processor.memory_bandwidth)
-        )
+        moved = sum(work.bytes for work in works)
+        steps.append(Step("compute", (), memory, moved / processor.memory_bandwidth))
     # The units of a lane move in step, so one stands for all.
     return simulate(Program(steps, dict.fromkeys(lanes, 1)))
 
@@ -131,8 +133,6 @@ def plan_attention(
     counts = {"heads": heads, "dim": dim, "tokens": tokens, "window": window, "batch": batch}
     for name, value in counts.items():
         check_count(name, value, 1, 1024 if name == "heads" else 2**31)
-    if dtype not in (None, *_DTYPES):
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     check_lowest(lowest_precision)
     machine = load_machine(machine)
     processor, shape, notes = place_heads(machine, dim, tokens, causal, dtype, lowest_precision)
@@ -175,10 +175,8 @@ def place_heads(
     machine: Machine, dim: int, tokens: int, causal: bool, dtype: DType | None, lowest: DType | None
 ) -> tuple[Processor, HeadShape, list[str]]:
     """The first processor, accelerators first, that can run both kinds of head."""
-    shapes, notes = (
-        [HeadShape(int(dim), int(tokens), causal, own) for own in ([dtype] if dtype else _DTYPES)],
-        [],
-    )
+    shapes = [HeadShape(int(dim), int(tokens), causal, option) for option in dtypes_to_try(dtype)]
+    notes = []
     for processor in machine.processors:
         reasons = []
         for shape in shapes:

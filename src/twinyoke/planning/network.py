@@ -79,8 +79,8 @@ def scale_cholesky(
             tiles[own.changes.rows] % rows + rows * (tiles[own.changes.columns] % (count // rows))
             for own in tasks
         ]
-        every = [node.model_copy(update={"name": f"node {at + 1}"}) for at in range(count)]
-        schedules[count] = simulate(lower(Graph([tasks], True), owners, Places(switch, every)))
+        all_nodes = [node.model_copy(update={"name": f"node {number + 1}"}) for number in range(count)]
+        schedules[count] = simulate(lower(Graph([tasks], True), owners, Places(switch, all_nodes)))
     if machine.accelerators:
         notes.append("each node is the machine's host alone: its accelerators are not counted")
     return _report(str(problem), machine, schedules, notes)
@@ -95,26 +95,25 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
     processor, shape, _ = place_heads(
         machine, work["dim"], work["tokens"], work["causal"], work["dtype"], lowest
     )
-    windows, linears, fulls = (
-        work["batch"] * own for own in (split.chosen.window_heads, split.chosen.linear_heads, full_heads)
-    )
+    head_counts = split.chosen.window_heads, split.chosen.linear_heads, full_heads
+    windows, linears, fulls = (work["batch"] * count for count in head_counts)
     state_bytes = shape.dim * (shape.dim + 2) * 4
-    pair, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
+    kv_bytes, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
     for count in (own for own in _counts(nodes) if own <= shape.tokens):
-        stretch = -(-shape.tokens // count)
+        shard_tokens = -(-shape.tokens // count)
         # The last node is the busiest. Its share of a window head is an even one, and of a full head a row.
         works = [shape.window(windows / count, window), shape.linear(linears / count)]
         share = (2 * count - 1) / count**2 if shape.causal else 1 / count
         works.append(shape.window(fulls * share, 2 * shape.tokens))
-        halo, state = windows * min(window - 1, shape.tokens - stretch) * pair, linears * state_bytes
-        ring, others = fulls * (count - 1) * stretch * pair, count - 1
+        halo, state = windows * min(window - 1, shape.tokens - shard_tokens) * kv_bytes, linears * state_bytes
+        ring, others = fulls * (count - 1) * shard_tokens * kv_bytes, count - 1
         # The last node waits for its halo, for a state to pass every node, and for all other keys.
-        awaited = (halo, 2 * -(-window // stretch)), (others * state, others), (ring, 8 * others)
+        awaited = (halo, 2 * -(-window // shard_tokens)), (others * state, others), (ring, 8 * others)
         steps = [Step("upload", (), "network", transfer_seconds(link, *own)) for own in awaited if own[0]]
         waiting = Program([*steps, Step("join", tuple(range(len(steps))))], {"network": 1})
         program = in_turn([waiting, schedule_of(processor, works, lowest).program])
-        ways = 1 if shape.causal else 2
-        moved = others * (halo + ways * state) + count * ring * ways // 2
+        directions = 1 if shape.causal else 2
+        moved = others * (halo + directions * state) + count * ring * directions // 2
         schedules[count] = simulate(Program(program.steps, program.lanes, bytes_moved=moved))
     heads = f"{windows} window, {linears} linear and {fulls} full heads of {shape.dim}"
     return _report(f"attention, {heads}, {shape.tokens} tokens, {shape.dtype}", machine, schedules, notes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from .cost import Work
 from .graph import Region, Task
 from .machine import DType
 
@@ -33,6 +34,11 @@ class Step(NamedTuple):
     def dispatches(self) -> int:
         """How often it needs the interpreter, which is then not free to start another."""
         return 1 + self.task.work.calls if self.task and self.place == HOST else 1
+
+
+def predicted_step(name: str, work: Work, lane: str, seconds: float, after: Sequence[int] = ()) -> Step:
+    """A step that is only simulated, so that its task needs no operands."""
+    return Step("compute", tuple(after), lane, seconds, task=Task(name, work, Region("out", (0, 0), (0, 0))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,13 +107,31 @@ def accelerator_counts(plan: Plan, most: int) -> list[int]:
     return counts[1:] if plan.model and most and plan.refinement != 1 else counts
 
 
-def repeated(machine: Machine, plan: Plan) -> tuple[Accelerator, ...]:
+def repeated_accelerators(machine: Machine, plan: Plan) -> tuple[Accelerator, ...]:
     """The machine's accelerators, with the last one as often as the plan needs."""
     accelerators = machine.accelerators
     for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
         last = machine.accelerators[-1]
         accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
     return accelerators
+
+
+def workers_at(places: Places, dtype: DType) -> Workers:
+    room = min((device.memory_bytes for device in places.accelerators), default=math.inf)
+    threads = places.host.units
+    return Workers(threads, len(places.accelerators) or threads, room / ITEM_BYTES[dtype])
+
+
+def lapack_program(host: Host, works: Sequence[Work], rows: int, columns: int) -> Program:
+    """One LAPACK call on a matrix, which takes the time of all of `works`."""
+    prices, matrix = [price(host, work) for work in works], Region("matrix", (0, rows), (0, columns))
+    seconds, lane = sum(part.seconds for part in prices), prices[0].lane
+    step = Step("compute", (), lane, seconds, region=matrix, task=Task("lapack", works[0], matrix))
+    return Program([step], {lane: 1})
+
+
+def describe_accelerators(count: int) -> str:
+    return {0: "host only", 1: "1 accelerator"}.get(count, f"{count} accelerators")
 
 
 def check_dtype(dtype: DType) -> None:
@@ -130,9 +148,9 @@ class CholeskyChoice(NamedTuple):
     def __str__(self) -> str:
         if self.model == "lapack":
             return "one LAPACK call"
-        where = f"{self.accelerators} accelerator{'s' * (self.accelerators > 1)}"
-        where += ", panels included" * self.offload_panels
-        return f"{self.model}, refinement {self.refinement}, {where if self.accelerators else 'host only'}"
+        panels = ", panels included" if self.offload_panels else ""
+        where = describe_accelerators(self.accelerators)
+        return f"{self.model}, refinement {self.refinement}, {where}{panels}"
 
 
 @dataclass(frozen=True)
@@ -160,15 +178,9 @@ class CholeskyPlanner:
     def program(self, choice: CholeskyChoice) -> Program:
         problem = self.problem
         if choice.model == "lapack":
-            seconds, lane, _ = price(self.host, problem.whole)
-            task = Task("lapack", problem.whole, Region("matrix", (0, problem.size), (0, problem.size)))
-            return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
+            return lapack_program(self.host, [problem.whole], problem.size, problem.size)
         places = Places(self.host, self.usable[: choice.accelerators], self.plan.lowest_precision)
-        room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
-        workers = Workers(
-            self.host.units, choice.accelerators or self.host.units, room / ITEM_BYTES[problem.dtype]
-        )
-        graph = problem.graph(choice.model, choice.refinement, workers)
+        graph = problem.graph(choice.model, choice.refinement, workers_at(places, problem.dtype))
         if choice.model == "overlap":
             return lower(graph, by_owner(graph, places, choice.offload_panels), places)
         return lower(graph, in_rounds(graph, places), places)
@@ -220,7 +232,9 @@ class CholeskyPlanner:
                 if not sweep and (setbacks >= 2 or _is_slow_to_plan(schedule, best)):
                     break
         if not tried:
-            hint = f"; try a refinement of up to {MAX_REFINEMENT}" * (plan.refinement != MAX_REFINEMENT)
+            hint = (
+                "" if plan.refinement == MAX_REFINEMENT else f"; try a refinement of up to {MAX_REFINEMENT}"
+            )
             raise CannotRun(f"no plan that was tried fits: {failure}{hint}")
         for reached, level in itertools.pairwise((LEVELS[-1], *_FINEST)) if not plan.refinement else ():
             schedule = tried[choice := fastest(tried)]
@@ -254,7 +268,7 @@ def plan_cholesky(
     check_count("n", n, 1, 10**8)
     check_dtype(dtype)
     machine, plan = load_machine(machine), plan or Plan()
-    accelerators, host = repeated(machine, plan), as_used(host_of(machine))
+    accelerators, host = repeated_accelerators(machine, plan), as_used(host_of(machine))
     problem = Factorization(int(n), dtype)
     planner = CholeskyPlanner(problem, host, accelerators, plan)
     tried = planner.search(sweep=True)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from .cost import ITEM_BYTES, Work
-from .graph import Graph, Region, Span, Task
+from .graph import Graph, Region, Span, Task, length
 from .machine import DType
 
 Model: TypeAlias = Literal["recursive", "iterative", "blocked", "overlap"]
@@ -47,10 +47,6 @@ def cut(span: Span, parts: int) -> list[Span]:
     step = _ALIGNMENT if high - low >= 4 * _ALIGNMENT * parts else 1
     edges = [low + round((high - low) * part / parts / step) * step for part in range(parts)]
     return [(start, stop) for start, stop in itertools.pairwise([*edges, high]) if start < stop]
-
-
-def _length(span: Span) -> int:
-    return span[1] - span[0]
 
 
 def _hull(spans: list[Span]) -> Span:
@@ -94,7 +90,7 @@ def _pieces(workers: Workers, sides: tuple[int, int], depth: int) -> int:
     count = max(1, min(count, max(sides) // (4 * _ALIGNMENT)))
 
     def elements(count: int) -> int:
-        rows, columns = (_length(max(cut((0, side), count), key=_length)) for side in sides)
+        rows, columns = (length(max(cut((0, side), count), key=length)) for side in sides)
         return rows * columns + (rows + columns) * depth
 
     while count < _MOST_PIECES and workers.has_devices and elements(count) > workers.room:
@@ -122,7 +118,7 @@ class _Dense:
         raise NotImplementedError
 
     def _update(self, c: Region, a: Region, b: Region) -> Task:
-        rows, columns, depth = _length(c.rows), _length(c.columns), _length(a.columns)
+        (rows, columns), depth = c.shape, length(a.columns)
         operations = rows * columns * depth * (1 if a == b else 2) * self._weight
         # A triangle packs and moves as much for each operation as a square of half its side.
         work = Work(
@@ -131,7 +127,7 @@ class _Dense:
         return Task("update", work, c, (a, b), (("triangle", a == b),))
 
     def _solve(self, x: Region, t: Region, lower: bool = True) -> Task:
-        rows, size = _length(x.rows), _length(x.columns)
+        rows, size = x.shape
         work = Work("triangular", self.dtype, rows * size * size * self._weight, harmonic_mean(rows, size))
         return Task("solve", work, x, (t,), (("lower", lower),))
 
@@ -155,17 +151,16 @@ class Factorization(_Dense):
             phases = [[self._copy(rows, (0, rows[1])) for rows in strips]]
         for diagonal, known, rest in _rounds(model, tiles):
             if diagonal:
-                side = _length(diagonal)
+                side = length(diagonal)
                 work = Work("factor", self.dtype, side**3 / 3 * self._weight, side)
-                phases.append(
-                    [Task("factor", work, _tile(diagonal, diagonal), (), (("offset", diagonal[0]),))]
-                )
+                options = (("offset", diagonal[0]),)
+                phases.append([Task("factor", work, _tile(diagonal, diagonal), (), options)])
             if not rest:
                 continue
             below = _hull(rest)
-            strips = rest if tiled else cut(below, max(1, min(workers.threads, _length(below) // _ALIGNMENT)))
+            strips = rest if tiled else cut(below, max(1, min(workers.threads, length(below) // _ALIGNMENT)))
             phases.append([self._solve(_tile(rows, known), _tile(known, known)) for rows in strips])
-            strips = rest if tiled else cut(below, _pieces(workers, (_length(below),) * 2, _length(known)))
+            strips = rest if tiled else cut(below, _pieces(workers, (length(below),) * 2, length(known)))
             phases.append(
                 [
                     self._update(_tile(rows, columns), _tile(rows, known), _tile(columns, known))
@@ -177,8 +172,8 @@ class Factorization(_Dense):
 
     def _copy(self, rows: Span, columns: Span) -> Task:
         region, crosses = _tile(rows, columns), columns[1] > rows[0]
-        elements = region.elements - (_length(rows) * (_length(rows) - 1) / 2 if crosses else 0)
-        work = Work("copy", self.dtype, elements, _length(rows))
+        elements = region.elements - (length(rows) * (length(rows) - 1) / 2 if crosses else 0)
+        work = Work("copy", self.dtype, elements, length(rows))
         diagonal = rows[0] - columns[0] if crosses else None
         return Task("copy", work, region, (Region("source", rows, columns),), (("diagonal", diagonal),))
 
@@ -195,7 +190,7 @@ class Substitution(_Dense):
     lower: bool
 
     def __str__(self) -> str:
-        sides = f"{self.sides} right-hand side{'s' * (self.sides != 1)}"
+        sides = f"{self.sides} right-hand side" + ("" if self.sides == 1 else "s")
         return f"triangular solve, n = {self.size}, {sides}, {self.dtype}"
 
     @property
@@ -210,7 +205,7 @@ class Substitution(_Dense):
     def graph_over(self, tiles: list[Span], model: Model, workers: Workers) -> Graph:
         tiled = model in ("blocked", "overlap")
         # Right-hand sides are independent: a strip for each thread, and more if tiles would be tall.
-        count = min(max(1, self.sides // _length(tiles[0]) // workers.threads), 4) * workers.threads
+        count = min(max(1, self.sides // length(tiles[0]) // workers.threads), 4) * workers.threads
         strips = cut((0, self.sides), max(1, min(count, self.sides // _ALIGNMENT)))
         phases = []
         for diagonal, known, rest in _rounds(model, tiles if self.lower else tiles[::-1]):
@@ -220,8 +215,8 @@ class Substitution(_Dense):
                     [self._solve(Region("x", own, diagonal), triangle, self.lower) for own in strips]
                 )
             if rest and not tiled:
-                sides = _length(_hull(rest)), _length(strips[0])
-                rest = cut(_hull(rest), _pieces(workers, sides, _length(known)))
+                sides = length(_hull(rest)), length(strips[0])
+                rest = cut(_hull(rest), _pieces(workers, sides, length(known)))
             phases.append(
                 [
                     self._update(Region("x", own, later), Region("x", own, known), Region("t", later, known))

@@ -90,7 +90,7 @@ class _WorkerPool:
         self.lock = threading.Lock()
         self.wake = {lane: threading.Condition(self.lock) for lane in program.lanes}
         self.readiness = Readiness(program, lambda number: perform(program.steps[number]))
-        self.hired = dict.fromkeys(program.lanes, 0)
+        self.started = dict.fromkeys(program.lanes, 0)
         self.free = dict.fromkeys(program.lanes, 0)
         self.helpers: list[threading.Thread] = []
         self.performing: set[int] = set()
@@ -100,7 +100,7 @@ class _WorkerPool:
 
     def run(self) -> list[Slot]:
         lane = next(iter(self.program.lanes))
-        self.hired[lane] = self.free[lane] = 1
+        self.started[lane] = self.free[lane] = 1
         with self._deferring_interrupts():
             self._work(lane, 0)
             for helper in self.helpers:
@@ -133,9 +133,9 @@ class _WorkerPool:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def _work(self, lane: str, unit: int, taken: int | None = None) -> None:
+    def _work(self, lane: str, unit: int, parent_core: int | None = None) -> None:
         try:
-            cores.leave(taken)
+            cores.leave(parent_core)
             slot = None
             while (number := self._next(lane, slot)) is not None:
                 start = time.perf_counter()
@@ -167,27 +167,24 @@ class _WorkerPool:
                     self.progress(self.done / self.total)
             while not self.failure and readiness.unfinished:
                 number = readiness.take(lane) if readiness.ready[lane] else None
-                self.free[lane] -= number is not None
-                self._staff()
+                if number is not None:
+                    self.free[lane] -= 1
+                self._wake_or_start_workers()
                 if number is not None:
                     return number
                 self.wake[lane].wait()
             self._wake_all()
             return None
 
-    def _staff(self) -> None:
+    def _wake_or_start_workers(self) -> None:
         for lane, ready in self.readiness.ready.items():
             if ready:
                 self.wake[lane].notify(len(ready))
-            while len(ready) > self.free[lane] and self.hired[lane] < self.program.lanes[lane]:
-                taken = cores.current() if self.total > cores.WORTH_MOVING else None
-                helper = threading.Thread(
-                    target=self._work,
-                    args=(lane, self.hired[lane], taken),
-                    name=f"twinyoke {lane}",
-                    daemon=True,
-                )
+            while len(ready) > self.free[lane] and self.started[lane] < self.program.lanes[lane]:
+                parent_core = cores.current() if self.total > cores.WORTH_MOVING else None
+                args = lane, self.started[lane], parent_core
+                helper = threading.Thread(target=self._work, args=args, name=f"twinyoke {lane}", daemon=True)
                 self.helpers.append(helper)
-                self.hired[lane] += 1
+                self.started[lane] += 1
                 self.free[lane] += 1
                 helper.start()

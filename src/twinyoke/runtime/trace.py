@@ -28,6 +28,7 @@ def write_trace(path: Path, timelines: list[Timeline]) -> None:
             step = program.steps[slot.step]
             assert step.lane
             lane = step.lane + (f" {slot.unit}" if program.lanes[step.lane] > 1 else "")
+            details = {"run": title, "region": str(step.region or ""), "predicted_us": step.seconds * 1e6}
             events.append(
                 {
                     "ph": "X",
@@ -37,11 +38,7 @@ def write_trace(path: Path, timelines: list[Timeline]) -> None:
                     "tid": tracks.setdefault((process, lane), len(tracks) + 1),
                     "ts": (slot.start + shift) * 1e6,
                     "dur": (slot.end - slot.start) * 1e6,
-                    "args": {
-                        "run": title,
-                        "region": str(step.region or ""),
-                        "predicted_us": step.seconds * 1e6,
-                    },
+                    "args": details,
                 }
             )
     for name, process in processes.items():

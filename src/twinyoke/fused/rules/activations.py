@@ -5,16 +5,7 @@ from collections.abc import Callable
 
 import torch.nn.functional as F
 
-from ..nodes import (
-    BadOperands,
-    Node,
-    Operand,
-    Unfusable,
-    apply,
-    cast,
-    operand,
-    where,
-)
+from ..nodes import BadOperands, Node, Operand, Unfusable, apply, cast, operand, where
 from .arithmetic import erf
 from .registry import ALIASING, real, rule
 

@@ -5,17 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..nodes import (
-    BadOperands,
-    Node,
-    Operand,
-    Unfusable,
-    apply,
-    cast,
-    operand,
-    promoted,
-    where,
-)
+from ..nodes import BadOperands, Node, Operand, Unfusable, apply, cast, operand, promoted, where
 from .registry import quotient_type, real, rule
 
 

@@ -6,37 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nodes import (
-    Node,
-    Unfusable,
-    cast,
-    expand,
-    promoted,
-)
+from ..nodes import Node, Unfusable, cast, expand, promoted
 from .masks import filling
 from .registry import ALIASING, NEEDS_DEVICE, rule
 
 
 @rule("to", spaces=[Tensor])
 def _to(
-    own_device: torch.device,
+    current: torch.device,
     input: Node,
     *args: Any,
     dtype: Any = None,
     device: Any = None,
     non_blocking: bool = False,
 ) -> Node:
-    for item in (*args, device):
-        if isinstance(item, (Node, torch.dtype)):
-            dtype = getattr(item, "dtype", item)
-        elif item is not None and item != own_device and item != str(own_device):
+    for target in (*args, device):
+        if isinstance(target, (Node, torch.dtype)):
+            dtype = getattr(target, "dtype", target)
+        elif target is not None and target != current and target != str(current):
             raise Unfusable("it moves or copies the tensor")
     return cast(input, dtype or input.dtype)
 
 
 @rule("cpu", spaces=[Tensor])
-def _cpu(own_device: torch.device, input: Node) -> Node:
-    return _to(own_device, input, "cpu")
+def _cpu(current: torch.device, input: Node) -> Node:
+    return _to(current, input, "cpu")
 
 
 @rule("type", "type_as", spaces=[Tensor])
@@ -64,7 +58,7 @@ def _full(size: Sequence[int], fill_value: float, *, dtype: Any = None, device: 
 
 @rule()
 def _new_full(
-    own_device: torch.device,
+    current: torch.device,
     input: Node,
     size: Any,
     fill_value: float,
@@ -72,23 +66,23 @@ def _new_full(
     dtype: Any = None,
     device: Any = None,
 ) -> Node:
-    return _full(size, fill_value, dtype=_to(own_device, input, dtype=dtype, device=device).dtype)
+    return _full(size, fill_value, dtype=_to(current, input, dtype=dtype, device=device).dtype)
 
 
 @rule()
-def _full_like(own_device: torch.device, input: Node, fill_value: float, **options: Any) -> Node:
-    return _new_full(own_device, input, input.shape, fill_value, **options)
+def _full_like(current: torch.device, input: Node, fill_value: float, **options: Any) -> Node:
+    return _new_full(current, input, input.shape, fill_value, **options)
 
 
 def _constant(name: str, number: float) -> None:
     def shape(size: Sequence[Any]) -> Any:
         return size[0] if size and not isinstance(size[0], int) else size
 
-    def new(own_device: torch.device, input: Node, *size: Any, **options: Any) -> Node:
-        return _new_full(own_device, input, shape(size), number, **options)
+    def new(current: torch.device, input: Node, *size: Any, **options: Any) -> Node:
+        return _new_full(current, input, shape(size), number, **options)
 
-    def like(own_device: torch.device, input: Node, **options: Any) -> Node:
-        return _full_like(own_device, input, number, **options)
+    def like(current: torch.device, input: Node, **options: Any) -> Node:
+        return _full_like(current, input, number, **options)
 
     rule(name, spaces=[torch])(lambda *size, **options: _full(shape(size), number, **options))
     NEEDS_DEVICE.update([rule(f"new_{name}")(new), rule(f"{name}_like")(like)])

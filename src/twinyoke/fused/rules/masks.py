@@ -22,12 +22,13 @@ from ..nodes import (
 from .registry import NEEDS_DEVICE, rule
 
 
-def _comparison(name: str, swap: bool) -> Callable[[Node, Operand], Node]:
+def _comparison(name: str) -> Callable[[Node, Operand], Node]:
     def compare(input: Node, other: Operand) -> Node:
         dtype = promoted(input, other)
         held = torch.int32 if dtype == torch.bool else working(dtype)
-        sides = [cast(as_type(x, dtype), held) for x in (input, other)]
-        return apply(name, *(sides[::-1] if swap else sides))
+        left, right = (cast(as_type(x, dtype), held) for x in (input, other))
+        swapped = {"gt": "lt", "ge": "le"}.get(name)  # The kernels have no gt and no ge.
+        return apply(swapped, right, left) if swapped else apply(name, left, right)
 
     return compare
 
@@ -48,15 +49,8 @@ def _logical(name: str) -> Callable[[Node, Node], Node]:
     return lambda input, other: apply(name, cast(input, torch.bool), cast(other, torch.bool))
 
 
-for _name, _primitive_name in {
-    "lt": "lt",
-    "le": "le",
-    "gt": "lt",
-    "ge": "le",
-    "eq": "eq",
-    "ne": "ne",
-}.items():
-    rule(_name, f"__{_name}__")(_comparison(_primitive_name, _name != _primitive_name))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    rule(_name, f"__{_name}__")(_comparison(_name))
 for _name in ("and", "or", "xor"):
     rule(f"bitwise_{_name}", f"__{_name}__", f"__r{_name}__")(_bitwise(f"bitwise_{_name}"))
     rule(f"logical_{_name}")(_logical(f"bitwise_{_name}"))

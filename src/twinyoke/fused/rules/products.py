@@ -5,16 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nodes import (
-    BadOperands,
-    Node,
-    Unfusable,
-    broadcast,
-    cast,
-    operand,
-    product,
-    transposed,
-)
+from ..nodes import BadOperands, Node, Unfusable, broadcast, cast, operand, product, transposed
 from .registry import Squeezed, rule
 
 
@@ -44,9 +35,8 @@ def _stacked(rank: int, name: str, adding: str) -> None:
         result = multiply(a, b)
         if beta != 1 or alpha == 0:
             raise Unfusable("it is fused only with a beta of 1 and an alpha other than 0")
-        return cast(
-            _plus(result if alpha == 1 else result * operand(alpha, a.dtype), input, a.dtype), a.dtype
-        )
+        scaled = result if alpha == 1 else result * operand(alpha, a.dtype)
+        return cast(_plus(scaled, input, a.dtype), a.dtype)
 
     rule(name)(lambda input, mat2: cast(multiply(input, mat2), input.dtype))
     rule(adding)(add_product)

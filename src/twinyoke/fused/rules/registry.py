@@ -7,12 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..nodes import (
-    BadOperands,
-    Node,
-    cast,
-    working,
-)
+from ..nodes import BadOperands, Node, cast, working
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -37,12 +32,13 @@ class Extreme(NamedTuple):
 def rule(*names: str, spaces: Sequence[Any] = (torch, Tensor, F, torch.special)) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         for name in names or [function.__name__.lstrip("_")]:
-            changing = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+            in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
             for space in spaces:
-                RULES.update(
-                    {getattr(space, own): function for own in (name, changing) if hasattr(space, own)}
-                )
-                IN_PLACE.update([getattr(space, changing)] if hasattr(space, changing) else [])
+                if hasattr(space, name):
+                    RULES[getattr(space, name)] = function
+                if hasattr(space, in_place):
+                    RULES[getattr(space, in_place)] = function
+                    IN_PLACE.add(getattr(space, in_place))
         return function
 
     return register

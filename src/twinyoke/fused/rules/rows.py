@@ -7,16 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nodes import (
-    BadOperands,
-    Node,
-    Unfusable,
-    apply,
-    cast,
-    operand,
-    reduce,
-    where,
-)
+from ..nodes import BadOperands, Node, Unfusable, apply, cast, operand, reduce, where
 from .arithmetic import clamp, div, maximum, minimum
 from .registry import Extreme, Squeezed, real, rule
 

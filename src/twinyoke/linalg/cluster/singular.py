@@ -54,7 +54,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     builder = builder_for(dtype, devices, plan, room, "svd", a.name, repr(shape), repr(plan), cluster.threads)
     builder.take("source", a, transposed=is_tall)
     rows, columns = map(spans_of, a.chunks[:: -1 if is_tall else 1])
-    chunks = [Region("source", one, other) for one in rows for other in columns]
+    chunks = [Region("source", *spans) for spans in itertools.product(rows, columns)]
     exponents = [builder.read("exponent", _exponent, own) for own in chunks if own.elements]
     exponent = builder.call("exponent", _largest, *exponents)
     scaling = {("load", "scale"): builder.call("scale", _scale, exponent)}
@@ -76,7 +76,8 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     summed = _with_sums_in_trees(banding.graph(workers).tasks, room / ITEM_BYTES[dtype])
     builder.add(summed, {**householder.OPERATIONS, "add": _add}, scaling)
 
-    panels = [banding.panel(side, at) for side in SIDES for at in range(banding.rounds + (side == "right"))]
+    panels = [banding.panel(side, number) for side in SIDES for number in range(banding.rounds)]
+    panels.append(banding.panel("right", banding.rounds))
     triangles = [builder.read("triangle", _triangle, own) for own in panels]
     middle = builder.call(
         "bidiagonal", functools.partial(_middle, core, choice, panels), *triangles, seconds=1.0
@@ -89,7 +90,8 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
 
     unchasing, unbanding = stages.restoring
     tasks = unchasing.graph(workers).tasks
-    _scatter(builder, middle, list(dict.fromkeys(one for own in tasks for one in (own.changes, *own.reads))))
+    regions = dict.fromkeys(region for task in tasks for region in (task.changes, *task.reads))
+    _scatter(builder, middle, list(regions))
     builder.add((own for own in tasks if own.op != "spread"), householder.OPERATIONS)
     if rest := [(small + top, small + stop) for top, stop in steps_of(core.right - small, 1024)]:
         diagonal = {

@@ -17,8 +17,9 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.planning.tilings import Factorization, Substitution, Workers, cut
 from twinyoke.runtime.cluster.building import Prioritised, spans_of
 
-from ..factoring import not_positive_definite
-from ..operands import NAMES, all_finite, require_finite, require_finite_solution, require_finite_triangle
+from .. import operands
+from ..factoring import not_positive_definite, require_finite_factor
+from ..operands import NAMES, require_finite, require_finite_solution, require_finite_triangle
 from ..substitution import CONJUGATED, PLAIN
 from .setup import as_lazy, builder_for, cluster_in_use, plan_of
 
@@ -36,15 +37,13 @@ class _System:
         if self.plan.has_stages:
             raise ValueError("a plan's band and depth are for the SVD alone")
         cluster = cluster_in_use()
-        side, own = (
-            cluster.tile_side(self.size, self.dtype),
-            [o for o in spans_of(a.chunks[0]) if o[0] < o[1]],
-        )
+        side = cluster.tile_side(self.size, self.dtype)
+        chunks = [(top, bottom) for top, bottom in spans_of(a.chunks[0]) if top < bottom]
         self.tiles: list[Span] = cluster.tiles(self.size, self.dtype) if self.size else []
         if self.plan.refinement:
             self.tiles = cut((0, self.size), self.plan.refinement)
-        elif max(a.chunks[0]) <= 1.5 * side and len(own) <= 2 * len(self.tiles):
-            self.tiles = own  # Then each tile comes from one chunk.
+        elif max(a.chunks[0]) <= 1.5 * side and len(chunks) <= 2 * len(self.tiles):
+            self.tiles = chunks  # Then each tile comes from one chunk.
         chained = max(1, min(_MOST_CHAINED, len(self.tiles) ** 2 // (8 * cluster.threads)))
         room = 2 * chained * (self.size / max(1, len(self.tiles))) ** 2 * ITEM_BYTES[self.dtype]
         self.builder = builder_for(self.dtype, devices, self.plan, room, a.name, self.tiles, *identity)
@@ -94,8 +93,7 @@ def solve(
 ) -> da.Array:
     """`given` is the positive definite matrix, or its factor."""
     a, b = as_lazy(given, "c" if is_factor else "a", 2), as_lazy(sides, "b", 1, 2)
-    are_whole = not is_factor and a.dtype.kind in "biu" and b.dtype.kind in "biu"
-    dtype = np.dtype(np.float64) if are_whole else common_type(a._meta, b._meta)
+    dtype = common_type(a._meta, b._meta) if is_factor else operands.solve_type(a._meta, b._meta)
     system = _System(a, dtype, devices, plan, "solve", b.name, lower, is_factor)
     count = system.take_sides(b)
     if not b.size:
@@ -130,10 +128,9 @@ def _copy(into: Array, source: Array, *, diagonal: int | None) -> None:
 def _factor(a: Array, *, offset: int, lowest: DType | None) -> None:
     try:
         host.factor(a, offset=offset)
+        require_finite_factor(a, offset)
     except NotPositiveDefinite as failure:
         raise not_positive_definite(failure.minor, lowest) from None
-    if not all_finite(diagonal := a.diagonal()):
-        raise not_positive_definite(offset + int(np.isfinite(diagonal).argmin()) + 1, lowest)
 
 
 def _with_offset(task: Task) -> Task:
@@ -143,8 +140,8 @@ def _with_offset(task: Task) -> Task:
 
 def _solve(x: Array, t: Array, *, lower: bool, unit: bool, offset: int) -> None:
     require_finite_triangle(t, lower, "the matrix", unit=unit)
-    if not unit and len(zeros := np.flatnonzero(t.diagonal() == 0)):
-        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {offset + zeros[0]}")
+    if not unit:
+        operands.require_nonzero_diagonal(t, offset)
     host.solve(x, t, lower=lower, unit=unit)
 
 

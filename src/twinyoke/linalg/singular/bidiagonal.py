@@ -61,27 +61,15 @@ def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> BidiagonalSvd
     rows, columns = len(d), len(e) + 1
     left, values, right = np.eye(rows, order="F"), d.copy(), np.eye(columns, order="F")
     integers, work = np.empty(8 * rows, np.int64), np.empty(3 * columns**2 + 4 * columns)
-    arguments = (
-        rows,
-        columns - rows,
-        values,
-        _padded(e),
-        left,
-        rows,
-        right,
-        columns,
-        _LAPACK_LEAF,
-        integers,
-        work,
-    )
+    arguments = rows, columns - rows, values, _padded(e), left, rows, right, columns, _LAPACK_LEAF
     solved = BidiagonalSvd(left.T, values, right)
-    if converges("lasd0", *arguments) and _holds(d, e, solved):
+    if converges("lasd0", *arguments, integers, work) and _is_accurate(d, e, solved):
         return solved
     note("a leaf of divide and conquer did not converge, so QR iteration solved it")
     return by_qr_iteration(d, e)
 
 
-def _holds(d: Array, e: Array, solved: BidiagonalSvd) -> bool:
+def _is_accurate(d: Array, e: Array, solved: BidiagonalSvd) -> bool:
     """On one vector with no pattern. einsum, because BLAS would wake its threads."""
     (left, values, right), size = solved, len(d)
     probe = np.sin(np.arange(1, len(right) + 1) ** 2.0)

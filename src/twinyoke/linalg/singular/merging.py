@@ -60,9 +60,8 @@ def _deflate(poles: Array, z: Array, centre: int, tolerance: float) -> tuple[Arr
     rising = np.flatnonzero(kinds != _DEFLATED)
     rising = rising[np.argsort(poles[rising], kind="stable")]
     rotations = []
-    for place in np.flatnonzero(
-        np.diff(poles[rising]) <= np.maximum(tolerance, _ALIKE * poles[rising[1:]])
-    ).tolist():
+    are_alike = np.diff(poles[rising]) <= np.maximum(tolerance, _ALIKE * poles[rising[1:]])
+    for place in np.flatnonzero(are_alike).tolist():
         out, into = rising[place : place + 2].tolist()
         rotations.append(_rotate(z, into, out))
         kinds[into], kinds[out] = kinds[into] if kinds[into] == kinds[out] else _BOTH, _DEFLATED
@@ -75,12 +74,8 @@ def _roots(poles: Array, z: Array) -> tuple[Array, Array, Array, Array]:
     count = len(poles)
     if count == 1:
         return poles, np.abs(z), np.abs(z), 1 / np.abs(z)
-    roots, from_below, unused, work = (
-        np.empty(count),
-        np.empty(count),
-        np.zeros((2, count)),
-        np.empty(3 * count),
-    )
+    roots, from_below = np.empty(count), np.empty(count)
+    unused, work = np.zeros((2, count)), np.empty(3 * count)
     from_above, rho = pair = np.zeros((2, count))
     solved = bidiagonal.converges("lasd8", 1, count, roots, z, *unused, from_below, pair, count, poles, work)
     if not (solved and np.isfinite(rho).all()):
@@ -110,9 +105,8 @@ class DivideAndConquer:
         self._block(0, node)[:], self.values[slice(*node)], self._block(1, node)[:] = solved
 
     def leaf(self, _: Array, *, node: Span) -> None:
-        self._store(
-            node, bidiagonal.solve_leaf(self.d[slice(*node)], self.e[slice(*node)], self.notes.append)
-        )
+        d, e = self.d[slice(*node)], self.e[slice(*node)]
+        self._store(node, bidiagonal.solve_leaf(d, e, self.notes.append))
 
     def by_qr_iteration(self) -> None:
         self.notes.append("the secular equation did not converge, so QR iteration solved the bidiagonal")

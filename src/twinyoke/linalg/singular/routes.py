@@ -10,7 +10,7 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.planning.svd.search import LAPACK, SvdChoice, SvdPlanner, SvdStages, fastest
 from twinyoke.planning.svd.shapes import SvdShape, SvdStage
 
-from ..running import Decision, Resources, host_for
+from ..running import Decision, Resources
 
 Extents = dict[str, tuple[int, int]]
 
@@ -23,9 +23,7 @@ class SvdRoute(NamedTuple):
 
 
 def _planner(shape: SvdShape, resources: Resources) -> SvdPlanner:
-    return SvdPlanner(
-        shape, host_for(resources.machine, resources.threads), resources.accelerators, resources.plan
-    )
+    return SvdPlanner(shape, resources.host, resources.accelerators, resources.plan)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,9 +33,8 @@ def _search(shape: SvdShape, resources: Resources) -> tuple[SvdChoice, tuple[str
     if choice != LAPACK and not has_kernels():
         if plan.rules_out_lapack:
             raise CannotRun("the two-stage SVD needs a processor with AVX2 or NEON")
-        return _search(shape, resources._replace(plan=Plan(model="lapack")))[0], (
-            "LAPACK computes the SVD, because two stages need a processor with AVX2 or NEON",
-        )
+        choice, _ = _search(shape, resources._replace(plan=Plan(model="lapack")))
+        return choice, ("LAPACK computes the SVD, because two stages need a processor with AVX2 or NEON",)
     why = "that is predicted to be faster"
     if plan.accelerators is not None or plan.model == "lapack":
         why = "the plan says so"
@@ -52,9 +49,8 @@ def _search(shape: SvdShape, resources: Resources) -> tuple[SvdChoice, tuple[str
 
 def _extents(program: Program) -> Extents:
     extents: Extents = {}
-    for region in {
-        own for step in program.steps if step.task for own in (step.task.changes, *step.task.reads)
-    }:
+    tasks = (step.task for step in program.steps if step.task)
+    for region in {region for task in tasks for region in (task.changes, *task.reads)}:
         rows, columns = extents.get(region.array, (0, 0))
         extents[region.array] = max(rows, region.rows[1]), max(columns, region.columns[1])
     return extents

@@ -132,11 +132,11 @@ def from_band(
 
 def _values(d: Array, e: Array, stage: SvdStage, run: StageRunner) -> Array:
     values, notes = np.empty((1, len(d))), list[str]()
-    run(
-        stage,
-        {"values": values},
-        dqds=lambda into: np.copyto(into, bidiagonal.singular_values(d, e, notes.append)),
-    )
+
+    def dqds(into: Array) -> None:
+        into[:] = bidiagonal.singular_values(d, e, notes.append)
+
+    run(stage, {"values": values}, dqds=dqds)
     for message in notes:
         announce(message)
     return values.ravel()
@@ -144,26 +144,29 @@ def _values(d: Array, e: Array, stage: SvdStage, run: StageRunner) -> Array:
 
 def _phases(d: Array, e: Array) -> tuple[Array, Array]:
     """The lower bidiagonal is diag(p) R diag(q), where R is real and not negative."""
-    turns = [np.exp(1j * np.angle(own)) if own.dtype.kind == "c" else np.copysign(1.0, own) for own in (d, e)]
-    p = np.cumprod(np.concatenate([[1.0], turns[1] / turns[0][:-1]]))
+    phases = [
+        np.exp(1j * np.angle(own)) if own.dtype.kind == "c" else np.copysign(1.0, own) for own in (d, e)
+    ]
+    p = np.cumprod(np.concatenate([[1.0], phases[1] / phases[0][:-1]]))
     p /= np.abs(p)
-    return p, turns[0] / p
+    return p, phases[0] / p
 
 
 def _vectors(d: Array, e: Array, stage: Dividing, run: StageRunner) -> tuple[Array, Callable[..., None]]:
     """The sorted values, and the op that writes their vectors."""
-    conquest = DivideAndConquer(np.abs(d), np.abs(e), np.dtype(stage.dtype))
-    operations = {own.__name__: own for own in (conquest.leaf, conquest.secular, conquest.arrange)}
+    solver = DivideAndConquer(np.abs(d), np.abs(e), np.dtype(stage.dtype))
+    operations = {own.__name__: own for own in (solver.leaf, solver.secular, solver.arrange)}
     try:
-        run(stage, dict(zip(SIDES, conquest.sides, strict=True)), 1.0, **operations)
+        run(stage, dict(zip(SIDES, solver.sides, strict=True)), 1.0, **operations)
     except NoRoot:
-        conquest.by_qr_iteration()
-    for message in conquest.notes:
+        solver.by_qr_iteration()
+    for message in solver.notes:
         announce(message)
-    order, (p, q) = np.argsort(-conquest.values, kind="stable"), _phases(d, e)
+    order, (p, q) = np.argsort(-solver.values, kind="stable"), _phases(d, e)
 
     def spread(into: Array, *, rows: tuple[int, int], side: int) -> None:
         # What was solved is the transpose, so the sides change places.
-        np.multiply(conquest.sides[1 - side][order[slice(*rows)]], q if side else p.conj(), out=into)
+        np.multiply(solver.sides[1 - side][order[slice(*rows)]], q if side else p.conj(), out=into)
 
-    return conquest.values[order] * conquest.unit * (d.any() or e.any()), spread
+    unit = solver.unit if d.any() or e.any() else 0.0  # The solver raised a zero diagonal to eps.
+    return solver.values[order] * unit, spread

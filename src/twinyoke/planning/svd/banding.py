@@ -19,9 +19,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..tilings import Model, Workers
-from .shapes import SvdStage, length, steps_of
+from .shapes import SvdStage, steps_of
 
 MODELS: tuple[Model, ...] = ("overlap", "blocked", "iterative")
 
@@ -45,9 +45,9 @@ class Panels(SvdStage):
 
     def _reach(self, side: str) -> tuple[int, int]:
         """(how many reflectors there are, the length of the first)"""
-        return (
-            (self.rows, self.columns) if side == "right" else (self.rounds * self.band, self.rows - self.band)
-        )
+        if side == "right":
+            return self.rows, self.columns
+        return self.rounds * self.band, self.rows - self.band
 
     def groups(self, side: str) -> list[Region]:
         count, longest = self._reach(side)
@@ -89,10 +89,8 @@ class Banding(Panels):
         return Region("work", rows, (0, self.columns))
 
     def _factor_right(self, number: int) -> Task:
-        panel = self.panel("right", number)
-        return Task(
-            "factor_rows", self.factoring(length(panel.rows), self.columns - number * self.band), panel
-        )
+        panel, width = self.panel("right", number), self.columns - number * self.band
+        return Task("factor_rows", self.factoring(length(panel.rows), width), panel)
 
     def _start(self, workers: Workers) -> list[list[Task]]:
         first, whole = self.panel("right", 0), (0, self.columns)
@@ -104,11 +102,8 @@ class Banding(Panels):
     def _round(self, number: int, workers: Workers) -> list[list[Task]]:
         band, left = self.band, number * self.band
         top, width = left + band, self.columns - left
-        right, panel, ahead = (
-            self.panel("right", number),
-            self.panel("left", number),
-            self.panel("right", number + 1),
-        )
+        right, ahead = self.panel("right", number), self.panel("right", number + 1)
+        panel = self.panel("left", number)
         pair, done = Region("pair", (0, 2 * band), (0, self.columns)), top + length(ahead.rows)
         projects, gathers, transforms = [], [], []
         # Counted from the end, a strip that stays keeps its partial sum's place too.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ..cost import ITEM_BYTES
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..tilings import Workers
-from .shapes import SIDES, SvdStage, length, steps_of
+from .shapes import SIDES, SvdStage, steps_of
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,8 @@ class Chasing(Sweeps):
 
     def _phase(self, chunk: Span, threads: int) -> list[Task]:
         """A thread moves as many sweeps together as half its cache holds, and trails the one before it."""
-        steps, fitting = (
-            self.steps(chunk),
-            int(self.cache_bytes / (6 * self.band**2 * ITEM_BYTES[self.dtype])),
-        )
+        steps = self.steps(chunk)
+        fitting = int(self.cache_bytes / (6 * self.band**2 * ITEM_BYTES[self.dtype]))
         together = max(1, min(fitting, 16, steps // (4 * threads)))
         count = max(1, min(threads, steps // (together + 2)))
         work = self.work("chase", 16 * self.band * self.reach(chunk) / count, self.band, 2)

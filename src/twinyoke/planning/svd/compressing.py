@@ -7,9 +7,9 @@ by side, are the next level's matrix.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..tilings import Workers, cut
-from .shapes import SvdShape, SvdStage, length, steps_of, strips_of
+from .shapes import SvdShape, SvdStage, steps_of, strips_of
 
 _BLOCK_ELEMENTS = 1 << 19
 _SHRINKING = 8

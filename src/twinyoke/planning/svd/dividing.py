@@ -6,9 +6,9 @@ A node's middle row joins the two nodes beside it. `linalg/singular/merging.py` 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..tilings import Workers, cut, harmonic_mean
-from .shapes import SIDES, SvdStage, length, strips_of
+from .shapes import SIDES, SvdStage, strips_of
 
 TABLE_ROWS = 7
 _SMALLEST_NODE = 3
@@ -44,6 +44,10 @@ class Dividing(SvdStage):
     def _table(self, node: Span) -> Region:
         return Region("table", (0, TABLE_ROWS), node)
 
+    def _leaf(self, node: Span) -> Task:
+        work = self.work("leaf", length(node) ** 3, length(node), 4)
+        return Task("leaf", work, self._block("left", 0, node), (), (("node", node),))
+
     def _prepare(self, node: Span) -> Iterator[Task]:
         size, table = length(node), self._table(node)
         yield Task("secular", self.work("secular", size**2, size, 6), table, (), (("node", node),))
@@ -61,9 +65,8 @@ class Dividing(SvdStage):
                 for columns in cut(whole, min(pieces, length(whole))):
                     kept, width = Region(f"kept {name}", node, columns), length(columns)
                     # A device also holds the weights, which it computes from the table.
-                    for rows in strips_of(
-                        node, workers, width + size, kept.elements + table.elements, 4 * nodes
-                    ):
+                    beside = kept.elements + table.elements
+                    for rows in strips_of(node, workers, width + size, beside, 4 * nodes):
                         mean = harmonic_mean(length(rows), width, size // 2)
                         work = self.work("merge", length(rows) * width * size, mean, 3)
                         options = ("top", rows[0] - node[0]), ("side", side), ("half", half)
@@ -77,14 +80,4 @@ class Dividing(SvdStage):
             phases.append([task for node in nodes for task in self._merge(node, len(nodes), workers)])
             phases.append([task for node in nodes for task in self._prepare(node)])
             nodes = [own for node in nodes for own in ((node[0], middle(node)), (middle(node) + 1, node[1]))]
-        solve = [
-            Task(
-                "leaf",
-                self.work("leaf", length(node) ** 3, length(node), 4),
-                self._block("left", 0, node),
-                (),
-                (("node", node),),
-            )
-            for node in leaves + nodes
-        ]
-        return Graph([solve, *reversed(phases)], False)
+        return Graph([[self._leaf(node) for node in leaves + nodes], *reversed(phases)], False)

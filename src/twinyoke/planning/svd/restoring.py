@@ -5,11 +5,11 @@ Both change the rows of "left" and "right".
 
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..tilings import Workers, harmonic_mean
 from .banding import Panels
 from .chasing import Sweeps
-from .shapes import SIDES, length, strips_of
+from .shapes import SIDES, strips_of
 
 _CHUNKS_ON_HOST = 4
 """In one task, which transposes its strip there and back."""
@@ -24,9 +24,8 @@ class Unchasing(Sweeps):
         rows, reach = length(strip.rows), sum(map(self.reach, chunks))
         # Without the host's kernel, each diamond is two products, half of them zeros.
         diamonds = sum(self.steps(chunk) * -(-length(chunk) // self.band) for chunk in chunks)
-        plain = self.work(
-            "matmul", 8 * rows * reach, harmonic_mean(rows, self.band, 2 * self.band), 2 * diamonds
-        )
+        size = harmonic_mean(rows, self.band, 2 * self.band)
+        plain = self.work("matmul", 8 * rows * reach, size, 2 * diamonds)
         work = self.work("diamond", 4 * rows * reach, self.band, 2 + rows // 16)._replace(otherwise=plain)
         options = ("first", chunks[0][0]), ("size", self.size), ("band", self.band)
         return Task("unchase", work, strip, tuple(self.kept(strip.array, own) for own in chunks), options)
@@ -37,9 +36,8 @@ class Unchasing(Sweeps):
         for side, name in enumerate(SIDES):
             for rows in strips_of((0, self.vectors), workers, self.size, beside, 2):
                 strip = Region(name, rows, (0, self.size))
-                tasks.append(
-                    Task("spread", self.moving(strip.elements), strip, (), (("rows", rows), ("side", side)))
-                )
+                options = ("rows", rows), ("side", side)
+                tasks.append(Task("spread", self.moving(strip.elements), strip, (), options))
                 tasks += [
                     self._unchase(strip, chunks[i : i + step]) for i in reversed(range(0, len(chunks), step))
                 ]
@@ -57,16 +55,10 @@ class Unbanding(Panels):
             groups = {own: length(own.columns) - 2 * length(own.rows) for own in reversed(self.groups(name))}
             for group, reach in groups.items():
                 height = length(group.rows)
-                tasks.append(
-                    Task(
-                        "regroup",
-                        self.work("triangular", height * height * (reach + height), height, 3),
-                        group,
-                    )
-                )
-            for rows in strips_of(
-                (0, vectors), workers, width, max((own.elements for own in groups), default=0), 2
-            ):
+                work = self.work("triangular", height * height * (reach + height), height, 3)
+                tasks.append(Task("regroup", work, group))
+            beside = max((group.elements for group in groups), default=0)
+            for rows in strips_of((0, vectors), workers, width, beside, 2):
                 strip = Region(name, rows, (0, width))
                 tasks += [
                     self.reflect(strip, own, (width - reach, width), True) for own, reach in groups.items()

@@ -11,14 +11,24 @@ from typing import Literal, NamedTuple
 
 from twinyoke.arrays import MAX_ELEMENTS
 
-from ..cost import ITEM_BYTES, CannotRun, price, real_type
-from ..graph import Graph, Region, Task
+from ..cost import CannotRun, real_type
+from ..graph import Graph
 from ..lowering import lower
 from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
 from ..placement import Places, by_owner
 from ..profiles import as_used, host_of, load_machine, with_assumed
-from ..program import Program, Step, in_turn
-from ..refinement import MAX_REFINEMENT, Plan, accelerator_counts, check_dtype, repeated, usable_accelerators
+from ..program import Program, in_turn
+from ..refinement import (
+    MAX_REFINEMENT,
+    Plan,
+    accelerator_counts,
+    check_dtype,
+    describe_accelerators,
+    lapack_program,
+    repeated_accelerators,
+    usable_accelerators,
+    workers_at,
+)
 from ..report import Report, check_count
 from ..simulator import Schedule, simulate
 from ..tilings import Model, Workers
@@ -27,7 +37,7 @@ from .chasing import Chasing
 from .compressing import Compressing, Expanding, levels
 from .dividing import Dividing, ValuesOnly
 from .restoring import Unbanding, Unchasing
-from .shapes import ALWAYS_LONG, SvdShape, SvdStage
+from .shapes import QR_FIRST_RATIO, SvdShape, SvdStage
 
 BANDS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _WIDEST_ON_HOST = 96
@@ -53,16 +63,13 @@ class SvdChoice(NamedTuple):
         if self.model == "lapack":
             return "one LAPACK call"
         depth = "" if self.depth is None else f", depth {self.depth}"
-        where = f"{self.accelerators} accelerator{'s' * (self.accelerators > 1)}"
-        return (
-            f"{'QR first, ' * self.qr_first}{self.model}, band {self.band}{depth}, "
-            f"refinement {self.refinement}, {where if self.accelerators else 'host only'}"
-        )
+        steps = f"QR first, {self.model}" if self.qr_first else self.model
+        where = describe_accelerators(self.accelerators)
+        return f"{steps}, band {self.band}{depth}, refinement {self.refinement}, {where}"
 
     def of(self, stage: SvdStage) -> "SvdChoice":
-        return (
-            self if stage.has_products and stage.name not in self.on_host else self._replace(accelerators=0)
-        )
+        is_offloaded = stage.has_products and stage.name not in self.on_host
+        return self if is_offloaded else self._replace(accelerators=0)
 
 
 LAPACK = SvdChoice("lapack")
@@ -134,15 +141,13 @@ class SvdPlanner:
         self, stage: SvdStage, count: int
     ) -> tuple[Workers, Callable[[Graph], Program]]:
         places = Places(self.host, self.usable[:count], self.plan.lowest_precision)
-        room = min((own.memory_bytes for own in places.accelerators), default=math.inf)
-        workers = Workers(self.host.units, count or self.host.units, room / ITEM_BYTES[stage.dtype])
 
         def lowered(graph: Graph) -> Program:
             if not graph.tasks:
                 return Program([], {})
             return lower(graph, by_owner(graph, places, False, stage.host_shares), places)
 
-        return workers, lowered
+        return workers_at(places, stage.dtype), lowered
 
     def program(self, stage: SvdStage, accelerators: int) -> Program:
         workers, lowered = self._workers_and_lowering(stage, accelerators)
@@ -150,11 +155,7 @@ class SvdPlanner:
 
     @functools.cached_property
     def lapack(self) -> Program:
-        works = self.shape.lapack_calls
-        prices = [price(self.host, work) for work in works]
-        task = Task("lapack", works[0], Region("matrix", (0, self.shape.rows), (0, self.shape.columns)))
-        seconds, lane = sum(own.seconds for own in prices), prices[0].lane
-        return Program([Step("compute", (), lane, seconds, region=task.changes, task=task)], {lane: 1})
+        return lapack_program(self.host, self.shape.lapack_calls, self.shape.rows, self.shape.columns)
 
     def _seconds(self, stage: SvdStage, count: int) -> float:
         if isinstance(stage, Unbanding) and not count:
@@ -193,26 +194,22 @@ class SvdPlanner:
         """The settings that are varied in turn, each from the best so far. The band comes last."""
         plan, shape, count = self.plan, self.shape, choice.accelerators
         units = count or self.host.units
-        shares = (
-            (units, 2 * units, 4 * units) if count else (-(-units // 4), -(-units // 2), units, 2 * units)
-        )
-        strips = (
-            [plan.refinement] if plan.refinement else sorted({min(own, MAX_REFINEMENT) for own in shares})
-        )
+        factors = (1, 2, 4) if count else (1 / 4, 1 / 2, 1, 2)
+        open_strips = sorted({min(math.ceil(factor * units), MAX_REFINEMENT) for factor in factors})
+        strips = [plan.refinement] if plan.refinement else open_strips
         models = [plan.model] if plan.model else MODELS if sweep else MODELS[:1]
         widest = max(BANDS[0], min(shape.rows // 4, BANDS[-1] if count or sweep else _WIDEST_ON_HOST))
-        bands = [
-            self._fitted(own) for own in ([plan.band] if plan.band else BANDS) if plan.band or own <= widest
-        ]
+        bands = [plan.band] if plan.band else [band for band in BANDS if band <= widest]
+        bands = [self._fitted(band) for band in bands]
         yield lambda best: [best._replace(depth=own) for own in self.depths()]
-        yield lambda best: [best._replace(qr_first=own) for own in self._first_steps()]
+        yield lambda best: [best._replace(qr_first=own) for own in self._qr_first_options()]
         yield lambda best: [best._replace(refinement=own) for own in strips]
         yield lambda best: [best._replace(model=model, band=own) for model in models for own in bands]
 
-    def _first_steps(self) -> list[bool]:
+    def _qr_first_options(self) -> list[bool]:
         """Whether to factor first. By operations alone, that pays from 5/3 times as wide as high."""
         ratio = self.shape.columns / self.shape.rows
-        return [own for own in (True, False) if (ratio > 1.25 if own else ratio < ALWAYS_LONG)]
+        return [False] if ratio <= 1.25 else [True] if ratio >= QR_FIRST_RATIO else [True, False]
 
     def search(self, *, sweep: bool = False) -> dict[SvdChoice, dict[str, float]]:
         """The choices tried, with the time of each stage. `sweep` adds those that are only of interest."""
@@ -232,7 +229,7 @@ class SvdPlanner:
                 self._fitted(plan.band or max(BANDS[0], min(32, shape.rows // 32 * 8))),
                 self.depths()[0],
                 plan.refinement or min(MAX_REFINEMENT, count or self.host.units),
-                self._first_steps()[0],
+                self._qr_first_options()[0],
                 count,
             )
             for vary in self._variations(best, sweep):
@@ -275,7 +272,7 @@ def plan_svd(
     machine, plan = load_machine(machine), plan or Plan()
     vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
     shape, host = SvdShape(small, large, dtype, *vectors), as_used(host_of(machine))
-    planner = SvdPlanner(shape, host, repeated(machine, plan), plan)
+    planner = SvdPlanner(shape, host, repeated_accelerators(machine, plan), plan)
     tried = planner.search(sweep=True)
     choice = fastest(planner.search())
     schedule, notes = _schedule(planner, choice), planner.notes

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from ..cost import ITEM_BYTES, Work, real_type
-from ..graph import Graph, Region, Span, Task
+from ..graph import Graph, Region, Span, Task, length
 from ..machine import DType, OpClass
 from ..tilings import Workers, cut, harmonic_mean, round_size
 
 SIDES = ("left", "right")
-ALWAYS_LONG = 4
+QR_FIRST_RATIO = 4
 """From this ratio of the sides, QR comes first."""
 _STRIP_ROWS = 256
 """Enough to repay packing the reflectors for each strip."""
@@ -46,7 +46,7 @@ class SvdShape:
         # Much of it waits for memory or is real, so complex numbers cost less than 4 times as much.
         weight = 2 if self.dtype.startswith("complex") else 1
         if n >= _LAPACK_TALL * m:
-            operations = 2 * n * m * (m + 2 * max(m, self.right) * bool(self.left))
+            operations = 2 * n * m * (m + 2 * max(m, self.right) if self.left else m)
             works, n = [Work("lapack_qr", self.dtype, weight * operations, m)], m
         op: OpClass = "lapack_svd" if self.left else "lapack_svdvals"
         # For each row it passes over all that remains, and waits while that is larger than the cache.
@@ -70,7 +70,7 @@ class SvdShape:
             elements = m * n + self.lapack_workspace + (m * m + max(m, self.right) * n if self.left else 0)
         else:
             # Beside the reflectors: the matrix being reduced, the merges, or the vectors being restored.
-            reducing = m * n * 5 // 4 if n < ALWAYS_LONG * m else m * n // 4 + 3 * m * m
+            reducing = m * n * 5 // 4 if n < QR_FIRST_RATIO * m else m * n // 4 + 3 * m * m
             restoring = 4 * m * m + self.left * m + self.right * n * 9 // 8
             elements = m * n * 9 // 8 + max(reducing, *((6 * m * m, restoring) if self.left else (0,)))
         return elements * ITEM_BYTES[self.dtype]
@@ -104,8 +104,8 @@ class SvdStage:
     def moving(self, elements: int, calls: int = 1) -> Work:
         return self.work("copy", elements, 1024, calls)
 
-    def factoring(self, height: int, length: int) -> Work:
-        return self.work("panel", 3 * height * height * length, height, 3)
+    def factoring(self, height: int, width: int) -> Work:
+        return self.work("panel", 3 * height * height * width, height, 3)
 
     def load(self, into: Region, source: Region) -> Task:
         return Task("load", self.moving(source.elements), into, (source,))
@@ -114,10 +114,6 @@ class SvdStage:
         height = length(panel.rows)
         work = self.product(length(x.rows), length(columns) + height // 2, height, 2, 3)
         return Task("reflect", work, x, (panel,), (("columns", columns), ("backward", backward)))
-
-
-def length(span: Span) -> int:
-    return span[1] - span[0]
 
 
 def steps_of(size: int, step: int) -> list[Span]:

@@ -132,11 +132,8 @@ class DaskGraphBuilder:
         for task in tasks:
             for region in task.reads:
                 close(region)
-            if (
-                (chain := growing.get(task.changes))
-                and task.work.op in PRODUCTS
-                and chain.elements >= self._room
-            ):
+            chain = growing.get(task.changes)
+            if chain and task.work.op in PRODUCTS and chain.elements >= self._room:
                 close(task.changes)
             chain = growing.setdefault(task.changes, _OpenChain())
             changes, *reads = (joined(chain, own) for own in (task.changes, *task.reads))
@@ -162,7 +159,7 @@ class DaskGraphBuilder:
                 parts.append(TilePart(number, held.transposed, held.conjugated, taken, into))
             if areas.sum() == region.elements:
                 break
-        return TileRecipe((bottom - top, right - left), tuple(reversed(parts)))
+        return TileRecipe(region.shape, tuple(reversed(parts)))
 
     def result(
         self, name: str, shape: tuple[int, int], function: Callable[[Array], Array] = np.asarray

@@ -106,9 +106,8 @@ class TaskChain:
 
 
 def numbered(number: int, region: Region) -> Region:
-    return Region(
-        str(number), (0, region.rows[1] - region.rows[0]), (0, region.columns[1] - region.columns[0])
-    )
+    rows, columns = region.shape
+    return Region(str(number), (0, rows), (0, columns))
 
 
 def _placed(tasks: tuple[Task, ...], offer: DeviceOffer) -> tuple[Program, Attached] | None:
@@ -138,10 +137,9 @@ _turn = itertools.count().__next__
 @functools.cache
 def _devices(named: tuple[tuple[str, int | None], ...] | None) -> list[Attached]:
     if named is None:  # torch takes seconds and much memory to import, so look for a driver first.
-        has_driver = (
-            any(Path(own).exists() for own in _DRIVERS) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-        )
-        named = tuple((name, None) for name in present()) if has_driver else ()
+        are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+        may_have_gpus = any(Path(driver).exists() for driver in _DRIVERS) and not are_hidden
+        named = tuple((name, None) for name in present()) if may_have_gpus else ()
     devices = []
     for name, memory in named:
         try:
