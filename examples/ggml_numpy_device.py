@@ -37,7 +37,8 @@ class NumPyDevice(Device):
         axes = 2 if op.name == "MUL_MAT" else 4
         for tensor in filter(None, op.inputs):
             if any(
-                own not in (1, full) for own, full in zip(tensor.shape, op.output.shape[:axes], strict=False)
+                size not in (1, full)
+                for size, full in zip(tensor.shape, op.output.shape[:axes], strict=False)
             ):
                 return "it broadcasts as NumPy cannot"
         return None

@@ -37,7 +37,7 @@ def test_an_op_with_no_kernel_is_named_and_the_rest_stays_fused():
     a, b = torch.randn(2, 9, 9)
     with pytest.warns(FusionWarning, match="with_cumsum runs cumsum in torch") as caught:
         assert_agrees(fuse(with_cumsum)(a, b), with_cumsum(a, b))
-    assert [own.filename for own in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [__file__]
     explanation = fuse(with_cumsum).explain(a, b)
     assert list(explanation.in_torch) == ["cumsum"] and len(explanation.kernels) == 2
     with pytest.raises(FusionError, match="cannot fuse cumsum"):
@@ -60,7 +60,7 @@ def test_each_fallback_gives_its_cause_and_torchs_result(function, cause):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_agrees(fuse(function)(a), function(a))
-    assert any(cause in str(own.message) for own in caught)
+    assert any(cause in str(warning.message) for warning in caught)
 
 
 def test_autocast_and_torch_func_run_in_torch():
@@ -158,7 +158,7 @@ def test_a_custom_autograd_function_keeps_its_gradient():
     a = torch.randn(5, 5, requires_grad=True)
     with pytest.warns(FusionWarning) as caught:
         result = fuse(function)(a)
-    assert any("custom autograd" in str(own.message) for own in caught)
+    assert any("custom autograd" in str(warning.message) for warning in caught)
     assert_agrees(torch.autograd.grad(result.sum(), a), torch.autograd.grad(function(a).sum(), a))
 
 

@@ -61,8 +61,12 @@ def test_the_stages_overlap_and_the_trace_shows_it(tmp_path):
         pipeline(all_tiles, matrix=matrix, vector=vector)
     assert recording.runs[0].steps == {"matrix stage": 2, "vector stage": 2}
     recording.save_trace(tmp_path / "trace.json")
-    events = [own for own in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if "dur" in own]
-    measured = sorted((own for own in events if own["pid"] == events[0]["pid"]), key=lambda own: own["ts"])
+    events = [
+        event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if "dur" in event
+    ]
+    measured = sorted(
+        (event for event in events if event["pid"] == events[0]["pid"]), key=lambda event: event["ts"]
+    )
     first, second = measured[1:3]
     assert first["tid"] != second["tid"] and second["ts"] < first["ts"] + first["dur"]
 

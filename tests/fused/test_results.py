@@ -51,7 +51,7 @@ def test_any_tiles_give_the_same(tiles, dtype, monkeypatch, kernels):
     if kernels == "triton":
         pytest.skip("its tiles come from a table")
     monkeypatch.setattr(
-        costs, "host_tiles", lambda own, *_: tiles if own.divides else tiles._replace(parts=1)
+        costs, "host_tiles", lambda operator, *_: tiles if operator.divides else tiles._replace(parts=1)
     )
     for function in PATTERNS:
         check(function, *arguments(function, (2, 101), 135, 203, dtype))
@@ -80,7 +80,7 @@ SPECIAL = [
 FUNCTIONS = {
     "primitives": [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.erf],
     "roots": [torch.sqrt, torch.rsqrt, torch.reciprocal, torch.floor, torch.ceil, torch.round, torch.neg],
-    "powers": [lambda x, own=own: x**own for own in (1, 2, 3, 5, -1, -2, 0.5, -0.5, 1.7, -0.3)],
+    "powers": [lambda x, power=power: x**power for power in (1, 2, 3, 5, -1, -2, 0.5, -0.5, 1.7, -0.3)],
     "bent": [F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, lambda x: x.clamp(-1, 3)],
     "smooth": [F.silu, F.elu, F.selu, F.celu, F.softplus, F.mish, F.logsigmoid, F.softsign],
 }  # fmt: skip
@@ -93,8 +93,10 @@ def test_functions_over_their_whole_range(group, dtype, kernels):
         pytest.skip("they have no float64")
     x = torch.tensor([*SPECIAL, math.inf, math.nan, *(torch.rand(300) * 30).tolist()], dtype=dtype)
     x = torch.stack([x, -x])
-    functions = [own for own in FUNCTIONS[group] if dtype == torch.float32 or own is not torch.erf]
-    results = fuse(lambda x: [own(x) for own in functions], strict=True)(x)
+    functions = [
+        function for function in FUNCTIONS[group] if dtype == torch.float32 or function is not torch.erf
+    ]
+    results = fuse(lambda x: [function(x) for function in functions], strict=True)(x)
     for function, result in zip(functions, results, strict=True):
         # A power is exp(y log x), which multiplies the logarithm's rounding by up to 100.
         ulps = 200 if group == "powers" else 30
@@ -114,7 +116,7 @@ def test_gelu():
 def test_reductions(keepdim):
     def function(a, b):
         x = a @ b
-        own = (
+        reductions = (
             torch.sum,
             torch.mean,
             torch.amax,
@@ -124,7 +126,7 @@ def test_reductions(keepdim):
             torch.logsumexp,
             torch.norm,
         )
-        return [reduce(x, dim=-1, keepdim=keepdim) for reduce in own] + [x.max(-1, keepdim).values]
+        return [reduce(x, dim=-1, keepdim=keepdim) for reduce in reductions] + [x.max(-1, keepdim).values]
 
     a = torch.randn(2, 21, 9)
     a[0, 3, 1], a[1, 2, 0] = math.nan, math.inf
@@ -221,13 +223,15 @@ def test_leading_dimensions_can_be_reshaped_within_a_kernel():
     x, a, b = torch.randn(5, 6, 8).transpose(0, 1), *(torch.randn(8, 8, requires_grad=True) for _ in range(2))
     check(function, x, torch.randn(1, 1, 8), a, b)
     check(function, x, torch.randn(5, 8), a, b, kernels=2)
-    gradients = [torch.autograd.grad(own(x, 1, a, b).sum(), (a, b)) for own in (fuse(function), function)]
+    gradients = [
+        torch.autograd.grad(variant(x, 1, a, b).sum(), (a, b)) for variant in (fuse(function), function)
+    ]
     assert_agrees(*gradients)
 
 
 def test_viewed_projections_share_a_kernel():
     def function(x, *weights):
-        q, k, v = ((F.rms_norm(x, (12,)) @ own).view(2, 9, 3, 4).transpose(1, 2) for own in weights)
+        q, k, v = ((F.rms_norm(x, (12,)) @ weight).view(2, 9, 3, 4).transpose(1, 2) for weight in weights)
         return attention(q, k, v)
 
     check(function, torch.randn(2, 9, 12), *torch.randn(3, 12, 12), kernels=2)

@@ -63,7 +63,9 @@ def with_changed_operand(a, b):
 )
 def test_gradients_are_eagers(function):
     args = [torch.randn(8, 8, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    result, expected = (torch.autograd.grad(own(*args).sum(), args) for own in (fuse(function), function))
+    result, expected = (
+        torch.autograd.grad(variant(*args).sum(), args) for variant in (fuse(function), function)
+    )
     assert_agrees(result, expected)
 
 

@@ -16,9 +16,9 @@ from twinyoke.linalg import Plan
 WAYS = [
     {},
     *(
-        {"plan": Plan(model=model, refinement=4), "devices": own}
+        {"plan": Plan(model=model, refinement=4), "devices": devices}
         for model in MODELS
-        for own in (None, ["cpu"])
+        for devices in (None, ["cpu"])
     ),
 ]
 solve = partial(linalg.solve, assume_a="pos")
@@ -39,7 +39,9 @@ def test_the_failing_minor_is_named(way):
 def test_the_failing_minor_is_named_when_a_device_factors_the_panel(monkeypatch):
     from twinyoke.linalg import running
 
-    monkeypatch.setattr(running, "fastest", lambda tried: next(own for own in tried if own.offload_panels))
+    monkeypatch.setattr(
+        running, "fastest", lambda tried: next(choice for choice in tried if choice.offload_panels)
+    )
     a = np.eye(44)
     a[43, 43] = 0
     with pytest.raises(LinAlgError, match=r"^44-th leading minor"):

@@ -19,15 +19,19 @@ from twinyoke.linalg import Plan
 
 @pytest.fixture(scope="module")
 def client():
-    with clusters.workers() as own:
-        yield own
+    with clusters.workers() as started:
+        yield started
 
 
 def largest_result(function):
     """And the workers that computed. Results are measured as Dask holds them."""
     with get_task_stream() as stream:
         result = function()
-    return result, max(own["nbytes"] for own in stream.data), {own["worker"] for own in stream.data}
+    return (
+        result,
+        max(record["nbytes"] for record in stream.data),
+        {record["worker"] for record in stream.data},
+    )
 
 
 def test_both_workers_share_a_system_and_no_task_holds_more_than_a_tile(client):
@@ -44,8 +48,8 @@ def test_the_scheduler_is_given_the_longest_path_first(client):
     wait(factor)
     priorities = client.run_on_scheduler(
         lambda dask_scheduler: {
-            key[1]: -own.priority[0]
-            for key, own in dask_scheduler.tasks.items()
+            key[1]: -task.priority[0]
+            for key, task in dask_scheduler.tasks.items()
             if key[0].startswith("factor-")
         }
     )

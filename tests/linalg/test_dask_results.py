@@ -33,7 +33,7 @@ def chunked(a, seed=0):
     rng, a = np.random.default_rng(seed), a.view()
     a.flags.writeable = False
     cuts = (np.sort(rng.integers(0, side + 1, rng.integers(1, 5))) for side in a.shape)
-    chunks = [tuple(np.diff([0, *own, side]).tolist()) for own, side in zip(cuts, a.shape, strict=True)]
+    chunks = [tuple(np.diff([0, *edges, side]).tolist()) for edges, side in zip(cuts, a.shape, strict=True)]
     return da.from_array(a, tuple(chunks), name=False)
 
 
@@ -95,9 +95,9 @@ def test_no_task_of_the_svd_reads_much_more_than_a_strip(monkeypatch):
     monkeypatch.setattr(singular, "_STRIP_BYTES", a.nbytes // 16)
     lazy = linalg.svdvals(da.from_array(a, 128), plan=Plan(band=8))
     chains = [
-        own.func for own in lazy.dask.values() if isinstance(getattr(own, "func", None), tiles.TaskChain)
+        task.func for task in lazy.dask.values() if isinstance(getattr(task, "func", None), tiles.TaskChain)
     ]
-    assert max(sum(np.prod(tile.shape) for tile in own.tiles) for own in chains) < a.size / 4
+    assert max(sum(np.prod(tile.shape) for tile in chain.tiles) for chain in chains) < a.size / 4
     np.testing.assert_allclose(lazy.compute(), scipy.linalg.svdvals(a), atol=1e-12)
 
 

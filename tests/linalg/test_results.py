@@ -28,7 +28,7 @@ def frozen(a):
 @pytest.mark.parametrize("name", ["cholesky", "cho_factor", "cho_solve", "solve_triangular", "solve"])
 def test_signatures_are_scipys(name):
     ours, theirs = (
-        inspect.signature(getattr(own, name)).parameters.values() for own in (linalg, scipy.linalg)
+        inspect.signature(getattr(module, name)).parameters.values() for module in (linalg, scipy.linalg)
     )
     assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [
         (p.name, p.default) for p in theirs

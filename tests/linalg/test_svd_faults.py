@@ -156,9 +156,9 @@ def test_harmless_underflow_is_not_the_callers():
     a = np.exp(-((i - j) ** 2) / 20).astype("float32")
     tiny, x = (1e-30 / (i + j + 1)).astype("float32"), np.array([[1e-25, 0], [0, 1], [0, 3]], "float32")
     with np.errstate(all="raise"):
-        results = [(own, linalg.svd(own, plan=DEEP)) for own in (a, tiny)]
+        results = [(matrix, linalg.svd(matrix, plan=DEEP)) for matrix in (a, tiny)]
         variance = linalg.pca(x).explained_variance
-    assert all((svd_ratios(own, *result) < 50).all() for own, result in results)
+    assert all((svd_ratios(matrix, *result) < 50).all() for matrix, result in results)
     assert variance[0] == pytest.approx(7 / 3)
 
 

@@ -25,8 +25,8 @@ def check(a, full=False, **options):
     assert u.dtype == vh.dtype == a.dtype and s.dtype == a.real.dtype and (a == before).all()
     assert (svd_ratios(a, u, s, vh) < 50).all()
     values = linalg.svdvals(a, **options)
-    for own in (s, values):
-        assert own.shape == (count,) and (np.diff(own) <= 0).all() and own[-1] >= 0
+    for found in (s, values):
+        assert found.shape == (count,) and (np.diff(found) <= 0).all() and found[-1] >= 0
     assert np.abs(values - s).max() <= 10 * count * eps(a.dtype) * s[0]
     return recording
 
@@ -148,8 +148,8 @@ def test_the_bidiagonals_that_broke_lapack(data, name):
     _, d, e = np.loadtxt(data / "matrices" / f"{name}.dat", skiprows=1, unpack=True)
     a = np.diag(d) + np.diag(e[:-1], 1)
     for plan in [None, *(Plan(band=band, depth=depth) for band in (1, 4) for depth in range(4))]:
-        for own in (a, a.T, a.astype(complex) * 1j):
-            check(own, plan=plan)
+        for view in (a, a.T, a.astype(complex) * 1j):
+            check(view, plan=plan)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
@@ -189,8 +189,8 @@ def test_any_layout_and_type(plan):
     a = np.round(normal((30, 21)) * 9)
     expected, frozen = scipy.linalg.svdvals(a), np.broadcast_to(a, a.shape)
     views = [a.T, a[::-1, ::-1], a.repeat(2, 1)[:, ::2], frozen, a.astype(">f8"), a.astype(int), a.tolist()]
-    for own in [*views, (a * 1j).T[::-1]]:
-        np.testing.assert_allclose(linalg.svdvals(own, plan=plan), expected, 1e-13)
+    for view in [*views, (a * 1j).T[::-1]]:
+        np.testing.assert_allclose(linalg.svdvals(view, plan=plan), expected, 1e-13)
     assert linalg.svdvals(a.astype("float16"), plan=plan).dtype == np.float32
     u, s, vh = linalg.svd(torch.from_numpy(a), False, plan=plan)
     torch.testing.assert_close(u * s @ vh, torch.from_numpy(a))
@@ -200,10 +200,10 @@ def test_any_layout_and_type(plan):
 def test_a_batch(full):
     a = normal((2, 3, 9, 5), "complex64")
     results = linalg.svd(a, full, plan=DEEP)
-    assert [(own.shape, own.dtype) for own in results] == [
-        (own.shape, own.dtype) for own in np.linalg.svd(a, full)
+    assert [(part.shape, part.dtype) for part in results] == [
+        (part.shape, part.dtype) for part in np.linalg.svd(a, full)
     ]
-    assert (svd_ratios(a[1, 2], *(own[1, 2] for own in results)) < 50).all()
+    assert (svd_ratios(a[1, 2], *(part[1, 2] for part in results)) < 50).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3), (3, 0), (0, 2, 3), (2, 0, 3)])

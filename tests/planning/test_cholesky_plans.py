@@ -105,7 +105,7 @@ def test_any_schedule_respects_order_units_and_memory(model, n, r, k, cores, sid
     for _, _, step in sorted(events):
         held[step.place][step.region] = 8 * step.region.elements * (step.kind == "upload")
         assert sum(held[step.place].values()) <= memory
-    assert not any(sum(own.values()) for own in held)
+    assert not any(sum(sizes.values()) for sizes in held)
     last = {}
     for slot in sorted(schedule.slots, key=lambda slot: slot.start):
         key = steps[slot.step].lane, slot.unit
@@ -123,7 +123,7 @@ def test_every_model_does_the_same_arithmetic(model):
 
 def test_an_engine_gets_no_precision_that_it_lacks_unless_allowed():
     strict = plan_cholesky(32000, machine=ASCEND, plan=Plan(refinement=8))
-    assert {own.accelerators for own in strict.candidates} == {0}
+    assert {option.accelerators for option in strict.candidates} == {0}
     assert "only float16" in strict.notes[0]
     with pytest.raises(ValueError, match="only float16"):
         plan_cholesky(32000, machine=ASCEND, plan=Plan(accelerators=1, lowest_precision="float32"))
@@ -161,7 +161,7 @@ def test_plans_for_this_machine_follow_its_threads(monkeypatch):
         attention = plan_attention(heads=4, dim=64, tokens=4096, window=64)
         return plan_cholesky(8000, plan=Plan(refinement=8)).chosen.seconds, attention.chosen.seconds
 
-    assert seconds(1) == pytest.approx([2 * own for own in seconds(2)], rel=0.05)
+    assert seconds(1) == pytest.approx([2 * time for time in seconds(2)], rel=0.05)
 
 
 def test_a_winner_at_the_last_level_is_refined_further(monkeypatch):

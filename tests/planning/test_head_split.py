@@ -18,16 +18,16 @@ def gaudi(**changes):
 def test_gaudi_balances_at_the_papers_four_window_heads():
     report = plan_attention(**PAPER, causal=False, machine="gaudi1")
     assert report.chosen.window_heads == 4
-    for own in report.candidates:
-        vector = own.window_heads * scores(4096, 64, False) * (4 * 64 + 3) / 2.31e12
-        matrix = own.linear_heads * 4096 * 8 * 64**2 / 13.37e12
-        assert own.seconds == pytest.approx(5e-6 + max(vector, matrix))
-        assert ("TPC" in own.bound) == (vector > matrix)
+    for split in report.candidates:
+        vector = split.window_heads * scores(4096, 64, False) * (4 * 64 + 3) / 2.31e12
+        matrix = split.linear_heads * 4096 * 8 * 64**2 / 13.37e12
+        assert split.seconds == pytest.approx(5e-6 + max(vector, matrix))
+        assert ("TPC" in split.bound) == (vector > matrix)
 
 
 def test_outer_products_move_to_an_idle_vector_engine():
     splits = plan_attention(**PAPER, machine="gaudi1").candidates
-    shares = [own.outer_product_share for own in splits]
+    shares = [split.outer_product_share for split in splits]
     assert shares[0] > 0.2 and shares == sorted(shares, reverse=True) and shares[8] == 0
 
 
@@ -36,15 +36,15 @@ def test_engines_that_share_cores_add_their_times():
         engine.model_dump() | {"units": 8} for engine in load_machine("gaudi1").accelerators[0].engines
     ]
     report = plan_attention(**PAPER, causal=False, machine=gaudi(engines=engines, shared_cores=True))
-    times = [own.seconds for own in report.candidates]
+    times = [split.seconds for split in report.candidates]
     assert times[8] == pytest.approx((times[0] + times[16]) / 2 + 5e-6)
     assert report.chosen.window_heads == 0 and "share its cores" in report.notes[0]
 
 
 def test_slow_memory_bounds_the_time():
     report = plan_attention(**PAPER, machine=gaudi(memory_bandwidth=1e9))
-    for own in report.candidates:
-        assert own.seconds == pytest.approx(16 * 4 * 4096 * 64 * 4 / 1e9, rel=1e-3)
+    for split in report.candidates:
+        assert split.seconds == pytest.approx(16 * 4 * 4096 * 64 * 4 / 1e9, rel=1e-3)
     assert "memory" in report.chosen.bound
 
 

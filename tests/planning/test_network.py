@@ -10,14 +10,14 @@ INSTANT = Link(bandwidth=1e30, latency=0.0)
 
 
 def test_tiles_shrink_for_more_threads_and_for_less_memory():
-    sides = [own.tile_side(12_000, "float64") for own in (Cluster(2), Cluster(32), Cluster(2, 16e6))]
+    sides = [cluster.tile_side(12_000, "float64") for cluster in (Cluster(2), Cluster(32), Cluster(2, 16e6))]
     assert sides == [1415, 354, 500]
     assert len(Cluster(10_000).tiles(100_000, "float64")) == 64
 
 
 def test_with_a_free_network_time_falls_from_the_sum_of_the_tasks_to_the_critical_path():
     report = scale_cholesky(4096, 64, INSTANT, "float64", toy(host=1.0, accelerators=0), 4)
-    assert [own.nodes for own in report.candidates] == [1, 2, 4, 8, 16, 32, 64]
+    assert [scale.nodes for scale in report.candidates] == [1, 2, 4, 8, 16, 32, 64]
     assert report.candidates[0].seconds == pytest.approx(4 + 6 + 10, abs=0.05)
     assert report.candidates[-1].seconds == pytest.approx(4 + 3 * 2, abs=0.05)
 

@@ -13,15 +13,17 @@ ASCEND = {"machine": "kunpeng920-ascend910"}
 def by_band(report):
     chosen = report.chosen
     alike = (chosen.model, chosen.depth, chosen.refinement)
-    found = [own for own in report.candidates if (own.model, own.depth, own.refinement) == alike]
-    return sorted(found, key=lambda own: own.band)
+    found = [
+        option for option in report.candidates if (option.model, option.depth, option.refinement) == alike
+    ]
+    return sorted(found, key=lambda option: option.band)
 
 
 @pytest.mark.parametrize("vectors", [False, True])
 def test_a_wider_band_speeds_stage_1_and_slows_stage_2(vectors):
     report = plan_svd(4000, compute_uv=vectors)
     narrowest, *_, widest = bands = by_band(report)
-    assert report.chosen == min(bands, key=lambda own: own.seconds) not in (narrowest, widest)
+    assert report.chosen == min(bands, key=lambda option: option.seconds) not in (narrowest, widest)
     assert narrowest.stages["full to band"] > report.chosen.stages["full to band"]
     assert widest.stages["band to bidiagonal"] > report.chosen.stages["band to bidiagonal"]
     assert ("back to the band" in report.chosen.stages) == vectors
@@ -30,7 +32,7 @@ def test_a_wider_band_speeds_stage_1_and_slows_stage_2(vectors):
 def test_lapack_is_chosen_where_it_wins_and_can():
     assert [plan_svd(n).chosen.model for n in (1, 100, 400, 3000)] == ["lapack"] * 3 + ["overlap"]
     assert "lapack" not in {
-        own.model for own in plan_svd(24000, plan=Plan(lowest_precision="float32")).candidates
+        option.model for option in plan_svd(24000, plan=Plan(lowest_precision="float32")).candidates
     }
 
 
@@ -54,11 +56,11 @@ def test_sampled_rounds_and_blocks_predict_the_whole_schedule(shape, options):
 
 def test_staying_on_the_device_and_looking_ahead_each_gain():
     plans = [
-        Plan(model=own, band=64, accelerators=1, lowest_precision="float16")
-        for own in ("iterative", "blocked", "overlap")
+        Plan(model=model, band=64, accelerators=1, lowest_precision="float16")
+        for model in ("iterative", "blocked", "overlap")
     ]
     iterative, blocked, overlap = (
-        plan_svd(4000, compute_uv=False, plan=own, **ASCEND).schedule for own in plans
+        plan_svd(4000, compute_uv=False, plan=plan, **ASCEND).schedule for plan in plans
     )
     assert iterative.seconds > blocked.seconds > overlap.seconds
     assert iterative.program.bytes_moved > 10 * overlap.program.bytes_moved
@@ -90,5 +92,5 @@ def test_regions_that_change_are_equal_or_disjoint(rows, more, model, band, dept
         graph = stage.graph(Workers(3, 3, room))
         for tasks in [graph.tasks] if graph.tiled else graph.phases:
             changed = {task.changes for task in tasks}
-            regions = changed | {own for task in tasks for own in task.reads}
+            regions = changed | {region for task in tasks for region in task.reads}
             assert not [(a, b) for a in changed for b in regions if a != b and overlap(a, b)]

@@ -138,7 +138,7 @@ def kernels_of(
 
 def launch_of(function: Callable[[], object]) -> Launch:
     """For a function that is one kernel."""
-    (launch,), _ = kernels_of(function, lambda own: own)
+    (launch,), _ = kernels_of(function, lambda launch: launch)
     return launch
 
 

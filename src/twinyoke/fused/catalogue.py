@@ -104,5 +104,5 @@ def plan_fused(
     m, k, n = (default if given is None else given for given, default in zip(sizes, usual, strict=True))
     for label, size, least in (("rows", m, 1), ("depth", k, 2), ("columns", n, 2)):
         check_count(label, size, least, MAX_SIZE)
-    choices = [_described(build, (m, k, n), getattr(torch, own)) for own in dtypes]
+    choices = [_described(build, (m, k, n), getattr(torch, option)) for option in dtypes]
     return compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)

@@ -35,9 +35,9 @@ def _weights_of(operator: Operator, product: int) -> list[int]:
 
 def _sweep_work(operator: Operator, widths: Sequence[int], sweep: Sweep) -> SweepWork:
     ops, width = operator.ops, widths[sweep.along]
-    own = [i for i in sweep.ops if ops[i].wide and i not in sweep.loads]
-    products, attends = operator.named(["product"], own), operator.named(["attend"], sweep.folds)
-    moved = [*operator.named(["input"], own), *(operator.outputs[place] for place in sweep.stores)]
+    computed = [i for i in sweep.ops if ops[i].wide and i not in sweep.loads]
+    products, attends = operator.named(["product"], computed), operator.named(["attend"], sweep.folds)
+    moved = [*operator.named(["input"], computed), *(operator.outputs[place] for place in sweep.stores)]
     weights = sum(
         widths[i] * widths[weight] * _item_bytes(ops[weight].dtype)
         for i in (*products, *attends)
@@ -46,7 +46,8 @@ def _sweep_work(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Swee
     return SweepWork(
         width,
         tuple(widths[ops[i].args[0]] for i in products),
-        sum(_OPERATIONS.get(ops[i].name, 1) for i in (*own, *sweep.folds)) + _MOVE_OPERATIONS * len(moved),
+        sum(_OPERATIONS.get(ops[i].name, 1) for i in (*computed, *sweep.folds))
+        + _MOVE_OPERATIONS * len(moved),
         tuple(widths[i] for i in attends),
         width * sum(_item_bytes(ops[i].dtype) for i in moved),
         weights,
@@ -97,15 +98,15 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
             if node.name == "attend":  # Its softmax was left out of the expression.
                 softmax = Node("exp", node.args[1].dtype, node.args[0].shape, [node.args[0]])
                 softmax.call = "softmax"
-                operands = {own: None for own in operands if own.shape != softmax.shape} | {softmax: None}
+                operands = {node: None for node in operands if node.shape != softmax.shape} | {softmax: None}
         for node in reversed(operands):
             if node.call and node not in found:
                 visit(node)
         moved = sum(node.rows * node.width * node.dtype.itemsize for node in (call, *operands))
         if products:
-            (own,), (left, right) = products, products[0].args
+            (matmul,), (left, right) = products, products[0].args
             dtype = cast(DType, NAMES[right.dtype])
-            work = Work("eager", dtype, 2 * own.rows * own.width * left.width, own.rows, moved)
+            work = Work("eager", dtype, 2 * matmul.rows * matmul.width * left.width, matmul.rows, moved)
         else:
             operations = sum(node.rows * node.width * _OPERATIONS.get(node.name, 1) for node in inner)
             dtype = "float64" if call.dtype == torch.float64 else "float32"
@@ -120,8 +121,10 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
 
 def host(machine: Machine, threads: int) -> Host:
     """The assumed one stands in for a host that has no float32 products."""
-    own = host_of(machine)
-    return (own if _can_multiply(own, "float32") else host_of(assumed_machine())).with_units(threads)
+    processor = host_of(machine)
+    return (processor if _can_multiply(processor, "float32") else host_of(assumed_machine())).with_units(
+        threads
+    )
 
 
 def accelerator(machine: Machine, device: torch.device) -> Processor | None:
@@ -135,8 +138,8 @@ def _can_multiply(processor: Host, dtype: DType) -> bool:
 
 def host_for(machine: Machine, work: Fusable, threads: int) -> tuple[Host, Fusable]:
     """Work in a type that the host has no rate for is priced as float32."""
-    own = host(machine, threads)
-    return own, work if _can_multiply(own, work.dtype) else work._replace(dtype="float32")
+    processor = host(machine, threads)
+    return processor, work if _can_multiply(processor, work.dtype) else work._replace(dtype="float32")
 
 
 def host_tiles(operator: Operator, layout: LaunchLayout, threads: int) -> TileSizes:

@@ -57,9 +57,9 @@ class Explanation:
 
 def _stage(operator: Operator, widths: tuple[int, ...], calls: dict[int, str], sweep: Sweep) -> str:
     ops = operator.ops
-    own = [i for i in sweep.ops if i not in sweep.loads]
-    steps = [f"matmul {widths[ops[i].args[0]]} -> {widths[i]}" for i in operator.named(["product"], own)]
-    vector = [i for i in operator.named(ELEMENTWISE, own) if ops[i].wide and ops[i].name != "cast"]
+    computed = [i for i in sweep.ops if i not in sweep.loads]
+    steps = [f"matmul {widths[ops[i].args[0]]} -> {widths[i]}" for i in operator.named(["product"], computed)]
+    vector = [i for i in operator.named(ELEMENTWISE, computed) if ops[i].wide and ops[i].name != "cast"]
     vector += operator.named(REDUCTIONS, sweep.folds)
     if names := dict.fromkeys(calls[i] for i in vector):
         steps.append(f"vector {', '.join(names)}")

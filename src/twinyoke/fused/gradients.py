@@ -20,8 +20,8 @@ def with_gradients(launch: Launch, results: list[Tensor]) -> list[Tensor]:
     """Each result gets an autograd node of its own, after those of the results that it is made from."""
     for number, root in sorted(enumerate(launch.roots), key=lambda pair: pair[1].depth):
         if root.requires_grad:
-            own = launch if len(results) == 1 else lower([root], launch.device)
-            results[number] = _Recomputed.apply(own, [results[number]], *own.tensors)  # type: ignore[no-untyped-call]
+            single = launch if len(results) == 1 else lower([root], launch.device)
+            results[number] = _Recomputed.apply(single, [results[number]], *single.tensors)  # type: ignore[no-untyped-call]
             if root.args:
                 root.read_from(results[number])
     return results
@@ -56,7 +56,7 @@ class _Recomputed(torch.autograd.Function):
             for i, gradient in zip(wanted, found, strict=True):
                 (sums[i][..., block, :] if i in by_row else sums[i]).add_(gradient)
             del found, gradient
-        whole = {i: own.to(saved[i].dtype).reshape(saved[i].shape) for i, own in sums.items()}
+        whole = {i: total.to(saved[i].dtype).reshape(saved[i].shape) for i, total in sums.items()}
         return None, None, *(whole.get(i) for i in range(len(saved)))
 
 

@@ -214,7 +214,7 @@ def regrouped(x: Node, before: Shape, after: Shape, done: dict[tuple[Node, Shape
         return x
     if (x, after) not in done:
         weights = x.args[1:] if x.name in PRODUCTS else ()
-        if x.rows not in (1, math.prod(before)) or any(len(own.shape) > 2 for own in weights):
+        if x.rows not in (1, math.prod(before)) or any(len(weight.shape) > 2 for weight in weights):
             raise NeedsMemory(x)
         shape = (*(after if x.rows > 1 else (1,) * len(after)), x.width)
         args = [regrouped(arg, before, after, done) for arg in x.args[: len(x.args) - len(weights)]]

@@ -39,7 +39,7 @@ def packed(weight: Tensor, copy: Callable[[Tensor], Tensor], keep: bool, target:
         result = copy(once)
     with _lock:
         views[key] = sums, result
-        while len(views) > 1 and sum(own.nbytes for _, own in views.values()) > storage.nbytes():
+        while len(views) > 1 and sum(kept_copy.nbytes for _, kept_copy in views.values()) > storage.nbytes():
             del views[next(iter(views))]
     return result.expand(weight.shape)  # type: ignore[no-any-return]
 

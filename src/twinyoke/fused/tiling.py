@@ -116,8 +116,8 @@ def _busy(processor: Processor, work: Work, tasks: int, lowest: DType | None) ->
             return _busy(processor, work._replace(dtype="float32"), tasks, lowest)
         return _Busy(work.bytes / processor.memory_bandwidth, processor.lane(processor.engines[-1]))
     units = next(engine.units for engine in processor.engines if processor.lane(engine) == lane)
-    own = work._replace(operations=work.operations / min(tasks, units), bytes=work.bytes / units)
-    return _Busy(price(processor, own, lowest).seconds - launch, lane)
+    share = work._replace(operations=work.operations / min(tasks, units), bytes=work.bytes / units)
+    return _Busy(price(processor, share, lowest).seconds - launch, lane)
 
 
 def _launch(processor: Processor) -> float:
@@ -148,7 +148,7 @@ def _stages(
         works = [Work("elementwise", work.dtype, elements * operations, tiles.rows, moved)]
         if depth := sum(stage.depths) + sum(stage.feeds):
             works.insert(0, Work("fused", work.dtype, 2 * elements * depth, tiles.rows, stage.weight_bytes))
-        stages.append((count, [_busy(processor, own, tasks, lowest) for own in works]))
+        stages.append((count, [_busy(processor, part, tasks, lowest) for part in works]))
     return stages
 
 
@@ -264,12 +264,14 @@ def compare(
         if used != work.dtype:
             notes.append(f"{processor.name} computes in {used}, as allowed")
         times = {
-            own: fused_seconds(processor, work, own, len(ops), lowest) for own in tilings(processor, work)
+            tiles: fused_seconds(processor, work, tiles, len(ops), lowest)
+            for tiles in tilings(processor, work)
         }
         best = min(times, key=times.__getitem__)
-        schedules = {own: fused_schedule(processor, work, own, len(ops), lowest) for own in times}
+        schedules = {tiles: fused_schedule(processor, work, tiles, len(ops), lowest) for tiles in times}
         candidates = {
-            own: TilingCandidate(*own, seconds, schedules[own].bound()) for own, seconds in times.items()
+            tiles: TilingCandidate(*tiles, seconds, schedules[tiles].bound())
+            for tiles, seconds in times.items()
         }
         return Comparison(
             f"{title} on {processor.name}, {work.dtype}",
@@ -286,7 +288,7 @@ def compare(
 
 
 def bytes_saved(work: Fusable, ops: Sequence[tuple[str, Work]]) -> int:
-    return max(0, round(sum(own.bytes for _, own in ops)) - work.bytes)
+    return max(0, round(sum(op.bytes for _, op in ops)) - work.bytes)
 
 
 def _notes(processor: Processor, work: Fusable, tiles: TileSizes) -> list[str]:
@@ -315,9 +317,9 @@ def queued_program(host: Host, tiles: Sequence[tuple[Region, Work]], depth: int)
     for number, (region, work) in enumerate(tiles):
         moved = 2 * region.elements * ITEM_BYTES[work.dtype]
         copy = Work("elementwise", work.dtype, region.elements, 1, moved)
-        for name, own, back in (("matrix", work, (2, 2 * depth - 1)), ("vector", copy, (1, 2))):
+        for name, stage_work, back in (("matrix", work, (2, 2 * depth - 1)), ("vector", copy, (1, 2))):
             after = tuple({len(steps) - distance for distance in back if distance <= len(steps)})
-            seconds = host.dispatch + _busy(host, own, host.units, None).seconds
-            task = Task(name, own, region, options=(("tile", number),))
+            seconds = host.dispatch + _busy(host, stage_work, host.units, None).seconds
+            task = Task(name, stage_work, region, options=(("tile", number),))
             steps.append(Step("compute", after, f"{name} stage", seconds, region=region, task=task))
     return Program(steps, {"vector stage": 1, "matrix stage": 1}, host.startup)

@@ -124,10 +124,10 @@ class Trace(TorchFunctionMode):
     def rehearse(self, run: Callable[[Launch], list[Tensor]]) -> None:
         """Finish with `run`, and then forget its results."""
         alive, real = self._alive(), self.run
-        states, self.run = [dict(vars(own)) for own in alive], run
+        states, self.run = [dict(vars(x)) for x in alive], run
         self.compute(alive)
-        for own, state in zip(alive, states, strict=True):
-            own.__dict__ = state
+        for x, state in zip(alive, states, strict=True):
+            x.__dict__ = state
         self.run, self._deferred = real, list(map(weakref.ref, alive))
 
     def release(self) -> None:
@@ -136,8 +136,8 @@ class Trace(TorchFunctionMode):
         survivors = _referents(self._made)
         self._made, self._deferred = [], []
         with torch.set_grad_enabled(self._with_gradients):
-            for own in survivors:
-                own.become_plain()
+            for x in survivors:
+                x.become_plain()
 
     def _alive(self) -> list[Deferred]:
         alive = [x for x in _referents(self._deferred) if x.result is None]
@@ -151,23 +151,23 @@ class Trace(TorchFunctionMode):
         self._regrouped.clear()
         groups: dict[object, dict[int, Deferred]] = {}
         # What has been viewed is sure to be needed, so it joins a kernel that has its rows.
-        viewed = [own for own in self._alive() if own.is_view and not own.is_transpose]
-        for number, own in enumerate([*wanted, *viewed]):
-            base = own if own.source is None else own.source
-            if base.node and own.result is None:
+        viewed = [x for x in self._alive() if x.is_view and not x.is_transpose]
+        for number, x in enumerate([*wanted, *viewed]):
+            base = x if x.source is None else x.source
+            if base.node and x.result is None:
                 leading = base.node.shape[:-1]
                 while leading[:1] == (1,):
                     leading = leading[1:]
                 if number < len(wanted) or (base.place, leading) in groups:
                     groups.setdefault((base.place, leading), {})[id(base)] = base
         with self._as_on_entry():
-            for group in sorted((list(own.values()) for own in groups.values()), key=_least_depth):
-                results = self.run(lower([own.node for own in group if own.node], group[0].place))
-                for own, result in zip(group, results, strict=True):
-                    own.node, own.result = None, result
-            for own in wanted:
-                if own.source is not None and own.result is None:
-                    own.result, own.source = own.finish(own.source.value()), None
+            for group in sorted((list(members.values()) for members in groups.values()), key=_least_depth):
+                results = self.run(lower([x.node for x in group if x.node], group[0].place))
+                for x, result in zip(group, results, strict=True):
+                    x.node, x.result = None, result
+            for x in wanted:
+                if x.source is not None and x.result is None:
+                    x.result, x.source = x.finish(x.source.value()), None
 
     @contextlib.contextmanager
     def _as_on_entry(self) -> Iterator[None]:
@@ -226,7 +226,7 @@ class Trace(TorchFunctionMode):
         if name == "contiguous" and (x.node or x.keeps_order) and not args:
             return x
         is_view = name in _VIEWS and (x.node or x.keeps_order or name not in _COPY_IF_STRIDED)
-        if not is_view or any(isinstance(own, (Tensor, torch.dtype)) for own in tree_leaves(args)):
+        if not is_view or any(isinstance(arg, (Tensor, torch.dtype)) for arg in tree_leaves(args)):
             return None
         before = (lambda value: value) if x.node else x.finish
 
@@ -285,7 +285,7 @@ class Trace(TorchFunctionMode):
         except (TypeError, AttributeError) as error:  # Arguments that the rule's signature does not foresee.
             raise BadOperands("it is not fused with these arguments") from error
 
-        if reason := why_not_in(device, {node.dtype, *(own.dtype for own in nodes.values())}):
+        if reason := why_not_in(device, {node.dtype, *(operand.dtype for operand in nodes.values())}):
             raise Unfusable(reason)
         if isinstance(result, Extreme) and node.requires_grad and self._with_gradients:
             raise Unfusable("its gradient needs the indices, which no kernel finds; amax and amin fuse")
@@ -334,10 +334,10 @@ class Trace(TorchFunctionMode):
         self.has_changed_a_tensor |= changes
         if changes or name in EXPOSING:
             # Views are taken now, since an op such as t_ changes the shape that they start from.
-            self.compute([own for own in self._alive() if _is_view_of_result(own)])
+            self.compute([x for x in self._alive() if _is_view_of_result(x)])
             if all(map(is_plain, tensors)):
                 with self._as_on_entry():
-                    copy_operands([own.node for own in self._alive() if own.node], tensors)
+                    copy_operands([x.node for x in self._alive() if x.node], tensors)
             else:
                 self.finish()
         return function(*args, **kwargs)
@@ -352,7 +352,7 @@ def _is_view_of_result(x: Deferred) -> bool:
 
 
 def _least_depth(group: list[Deferred]) -> int:
-    return min(own.node.depth for own in group if own.node)
+    return min(x.node.depth for x in group if x.node)
 
 
 def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -212,13 +212,13 @@ def _solve_batch(
     in_place = in_place and columns.flags.behaved
     copies = factors if matrix.dtype == dtype else factors + 1
     needed = copies * size * size + (0 if in_place else math.prod(shape))
-    check_size(max(shape, matrix.shape, key=lambda own: own[-1]), needed * dtype.itemsize)
+    check_size(max(shape, matrix.shape, key=lambda sizes: sizes[-1]), needed * dtype.itemsize)
 
-    def solved(own: Array, given: Array) -> Array:
+    def solved(member: Array, given: Array) -> Array:
         reuse = overwrite_b and given.flags.writeable and given.flags.aligned
         x = given.astype(dtype, "F", copy=not reuse)
         require_finite(x, "b")
-        solve_in_place(converted(own, dtype), x)
+        solve_in_place(converted(member, dtype), x)
         operands.require_finite_solution(x)
         return x
 

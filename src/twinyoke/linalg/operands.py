@@ -50,9 +50,9 @@ def _from_tensor(tensor: Any, name: str) -> Array:
 
 def like(result: Array, *given: Any) -> Any:
     """A tensor beside the first tensor given, if any was."""
-    for own in given:
-        if is_tensor(own):
-            return sys.modules["torch"].from_numpy(result).to(own.device)
+    for operand in given:
+        if is_tensor(operand):
+            return sys.modules["torch"].from_numpy(result).to(operand.device)
     return result
 
 
@@ -112,10 +112,10 @@ def over_batch(
     if len(shape) == 2 and 0 not in shape:
         return function(*arrays)
     result = np.empty(shape, dtype)
-    arrays = tuple(np.broadcast_to(own, shape[:-2] + own.shape[-2:]) for own in arrays)
+    arrays = tuple(np.broadcast_to(array, shape[:-2] + array.shape[-2:]) for array in arrays)
     for index in np.ndindex(shape[:-2]) if result.size else ():
         try:
-            result[index] = function(*(own[index] for own in arrays))
+            result[index] = function(*(array[index] for array in arrays))
         except ValueError as error:
             error.args = (f"{error} (matrix {list(index)} of the batch)",)
             raise

@@ -63,7 +63,7 @@ def _search(problem: TiledProblem, resources: Resources) -> tuple[CholeskyChoice
     tried = planner.search()
     choice = fastest(tried)
     if idle := planner.usable[choice.accelerators :]:
-        names = ", ".join(own.name for own in idle)
+        names = ", ".join(device.name for device in idle)
         plan, why = resources.plan, "that is predicted to be faster"
         if plan.accelerators is not None or plan.model == "lapack" or plan.refinement == 1:
             why = "the plan says so"
@@ -87,7 +87,7 @@ def _decide(problem: TiledProblem, resources: Resources) -> Decision:
     except CannotRun:  # What fits a device depends on the exact size.
         choice, _, notes = _search(problem, resources)
         program = planner.program(choice)
-    used = tuple(own.name for own in planner.usable[: choice.accelerators])
+    used = tuple(device.name for device in planner.usable[: choice.accelerators])
     return Decision(problem, choice, program, used, notes)
 
 
@@ -119,8 +119,8 @@ class Setup:
         profiles: list[Accelerator] = []
         if devices is not None:
             seen: Counter[str] = Counter()
-            for own in as_list(devices):
-                device = Attached(own if isinstance(own, TorchDevice) else TorchDevice(own))
+            for given in as_list(devices):
+                device = Attached(given if isinstance(given, TorchDevice) else TorchDevice(given))
                 seen[name := device.profile.name] += 1
                 name += f" #{seen[name]}" if seen[name] > 1 else ""
                 self.devices[name] = device

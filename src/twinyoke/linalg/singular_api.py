@@ -67,7 +67,7 @@ def svd(
         results = _svd_of_matrix(matrix, common_type(matrix), vectors, setup, lapack_driver)
     else:
         results = _svd_of_batch(matrix, vectors, setup, lapack_driver)
-    return tuple(like(own, a) for own in results) if compute_uv else like(results[0], a)
+    return tuple(like(result, a) for result in results) if compute_uv else like(results[0], a)
 
 
 def svdvals(
@@ -111,7 +111,7 @@ def pca(
     with np.errstate(under="ignore"):
         signs = largest / np.abs(largest)
         results = vh / signs[:, None], variance, u[:, :count] * (s[:count] * signs)
-    return Components(*(like(own, x) for own in results))
+    return Components(*(like(result, x) for result in results))
 
 
 def _scan_for_nan(a: Array, name: str) -> None:
@@ -166,10 +166,14 @@ def _svd_of_batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, drive
         shapes = [(rows, left), *shapes, (right, columns)]
     check_size(max(shapes, key=math.prod), math.prod(batch) * sum(map(math.prod, shapes)) * dtype.itemsize)
     _scan_for_nan(a, "a")
-    results = [np.zeros((*batch, *own), dtype if len(own) > 1 else dtype.char.lower()) for own in shapes]
+    results = [
+        np.zeros((*batch, *shape), dtype if len(shape) > 1 else dtype.char.lower()) for shape in shapes
+    ]
     for index in np.ndindex(*batch) if a.size else ():
-        for into, own in zip(results, _svd_of_matrix(a[index], dtype, vectors, setup, driver), strict=True):
-            into[index] = own
+        for into, result in zip(
+            results, _svd_of_matrix(a[index], dtype, vectors, setup, driver), strict=True
+        ):
+            into[index] = result
     for basis in results[::2] if vectors and not a.size else ():
         diagonal = np.arange(min(basis.shape[-2:]))
         basis[..., diagonal, diagonal] = 1

@@ -160,9 +160,9 @@ def _residual(a: Array, lower: bool, x: Array, b: Array) -> Array:
         strip, block = a[rows, others], a[rows, rows]
         corner = np.where(inside[: len(block), : len(block)], block, block.conj().T)
         np.fill_diagonal(corner, block.diagonal().real)
-        for own, out in zip(x.T, residual.T, strict=True) if few else [(x, residual)]:
-            out[rows] -= strip @ own[others] + corner @ own[rows]
-            out[others] -= (own[rows].conj().T @ strip).conj().T
+        for columns, out in zip(x.T, residual.T, strict=True) if few else [(x, residual)]:
+            out[rows] -= strip @ columns[others] + corner @ columns[rows]
+            out[others] -= (columns[rows].conj().T @ strip).conj().T
     return residual
 
 
@@ -179,7 +179,8 @@ def _epsilon(dtype: np.dtype[Any]) -> float:
 def _first_level_outside() -> int:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return next(
-        (level for level, own in enumerate(frames, 1) if own.f_globals.get("__package__") != __package__), 1
+        (level for level, frame in enumerate(frames, 1) if frame.f_globals.get("__package__") != __package__),
+        1,
     )
 
 

@@ -154,8 +154,10 @@ def plan_attention(
             )
             for share in shares
         }
-        share, own = min(schedules.items(), key=lambda pair: _longest_first(pair[1]))
-        return HeadSplit(window_heads, heads - window_heads, share, own.seconds, own.bound()), own
+        share, schedule = min(schedules.items(), key=lambda pair: _longest_first(pair[1]))
+        return HeadSplit(
+            window_heads, heads - window_heads, share, schedule.seconds, schedule.bound()
+        ), schedule
 
     results = [best(window_heads) for window_heads in range(heads + 1)]
     chosen, schedule = min(results, key=lambda pair: _longest_first(pair[1]))
@@ -187,7 +189,9 @@ def place_heads(
             except CannotRun as reason:
                 reasons.append(str(reason))
                 continue
-            notes += [f"{processor.name} computes in {own}, as allowed" for own in used - {shape.dtype}]
+            notes += [
+                f"{processor.name} computes in {precision}, as allowed" for precision in used - {shape.dtype}
+            ]
             return as_used(processor) if isinstance(processor, Host) else processor, shape, notes
         notes.append(reasons[0])
     raise CannotRun(f"{machine.name} cannot run this attention: {'; '.join(notes)}")

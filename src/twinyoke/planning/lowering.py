@@ -135,7 +135,7 @@ class _ProgramBuilder:
             if not spare:
                 accelerator = self.places.accelerators[place]
                 raise CannotRun(
-                    f"one task needs {sum(own.elements for own in needed) * self.item_bytes:,} bytes, "
+                    f"one task needs {sum(operand.elements for operand in needed) * self.item_bytes:,} bytes, "
                     f"and {accelerator.name} has room for {accelerator.memory_bytes:,.0f}"
                 )
             self._evict(max(spare, key=lambda other: next(iter(self.uses[place, other]), 2**62)), place)

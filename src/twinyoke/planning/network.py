@@ -72,12 +72,12 @@ def scale_cholesky(
         if (needed := n * (n + 1) // 2 * ITEM_BYTES[dtype]) > count * host.memory_bytes:
             notes.append(f"on {count} of the nodes, the factor's {needed / 1e9:,.0f} GB would spill to disk")
         parts = refinement or min(MAX_REFINEMENT, len(Cluster(count * host.units).tiles(n, dtype)))
-        tiles = {own: number for number, own in enumerate(cut((0, n), parts))}
-        tasks = [own for own in problem.graph("overlap", parts, Workers(1, 1)).tasks if own.op != "copy"]
-        rows = next(own for own in range(math.isqrt(count), 0, -1) if not count % own)
+        tiles = {span: number for number, span in enumerate(cut((0, n), parts))}
+        tasks = [task for task in problem.graph("overlap", parts, Workers(1, 1)).tasks if task.op != "copy"]
+        rows = next(divisor for divisor in range(math.isqrt(count), 0, -1) if not count % divisor)
         owners = [
-            tiles[own.changes.rows] % rows + rows * (tiles[own.changes.columns] % (count // rows))
-            for own in tasks
+            tiles[task.changes.rows] % rows + rows * (tiles[task.changes.columns] % (count // rows))
+            for task in tasks
         ]
         all_nodes = [node.model_copy(update={"name": f"node {number + 1}"}) for number in range(count)]
         schedules[count] = simulate(lower(Graph([tasks], True), owners, Places(switch, all_nodes)))
@@ -99,7 +99,7 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
     windows, linears, fulls = (work["batch"] * count for count in head_counts)
     state_bytes = shape.dim * (shape.dim + 2) * 4
     kv_bytes, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
-    for count in (own for own in _counts(nodes) if own <= shape.tokens):
+    for count in (count for count in _counts(nodes) if count <= shape.tokens):
         shard_tokens = -(-shape.tokens // count)
         # The last node is the busiest. Its share of a window head is an even one, and of a full head a row.
         works = [shape.window(windows / count, window), shape.linear(linears / count)]
@@ -109,7 +109,11 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
         ring, others = fulls * (count - 1) * shard_tokens * kv_bytes, count - 1
         # The last node waits for its halo, for a state to pass every node, and for all other keys.
         awaited = (halo, 2 * -(-window // shard_tokens)), (others * state, others), (ring, 8 * others)
-        steps = [Step("upload", (), "network", transfer_seconds(link, *own)) for own in awaited if own[0]]
+        steps = [
+            Step("upload", (), "network", transfer_seconds(link, *traffic))
+            for traffic in awaited
+            if traffic[0]
+        ]
         waiting = Program([*steps, Step("join", tuple(range(len(steps))))], {"network": 1})
         program = in_turn([waiting, schedule_of(processor, works, lowest).program])
         directions = 1 if shape.causal else 2
@@ -132,8 +136,8 @@ def _network(machine: Machine, given: Link | None, nodes: int) -> tuple[Link, li
 
 def _report(work: str, machine: Machine, schedules: dict[int, Schedule], notes: list[str]) -> Report[Scale]:
     scales = [
-        Scale(count, own.seconds, schedules[1].seconds / own.seconds, own.program.bytes_moved, own.bound())
-        for count, own in schedules.items()
+        Scale(count, run.seconds, schedules[1].seconds / run.seconds, run.program.bytes_moved, run.bound())
+        for count, run in schedules.items()
     ]
-    best = min(scales, key=lambda own: own.seconds)
+    best = min(scales, key=lambda scale: scale.seconds)
     return Report(work, machine, scales, best, notes, schedules[best.nodes])

@@ -66,10 +66,10 @@ class Program:
         remaining = [0.0] * len(self.steps)
         for number in reversed(range(len(self.steps))):
             step = self.steps[number]
-            own = remaining[number] = remaining[number] + step.seconds
+            longest = remaining[number] = remaining[number] + step.seconds
             for earlier in step.after:
-                if remaining[earlier] < own:
-                    remaining[earlier] = own
+                if remaining[earlier] < longest:
+                    remaining[earlier] = longest
         return remaining
 
 
@@ -79,7 +79,9 @@ def in_turn(programs: Sequence[Program]) -> Program:
     for program in programs:
         first = len(steps)
         start = (first - 1,) if first else ()
-        steps += [own._replace(after=tuple(first + i for i in own.after) or start) for own in program.steps]
+        steps += [
+            step._replace(after=tuple(first + i for i in step.after) or start) for step in program.steps
+        ]
     lanes = {lane: units for program in programs for lane, units in program.lanes.items()}
     moved = sum(program.bytes_moved for program in programs)
     return Program(steps, lanes, programs[0].startup, programs[0].dispatch, moved)

@@ -273,8 +273,8 @@ def plan_cholesky(
     planner = CholeskyPlanner(problem, host, accelerators, plan)
     tried = planner.search(sweep=True)
     candidates = {
-        choice: CholeskyCandidate(*choice, own.seconds, own.bound(), own.program.bytes_moved)
-        for choice, own in tried.items()
+        choice: CholeskyCandidate(*choice, schedule.seconds, schedule.bound(), schedule.program.bytes_moved)
+        for choice, schedule in tried.items()
     }
     notes = planner.notes
     if not machine.host:

@@ -29,7 +29,7 @@ class Schedule:
             lane = self.program.steps[slot.step].lane
             assert lane
             total[lane] = total.get(lane, 0.0) + slot.end - slot.start
-        return {lane: own / self.program.lanes[lane] / (self.seconds or 1.0) for lane, own in total.items()}
+        return {lane: busy / self.program.lanes[lane] / (self.seconds or 1.0) for lane, busy in total.items()}
 
     def bound(self) -> str:
         """The largest of the lower bounds on the time."""

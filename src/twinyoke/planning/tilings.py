@@ -145,7 +145,7 @@ class Factorization(_Dense):
 
     def graph_over(self, tiles: list[Span], model: Model, workers: Workers) -> Graph:
         if tiled := model in ("blocked", "overlap"):
-            phases = [[self._copy(rows, own) for i, own in enumerate(tiles) for rows in tiles[i:]]]
+            phases = [[self._copy(rows, columns) for i, columns in enumerate(tiles) for rows in tiles[i:]]]
         else:
             strips = cut((0, self.size), 1 if workers.threads == 1 else 2 * workers.threads)
             phases = [[self._copy(rows, (0, rows[1])) for rows in strips]]
@@ -212,16 +212,18 @@ class Substitution(_Dense):
             if diagonal:
                 triangle = Region("t", diagonal, diagonal)
                 phases.append(
-                    [self._solve(Region("x", own, diagonal), triangle, self.lower) for own in strips]
+                    [self._solve(Region("x", rows, diagonal), triangle, self.lower) for rows in strips]
                 )
             if rest and not tiled:
                 sides = length(_hull(rest)), length(strips[0])
                 rest = cut(_hull(rest), _pieces(workers, sides, length(known)))
             phases.append(
                 [
-                    self._update(Region("x", own, later), Region("x", own, known), Region("t", later, known))
+                    self._update(
+                        Region("x", rows, later), Region("x", rows, known), Region("t", later, known)
+                    )
                     for later in rest
-                    for own in strips
+                    for rows in strips
                 ]
             )
         return _graph(model, phases)

@@ -70,7 +70,7 @@ class _TileStore:
                 operation = self.operations.get(task.op) or getattr(host, task.op)
                 operation(*map(self._view, regions), **options)
             else:
-                tiles = [self.buffers[place, own] for own in regions]
+                tiles = [self.buffers[place, operand] for operand in regions]
                 self.devices[place].compute(task.op, tiles, options, step.precision)
         elif step.kind == "download":
             self.devices[place].download(self.buffers[place, region], self._view(region))

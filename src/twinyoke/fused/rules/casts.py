@@ -51,7 +51,7 @@ rule("clone")(lambda input: input)
 
 @rule("full", spaces=[torch])
 def _full(size: Sequence[int], fill_value: float, *, dtype: Any = None, device: Any = None) -> Node:
-    if not all(isinstance(own, int) and own > 0 for own in size):
+    if not all(isinstance(extent, int) and extent > 0 for extent in size):
         raise Unfusable("")
     return expand(filling(fill_value, dtype or promoted(fill_value, fill_value)), tuple(size))
 

@@ -62,8 +62,8 @@ def _einsum(equation: Any, *operands: Any) -> Node | Squeezed:
     if len(operands) == 2 and len(set(letters)) == len(letters) > 2 and (a[-2:] + result[-1:]).isalpha():
         for tail, arrange in ((a[-1] + result[-1], transposed), (result[-1] + a[-1], lambda x: x)):
             fits = all(
-                len(x.shape) >= len(own) - 3 if "..." in own else len(x.shape) == len(own)
-                for x, own in zip(operands, (a, b), strict=True)
+                len(x.shape) >= len(indices) - 3 if "..." in indices else len(x.shape) == len(indices)
+                for x, indices in zip(operands, (a, b), strict=True)
             )
             if fits and result[:-1] == a[:-1] and b in (tail, a[:-2] + tail):
                 return cast(product(operands[0], arrange(operands[1])), operands[0].dtype)

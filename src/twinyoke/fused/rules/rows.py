@@ -15,7 +15,7 @@ from .registry import Extreme, Squeezed, real, rule
 def _along_row(input: Node, dim: Any, dtype: Any = None) -> Node:
     """`input` in its working type, if `dim` is its last dimension."""
     dims = dim if isinstance(dim, (tuple, list)) else [dim]
-    if any(isinstance(own, int) and not -len(input.shape) <= own < len(input.shape) for own in dims):
+    if any(isinstance(axis, int) and not -len(input.shape) <= axis < len(input.shape) for axis in dims):
         raise BadOperands("it has no such dimension")
     if len(dims) != 1 or dims[0] not in (-1, len(input.shape) - 1):
         raise Unfusable("only reductions over the last dimension are fused")
@@ -135,15 +135,17 @@ def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine
     if len(shape) > 1:
         raise Unfusable("only norms over the last dimension are fused")
     x = _along_row(input, -1)
-    given = [own for own in affine if own is not None]
-    if tuple(shape) != x.shape[-1:] or any(own.shape != tuple(shape) for own in given):
+    given = [param for param in affine if param is not None]
+    if tuple(shape) != x.shape[-1:] or any(param.shape != tuple(shape) for param in given):
         raise BadOperands("its shapes do not fit")
-    if len({own.dtype for own in given}) > 1 or any(own.dtype not in (input.dtype, x.dtype) for own in given):
+    if len({param.dtype for param in given}) > 1 or any(
+        param.dtype not in (input.dtype, x.dtype) for param in given
+    ):
         raise BadOperands("its types differ")
     x = x - _average(x) if centre else x
     x = x * (1.0 / apply("sqrt", _average(x * x) + operand(eps, x.dtype)))
-    for name, own in zip(("mul", "add"), affine, strict=False):
-        x = x if own is None else apply(name, x, cast(own, x.dtype))
+    for name, param in zip(("mul", "add"), affine, strict=False):
+        x = x if param is None else apply(name, x, cast(param, x.dtype))
     return cast(x, input.dtype)
 
 

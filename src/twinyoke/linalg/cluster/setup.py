@@ -30,7 +30,7 @@ def as_lazy(given: Any, name: str, *dimensions: int) -> da.Array:
     require_numbers(array._meta, name)
     if array.ndim not in dimensions:
         raise ValueError(f"{name} has shape {array.shape}, and Dask arrays are taken one matrix at a time")
-    if any(math.isnan(own) for own in array.shape):
+    if any(math.isnan(size) for size in array.shape):
         raise ValueError(f"the chunks of {name} have unknown sizes: call its compute_chunk_sizes() first")
     as_array(array._meta, name)  # Refuses sparse and masked chunks.
     return array
@@ -54,7 +54,7 @@ def _workers() -> list[dict[str, Any]]:
 
 def require_a_worker_for(needed_bytes: int, work: str) -> None:
     """Dask would restart a worker that is too small, again and again."""
-    limit = max((own["memory_limit"] or math.inf for own in _workers()), default=math.inf)
+    limit = max((worker["memory_limit"] or math.inf for worker in _workers()), default=math.inf)
     if needed_bytes > _USABLE * limit:
         raise MemoryError(
             f"{work} needs {needed_bytes / 1e6:,.0f} MB on one worker, "
@@ -65,8 +65,10 @@ def require_a_worker_for(needed_bytes: int, work: str) -> None:
 def cluster_in_use() -> Cluster:
     """That of the default client, or else this machine's threads."""
     workers = _workers()
-    rooms = (own["memory_limit"] / own["nthreads"] for own in workers if own["memory_limit"])
-    return Cluster(sum(own["nthreads"] for own in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf))
+    rooms = (worker["memory_limit"] / worker["nthreads"] for worker in workers if worker["memory_limit"])
+    return Cluster(
+        sum(worker["nthreads"] for worker in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf)
+    )
 
 
 def _named(device: Any) -> tuple[str, int | None]:

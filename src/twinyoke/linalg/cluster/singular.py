@@ -55,13 +55,13 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     builder.take("source", a, transposed=is_tall)
     rows, columns = map(spans_of, a.chunks[:: -1 if is_tall else 1])
     chunks = [Region("source", *spans) for spans in itertools.product(rows, columns)]
-    exponents = [builder.read("exponent", _exponent, own) for own in chunks if own.elements]
+    exponents = [builder.read("exponent", _exponent, chunk) for chunk in chunks if chunk.elements]
     exponent = builder.call("exponent", _largest, *exponents)
     scaling = {("load", "scale"): builder.call("scale", _scale, exponent)}
 
     # Blocks of a long matrix shrink it first. A single block would gather a triangle, and is left out.
     workers, compressing, blocks = Workers(cluster.threads, cluster.threads), [], []
-    for level in (own for own in levels(shape) if own.blocks > 1):
+    for level in (level for level in levels(shape) if level.blocks > 1):
         builder.add(level.graph(workers).tasks, householder.OPERATIONS, scaling)
         builder.arrays["source"], scaling = builder.arrays.pop("triangles"), {}
         blocks.append({name: builder.arrays.pop(name) for name in list(builder.arrays) if "block" in name})
@@ -78,7 +78,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
 
     panels = [banding.panel(side, number) for side in SIDES for number in range(banding.rounds)]
     panels.append(banding.panel("right", banding.rounds))
-    triangles = [builder.read("triangle", _triangle, own) for own in panels]
+    triangles = [builder.read("triangle", _triangle, panel) for panel in panels]
     middle = builder.call(
         "bidiagonal", functools.partial(_middle, core, choice, panels), *triangles, seconds=1.0
     )
@@ -92,11 +92,13 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     tasks = unchasing.graph(workers).tasks
     regions = dict.fromkeys(region for task in tasks for region in (task.changes, *task.reads))
     _scatter(builder, middle, list(regions))
-    builder.add((own for own in tasks if own.op != "spread"), householder.OPERATIONS)
+    builder.add((task for task in tasks if task.op != "spread"), householder.OPERATIONS)
     if rest := [(small + top, small + stop) for top, stop in steps_of(core.right - small, 1024)]:
         diagonal = {
-            Region("right", own, own): builder.call("identity", functools.partial(np.eye, own[1] - own[0]))
-            for own in rest
+            Region("right", span, span): builder.call(
+                "identity", functools.partial(np.eye, span[1] - span[0])
+            )
+            for span in rest
         }
         builder.arrays["right"].append(ChunkMap.of(diagonal))
     builder.add(unbanding.graph(workers).tasks, householder.OPERATIONS)
@@ -117,7 +119,9 @@ def _vector_bytes(size: int, dtype: DType) -> int:
 
 
 def _of_nothing(shape: tuple[int, int], dtype: DType, full: bool) -> tuple[da.Array, da.Array, da.Array]:
-    u, vh = (da.eye(own, dtype=dtype) if own and full else da.zeros((own, 0), dtype=dtype) for own in shape)
+    u, vh = (
+        da.eye(size, dtype=dtype) if size and full else da.zeros((size, 0), dtype=dtype) for size in shape
+    )
     return u, da.zeros(0, dtype=real_type(dtype)), vh.T
 
 
@@ -130,7 +134,7 @@ def _with_sums_in_trees(tasks: Iterable[Task], room: float) -> Iterator[Task]:
             most = max(2, int(room // shares[0].elements))
             while len(shares) > most:
                 groups = [tuple(shares[at : at + most]) for at in range(0, len(shares), most)]
-                shares = [own[0]._replace(array=next(names)) for own in groups]
+                shares = [group[0]._replace(array=next(names)) for group in groups]
                 for total, group in zip(shares, groups, strict=True):
                     yield task._replace(op="add", changes=total, reads=group)
             task = task._replace(reads=(right, *shares))
@@ -138,16 +142,16 @@ def _with_sums_in_trees(tasks: Iterable[Task], room: float) -> Iterator[Task]:
 
 
 def _add(total: Array, *shares: Array, left: int) -> None:
-    for own in shares:
-        total[:, left:] += own[:, left:]
+    for share in shares:
+        total[:, left:] += share[:, left:]
 
 
 def _scatter(builder: DaskGraphBuilder, middle: Key, regions: list[Region]) -> None:
-    for name in dict.fromkeys(own.array for own in regions):
+    for name in dict.fromkeys(region.array for region in regions):
         keys = {
-            own: builder.call("scatter", functools.partial(_taken, name, slice(*own.rows)), middle)
-            for own in regions
-            if own.array == name
+            region: builder.call("scatter", functools.partial(_taken, name, slice(*region.rows)), middle)
+            for region in regions
+            if region.array == name
         }
         builder.arrays[name] = [ChunkMap.of(keys)]
 
@@ -157,7 +161,7 @@ def _exponent(chunk: Array) -> int | None:
 
 
 def _largest(*exponents: int | None) -> int:
-    return max((own for own in exponents if own is not None), default=0)
+    return max((exponent for exponent in exponents if exponent is not None), default=0)
 
 
 def _scale(exponent: int) -> float:

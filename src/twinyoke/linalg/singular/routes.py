@@ -41,7 +41,7 @@ def _search(shape: SvdShape, resources: Resources) -> tuple[SvdChoice, tuple[str
     elif planner.failure:
         why += f", or the tasks do not fit ({planner.failure})"
     if idle := planner.usable[choice.accelerators :]:
-        notes.append(f"no work goes to {', '.join(own.name for own in idle)}, because {why}")
+        notes.append(f"no work goes to {', '.join(device.name for device in idle)}, because {why}")
     if choice.on_host:
         notes.append(f"the host alone runs {' and '.join(map(repr, choice.on_host))}, because {why}")
     return choice, tuple(notes)
@@ -70,10 +70,13 @@ def laid_out(
         return SvdRoute(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
     stages, programs = planner.stages(choice), {}
     for stage in (stages.chasing, stages.bidiagonal) if only_middle else stages.in_order():
-        own = choice.of(stage)
-        program = planner.program(stage, own.accelerators)
-        used = tuple(accelerator.name for accelerator in planner.usable[: own.accelerators])
-        programs[stage] = Decision(f"{shape}: {stage.name}", own, program, used, ()), _extents(program)
+        stage_choice = choice.of(stage)
+        program = planner.program(stage, stage_choice.accelerators)
+        used = tuple(accelerator.name for accelerator in planner.usable[: stage_choice.accelerators])
+        programs[stage] = (
+            Decision(f"{shape}: {stage.name}", stage_choice, program, used, ()),
+            _extents(program),
+        )
     return SvdRoute(None, stages, programs, notes)
 
 

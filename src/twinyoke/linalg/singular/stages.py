@@ -43,7 +43,7 @@ class StageRunner:
         decision, extents = self.route.programs[stage]
         dtype = np.dtype(stage.dtype)
         made = {
-            name: householder.workspace(*own, dtype) for name, own in extents.items() if name not in given
+            name: householder.workspace(*shape, dtype) for name, shape in extents.items() if name not in given
         }
         if decision.program.steps:
             settings = {"load": {"scale": scale}}
@@ -72,7 +72,9 @@ def decompose(a: Array, route: SvdRoute, setup: Setup) -> Factors:
 
 def exponent_of(a: Array) -> int:
     """Of the largest entry. Dividing by a power of two is exact, and then no square overflows."""
-    extremes = [own for part in householder.planes_of(a) for own in (float(part.max()), -float(part.min()))]
+    extremes = [
+        extreme for part in householder.planes_of(a) for extreme in (float(part.max()), -float(part.min()))
+    ]
     if not all(map(math.isfinite, extremes)):
         raise ValueError("a must not contain infs or NaNs")
     limit = np.finfo(a.dtype).maxexp - 2
@@ -144,9 +146,7 @@ def _values(d: Array, e: Array, stage: SvdStage, run: StageRunner) -> Array:
 
 def _phases(d: Array, e: Array) -> tuple[Array, Array]:
     """The lower bidiagonal is diag(p) R diag(q), where R is real and not negative."""
-    phases = [
-        np.exp(1j * np.angle(own)) if own.dtype.kind == "c" else np.copysign(1.0, own) for own in (d, e)
-    ]
+    phases = [np.exp(1j * np.angle(x)) if x.dtype.kind == "c" else np.copysign(1.0, x) for x in (d, e)]
     p = np.cumprod(np.concatenate([[1.0], phases[1] / phases[0][:-1]]))
     p /= np.abs(p)
     return p, phases[0] / p
@@ -155,7 +155,7 @@ def _phases(d: Array, e: Array) -> tuple[Array, Array]:
 def _vectors(d: Array, e: Array, stage: Dividing, run: StageRunner) -> tuple[Array, Callable[..., None]]:
     """The sorted values, and the op that writes their vectors."""
     solver = DivideAndConquer(np.abs(d), np.abs(e), np.dtype(stage.dtype))
-    operations = {own.__name__: own for own in (solver.leaf, solver.secular, solver.arrange)}
+    operations = {method.__name__: method for method in (solver.leaf, solver.secular, solver.arrange)}
     try:
         run(stage, dict(zip(SIDES, solver.sides, strict=True)), 1.0, **operations)
     except NoRoot:

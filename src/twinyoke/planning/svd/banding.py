@@ -83,7 +83,7 @@ class Banding(Panels):
             fitting = int(workers.room // ((self.columns + 2 * band) * band)) - 4
             count = max(count, -(-blocks // fitting)) if fitting > 0 else count
         edges = [min(self.rows, (first + blocks * part // count) * band) for part in range(count + 1)]
-        return [own for own in itertools.pairwise(edges) if own[1] > max(own[0], (number + 1) * band)]
+        return [rows for rows in itertools.pairwise(edges) if rows[1] > max(rows[0], (number + 1) * band)]
 
     def _strip(self, rows: Span) -> Region:
         return Region("work", rows, (0, self.columns))
@@ -121,7 +121,9 @@ class Banding(Panels):
                 options = ("top", later - rows[0]), ("left", left), ("first", later - top)
                 work = self.product(rows[1] - later, width, band, 2, 3)
                 transforms.append(Task("transform", work, strip, (sides, panel, pair), options))
-        all_sides, partials = (tuple(own.changes for own in reversed(tasks)) for tasks in (projects, gathers))
+        all_sides, partials = (
+            tuple(task.changes for task in reversed(tasks)) for tasks in (projects, gathers)
+        )
         work = self.product(length(ahead.rows), width, band, 2, 4)
         look_ahead = Task("look_ahead", work, ahead, (strip, sides, panel, pair), corner, strip)
         adding = self.moving((len(partials) + 1) * band * width, 2)
@@ -138,7 +140,7 @@ class Banding(Panels):
         phases = [phase for part in parts for phase in part]
         if self.model == "overlap":
             together = [phases] if self._stays(workers) else parts
-            phases = [list(itertools.chain(*own)) for own in together]
+            phases = [list(itertools.chain(*group)) for group in together]
         return Graph(phases, self._stays(workers))
 
     def graph(self, workers: Workers) -> Graph:

@@ -49,8 +49,8 @@ class Chasing(Sweeps):
         kept = tuple(self.kept(side, chunk) for side in SIDES if self.keeps)
         options = ("sweeps", chunk), ("together", together)
         return [
-            Task("chase", work, Region("turns", (own, own + 1), (0, 0)), kept, options)
-            for own in range(count)
+            Task("chase", work, Region("turns", (thread, thread + 1), (0, 0)), kept, options)
+            for thread in range(count)
         ]
 
     def graph(self, workers: Workers) -> Graph:

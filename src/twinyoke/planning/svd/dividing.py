@@ -79,5 +79,7 @@ class Dividing(SvdStage):
             nodes = [node for node in nodes if length(node) >= _SMALLEST_NODE]
             phases.append([task for node in nodes for task in self._merge(node, len(nodes), workers)])
             phases.append([task for node in nodes for task in self._prepare(node)])
-            nodes = [own for node in nodes for own in ((node[0], middle(node)), (middle(node) + 1, node[1]))]
+            nodes = [
+                half for node in nodes for half in ((node[0], middle(node)), (middle(node) + 1, node[1]))
+            ]
         return Graph([[self._leaf(node) for node in leaves + nodes], *reversed(phases)], False)

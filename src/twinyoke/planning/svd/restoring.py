@@ -28,7 +28,7 @@ class Unchasing(Sweeps):
         plain = self.work("matmul", 8 * rows * reach, size, 2 * diamonds)
         work = self.work("diamond", 4 * rows * reach, self.band, 2 + rows // 16)._replace(otherwise=plain)
         options = ("first", chunks[0][0]), ("size", self.size), ("band", self.band)
-        return Task("unchase", work, strip, tuple(self.kept(strip.array, own) for own in chunks), options)
+        return Task("unchase", work, strip, tuple(self.kept(strip.array, chunk) for chunk in chunks), options)
 
     def graph(self, workers: Workers) -> Graph:
         tasks, chunks, step = [], self.chunks, 1 if workers.has_devices else _CHUNKS_ON_HOST
@@ -52,7 +52,9 @@ class Unbanding(Panels):
     def graph(self, workers: Workers) -> Graph:
         tasks = []
         for name, vectors, width in zip(SIDES, self.vectors, (self.rows, self.columns), strict=True):
-            groups = {own: length(own.columns) - 2 * length(own.rows) for own in reversed(self.groups(name))}
+            groups = {
+                group: length(group.columns) - 2 * length(group.rows) for group in reversed(self.groups(name))
+            }
             for group, reach in groups.items():
                 height = length(group.rows)
                 work = self.work("triangular", height * height * (reach + height), height, 3)
@@ -61,6 +63,7 @@ class Unbanding(Panels):
             for rows in strips_of((0, vectors), workers, width, beside, 2):
                 strip = Region(name, rows, (0, width))
                 tasks += [
-                    self.reflect(strip, own, (width - reach, width), True) for own, reach in groups.items()
+                    self.reflect(strip, group, (width - reach, width), True)
+                    for group, reach in groups.items()
                 ]
         return Graph([tasks], True)

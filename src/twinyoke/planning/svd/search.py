@@ -201,10 +201,10 @@ class SvdPlanner:
         widest = max(BANDS[0], min(shape.rows // 4, BANDS[-1] if count or sweep else _WIDEST_ON_HOST))
         bands = [plan.band] if plan.band else [band for band in BANDS if band <= widest]
         bands = [self._fitted(band) for band in bands]
-        yield lambda best: [best._replace(depth=own) for own in self.depths()]
-        yield lambda best: [best._replace(qr_first=own) for own in self._qr_first_options()]
-        yield lambda best: [best._replace(refinement=own) for own in strips]
-        yield lambda best: [best._replace(model=model, band=own) for model in models for own in bands]
+        yield lambda best: [best._replace(depth=depth) for depth in self.depths()]
+        yield lambda best: [best._replace(qr_first=qr_first) for qr_first in self._qr_first_options()]
+        yield lambda best: [best._replace(refinement=refinement) for refinement in strips]
+        yield lambda best: [best._replace(model=model, band=band) for model in models for band in bands]
 
     def _qr_first_options(self) -> list[bool]:
         """Whether to factor first. By operations alone, that pays from 5/3 times as wide as high."""
@@ -233,17 +233,21 @@ class SvdPlanner:
                 count,
             )
             for vary in self._variations(best, sweep):
-                priced = {own: self._priced(own, 0 not in counts) for own in vary(best)}
+                priced = {choice: self._priced(choice, 0 not in counts) for choice in vary(best)}
                 # A stage that does not fit, until the band is varied, must not hide the others' times.
-                best = min(priced, key=lambda own: sum(min(time, 1e9) for time in priced[own][1].values()))
-                tried |= {own: times for own, times in priced.values() if sum(times.values()) < math.inf}
+                best = min(
+                    priced, key=lambda choice: sum(min(time, 1e9) for time in priced[choice][1].values())
+                )
+                tried |= {
+                    choice: times for choice, times in priced.values() if sum(times.values()) < math.inf
+                }
         if not tried:
             raise CannotRun(f"no plan that was tried fits: {self.failure}")
         return tried
 
 
 def fastest(tried: dict[SvdChoice, dict[str, float]]) -> SvdChoice:
-    return min(tried, key=lambda own: sum(tried[own].values()) / (_MARGIN if own == LAPACK else 1))
+    return min(tried, key=lambda choice: sum(tried[choice].values()) / (_MARGIN if choice == LAPACK else 1))
 
 
 def plan_svd(
@@ -276,7 +280,9 @@ def plan_svd(
     tried = planner.search(sweep=True)
     choice = fastest(planner.search())
     schedule, notes = _schedule(planner, choice), planner.notes
-    candidates = {own: SvdCandidate(*own, sum(times.values()), times) for own, times in tried.items()}
+    candidates = {
+        option: SvdCandidate(*option, sum(times.values()), times) for option, times in tried.items()
+    }
     candidates[choice] = dataclasses.replace(candidates[choice], bound=schedule.bound())
     if not machine.host:
         notes.append(f"{machine.name} describes no host, so this machine's stands in")
@@ -286,7 +292,10 @@ def plan_svd(
         notes.append("the depth has no effect, because values alone are found by dqds")
     if shape.lapack_workspace > MAX_ELEMENTS:
         notes.append("LAPACK cannot run, because its workspace is counted in 32 bits")
-    if choice == LAPACK and min(own.seconds for own in candidates.values()) < candidates[choice].seconds:
+    if (
+        choice == LAPACK
+        and min(option.seconds for option in candidates.values()) < candidates[choice].seconds
+    ):
         notes.append("LAPACK is chosen because the predicted gain is too small to be sure of")
     return Report(str(shape), machine, list(candidates.values()), candidates[choice], notes, schedule)
 
@@ -295,4 +304,4 @@ def _schedule(planner: SvdPlanner, choice: SvdChoice) -> Schedule:
     if choice == LAPACK:
         return simulate(planner.lapack)
     stages = planner.stages(choice).in_order()
-    return simulate(in_turn([planner.program(own, choice.of(own).accelerators) for own in stages]))
+    return simulate(in_turn([planner.program(stage, choice.of(stage).accelerators) for stage in stages]))

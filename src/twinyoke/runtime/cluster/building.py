@@ -42,7 +42,7 @@ class ChunkMap(NamedTuple):
 
     @classmethod
     def of(cls, keys: Mapping[Region, Key]) -> "ChunkMap":
-        edges = np.array([(*own.rows, *own.columns) for own in keys], np.int64).reshape(-1, 4)
+        edges = np.array([(*region.rows, *region.columns) for region in keys], np.int64).reshape(-1, 4)
         return cls(edges, list(keys.values()))
 
     def turned(self, *, transposed: bool, conjugated: bool) -> "ChunkMap":
@@ -76,13 +76,13 @@ class DaskGraphBuilder:
     def take(self, name: str, array: da.Array, *, transposed: bool, conjugated: bool = False) -> None:
         """A matrix in any chunks."""
         self._inputs.append(array)
-        rows, columns = (list(enumerate(spans_of(own))) for own in array.chunks)
+        rows, columns = (list(enumerate(spans_of(sizes))) for sizes in array.chunks)
         keys = {Region(name, a, b): (array.name, i, j) for i, a in rows for j, b in columns}
         self.arrays[name] = [ChunkMap.of(keys).turned(transposed=transposed, conjugated=conjugated)]
 
     def mirror(self, name: str, of: str, *, transposed: bool, conjugated: bool) -> None:
         self.arrays[name] = [
-            own.turned(transposed=transposed, conjugated=conjugated) for own in self.arrays[of]
+            chunks.turned(transposed=transposed, conjugated=conjugated) for chunks in self.arrays[of]
         ]
 
     def call(self, label: str, function: Callable[..., Any], *keys: Key, seconds: float = 0.0) -> Key:
@@ -106,17 +106,19 @@ class DaskGraphBuilder:
         growing: dict[Region, _OpenChain] = {}
 
         def close(region: Region) -> None:
-            if own := growing.pop(region, None):
-                ops = dict.fromkeys(task.op for task in own.tasks)
+            if ended := growing.pop(region, None):
+                ops = dict.fromkeys(task.op for task in ended.tasks)
                 given = tuple(
-                    (op, option, own.arguments.setdefault(key, len(own.arguments)))
+                    (op, option, ended.arguments.setdefault(key, len(ended.arguments)))
                     for (op, option), key in (settings or {}).items()
                     if op in ops
                 )
                 used = {op: operations[op] for op in ops if op in operations}
-                chain = TaskChain(tuple(own.tasks), tuple(own.tiles), self.dtype, used, self._offer, given)
-                seconds = sum(price(self._host, task.work).seconds for task in own.tasks)
-                latest[region] = self.call(own.tasks[-1].op, chain, *own.arguments, seconds=seconds)
+                chain = TaskChain(
+                    tuple(ended.tasks), tuple(ended.tiles), self.dtype, used, self._offer, given
+                )
+                seconds = sum(price(self._host, task.work).seconds for task in ended.tasks)
+                latest[region] = self.call(ended.tasks[-1].op, chain, *ended.arguments, seconds=seconds)
 
         def joined(chain: _OpenChain, region: Region) -> Region:
             if (version := (region, latest.get(region))) not in chain.numbers:
@@ -136,7 +138,7 @@ class DaskGraphBuilder:
             if chain and task.work.op in PRODUCTS and chain.elements >= self._room:
                 close(task.changes)
             chain = growing.setdefault(task.changes, _OpenChain())
-            changes, *reads = (joined(chain, own) for own in (task.changes, *task.reads))
+            changes, *reads = (joined(chain, region) for region in (task.changes, *task.reads))
             chain.tasks.append(task._replace(changes=changes, reads=tuple(reads), home=None))
         for region in list(growing):
             close(region)
@@ -154,7 +156,7 @@ class DaskGraphBuilder:
             areas = (shared[:, 1] - shared[:, 0]) * (shared[:, 3] - shared[:, 2])
             for at in np.flatnonzero(areas).tolist():
                 corner = held.edges[at, 0], held.edges[at, 2]
-                taken, into = (_slices(shared[at], *own) for own in (corner, (top, left)))
+                taken, into = (_slices(shared[at], *origin) for origin in (corner, (top, left)))
                 number = arguments.setdefault(held.keys[at], len(arguments))
                 parts.append(TilePart(number, held.transposed, held.conjugated, taken, into))
             if areas.sum() == region.elements:
@@ -166,14 +168,14 @@ class DaskGraphBuilder:
     ) -> "ResultArray":
         """An array, in the chunks of its latest writes. `function` may check each."""
         edges, sides = self.arrays[name][-1].edges, []
-        for length, own in zip(shape, (edges[:, :2], edges[:, 2:]), strict=True):
-            sides.append(list(itertools.pairwise(sorted({0, length, *map(int, own[own < length])}))))
+        for length, cuts in zip(shape, (edges[:, :2], edges[:, 2:]), strict=True):
+            sides.append(list(itertools.pairwise(sorted({0, length, *map(int, cuts[cuts < length])}))))
         tasks: dict[tuple[int, ...], tuple[Callable[..., Array], list[Key]]] = {}
         for (i, rows), (j, columns) in itertools.product(*map(enumerate, sides)):
             arguments: dict[Key, int] = {}
             tile = self._tile(Region(name, rows, columns), self.arrays[name], arguments)
             tasks[i, j] = _Applied(function, tile, self.dtype), list(arguments)
-        return ResultArray(name, tasks, tuple(tuple(b - a for a, b in own) for own in sides), self.dtype)
+        return ResultArray(name, tasks, tuple(tuple(b - a for a, b in spans) for spans in sides), self.dtype)
 
     def finish(self, *results: "ResultArray") -> list[da.Array]:
         numbers = {key: number for number, key in enumerate(self._tasks)}
@@ -187,11 +189,11 @@ class DaskGraphBuilder:
         arrays = []
         for result in results:
             name = f"{result.name}-{self.name}"
-            own = {
+            outputs = {
                 (name, *index): DaskTask((name, *index), function, *map(TaskRef, keys))
                 for index, (function, keys) in result.tasks.items()
             }
-            whole = HighLevelGraph({**graph.layers, name: own}, {**graph.dependencies, name: {self.name}})
+            whole = HighLevelGraph({**graph.layers, name: outputs}, {**graph.dependencies, name: {self.name}})
             meta = np.empty((0,) * len(result.chunks), result.dtype)
             arrays.append(Prioritised(whole, name, result.chunks, meta=meta))
         return arrays

@@ -57,7 +57,7 @@ class TileRecipe(NamedTuple):
         for part in self.parts:
             view = np.asarray(arguments[part.argument])
             view = (view.T if part.transposed else view)[part.taken]
-            if view.shape != tuple(own.stop - own.start for own in part.into):
+            if view.shape != tuple(span.stop - span.start for span in part.into):
                 raise ValueError("a chunk of the Dask array does not have the shape that the array gives it")
             views.append(view.conj() if part.conjugated else view)
         if len(views) == 1 and views[0].shape == self.shape:
@@ -93,14 +93,16 @@ class TaskChain:
     """An op, its option, and the argument that gives it."""
 
     def __call__(self, *arguments: Any) -> Array:
-        arrays = {str(at): own.made(arguments, self.dtype, fresh=not at) for at, own in enumerate(self.tiles)}
+        arrays = {
+            str(at): tile.made(arguments, self.dtype, fresh=not at) for at, tile in enumerate(self.tiles)
+        }
         settings = {op: {option: arguments[at]} for op, option, at in self.settings}
         if placed := _placed(self.tasks, self.offer):
             execute(placed[0], arrays, [placed[1]], settings, operations=self.operations)
             return arrays["0"]
         for task in self.tasks:
             operation = self.operations.get(task.op) or getattr(host, task.op)
-            tiles = (arrays[own.array] for own in (task.changes, *task.reads))
+            tiles = (arrays[region.array] for region in (task.changes, *task.reads))
             operation(*tiles, **dict(task.options), **settings.get(task.op, {}))
         return arrays["0"]
 
@@ -112,13 +114,13 @@ def numbered(number: int, region: Region) -> Region:
 
 def _placed(tasks: tuple[Task, ...], offer: DeviceOffer) -> tuple[Program, Attached] | None:
     """With the products on a device, if this worker has one that pays."""
-    if not (any(own.work.op in PRODUCTS for own in tasks) and (devices := _devices(offer.devices))):
+    if not (any(task.work.op in PRODUCTS for task in tasks) and (devices := _devices(offer.devices))):
         return None
     device, graph = devices[_turn() % len(devices)], Graph([list(tasks)], True)
     places = Places(host_of(local_machine()).with_units(1), [device.profile], offer.lowest)
     name = device.profile.name
     try:
-        program = lower(graph, [0 if own.work.op in PRODUCTS else HOST for own in tasks], places)
+        program = lower(graph, [0 if task.work.op in PRODUCTS else HOST for task in tasks], places)
     except CannotRun as reason:
         tell(f"products stay on the host: {reason}")
         return None
@@ -126,8 +128,8 @@ def _placed(tasks: tuple[Task, ...], offer: DeviceOffer) -> tuple[Program, Attac
     if not offer.forced and simulate(on_host).seconds <= simulate(program).seconds:
         tell(f"some products stay on the host, which is predicted to be faster than {name}")
         return None
-    lowered = {own.precision for own in program.steps if own.precision}
-    tell(f"products run on {name}" + "".join(f", in {own} as allowed" for own in lowered))
+    lowered = {step.precision for step in program.steps if step.precision}
+    tell(f"products run on {name}" + "".join(f", in {dtype} as allowed" for dtype in lowered))
     return program, device
 
 
