@@ -120,16 +120,13 @@ def kernels_of(
     kernels: list[Described] = []
     refused: dict[str, str] = {}
 
-    def noting(run: Callable[[Launch], list[Tensor]]) -> Callable[[Launch], list[Tensor]]:
-        def note(launch: Launch) -> list[Tensor]:
-            kernels.append(describe(launch))
-            return run(launch)
+    def noting(run: Callable[[Launch], list[Tensor]], launch: Launch) -> list[Tensor]:
+        kernels.append(describe(launch))
+        return run(launch)
 
-        return note
-
-    trace = Trace(noting(running.run), refused.__setitem__)
+    trace = Trace(functools.partial(noting, running.run), refused.__setitem__)
     result = _traced(trace, function)
-    trace.rehearse(noting(running.empty_results))
+    trace.rehearse(functools.partial(noting, running.empty_results))
     del result
     trace.run = running.run
     trace.release()

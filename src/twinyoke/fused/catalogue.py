@@ -14,19 +14,10 @@ from twinyoke.planning.machine import DType, Machine, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, load_machine
 from twinyoke.planning.report import check_count
 
-from . import costs
+from . import costs, tiling
 from .api import launch_of
 from .lowering import layout_of
 from .nodes import NAMES
-from .tiling import (
-    Comparison,
-    Fusable,
-    best_tiles,
-    compare,
-    kernel_seconds,
-    separate_schedule,
-    tracing_seconds,
-)
 
 MAX_SIZE = 1 << 24
 
@@ -61,7 +52,7 @@ OPERATORS = {
 
 def _described(
     build: Callable[..., Callable[[], Tensor]], sizes: tuple[int, int, int], dtype: torch.dtype
-) -> tuple[Fusable, list[tuple[str, Work]]]:
+) -> tuple[tiling.Fusable, list[tuple[str, Work]]]:
     launch = launch_of(build(partial(torch.empty, dtype=dtype, device="meta"), *sizes))
     return costs.describe(launch.operator, layout_of(launch)), costs.separate_ops(launch.roots)
 
@@ -84,9 +75,9 @@ def mlp_seconds(
     if not processor or not any(NAMES.get(dtype) in engine.rates.get("fused", {}) for engine in engines):
         return None
     work, ops = _described(mlp, (max(sizes[0], 1), *sizes[1:]), dtype)
-    tracing = tracing_seconds(costs.host(machine, threads), calls)  # The host traces for a device too.
-    fused = kernel_seconds(processor, work, best_tiles(processor, work)) + tracing
-    return fused, separate_schedule(processor, ops).seconds
+    tracing = tiling.tracing_seconds(costs.host(machine, threads), calls)  # Python traces for a device too.
+    fused = tiling.kernel_seconds(processor, work, tiling.best_tiles(processor, work)) + tracing
+    return fused, tiling.separate_schedule(processor, ops).seconds
 
 
 def plan_fused(
@@ -95,7 +86,7 @@ def plan_fused(
     dtype: DType | None,
     machine: Machine | str | os.PathLike[str] | None,
     lowest: DType | None,
-) -> Comparison:
+) -> tiling.Comparison:
     if name not in OPERATORS:
         raise ValueError(f"the operator must be one of {', '.join(OPERATORS)}, not {name!r}")
     dtypes = dtypes_to_try(dtype)
@@ -105,4 +96,4 @@ def plan_fused(
     for label, size, least in (("rows", m, 1), ("depth", k, 2), ("columns", n, 2)):
         check_count(label, size, least, MAX_SIZE)
     choices = [_described(build, (m, k, n), getattr(torch, option)) for option in dtypes]
-    return compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)
+    return tiling.compare(f"{name}, {m} x {k} x {n}", load_machine(machine), choices, lowest)

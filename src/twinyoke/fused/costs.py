@@ -43,11 +43,11 @@ def _sweep_work(operator: Operator, widths: Sequence[int], sweep: Sweep) -> Swee
         for i in (*products, *attends)
         for weight in _weights_of(operator, i)
     )
+    operations = sum(_OPERATIONS.get(ops[i].name, 1) for i in (*computed, *sweep.folds))
     return SweepWork(
         width,
         tuple(widths[ops[i].args[0]] for i in products),
-        sum(_OPERATIONS.get(ops[i].name, 1) for i in (*computed, *sweep.folds))
-        + _MOVE_OPERATIONS * len(moved),
+        operations + _MOVE_OPERATIONS * len(moved),
         tuple(widths[i] for i in attends),
         width * sum(_item_bytes(ops[i].dtype) for i in moved),
         weights,
@@ -121,10 +121,8 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
 
 def host(machine: Machine, threads: int) -> Host:
     """The assumed one stands in for a host that has no float32 products."""
-    processor = host_of(machine)
-    return (processor if _can_multiply(processor, "float32") else host_of(assumed_machine())).with_units(
-        threads
-    )
+    usable = machine if _can_multiply(host_of(machine), "float32") else assumed_machine()
+    return host_of(usable).with_units(threads)
 
 
 def accelerator(machine: Machine, device: torch.device) -> Processor | None:

@@ -97,10 +97,8 @@ def explain_launch(launch: Launch) -> KernelExplanation:
 
         processor = costs.accelerator(machine, launch.device)
         tile, priced = launching.tile_of(operator, layout, launch.device), work
-        path, tiles = (
-            "Triton",
-            TileSizes(*tile[:3], launching.parts_of(operator, layout, tile, launch.device)),
-        )
+        parts = launching.parts_of(operator, layout, tile, launch.device)
+        path, tiles = "Triton", TileSizes(*tile[:3], parts)
     fused = separate = None
     if processor:
         with contextlib.suppress(CannotRun):

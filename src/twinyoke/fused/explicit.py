@@ -1,5 +1,6 @@
 """The explicit form: a product's tiles, handed through a queue to any Python as its vector stage."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -66,6 +67,4 @@ def pipeline(
 
     if tiles:
         plan = f"{len(tiles)} tiles through a queue of {depth}"
-        recording.observe(
-            "matmul tiles", plan, program, lambda progress: run_steps(program, perform, progress)
-        )
+        recording.observe("matmul tiles", plan, program, functools.partial(run_steps, program, perform))

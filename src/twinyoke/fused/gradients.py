@@ -37,9 +37,10 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        launch, higher_order, given = ctx.launch, torch.is_grad_enabled(), torch.atleast_2d(gradients[0])
-        *batch, rows, _ = given.shape
-        step = max(_LEAST_ROWS, BLOCK_ELEMENTS // (math.prod(batch) * max(launch.widths)))
+        launch, higher_order = ctx.launch, torch.is_grad_enabled()
+        grad_output = torch.atleast_2d(gradients[0])
+        *batch, rows, _ = grad_output.shape
+        block_rows = max(_LEAST_ROWS, BLOCK_ELEMENTS // (math.prod(batch) * max(launch.widths)))
         inputs = {int(launch.operator.ops[i].value) for i in launch.operator.named(["input"])}
         saved, wanted = ctx.saved_tensors, [i for i, need in enumerate(ctx.needs_input_grad[2:]) if need]
         by_row = {i for i in inputs if saved[i].shape[-2] > 1}
@@ -47,12 +48,12 @@ class _Recomputed(torch.autograd.Function):
         sums = {
             i: torch.zeros_like(torch.atleast_2d(saved[i]), dtype=working(saved[i].dtype)) for i in wanted
         }
-        for top in range(0, rows, step):
-            block = slice(top, top + step)
+        for top in range(0, rows, block_rows):
+            block = slice(top, top + block_rows)
             with torch.enable_grad(), torch.autocast(launch.device.type, enabled=False):
                 tensors = [torch.atleast_2d(x.view_as(x)) for x in saved]
                 tensors = [x[..., block, :] if i in by_row else x for i, x in enumerate(tensors)]
-                found = _block(launch, tensors, wanted, given[..., block, :], higher_order)
+                found = _block(launch, tensors, wanted, grad_output[..., block, :], higher_order)
             for i, gradient in zip(wanted, found, strict=True):
                 (sums[i][..., block, :] if i in by_row else sums[i]).add_(gradient)
             del found, gradient
@@ -61,11 +62,11 @@ class _Recomputed(torch.autograd.Function):
 
 
 def _block(
-    launch: Launch, tensors: list[Tensor], wanted: list[int], given: Tensor, higher_order: bool
+    launch: Launch, tensors: list[Tensor], wanted: list[int], grad_output: Tensor, higher_order: bool
 ) -> Sequence[Tensor]:
     (value,) = reference.evaluate(launch.operator, launch.widths, tensors, launch.numbers, launch.device)
     sources = [tensors[i] for i in wanted]
     if not value.requires_grad:
         return [torch.zeros_like(x) for x in sources]
-    value, given = torch.broadcast_tensors(value, given)
-    return torch.autograd.grad(value, sources, given, create_graph=higher_order, materialize_grads=True)
+    value, grad_output = torch.broadcast_tensors(value, grad_output)
+    return torch.autograd.grad(value, sources, grad_output, create_graph=higher_order, materialize_grads=True)

@@ -81,26 +81,26 @@ def _layout(
 ) -> LaunchLayout:
     leading = (1, *max(shapes, key=len)[:-1])
     outputs = [(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))) for shape in shapes]
-    steps = []
+    all_strides = []
     for shape, strides in (*views, *outputs):
         broadcast = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-        steps.append([0] * (len(leading) + 1 - len(broadcast)) + broadcast[-len(leading) - 1 :])
+        all_strides.append([0] * (len(leading) + 1 - len(broadcast)) + broadcast[-len(leading) - 1 :])
     weights = {int(operator.ops[i].value) for i in operator.named(["weight"])}
 
     # Dimensions merge where every tensor allows. The last is the rows, if no weight changes along it.
     merged: list[tuple[int, list[int]]] = []
     for dim, size in enumerate(leading):
         is_rows = dim == len(leading) - 1
-        along = [0 if is_rows and i in weights else strides[dim] for i, strides in enumerate(steps)]
-        if merged and merged[-1][1] == [step * size for step in along]:
+        along = [0 if is_rows and i in weights else strides[dim] for i, strides in enumerate(all_strides)]
+        if merged and merged[-1][1] == [stride * size for stride in along]:
             merged[-1] = (merged[-1][0] * size, along)
         elif size > 1:
             merged.append((size, along))
     if not merged or any(merged[-1][1][i] for i in weights):
-        merged.append((1, [0] * len(steps)))
+        merged.append((1, [0] * len(all_strides)))
     *batch, (rows, row_strides) = merged
     final = [
         (*(along[i] for _, along in batch), strides[-2] if i in weights else row_strides[i], strides[-1])
-        for i, strides in enumerate(steps)
+        for i, strides in enumerate(all_strides)
     ]
     return LaunchLayout(tuple(size for size, _ in batch), rows, widths, tuple(final))

@@ -74,13 +74,8 @@ def _forward(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
 def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
     """The weight itself if its last dimension is contiguous, or else a packed copy."""
     target = host_target()
-    if (
-        not target
-        or weight.ndim == 0
-        or weight.shape[-1] == 1
-        or weight.stride(-1) == 1
-        or not weight.numel()
-    ):
+    is_contiguous = weight.ndim == 0 or weight.shape[-1] == 1 or weight.stride(-1) == 1
+    if is_contiguous or not target or not weight.numel():
         return weight
     return packing.packed(weight.detach(), lambda x: _forward(lower([leaf(x)], x.device))[0], keep, target)
 
@@ -88,9 +83,8 @@ def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
 def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: TileSizes | None = None) -> None:
     """On `count` threads. The launch's weights are contiguous along the depth, and `results` wholly."""
     operator, layout = launch.operator, layout_of(launch)
-    kernel, tasks, table = _prepared(
-        operator, layout, tiles or costs.host_tiles(operator, layout, count), host_target()
-    )
+    tiles = tiles or costs.host_tiles(operator, layout, count)
+    kernel, tasks, table = _prepared(operator, layout, tiles, host_target())
     arguments = (table.ctypes.data, *(x.data_ptr() for x in (*launch.tensors, *results)), *launch.numbers)
     threads.run([threads.Job(kernel, tasks, arguments)], count)
 

@@ -202,8 +202,8 @@ def tilings(processor: Processor, work: Fusable) -> list[TileSizes]:
     return found
 
 
-def best_tiles(processor: Processor, work: Fusable, lowest: DType | None = None) -> TileSizes:
-    return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles, lowest))
+def best_tiles(processor: Processor, work: Fusable) -> TileSizes:
+    return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles))
 
 
 def _lanes(processor: Processor) -> dict[str, int]:
@@ -263,16 +263,12 @@ def compare(
         notes = [reason for name, reason in refusals.items() if name != processor.name]
         if used != work.dtype:
             notes.append(f"{processor.name} computes in {used}, as allowed")
-        times = {
-            tiles: fused_seconds(processor, work, tiles, len(ops), lowest)
-            for tiles in tilings(processor, work)
-        }
-        best = min(times, key=times.__getitem__)
-        schedules = {tiles: fused_schedule(processor, work, tiles, len(ops), lowest) for tiles in times}
-        candidates = {
-            tiles: TilingCandidate(*tiles, seconds, schedules[tiles].bound())
-            for tiles, seconds in times.items()
-        }
+        schedules, candidates = {}, {}
+        for tiles in tilings(processor, work):
+            schedules[tiles] = fused_schedule(processor, work, tiles, len(ops), lowest)
+            seconds = fused_seconds(processor, work, tiles, len(ops), lowest)
+            candidates[tiles] = TilingCandidate(*tiles, seconds, schedules[tiles].bound())
+        best = min(candidates, key=lambda tiles: candidates[tiles].seconds)
         return Comparison(
             f"{title} on {processor.name}, {work.dtype}",
             machine,

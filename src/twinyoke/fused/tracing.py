@@ -69,9 +69,8 @@ def _as_python(x: Any) -> Any:
 
 def _swaps_last_two(name: str, rank: int, dims: Sequence[Any]) -> bool:
     if name in ("transpose", "swapaxes", "swapdims"):
-        return rank > 1 and all(type(dim) is int for dim in dims) and sorted(
-            dim - rank if dim >= 0 else dim for dim in dims
-        ) == [-2, -1]  # fmt: skip
+        are_integers = all(type(dim) is int for dim in dims)
+        return rank > 1 and are_integers and sorted(d - rank if d >= 0 else d for d in dims) == [-2, -1]
     return not dims and (rank > 1 if name == "mT" else rank == 2 and name in ("T", "t"))
 
 

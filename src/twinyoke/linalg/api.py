@@ -162,8 +162,7 @@ def solve(
         check_size(arrays[0].shape, arrays[0].size * common_type(*arrays).itemsize)
         announce("SciPy solves this system, because only assume_a='pos' is planned")
         x = scipy.linalg.solve(*arrays, lower, overwrite_a, overwrite_b, True, assume_a, transposed)
-        operands.require_finite_solution(x)
-        return like(x, a, b)
+        return like(operands.require_finite_solution(x), a, b)
     setup = setup_for(devices, plan, a)
 
     def solve_in_place(matrix: Array, x: Array) -> None:
@@ -216,11 +215,9 @@ def _solve_batch(
 
     def solved(member: Array, given: Array) -> Array:
         reuse = overwrite_b and given.flags.writeable and given.flags.aligned
-        x = given.astype(dtype, "F", copy=not reuse)
-        require_finite(x, "b")
+        x = require_finite(given.astype(dtype, "F", copy=not reuse), "b")
         solve_in_place(converted(member, dtype), x)
-        operands.require_finite_solution(x)
-        return x
+        return operands.require_finite_solution(x)
 
     if batch and matrix.ndim == 2:
         # One matrix for all: the batch becomes more columns, so that it is factored once.

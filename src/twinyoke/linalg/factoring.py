@@ -78,11 +78,10 @@ def attempt(
             result = np.zeros(a.shape, dtype)
         setup.run(decision, {"source": source, "factor": result}, {"copy": {"scale": scale}})
         result = result if lower else result.T
-    require_finite_factor(result)
-    factored: Array = result
-    return factored
+    return require_finite_factor(result)
 
 
-def require_finite_factor(factored: Array, offset: int = 0) -> None:
+def require_finite_factor(factored: Array, offset: int = 0) -> Array:
     if not all_finite(diagonal := factored.diagonal()):
         raise NotPositiveDefinite(offset + int(np.isfinite(diagonal).argmin()) + 1)
+    return factored

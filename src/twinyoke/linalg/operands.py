@@ -1,5 +1,6 @@
 """Callers' arrays and tensors: conversion, shapes, and NaN."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -76,9 +77,10 @@ def all_finite(a: Array) -> bool:
     return bool(np.count_nonzero(np.isfinite(a)) == a.size)  # For a small array, faster than `all`.
 
 
-def require_finite(a: Array, name: str) -> None:
+def require_finite(a: Array, name: str) -> Array:
     if not all_finite(a):
         raise ValueError(f"{name} must not contain infs or NaNs")
+    return a
 
 
 def require_nonzero_diagonal(triangle: Array, offset: int = 0) -> None:
@@ -88,9 +90,16 @@ def require_nonzero_diagonal(triangle: Array, offset: int = 0) -> None:
         raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {place}")
 
 
-def require_finite_solution(x: Array) -> None:
+def require_finite_solution(x: Array) -> Array:
     if not all_finite(x):
         raise np.linalg.LinAlgError(f"the solution overflows {x.dtype}, or the matrix holds infs or NaNs")
+    return x
+
+
+def require_finite_values(values: Array) -> None:
+    """For singular values in descending order."""
+    if not math.isfinite(values[0]):
+        raise np.linalg.LinAlgError(f"the largest singular value overflows {values.dtype}")
 
 
 def require_finite_triangle(a: Array, lower: bool, name: str, *, unit: bool = False) -> None:
@@ -98,9 +107,9 @@ def require_finite_triangle(a: Array, lower: bool, name: str, *, unit: bool = Fa
     if a.strides[0] < a.strides[1]:
         a, lower = a.T, not lower
     size = len(a)
-    step = max(1, _SCAN_ELEMENTS // size)
-    for top in range(0, size, step):
-        block = a[top : top + step, : top + step] if lower else a[top : top + step, top:]
+    height = max(1, _SCAN_ELEMENTS // size)
+    for top in range(0, size, height):
+        block = a[top : top + height, : top + height] if lower else a[top : top + height, top:]
         if not all_finite(block):
             require_finite(np.tril(block, top - unit) if lower else np.triu(block, int(unit)), name)
 

@@ -35,8 +35,8 @@ class Resources(NamedTuple):
     plan: Plan
 
     @property
-    def host(self) -> Host:
-        return _host(self.machine, self.threads)
+    def for_planner(self) -> tuple[Host, tuple[Accelerator, ...], Plan]:
+        return _host(self.machine, self.threads), self.accelerators, self.plan
 
 
 class Decision(NamedTuple):
@@ -53,13 +53,9 @@ def _host(machine: Machine, threads: int) -> Host:
     return host_of(machine).with_units(threads)
 
 
-def _planner(problem: TiledProblem, resources: Resources) -> CholeskyPlanner:
-    return CholeskyPlanner(problem, resources.host, resources.accelerators, resources.plan)
-
-
 @functools.lru_cache(maxsize=1024)
 def _search(problem: TiledProblem, resources: Resources) -> tuple[CholeskyChoice, float, tuple[str, ...]]:
-    planner = _planner(problem, resources)
+    planner = CholeskyPlanner(problem, *resources.for_planner)
     tried = planner.search()
     choice = fastest(tried)
     if idle := planner.usable[choice.accelerators :]:
@@ -80,7 +76,7 @@ def predicted_seconds(problem: TiledProblem, resources: Resources) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _decide(problem: TiledProblem, resources: Resources) -> Decision:
-    planner = _planner(problem, resources)
+    planner = CholeskyPlanner(problem, *resources.for_planner)
     try:
         choice, _, notes = _search(problem.rounded(), resources)
         program = planner.program(choice)

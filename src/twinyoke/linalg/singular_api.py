@@ -16,7 +16,7 @@ from twinyoke.planning.refinement import Plan
 from twinyoke.planning.report import check_count
 from twinyoke.planning.svd.shapes import SvdShape
 
-from .operands import NAMES, as_array, converted, like, require_finite
+from .operands import NAMES, as_array, converted, like, require_finite, require_finite_values
 from .running import Setup, announce, setup_for
 from .singular.lapack import by_lapack
 from .singular.routes import route_for
@@ -152,8 +152,7 @@ def _svd_of_matrix(
         if left is not None and right is not None:
             left = np.conjugate(left, out=left) if dtype.kind == "c" else left
             results = (right.T, *results, left) if is_tall else (left.T, *results, right)
-    if not math.isfinite(results[len(results) // 2][0]):
-        raise np.linalg.LinAlgError(f"the largest singular value overflows {a.real.dtype}")
+    require_finite_values(results[len(results) // 2])
     return results
 
 
@@ -166,14 +165,10 @@ def _svd_of_batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, drive
         shapes = [(rows, left), *shapes, (right, columns)]
     check_size(max(shapes, key=math.prod), math.prod(batch) * sum(map(math.prod, shapes)) * dtype.itemsize)
     _scan_for_nan(a, "a")
-    results = [
-        np.zeros((*batch, *shape), dtype if len(shape) > 1 else dtype.char.lower()) for shape in shapes
-    ]
+    results = [np.zeros((*batch, *dims), dtype if len(dims) > 1 else dtype.char.lower()) for dims in shapes]
     for index in np.ndindex(*batch) if a.size else ():
-        for into, result in zip(
-            results, _svd_of_matrix(a[index], dtype, vectors, setup, driver), strict=True
-        ):
-            into[index] = result
+        for into, part in zip(results, _svd_of_matrix(a[index], dtype, vectors, setup, driver), strict=True):
+            into[index] = part
     for basis in results[::2] if vectors and not a.size else ():
         diagonal = np.arange(min(basis.shape[-2:]))
         basis[..., diagonal, diagonal] = 1

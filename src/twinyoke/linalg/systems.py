@@ -177,11 +177,8 @@ def _epsilon(dtype: np.dtype[Any]) -> float:
 
 
 def _first_level_outside() -> int:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next(
-        (level for level, frame in enumerate(frames, 1) if frame.f_globals.get("__package__") != __package__),
-        1,
-    )
+    packages = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, package in enumerate(packages, 1) if package != __package__), 1)
 
 
 def _warn_if_singular(factored: Array, lower: bool, norm: float) -> None:

@@ -100,9 +100,8 @@ def price(processor: Processor, work: Work, lowest: DType | None = None, *, all_
         for engine in processor.engines:
             if rate := _rates(engine, work.op).get(precision):
                 share = 1 if all_units or work.op.startswith("lapack") else engine.units
-                busy = max(
-                    work.operations / rate_at(rate, work.size), work.bytes / processor.memory_bandwidth
-                )
+                streaming = work.bytes / processor.memory_bandwidth
+                busy = max(work.operations / rate_at(rate, work.size), streaming)
                 used = work.dtype if precision == _REAL.get(work.dtype) else precision
                 fixed = engine.launch + work.calls * max(engine.launch, dispatch)
                 offers.append(Price(fixed + share * busy, processor.lane(engine), used))

@@ -146,18 +146,13 @@ def plan_attention(
 
     def best(window_heads: int) -> tuple[HeadSplit, Schedule]:
         linear, windows = (heads - window_heads) * batch, shape.window(window_heads * batch, int(window))
-        schedules = {
-            share: schedule_of(
-                processor,
-                [windows, shape.linear(linear, share), shape.outer_products(linear * share)],
-                lowest_precision,
-            )
-            for share in shares
-        }
+        schedules = {}
+        for share in shares:
+            works = [windows, shape.linear(linear, share), shape.outer_products(linear * share)]
+            schedules[share] = schedule_of(processor, works, lowest_precision)
         share, schedule = min(schedules.items(), key=lambda pair: _longest_first(pair[1]))
-        return HeadSplit(
-            window_heads, heads - window_heads, share, schedule.seconds, schedule.bound()
-        ), schedule
+        split = HeadSplit(window_heads, heads - window_heads, share, schedule.seconds, schedule.bound())
+        return split, schedule
 
     results = [best(window_heads) for window_heads in range(heads + 1)]
     chosen, schedule = min(results, key=lambda pair: _longest_first(pair[1]))
@@ -182,16 +177,13 @@ def place_heads(
     for processor in machine.processors:
         reasons = []
         for shape in shapes:
+            works = shape.window(1, 1), shape.linear(1)
             try:
-                used = {
-                    price(processor, work, lowest).precision for work in (shape.window(1, 1), shape.linear(1))
-                }
+                used = {price(processor, work, lowest).precision for work in works}
             except CannotRun as reason:
                 reasons.append(str(reason))
                 continue
-            notes += [
-                f"{processor.name} computes in {precision}, as allowed" for precision in used - {shape.dtype}
-            ]
+            notes += [f"{processor.name} computes in {lower}, as allowed" for lower in used - {shape.dtype}]
             return as_used(processor) if isinstance(processor, Host) else processor, shape, notes
         notes.append(reasons[0])
     raise CannotRun(f"{machine.name} cannot run this attention: {'; '.join(notes)}")

@@ -29,9 +29,8 @@ def lower(graph: Graph, placement: Sequence[int], places: Places) -> Program:
 
 
 def lanes_of(places: Places) -> dict[str, int]:
-    lanes = {
-        p.lane(engine): engine.units for p in (places.host, *places.accelerators) for engine in p.engines
-    }
+    processors = places.host, *places.accelerators
+    lanes = {processor.lane(engine): engine.units for processor in processors for engine in processor.engines}
     for accelerator in places.accelerators:
         for direction in ("upload", "download"):
             lanes[f"{accelerator.name} {direction}"] = accelerator.link.streams
@@ -133,10 +132,10 @@ class _ProgramBuilder:
         while self.room[place] < size:
             spare = [other for other in self.held[place] if other not in needed]
             if not spare:
-                accelerator = self.places.accelerators[place]
+                device, elements = self.places.accelerators[place], sum(other.elements for other in needed)
                 raise CannotRun(
-                    f"one task needs {sum(operand.elements for operand in needed) * self.item_bytes:,} bytes, "
-                    f"and {accelerator.name} has room for {accelerator.memory_bytes:,.0f}"
+                    f"one task needs {elements * self.item_bytes:,} bytes, "
+                    f"and {device.name} has room for {device.memory_bytes:,.0f}"
                 )
             self._evict(max(spare, key=lambda other: next(iter(self.uses[place, other]), 2**62)), place)
         self.held[place][region] = None

@@ -93,9 +93,8 @@ class Host(Processor):
         if units == self.units:
             return self
         bandwidth = self.memory_bandwidth * max(1.0, units / self.units)
-        return self.model_copy(
-            update={"engines": tuple(map(resized, self.engines)), "memory_bandwidth": bandwidth}
-        )
+        engines = tuple(map(resized, self.engines))
+        return self.model_copy(update={"engines": engines, "memory_bandwidth": bandwidth})
 
 
 class Link(_Record):

@@ -75,10 +75,8 @@ def scale_cholesky(
         tiles = {span: number for number, span in enumerate(cut((0, n), parts))}
         tasks = [task for task in problem.graph("overlap", parts, Workers(1, 1)).tasks if task.op != "copy"]
         rows = next(divisor for divisor in range(math.isqrt(count), 0, -1) if not count % divisor)
-        owners = [
-            tiles[task.changes.rows] % rows + rows * (tiles[task.changes.columns] % (count // rows))
-            for task in tasks
-        ]
+        cells = [(tiles[task.changes.rows], tiles[task.changes.columns]) for task in tasks]
+        owners = [i % rows + rows * (j % (count // rows)) for i, j in cells]
         all_nodes = [node.model_copy(update={"name": f"node {number + 1}"}) for number in range(count)]
         schedules[count] = simulate(lower(Graph([tasks], True), owners, Places(switch, all_nodes)))
     if machine.accelerators:
@@ -87,14 +85,13 @@ def scale_cholesky(
 
 
 def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: Any) -> Report[Scale]:
-    """With the heads of `plan_attention(**work)`, and full ones. Each node has an equal stretch of tokens."""
+    """With the heads of `plan_attention(**work)`, and full ones. Each node has an equal shard of tokens."""
     check_count("full heads", full_heads, 0, 1024)
     split = plan_attention(**work)
     machine, window, lowest = split.machine, work["window"], work["lowest_precision"]
     link, notes = _network(machine, network, nodes)
-    processor, shape, _ = place_heads(
-        machine, work["dim"], work["tokens"], work["causal"], work["dtype"], lowest
-    )
+    sizes = work["dim"], work["tokens"], work["causal"], work["dtype"]
+    processor, shape, _ = place_heads(machine, *sizes, lowest)
     head_counts = split.chosen.window_heads, split.chosen.linear_heads, full_heads
     windows, linears, fulls = (work["batch"] * count for count in head_counts)
     state_bytes = shape.dim * (shape.dim + 2) * 4
@@ -109,11 +106,8 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
         ring, others = fulls * (count - 1) * shard_tokens * kv_bytes, count - 1
         # The last node waits for its halo, for a state to pass every node, and for all other keys.
         awaited = (halo, 2 * -(-window // shard_tokens)), (others * state, others), (ring, 8 * others)
-        steps = [
-            Step("upload", (), "network", transfer_seconds(link, *traffic))
-            for traffic in awaited
-            if traffic[0]
-        ]
+        times = [transfer_seconds(link, size, messages) for size, messages in awaited if size]
+        steps = [Step("upload", (), "network", seconds) for seconds in times]
         waiting = Program([*steps, Step("join", tuple(range(len(steps))))], {"network": 1})
         program = in_turn([waiting, schedule_of(processor, works, lowest).program])
         directions = 1 if shape.causal else 2

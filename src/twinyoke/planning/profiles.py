@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from twinyoke.files import cache_folder, read_record, write_atomically
 
 from .cost import Work, price, real_type
-from .machine import FORMAT, DType, Host, Machine, OpClass
+from .machine import FORMAT, DType, Host, Machine, OpClass, Rate
 from .threads import blas_threads
 
 log = logging.getLogger("twinyoke")
@@ -93,16 +94,12 @@ def with_assumed(host: Host, ops: Sequence[OpClass], dtype: DType) -> tuple[Host
         return host, missing
     assumed, product = host_of(assumed_machine()).with_units(host.units), Work("matmul", dtype, 1e12, 1024)
     ratio = price(assumed, product).seconds / price(host, product).seconds
-    rates = {
-        op: {
-            dtype: {size: value * ratio for size, value in rate.items()}
-            if isinstance(rate, dict)
-            else rate * ratio
-        }
-        for engine in assumed.engines
-        for op in missing
-        if (rate := engine.rates.get(op, {}).get(dtype))
-    }
+    rates: dict[OpClass, dict[DType, Rate]] = {}
+    for engine, op in itertools.product(assumed.engines, missing):
+        if isinstance(rate := engine.rates.get(op, {}).get(dtype), dict):
+            rates[op] = {dtype: {size: value * ratio for size, value in rate.items()}}
+        elif rate:
+            rates[op] = {dtype: rate * ratio}
     matrix = next(engine for engine in host.engines if "matmul" in engine.rates)
     completed = matrix.model_copy(update={"rates": matrix.rates | rates})
     engines = tuple(completed if engine is matrix else engine for engine in host.engines)

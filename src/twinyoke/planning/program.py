@@ -79,9 +79,8 @@ def in_turn(programs: Sequence[Program]) -> Program:
     for program in programs:
         first = len(steps)
         start = (first - 1,) if first else ()
-        steps += [
-            step._replace(after=tuple(first + i for i in step.after) or start) for step in program.steps
-        ]
+        for step in program.steps:
+            steps.append(step._replace(after=tuple(first + i for i in step.after) or start))
     lanes = {lane: units for program in programs for lane, units in program.lanes.items()}
     moved = sum(program.bytes_moved for program in programs)
     return Program(steps, lanes, programs[0].startup, programs[0].dispatch, moved)

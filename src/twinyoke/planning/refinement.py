@@ -20,8 +20,12 @@ from .tilings import MODELS, Factorization, Model, TiledProblem, Workers
 
 MAX_REFINEMENT = 64
 MAX_ACCELERATORS = 64
-MAX_BAND = 256
-MAX_DEPTH = 16
+_LIMITS = {
+    "refinement": (1, MAX_REFINEMENT),
+    "accelerators": (0, MAX_ACCELERATORS),
+    "band": (1, 256),
+    "depth": (0, 16),
+}
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FINEST = (48, MAX_REFINEMENT)
 """Each takes seconds to simulate, so only the winner goes on to them, while it gains."""
@@ -50,19 +54,12 @@ class Plan:
     def __post_init__(self) -> None:
         if self.model not in (None, "lapack", *MODELS):
             raise ValueError(f"the model must be one of lapack, {', '.join(MODELS)}, not {self.model!r}")
-        if self.refinement is not None:
-            check_count("refinement", self.refinement, 1, MAX_REFINEMENT)
-        if self.accelerators is not None:
-            check_count("accelerators", self.accelerators, 0, MAX_ACCELERATORS)
+        for name, (least, most) in _LIMITS.items():
+            if (count := getattr(self, name)) is not None:
+                check_count(name, count, least, most)
+                object.__setattr__(self, name, int(count))  # NumPy's integers could overflow.
         if self.model == "lapack" and (self.accelerators or (self.refinement or 1) > 1):
             raise ValueError("the lapack model is one call on the host: no refinement, and no accelerators")
-        if self.band is not None:
-            check_count("band", self.band, 1, MAX_BAND)
-        if self.depth is not None:
-            check_count("depth", self.depth, 0, MAX_DEPTH)
-        for name in ("refinement", "accelerators", "band", "depth"):
-            if (count := getattr(self, name)) is not None:
-                object.__setattr__(self, name, int(count))  # NumPy's integers overflow.
         if self.model == "lapack" and self.has_stages:
             raise ValueError("the lapack model is one call on the host: no band, and no depth")
         check_lowest(self.lowest_precision)
@@ -73,9 +70,8 @@ class Plan:
 
     @property
     def rules_out_lapack(self) -> bool:
-        return self.model != "lapack" and bool(
-            self.model or self.refinement or self.accelerators or self.has_stages
-        )
+        asks_for_tiles = self.model or self.refinement or self.accelerators or self.has_stages
+        return self.model != "lapack" and bool(asks_for_tiles)
 
 
 def usable_accelerators(
@@ -153,6 +149,9 @@ class CholeskyChoice(NamedTuple):
         return f"{self.model}, refinement {self.refinement}, {where}{panels}"
 
 
+LAPACK = CholeskyChoice("lapack")
+
+
 @dataclass(frozen=True)
 class CholeskyCandidate:
     model: Literal["lapack"] | Model
@@ -200,16 +199,14 @@ class CholeskyPlanner:
 
     def is_small(self, tried: dict[CholeskyChoice, Schedule]) -> bool:
         """Whether LAPACK ends before a thread has started. No gain then repays loading the kernels."""
-        return (
-            CholeskyChoice("lapack") in tried and tried[CholeskyChoice("lapack")].seconds <= self.host.startup
-        )
+        return LAPACK in tried and tried[LAPACK].seconds <= self.host.startup
 
     def search(self, *, sweep: bool = False) -> dict[CholeskyChoice, Schedule]:
         """The choices tried. Unless `sweep` is set, it skips those that cannot repay their planning."""
         plan, size = self.plan, self.problem.size
         tried: dict[CholeskyChoice, Schedule] = {}
         if not plan.rules_out_lapack:
-            tried[CholeskyChoice("lapack")] = simulate(self.program(CholeskyChoice("lapack")))
+            tried[LAPACK] = simulate(self.program(LAPACK))
             if self.is_small(tried) and not sweep:
                 return tried
         # Refinement 1 has no product to offload.
@@ -283,7 +280,7 @@ def plan_cholesky(
         notes.append(f"input and output take {needed / 1e9:,.1f} GB, more than the host's memory")
     choice = fastest(tried)
     if choice.model != "lapack" and planner.is_small(tried):
-        choice = CholeskyChoice("lapack")
+        choice = LAPACK
         notes.append("LAPACK is chosen because a problem this small does not repay loading the kernels")
     if choice.refinement == MAX_REFINEMENT and not plan.refinement:
         notes.append(f"refinement {MAX_REFINEMENT} is the limit, and a finer one might be faster still")

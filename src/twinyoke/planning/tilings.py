@@ -121,9 +121,8 @@ class _Dense:
         (rows, columns), depth = c.shape, length(a.columns)
         operations = rows * columns * depth * (1 if a == b else 2) * self._weight
         # A triangle packs and moves as much for each operation as a square of half its side.
-        work = Work(
-            "matmul", self.dtype, operations, harmonic_mean(rows, columns, depth) / (2 if a == b else 1)
-        )
+        size = harmonic_mean(rows, columns, depth) / (2 if a == b else 1)
+        work = Work("matmul", self.dtype, operations, size)
         return Task("update", work, c, (a, b), (("triangle", a == b),))
 
     def _solve(self, x: Region, t: Region, lower: bool = True) -> Task:
@@ -161,13 +160,8 @@ class Factorization(_Dense):
             strips = rest if tiled else cut(below, max(1, min(workers.threads, length(below) // _ALIGNMENT)))
             phases.append([self._solve(_tile(rows, known), _tile(known, known)) for rows in strips])
             strips = rest if tiled else cut(below, _pieces(workers, (length(below),) * 2, length(known)))
-            phases.append(
-                [
-                    self._update(_tile(rows, columns), _tile(rows, known), _tile(columns, known))
-                    for i, columns in enumerate(strips)
-                    for rows in strips[i:]
-                ]
-            )
+            pairs = [(rows, columns) for i, columns in enumerate(strips) for rows in strips[i:]]
+            phases.append([self._update(_tile(i, j), _tile(i, known), _tile(j, known)) for i, j in pairs])
         return _graph(model, phases)
 
     def _copy(self, rows: Span, columns: Span) -> Task:
@@ -211,21 +205,16 @@ class Substitution(_Dense):
         for diagonal, known, rest in _rounds(model, tiles if self.lower else tiles[::-1]):
             if diagonal:
                 triangle = Region("t", diagonal, diagonal)
-                phases.append(
-                    [self._solve(Region("x", rows, diagonal), triangle, self.lower) for rows in strips]
-                )
+                unknowns = [Region("x", rows, diagonal) for rows in strips]
+                phases.append([self._solve(x, triangle, self.lower) for x in unknowns])
             if rest and not tiled:
                 sides = length(_hull(rest)), length(strips[0])
                 rest = cut(_hull(rest), _pieces(workers, sides, length(known)))
-            phases.append(
-                [
-                    self._update(
-                        Region("x", rows, later), Region("x", rows, known), Region("t", later, known)
-                    )
-                    for later in rest
-                    for rows in strips
-                ]
-            )
+            updates = []
+            for later, rows in itertools.product(rest, strips):
+                x, solved = Region("x", rows, later), Region("x", rows, known)
+                updates.append(self._update(x, solved, Region("t", later, known)))
+            phases.append(updates)
         return _graph(model, phases)
 
 

@@ -32,11 +32,35 @@ def execute(
 
     After a failing step or Ctrl-C no step starts, those in flight end, and the exception is raised.
     """
-    tiles = _TileStore(arrays, devices, settings or {}, operations or {})
+    buffers: dict[tuple[int, Region], Any] = {}  # The devices' copies, by place.
+    op_settings, host_operations = settings or {}, operations or {}
+
+    def view(region: Region) -> Array:
+        return arrays[region.array][slice(*region.rows), slice(*region.columns)]
+
+    def perform(step: Step) -> None:
+        place, region = step.place, step.region
+        if region is None:
+            return
+        if task := step.task:
+            options, regions = {**dict(task.options), **op_settings.get(task.op, {})}, (region, *task.reads)
+            if place == HOST:
+                operation = host_operations.get(task.op) or getattr(host, task.op)
+                operation(*map(view, regions), **options)
+            else:
+                tiles = [buffers[place, operand] for operand in regions]
+                devices[place].compute(task.op, tiles, options, step.precision)
+        elif step.kind == "download":
+            devices[place].download(buffers[place, region], view(region))
+        else:
+            buffers.pop((place, region), None)
+            if step.kind == "upload":
+                buffers[place, region] = devices[place].upload(view(region))
+
     try:
-        return run_steps(program, tiles.perform, progress)
+        return run_steps(program, perform, progress)
     finally:
-        tiles.buffers.clear()  # A traceback would keep the devices' memory alive.
+        buffers.clear()  # A traceback would keep the devices' memory alive.
 
 
 def run_steps(
@@ -44,40 +68,6 @@ def run_steps(
 ) -> list[Slot]:
     """The same, for steps of any kind. The calling thread serves the first lane."""
     return _WorkerPool(program, perform, progress).run()
-
-
-class _TileStore:
-    def __init__(
-        self,
-        arrays: Mapping[str, Array],
-        devices: Sequence[Device],
-        settings: Mapping[str, Mapping[str, Any]],
-        operations: Mapping[str, Callable[..., None]],
-    ) -> None:
-        self.arrays, self.devices, self.settings, self.operations = arrays, devices, settings, operations
-        self.buffers: dict[tuple[int, Region], Any] = {}
-
-    def _view(self, region: Region) -> Array:
-        return self.arrays[region.array][slice(*region.rows), slice(*region.columns)]
-
-    def perform(self, step: Step) -> None:
-        place, region = step.place, step.region
-        if region is None:
-            return
-        if task := step.task:
-            options, regions = {**dict(task.options), **self.settings.get(task.op, {})}, (region, *task.reads)
-            if place == HOST:
-                operation = self.operations.get(task.op) or getattr(host, task.op)
-                operation(*map(self._view, regions), **options)
-            else:
-                tiles = [self.buffers[place, operand] for operand in regions]
-                self.devices[place].compute(task.op, tiles, options, step.precision)
-        elif step.kind == "download":
-            self.devices[place].download(self.buffers[place, region], self._view(region))
-        else:
-            self.buffers.pop((place, region), None)
-            if step.kind == "upload":
-                self.buffers[place, region] = self.devices[place].upload(self._view(region))
 
 
 class _WorkerPool:

@@ -44,7 +44,6 @@ def write_trace(path: Path, timelines: list[Timeline]) -> None:
     for name, process in processes.items():
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
     for (process, name), track in tracks.items():
-        events.append(
-            {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": {"name": name}}
-        )
+        where = {"pid": process, "tid": track}
+        events.append({"ph": "M", "name": "thread_name", **where, "args": {"name": name}})
     write_atomically(path, json.dumps({"traceEvents": events}).encode())

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch.nn.functional as F
 
-from ..nodes import BadOperands, Node, Operand, Unfusable, apply, cast, operand, where
+from ..nodes import BadOperands, Node, Operand, Unfusable, apply, operand, where
 from .arithmetic import erf
-from .registry import ALIASING, real, rule
+from .registry import ALIASING, in_working_type, rule
 
 
 def _clipped(x: Node, low: Operand, high: Operand) -> Node:
@@ -23,71 +23,59 @@ def _exponential_unit(x: Node, alpha: Operand, exponent: Node) -> Node:
     return where(x > 0.0, x, apply("expm1", where(x > 0.0, 0.0, exponent)) * alpha)
 
 
-@rule()
-def _relu(input: Node) -> Node:
-    x = real(input)
-    return cast(where(x <= 0.0, 0.0, x), input.dtype)
+def _leaky_relu(x: Node, negative_slope: float = 0.01) -> Node:
+    return where(x > 0.0, x, x * operand(negative_slope, x.dtype))
 
 
-@rule()
-def _leaky_relu(input: Node, negative_slope: float = 0.01) -> Node:
-    x = real(input)
-    return cast(where(x > 0.0, x, x * operand(negative_slope, x.dtype)), input.dtype)
-
-
-@rule()
-def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
+def _hardtanh(x: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
     if min_val > max_val:
         raise BadOperands("its limits are in the wrong order")
-    x = real(input)
-    return cast(_clipped(x, operand(min_val, x.dtype), operand(max_val, x.dtype)), input.dtype)
+    return _clipped(x, operand(min_val, x.dtype), operand(max_val, x.dtype))
 
 
-@rule()
-def _gelu(input: Node, approximate: str = "none") -> Node:
-    x = real(input)
+def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":  # (1 + tanh y) / 2 is sigmoid(2y), which does not cancel.
-        return cast(x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi)), input.dtype)
+        return x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     if approximate != "none":
         raise BadOperands("its approximation is unknown")
-    return cast(x * 0.5 * (erf(x * math.sqrt(0.5)) + 1.0), input.dtype)
+    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1.0)
 
 
-@rule()
-def _elu(input: Node, alpha: float = 1.0) -> Node:
-    x = real(input)
-    return cast(_exponential_unit(x, operand(alpha, x.dtype), x), input.dtype)
+def _elu(x: Node, alpha: float = 1.0) -> Node:
+    return _exponential_unit(x, operand(alpha, x.dtype), x)
 
 
-@rule()
-def _celu(input: Node, alpha: float = 1.0) -> Node:
+def _celu(x: Node, alpha: float = 1.0) -> Node:
     if alpha == 0:
         raise BadOperands("its alpha is 0")
-    x = real(input)
     scale = operand(alpha, x.dtype)
-    return cast(_exponential_unit(x, scale, x / scale), input.dtype)
+    return _exponential_unit(x, scale, x / scale)
 
 
-@rule()
-def _softplus(input: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
-    x = real(input)
-    scale = operand(beta, x.dtype)
-    limit = operand(threshold, x.dtype)
-    return cast(where(x * scale > limit, x, _softened(x * scale, limit) / scale), input.dtype)
+def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
+    scale, limit = operand(beta, x.dtype), operand(threshold, x.dtype)
+    return where(x * scale > limit, x, _softened(x * scale, limit) / scale)
 
 
-def _activation(name: str, formula: Callable[[Node], Node]) -> None:
-    rule(name)(lambda input: cast(formula(real(input)), input.dtype))
-
-
-_activation("silu", lambda x: x * apply("sigmoid", x))
-_activation("mish", lambda x: x * apply("tanh", _softened(x)))
-_activation("selu", lambda x: _exponential_unit(x, 1.6732632423543772, x) * 1.0507009873554805)
-_activation("relu6", lambda x: _clipped(x, 0.0, 6.0))
-_activation("hardsigmoid", lambda x: _clipped(x + 3.0, 0.0, 6.0) / 6.0)
-_activation("hardswish", lambda x: x * _clipped(x + 3.0, 0.0, 6.0) / 6.0)
-_activation("logsigmoid", lambda x: -_softened(-x, 40.0))
-_activation("softsign", lambda x: x / (apply("abs", x) + 1.0))
+_FORMULAS: dict[str, Callable[..., Node]] = {
+    "relu": lambda x: where(x <= 0.0, 0.0, x),
+    "relu6": lambda x: _clipped(x, 0.0, 6.0),
+    "leaky_relu": _leaky_relu,
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _clipped(x + 3.0, 0.0, 6.0) / 6.0,
+    "hardswish": lambda x: x * _clipped(x + 3.0, 0.0, 6.0) / 6.0,
+    "gelu": _gelu,
+    "silu": lambda x: x * apply("sigmoid", x),
+    "mish": lambda x: x * apply("tanh", _softened(x)),
+    "elu": _elu,
+    "celu": _celu,
+    "selu": lambda x: _exponential_unit(x, 1.6732632423543772, x) * 1.0507009873554805,
+    "softplus": _softplus,
+    "logsigmoid": lambda x: -_softened(-x, 40.0),
+    "softsign": lambda x: x / (apply("abs", x) + 1.0),
+}
+for _name, _formula in _FORMULAS.items():
+    rule(_name)(in_working_type(_formula))
 
 
 @rule("dropout", spaces=[F])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -106,29 +107,20 @@ def _clamp_max(input: Node, max: Operand) -> Node:
     return clamp(input, max=max)
 
 
-def _signed(name: str) -> Callable[[Node], Node]:
-    def unary(input: Node) -> Node:
-        if input.dtype == torch.bool:
-            raise BadOperands("it is not fused for bools")
-        return cast(apply(name, operand(input, input.dtype)), input.dtype)
-
-    return unary
+def _signed(name: str, input: Node) -> Node:
+    if input.dtype == torch.bool:
+        raise BadOperands("it is not fused for bools")
+    return cast(apply(name, operand(input, input.dtype)), input.dtype)
 
 
-def _rounding(name: str) -> Callable[[Node], Node]:
-    return lambda input: cast(apply(name, real(input)), input.dtype)
+def _elementary(formula: Callable[[Node], Node], input: Node) -> Node:
+    """Integers are promoted to the default float type, as in torch."""
+    dtype = quotient_type(input.dtype)
+    return cast(formula(operand(input, dtype)), dtype)
 
 
-def _function(formula: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    def unary(input: Node) -> Node:
-        dtype = quotient_type(input.dtype)
-        return cast(formula(operand(input, dtype)), dtype)
-
-    return unary
-
-
-def _primitive(name: str) -> Callable[[Node], Node]:
-    return _function(lambda x: apply(name, x))
+def _rounded(name: str, input: Node) -> Node:
+    return cast(apply(name, real(input)), input.dtype)
 
 
 def erf(x: Node) -> Node:
@@ -137,12 +129,12 @@ def erf(x: Node) -> Node:
     return apply("erf", x)
 
 
-rule("neg", "negative", "__neg__")(_signed("neg"))
-rule("abs", "absolute", "__abs__")(_signed("abs"))
-rule("erf")(_function(erf))
-rule("rsqrt")(_function(lambda x: 1.0 / apply("sqrt", x)))
-rule("reciprocal")(_function(lambda x: 1.0 / x))
+rule("neg", "negative", "__neg__")(partial(_signed, "neg"))
+rule("abs", "absolute", "__abs__")(partial(_signed, "abs"))
+rule("erf")(partial(_elementary, erf))
+rule("rsqrt")(partial(_elementary, lambda x: 1.0 / apply("sqrt", x)))
+rule("reciprocal")(partial(_elementary, lambda x: 1.0 / x))
 for _name in ("floor", "ceil", "round"):
-    rule(_name)(_rounding(_name))
+    rule(_name)(partial(_rounded, _name))
 for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid"):
-    rule(_name)(_primitive(_name))
+    rule(_name)(partial(_elementary, partial(apply, _name)))

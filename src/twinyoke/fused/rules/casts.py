@@ -58,13 +58,7 @@ def _full(size: Sequence[int], fill_value: float, *, dtype: Any = None, device: 
 
 @rule()
 def _new_full(
-    current: torch.device,
-    input: Node,
-    size: Any,
-    fill_value: float,
-    *,
-    dtype: Any = None,
-    device: Any = None,
+    current: torch.device, input: Node, size: Any, fill_value: float, *, dtype: Any = None, device: Any = None
 ) -> Node:
     return _full(size, fill_value, dtype=_to(current, input, dtype=dtype, device=device).dtype)
 

@@ -1,7 +1,7 @@
 """Comparisons, masks and integers."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,40 +22,34 @@ from ..nodes import (
 from .registry import NEEDS_DEVICE, rule
 
 
-def _comparison(name: str) -> Callable[[Node, Operand], Node]:
-    def compare(input: Node, other: Operand) -> Node:
-        dtype = promoted(input, other)
-        held = torch.int32 if dtype == torch.bool else working(dtype)
-        left, right = (cast(as_type(x, dtype), held) for x in (input, other))
-        swapped = {"gt": "lt", "ge": "le"}.get(name)  # The kernels have no gt and no ge.
-        return apply(swapped, right, left) if swapped else apply(name, left, right)
-
-    return compare
+def _compare(name: str, input: Node, other: Operand) -> Node:
+    dtype = promoted(input, other)
+    compared_as = torch.int32 if dtype == torch.bool else working(dtype)
+    left, right = (cast(as_type(x, dtype), compared_as) for x in (input, other))
+    swapped = {"gt": "lt", "ge": "le"}.get(name)  # The kernels have no gt and no ge.
+    return apply(swapped, right, left) if swapped else apply(name, left, right)
 
 
-def _bitwise(name: str) -> Callable[[Node, Operand], Node]:
-    def combine(input: Node, other: Operand) -> Node:
-        dtype = promoted(input, other)
-        if dtype.is_floating_point:
-            raise BadOperands("it is not for floats")
-        if "shift" in name and (dtype == torch.bool or other not in range(8 * dtype.itemsize)):
-            raise Unfusable("it is fused only for a shift by a Python number below the type's width")
-        return apply(name, as_type(input, dtype), as_type(other, dtype))
-
-    return combine
+def _bitwise(name: str, input: Node, other: Operand) -> Node:
+    dtype = promoted(input, other)
+    if dtype.is_floating_point:
+        raise BadOperands("it is not for floats")
+    if "shift" in name and (dtype == torch.bool or other not in range(8 * dtype.itemsize)):
+        raise Unfusable("it is fused only for a shift by a Python number below the type's width")
+    return apply(name, as_type(input, dtype), as_type(other, dtype))
 
 
-def _logical(name: str) -> Callable[[Node, Node], Node]:
-    return lambda input, other: apply(name, cast(input, torch.bool), cast(other, torch.bool))
+def _logical(name: str, input: Node, other: Node) -> Node:
+    return apply(name, cast(input, torch.bool), cast(other, torch.bool))
 
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    rule(_name, f"__{_name}__")(_comparison(_name))
+    rule(_name, f"__{_name}__")(partial(_compare, _name))
 for _name in ("and", "or", "xor"):
-    rule(f"bitwise_{_name}", f"__{_name}__", f"__r{_name}__")(_bitwise(f"bitwise_{_name}"))
-    rule(f"logical_{_name}")(_logical(f"bitwise_{_name}"))
+    rule(f"bitwise_{_name}", f"__{_name}__", f"__r{_name}__")(partial(_bitwise, f"bitwise_{_name}"))
+    rule(f"logical_{_name}")(partial(_logical, f"bitwise_{_name}"))
 for _name in ("left", "right"):
-    rule(f"bitwise_{_name}_shift", f"__{_name[0]}shift__")(_bitwise(f"bitwise_{_name}_shift"))
+    rule(f"bitwise_{_name}_shift", f"__{_name[0]}shift__")(partial(_bitwise, f"bitwise_{_name}_shift"))
 
 
 @rule("bitwise_not", "__invert__")
@@ -98,16 +92,12 @@ def _masked_fill(input: Node, mask: Node, value: Operand) -> Node:
     return where(mask, filling(value, input.dtype), input)
 
 
-def _triangle(name: str) -> None:
-    def keep(device: torch.device, input: Node, diagonal: int = 0) -> Node:
-        if len(input.shape) < 2:
-            raise BadOperands("it needs two dimensions")
-        rows, columns = (torch.arange(size, device=device) for size in input.shape[-2:])
-        ahead, limit = leaf(columns) - leaf(rows[:, None]), as_type(diagonal, torch.int64)
-        return where(ahead <= limit if name == "tril" else ahead >= limit, input, as_type(0, input.dtype))
-
-    NEEDS_DEVICE.add(rule(name)(keep))
+def _triangle(name: str, device: torch.device, input: Node, diagonal: int = 0) -> Node:
+    if len(input.shape) < 2:
+        raise BadOperands("it needs two dimensions")
+    rows, columns = (torch.arange(size, device=device) for size in input.shape[-2:])
+    offset, limit = leaf(columns) - leaf(rows[:, None]), as_type(diagonal, torch.int64)
+    return where(offset <= limit if name == "tril" else offset >= limit, input, as_type(0, input.dtype))
 
 
-_triangle("tril")
-_triangle("triu")
+NEEDS_DEVICE.update(rule(name)(partial(_triangle, name)) for name in ("tril", "triu"))

@@ -50,5 +50,14 @@ def real(x: Node) -> Node:
     return cast(x, working(x.dtype))
 
 
+def in_working_type(formula: Callable[..., Node]) -> Callable[..., Node]:
+    """Make a rule of a formula for floats: widen `input` as torch does, and round the result back."""
+
+    def widened(input: Node, *args: Any, **options: Any) -> Node:
+        return cast(formula(real(input), *args, **options), input.dtype)
+
+    return widened
+
+
 def quotient_type(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()

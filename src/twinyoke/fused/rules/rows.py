@@ -138,9 +138,8 @@ def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine
     given = [param for param in affine if param is not None]
     if tuple(shape) != x.shape[-1:] or any(param.shape != tuple(shape) for param in given):
         raise BadOperands("its shapes do not fit")
-    if len({param.dtype for param in given}) > 1 or any(
-        param.dtype not in (input.dtype, x.dtype) for param in given
-    ):
+    dtypes = {param.dtype for param in given}
+    if len(dtypes) > 1 or not dtypes <= {input.dtype, x.dtype}:
         raise BadOperands("its types differ")
     x = x - _average(x) if centre else x
     x = x * (1.0 / apply("sqrt", _average(x * x) + operand(eps, x.dtype)))

@@ -66,9 +66,8 @@ def cluster_in_use() -> Cluster:
     """That of the default client, or else this machine's threads."""
     workers = _workers()
     rooms = (worker["memory_limit"] / worker["nthreads"] for worker in workers if worker["memory_limit"])
-    return Cluster(
-        sum(worker["nthreads"] for worker in workers) or CPU_COUNT, _ROOM * min(rooms, default=math.inf)
-    )
+    threads = sum(worker["nthreads"] for worker in workers) or CPU_COUNT
+    return Cluster(threads, _ROOM * min(rooms, default=math.inf))
 
 
 def _named(device: Any) -> tuple[str, int | None]:

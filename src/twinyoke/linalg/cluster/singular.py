@@ -29,7 +29,7 @@ from twinyoke.planning.svd.shapes import SIDES, SvdShape, steps_of
 from twinyoke.planning.tilings import Workers
 from twinyoke.runtime.cluster.building import ChunkMap, DaskGraphBuilder, Key, ResultArray, spans_of
 
-from ..operands import NAMES
+from ..operands import NAMES, require_finite_values
 from ..running import Setup
 from ..singular.routes import laid_out
 from ..singular.stages import StageRunner, exponent_of, from_band
@@ -49,7 +49,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
         require_a_worker_for(_vector_bytes(small, dtype), "finding the singular vectors")
     if not has_kernels():
         raise ValueError("the SVD of a Dask array needs a processor with AVX2 or NEON")
-    shape = SvdShape(small, large, dtype, *((small, large if full else small) if compute_uv else (0, 0)))
+    shape = SvdShape.of(a.shape, dtype, compute_uv, full)
     room = min(_STRIP_BYTES, cluster.room)
     builder = builder_for(dtype, devices, plan, room, "svd", a.name, repr(shape), repr(plan), cluster.threads)
     builder.take("source", a, transposed=is_tall)
@@ -79,9 +79,8 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     panels = [banding.panel(side, number) for side in SIDES for number in range(banding.rounds)]
     panels.append(banding.panel("right", banding.rounds))
     triangles = [builder.read("triangle", _triangle, panel) for panel in panels]
-    middle = builder.call(
-        "bidiagonal", functools.partial(_middle, core, choice, panels), *triangles, seconds=1.0
-    )
+    solve_band = functools.partial(_middle, core, choice, panels)
+    middle = builder.call("bidiagonal", solve_band, *triangles, seconds=1.0)
     small_values = builder.call("values", functools.partial(_taken, "values", slice(None)), middle)
     scaled = functools.partial(_values, real_type(dtype)), [small_values, exponent]
     values = ResultArray("values", {(0,): scaled}, ((small,),), real_type(dtype))
@@ -94,13 +93,9 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     _scatter(builder, middle, list(regions))
     builder.add((task for task in tasks if task.op != "spread"), householder.OPERATIONS)
     if rest := [(small + top, small + stop) for top, stop in steps_of(core.right - small, 1024)]:
-        diagonal = {
-            Region("right", span, span): builder.call(
-                "identity", functools.partial(np.eye, span[1] - span[0])
-            )
-            for span in rest
-        }
-        builder.arrays["right"].append(ChunkMap.of(diagonal))
+        ones = [builder.call("identity", functools.partial(np.eye, stop - top)) for top, stop in rest]
+        diagonal = [Region("right", span, span) for span in rest]
+        builder.arrays["right"].append(ChunkMap.of(dict(zip(diagonal, ones, strict=True))))
     builder.add(unbanding.graph(workers).tasks, householder.OPERATIONS)
     for level in reversed(compressing):
         builder.arrays |= {"short": builder.arrays.pop("right"), **blocks.pop()}
@@ -119,9 +114,7 @@ def _vector_bytes(size: int, dtype: DType) -> int:
 
 
 def _of_nothing(shape: tuple[int, int], dtype: DType, full: bool) -> tuple[da.Array, da.Array, da.Array]:
-    u, vh = (
-        da.eye(size, dtype=dtype) if size and full else da.zeros((size, 0), dtype=dtype) for size in shape
-    )
+    u, vh = (da.eye(n, dtype=dtype) if n and full else da.zeros((n, 0), dtype=dtype) for n in shape)
     return u, da.zeros(0, dtype=real_type(dtype)), vh.T
 
 
@@ -179,9 +172,8 @@ def _middle(shape: SvdShape, choice: SvdChoice, panels: list[Region], *triangles
     route = laid_out(shape, setup.resources, choice, (), only_middle=True)
     assert route.stages
     with np.errstate(all="ignore"):
-        values, spread, arrays = from_band(
-            dict(zip(panels, triangles, strict=True)).__getitem__, route.stages, StageRunner(route, setup)
-        )
+        triangle_of = dict(zip(panels, triangles, strict=True)).__getitem__
+        values, spread, arrays = from_band(triangle_of, route.stages, StageRunner(route, setup))
         for side, name in enumerate(SIDES if spread else ()):
             assert spread
             spread(arrays.setdefault(name, np.empty((size, size), shape.dtype)), rows=(0, size), side=side)
@@ -195,6 +187,5 @@ def _taken(name: str, rows: slice, arrays: dict[str, Array]) -> Array:
 def _values(dtype: str, values: Array, exponent: int) -> Array:
     with np.errstate(all="ignore"):
         result: Array = np.ldexp(values, exponent).astype(dtype)
-    if not math.isfinite(result[0]):
-        raise np.linalg.LinAlgError(f"the largest singular value overflows {dtype}")
+    require_finite_values(result)
     return result

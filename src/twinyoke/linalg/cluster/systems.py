@@ -67,13 +67,14 @@ class _System:
         if len(b) != self.size:
             raise ValueError(f"the shapes of a {(self.size, self.size)} and b {b.shape} are incompatible")
         columns = b[:, None] if b.ndim == 1 else b
-        checked = columns.map_blocks(_finite_sides, meta=columns._meta)
+        checked = columns.map_blocks(functools.partial(require_finite, name="b"), meta=columns._meta)
         self.builder.take("x", checked, transposed=True, conjugated=True)
         return int(columns.shape[1])
 
     def solution(self, b: da.Array, sides: int) -> da.Array:
         self.builder.mirror("solution", "x", transposed=True, conjugated=True)
-        (x,) = self.builder.finish(self.builder.result("solution", (self.size, sides), _finite_solution))
+        result = self.builder.result("solution", (self.size, sides), require_finite_solution)
+        (x,) = self.builder.finish(result)
         x = x[:, 0] if b.ndim == 1 else x
         return Prioritised(x.dask, x.name, x.chunks, meta=x._meta)
 
@@ -143,13 +144,3 @@ def _solve(x: Array, t: Array, *, lower: bool, unit: bool, offset: int) -> None:
     if not unit:
         operands.require_nonzero_diagonal(t, offset)
     host.solve(x, t, lower=lower, unit=unit)
-
-
-def _finite_sides(b: Array) -> Array:
-    require_finite(b, "b")
-    return b
-
-
-def _finite_solution(x: Array) -> Array:
-    require_finite_solution(x)
-    return x

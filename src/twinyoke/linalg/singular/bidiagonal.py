@@ -36,9 +36,8 @@ def _by_qr(d: Array, e: Array, left: Array, right: Array) -> BidiagonalSvd:
     """`left` and `right` are in Fortran's order."""
     size, values, work = len(d), d.copy(), np.empty(4 * len(d) + 4)
     shape = len(e) + 1 - size, size, right.shape[1], len(left), 0
-    if not converges(
-        "lasdq", "U", *shape, values, _padded(e), right, len(right), left, len(left), left, 1, work
-    ):
+    vectors = right, len(right), left, len(left), left, 1
+    if not converges("lasdq", "U", *shape, values, _padded(e), *vectors, work):
         raise np.linalg.LinAlgError("SVD did not converge")
     return BidiagonalSvd(left.T, values, right)
 

@@ -22,13 +22,9 @@ class SvdRoute(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _planner(shape: SvdShape, resources: Resources) -> SvdPlanner:
-    return SvdPlanner(shape, resources.host, resources.accelerators, resources.plan)
-
-
 @functools.lru_cache(maxsize=1024)
 def _search(shape: SvdShape, resources: Resources) -> tuple[SvdChoice, tuple[str, ...]]:
-    planner, plan = _planner(shape, resources), resources.plan
+    planner, plan = SvdPlanner(shape, *resources.for_planner), resources.plan
     choice, notes = fastest(planner.search()), planner.notes
     if choice != LAPACK and not has_kernels():
         if plan.rules_out_lapack:
@@ -61,11 +57,10 @@ def laid_out(
     resources: Resources,
     choice: SvdChoice,
     notes: tuple[str, ...],
-    *,
     only_middle: bool = False,
 ) -> SvdRoute:
     """The middle is from the band to the bidiagonal's vectors."""
-    planner = _planner(shape, resources)
+    planner = SvdPlanner(shape, *resources.for_planner)
     if choice == LAPACK:
         return SvdRoute(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)
     stages, programs = planner.stages(choice), {}
@@ -73,10 +68,8 @@ def laid_out(
         stage_choice = choice.of(stage)
         program = planner.program(stage, stage_choice.accelerators)
         used = tuple(accelerator.name for accelerator in planner.usable[: stage_choice.accelerators])
-        programs[stage] = (
-            Decision(f"{shape}: {stage.name}", stage_choice, program, used, ()),
-            _extents(program),
-        )
+        decision = Decision(f"{shape}: {stage.name}", stage_choice, program, used, ())
+        programs[stage] = decision, _extents(program)
     return SvdRoute(None, stages, programs, notes)
 
 

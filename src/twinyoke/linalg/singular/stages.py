@@ -28,9 +28,9 @@ class Factors(NamedTuple):
     right: Array | None
 
 
-class StageRunner:
-    def __init__(self, route: SvdRoute, setup: Setup) -> None:
-        self.route, self.setup = route, setup
+class StageRunner(NamedTuple):
+    route: SvdRoute
+    setup: Setup
 
     def __call__(
         self,
@@ -41,10 +41,8 @@ class StageRunner:
     ) -> dict[str, Array]:
         """Returns the arrays that were not given, which start as zeros."""
         decision, extents = self.route.programs[stage]
-        dtype = np.dtype(stage.dtype)
-        made = {
-            name: householder.workspace(*shape, dtype) for name, shape in extents.items() if name not in given
-        }
+        missing = {name: shape for name, shape in extents.items() if name not in given}
+        made = {name: householder.workspace(*shape, np.dtype(stage.dtype)) for name, shape in missing.items()}
         if decision.program.steps:
             settings = {"load": {"scale": scale}}
             self.setup.run(decision, {**given, **made}, settings, householder.OPERATIONS | operations)
@@ -72,9 +70,7 @@ def decompose(a: Array, route: SvdRoute, setup: Setup) -> Factors:
 
 def exponent_of(a: Array) -> int:
     """Of the largest entry. Dividing by a power of two is exact, and then no square overflows."""
-    extremes = [
-        extreme for part in householder.planes_of(a) for extreme in (float(part.max()), -float(part.min()))
-    ]
+    extremes = [x for part in householder.planes_of(a) for x in (float(part.max()), -float(part.min()))]
     if not all(map(math.isfinite, extremes)):
         raise ValueError("a must not contain infs or NaNs")
     limit = np.finfo(a.dtype).maxexp - 2
@@ -155,9 +151,9 @@ def _phases(d: Array, e: Array) -> tuple[Array, Array]:
 def _vectors(d: Array, e: Array, stage: Dividing, run: StageRunner) -> tuple[Array, Callable[..., None]]:
     """The sorted values, and the op that writes their vectors."""
     solver = DivideAndConquer(np.abs(d), np.abs(e), np.dtype(stage.dtype))
-    operations = {method.__name__: method for method in (solver.leaf, solver.secular, solver.arrange)}
+    sides = dict(zip(SIDES, solver.sides, strict=True))
     try:
-        run(stage, dict(zip(SIDES, solver.sides, strict=True)), 1.0, **operations)
+        run(stage, sides, leaf=solver.leaf, secular=solver.secular, arrange=solver.arrange)
     except NoRoot:
         solver.by_qr_iteration()
     for message in solver.notes:

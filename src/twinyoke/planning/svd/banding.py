@@ -94,9 +94,8 @@ class Banding(Panels):
 
     def _start(self, workers: Workers) -> list[list[Task]]:
         first, whole = self.panel("right", 0), (0, self.columns)
-        loads = [
-            self.load(self._strip(rows), Region("source", rows, whole)) for rows in self._cut(0, workers)
-        ]
+        strips = self._cut(0, workers)
+        loads = [self.load(self._strip(rows), Region("source", rows, whole)) for rows in strips]
         return [[self.load(first, Region("source", first.rows, whole)), self._factor_right(0), *loads]]
 
     def _round(self, number: int, workers: Workers) -> list[list[Task]]:
@@ -114,16 +113,14 @@ class Banding(Panels):
             corner = ("top", begin - rows[0]), ("left", left)
             work = self.product(rows[1] - begin, width, band, 1, 3)
             projects.append(Task("project", work, sides, (strip, right), corner, strip))
-            gathers.append(
-                Task("gather", work, partial, (strip, sides, panel), (*corner, ("first", begin - top)), strip)
-            )
+            gather_options = *corner, ("first", begin - top)
+            gathers.append(Task("gather", work, partial, (strip, sides, panel), gather_options, strip))
             if later < rows[1]:
                 options = ("top", later - rows[0]), ("left", left), ("first", later - top)
                 work = self.product(rows[1] - later, width, band, 2, 3)
                 transforms.append(Task("transform", work, strip, (sides, panel, pair), options))
-        all_sides, partials = (
-            tuple(task.changes for task in reversed(tasks)) for tasks in (projects, gathers)
-        )
+        all_sides = tuple(task.changes for task in reversed(projects))
+        partials = tuple(task.changes for task in reversed(gathers))
         work = self.product(length(ahead.rows), width, band, 2, 4)
         look_ahead = Task("look_ahead", work, ahead, (strip, sides, panel, pair), corner, strip)
         adding = self.moving((len(partials) + 1) * band * width, 2)
@@ -144,9 +141,8 @@ class Banding(Panels):
         return Graph(phases, self._stays(workers))
 
     def graph(self, workers: Workers) -> Graph:
-        return self._graph(
-            [self._start(workers), *(self._round(k, workers) for k in range(self.rounds))], workers
-        )
+        rounds = [self._round(number, workers) for number in range(self.rounds)]
+        return self._graph([self._start(workers), *rounds], workers)
 
     def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
         """A round's time is about quadratic in its number, so Gauss's two points give their sum."""

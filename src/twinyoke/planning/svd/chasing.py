@@ -48,10 +48,7 @@ class Chasing(Sweeps):
         # The tasks share out the sweeps themselves, and each writes its own rows of the reflectors.
         kept = tuple(self.kept(side, chunk) for side in SIDES if self.keeps)
         options = ("sweeps", chunk), ("together", together)
-        return [
-            Task("chase", work, Region("turns", (thread, thread + 1), (0, 0)), kept, options)
-            for thread in range(count)
-        ]
+        return [Task("chase", work, Region("turns", (i, i + 1), (0, 0)), kept, options) for i in range(count)]
 
     def graph(self, workers: Workers) -> Graph:
         return Graph([self._phase(chunk, workers.threads) for chunk in self.chunks], False)

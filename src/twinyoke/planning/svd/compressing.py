@@ -79,10 +79,8 @@ class Expanding(_Level):
                     strip = Region("long", rows, span)
                     if rows[0] < known:
                         tasks.append(self.load(strip, Region("short", rows, place)))
-                    tasks += [
-                        self.reflect(strip, panel, (panel.rows[0], length(span)), True)
-                        for panel in reversed(panels)
-                    ]
+                    for panel in reversed(panels):
+                        tasks.append(self.reflect(strip, panel, (panel.rows[0], length(span)), True))
         return Graph([tasks], True)
 
 

@@ -79,7 +79,6 @@ class Dividing(SvdStage):
             nodes = [node for node in nodes if length(node) >= _SMALLEST_NODE]
             phases.append([task for node in nodes for task in self._merge(node, len(nodes), workers)])
             phases.append([task for node in nodes for task in self._prepare(node)])
-            nodes = [
-                half for node in nodes for half in ((node[0], middle(node)), (middle(node) + 1, node[1]))
-            ]
+            halves = (((node[0], middle(node)), (middle(node) + 1, node[1])) for node in nodes)
+            nodes = [half for pair in halves for half in pair]
         return Graph([[self._leaf(node) for node in leaves + nodes], *reversed(phases)], False)

@@ -31,16 +31,15 @@ class Unchasing(Sweeps):
         return Task("unchase", work, strip, tuple(self.kept(strip.array, chunk) for chunk in chunks), options)
 
     def graph(self, workers: Workers) -> Graph:
-        tasks, chunks, step = [], self.chunks, 1 if workers.has_devices else _CHUNKS_ON_HOST
+        tasks, chunks, per_task = [], self.chunks, 1 if workers.has_devices else _CHUNKS_ON_HOST
         beside = self.kept("left", chunks[0]).elements if chunks else 0
         for side, name in enumerate(SIDES):
             for rows in strips_of((0, self.vectors), workers, self.size, beside, 2):
                 strip = Region(name, rows, (0, self.size))
                 options = ("rows", rows), ("side", side)
                 tasks.append(Task("spread", self.moving(strip.elements), strip, (), options))
-                tasks += [
-                    self._unchase(strip, chunks[i : i + step]) for i in reversed(range(0, len(chunks), step))
-                ]
+                for first in reversed(range(0, len(chunks), per_task)):
+                    tasks.append(self._unchase(strip, chunks[first : first + per_task]))
         return Graph([tasks], True)
 
 
@@ -52,9 +51,7 @@ class Unbanding(Panels):
     def graph(self, workers: Workers) -> Graph:
         tasks = []
         for name, vectors, width in zip(SIDES, self.vectors, (self.rows, self.columns), strict=True):
-            groups = {
-                group: length(group.columns) - 2 * length(group.rows) for group in reversed(self.groups(name))
-            }
+            groups = {group: group.shape[1] - 2 * group.shape[0] for group in reversed(self.groups(name))}
             for group, reach in groups.items():
                 height = length(group.rows)
                 work = self.work("triangular", height * height * (reach + height), height, 3)
@@ -62,8 +59,6 @@ class Unbanding(Panels):
             beside = max((group.elements for group in groups), default=0)
             for rows in strips_of((0, vectors), workers, width, beside, 2):
                 strip = Region(name, rows, (0, width))
-                tasks += [
-                    self.reflect(strip, group, (width - reach, width), True)
-                    for group, reach in groups.items()
-                ]
+                for group, reach in groups.items():
+                    tasks.append(self.reflect(strip, group, (width - reach, width), True))
         return Graph([tasks], True)

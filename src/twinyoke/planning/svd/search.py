@@ -31,7 +31,7 @@ from ..refinement import (
 )
 from ..report import Report, check_count
 from ..simulator import Schedule, simulate
-from ..tilings import Model, Workers
+from ..tilings import Model
 from .banding import MODELS, Banding
 from .chasing import Chasing
 from .compressing import Compressing, Expanding, levels
@@ -137,21 +137,12 @@ class SvdPlanner:
         dividing = Dividing(real_type(dtype), size, choice.depth)
         return SvdStages(compressing, banding, chasing, dividing, restoring, expanding)
 
-    def _workers_and_lowering(
-        self, stage: SvdStage, count: int
-    ) -> tuple[Workers, Callable[[Graph], Program]]:
-        places = Places(self.host, self.usable[:count], self.plan.lowest_precision)
-
-        def lowered(graph: Graph) -> Program:
-            if not graph.tasks:
-                return Program([], {})
-            return lower(graph, by_owner(graph, places, False, stage.host_shares), places)
-
-        return workers_at(places, stage.dtype), lowered
+    def _places(self, accelerators: int) -> Places:
+        return Places(self.host, self.usable[:accelerators], self.plan.lowest_precision)
 
     def program(self, stage: SvdStage, accelerators: int) -> Program:
-        workers, lowered = self._workers_and_lowering(stage, accelerators)
-        return lowered(stage.graph(workers))
+        places = self._places(accelerators)
+        return _lower(stage, stage.graph(workers_at(places, stage.dtype)), places)
 
     @functools.cached_property
     def lapack(self) -> Program:
@@ -161,9 +152,10 @@ class SvdPlanner:
         if isinstance(stage, Unbanding) and not count:
             stage = dataclasses.replace(stage, band=min(32, stage.band))  # Its groups are much the same.
         if (stage, count) not in self._predicted:
-            workers, lowered = self._workers_and_lowering(stage, count)
+            places = self._places(count)
+            workers = workers_at(places, stage.dtype)
             try:
-                seconds = stage.predict(workers, lambda graph: simulate(lowered(graph)).seconds)
+                seconds = stage.predict(workers, lambda graph: simulate(_lower(stage, graph, places)).seconds)
             except CannotRun as reason:
                 self.failure, seconds = reason, math.inf
             self._predicted[stage, count] = seconds
@@ -233,17 +225,19 @@ class SvdPlanner:
                 count,
             )
             for vary in self._variations(best, sweep):
-                priced = {choice: self._priced(choice, 0 not in counts) for choice in vary(best)}
-                # A stage that does not fit, until the band is varied, must not hide the others' times.
-                best = min(
-                    priced, key=lambda choice: sum(min(time, 1e9) for time in priced[choice][1].values())
-                )
-                tried |= {
-                    choice: times for choice, times in priced.values() if sum(times.values()) < math.inf
-                }
+                priced = {option: self._priced(option, 0 not in counts) for option in vary(best)}
+                # Capped, so that a stage that fits only a later band does not hide the other stages' times.
+                best = min(priced, key=lambda option: sum(min(t, 1e9) for t in priced[option][1].values()))
+                tried.update((option, t) for option, t in priced.values() if sum(t.values()) < math.inf)
         if not tried:
             raise CannotRun(f"no plan that was tried fits: {self.failure}")
         return tried
+
+
+def _lower(stage: SvdStage, graph: Graph, places: Places) -> Program:
+    if not graph.tasks:
+        return Program([], {})
+    return lower(graph, by_owner(graph, places, False, stage.host_shares), places)
 
 
 def fastest(tried: dict[SvdChoice, dict[str, float]]) -> SvdChoice:
@@ -267,22 +261,18 @@ def plan_svd(
     columns = rows if columns is None else columns
     check_count("columns", columns, 1, MAX_ELEMENTS)
     check_count("rows", rows, 1, MAX_ELEMENTS)
-    small, large = sorted((int(rows), int(columns)))
-    if (other := large if compute_uv and full_matrices else small) * large > MAX_ELEMENTS:
-        raise ValueError(
-            f"a matrix of {large} x {other} is too large: the limit is {MAX_ELEMENTS:,} elements"
-        )
+    shape = SvdShape.of((int(rows), int(columns)), dtype, compute_uv, full_matrices)
+    if (other := max(shape.rows, shape.right)) * shape.columns > MAX_ELEMENTS:
+        size = f"{shape.columns} x {other}"
+        raise ValueError(f"a matrix of {size} is too large: the limit is {MAX_ELEMENTS:,} elements")
     check_dtype(dtype)
     machine, plan = load_machine(machine), plan or Plan()
-    vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
-    shape, host = SvdShape(small, large, dtype, *vectors), as_used(host_of(machine))
+    host = as_used(host_of(machine))
     planner = SvdPlanner(shape, host, repeated_accelerators(machine, plan), plan)
     tried = planner.search(sweep=True)
     choice = fastest(planner.search())
     schedule, notes = _schedule(planner, choice), planner.notes
-    candidates = {
-        option: SvdCandidate(*option, sum(times.values()), times) for option, times in tried.items()
-    }
+    candidates = {key: SvdCandidate(*key, sum(times.values()), times) for key, times in tried.items()}
     candidates[choice] = dataclasses.replace(candidates[choice], bound=schedule.bound())
     if not machine.host:
         notes.append(f"{machine.name} describes no host, so this machine's stands in")
@@ -292,10 +282,7 @@ def plan_svd(
         notes.append("the depth has no effect, because values alone are found by dqds")
     if shape.lapack_workspace > MAX_ELEMENTS:
         notes.append("LAPACK cannot run, because its workspace is counted in 32 bits")
-    if (
-        choice == LAPACK
-        and min(option.seconds for option in candidates.values()) < candidates[choice].seconds
-    ):
+    if choice == LAPACK and any(other.seconds < candidates[choice].seconds for other in candidates.values()):
         notes.append("LAPACK is chosen because the predicted gain is too small to be sure of")
     return Report(str(shape), machine, list(candidates.values()), candidates[choice], notes, schedule)
 

@@ -4,7 +4,7 @@ The matrix is wide: a tall one is transposed first. Singular vectors are rows, o
 reflector acts from the right, and strips of rows are independent of one another.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -32,6 +32,12 @@ class SvdShape:
     right: int
     """How many vectors are wanted on each side."""
 
+    @classmethod
+    def of(cls, sides: Sequence[int], dtype: DType, compute_uv: bool, full_matrices: bool) -> Self:
+        small, large = sorted(sides)
+        vectors = (small, large if full_matrices else small) if compute_uv else (0, 0)
+        return cls(small, large, dtype, *vectors)
+
     def __str__(self) -> str:
         return f"{'svd' if self.left else 'svdvals'}, sides {self.columns} and {self.rows}, {self.dtype}"
 
@@ -52,11 +58,8 @@ class SvdShape:
         # For each row it passes over all that remains, and waits while that is larger than the cache.
         item = ITEM_BYTES[self.dtype]
         streamed = item * m * m * (n - m / 3) / 2 * max(0, 1 - (_LAST_CACHE_BYTES / (item * m * n)) ** 1.5)
-        return [
-            *works,
-            Work(op, self.dtype, weight * 4 * m * m * (n - m / 3), m),
-            Work(op, self.dtype, 0, m, streamed),
-        ]
+        reduction = Work(op, self.dtype, weight * 4 * m * m * (n - m / 3), m)
+        return [*works, reduction, Work(op, self.dtype, 0, m, streamed)]
 
     @property
     def lapack_workspace(self) -> int:

@@ -81,9 +81,8 @@ class DaskGraphBuilder:
         self.arrays[name] = [ChunkMap.of(keys).turned(transposed=transposed, conjugated=conjugated)]
 
     def mirror(self, name: str, of: str, *, transposed: bool, conjugated: bool) -> None:
-        self.arrays[name] = [
-            chunks.turned(transposed=transposed, conjugated=conjugated) for chunks in self.arrays[of]
-        ]
+        flips = {"transposed": transposed, "conjugated": conjugated}
+        self.arrays[name] = [chunks.turned(**flips) for chunks in self.arrays[of]]
 
     def call(self, label: str, function: Callable[..., Any], *keys: Key, seconds: float = 0.0) -> Key:
         key = f"{label}-{self.name}", len(self._tasks)
@@ -114,9 +113,8 @@ class DaskGraphBuilder:
                     if op in ops
                 )
                 used = {op: operations[op] for op in ops if op in operations}
-                chain = TaskChain(
-                    tuple(ended.tasks), tuple(ended.tiles), self.dtype, used, self._offer, given
-                )
+                contents = tuple(ended.tasks), tuple(ended.tiles)
+                chain = TaskChain(*contents, self.dtype, used, self._offer, given)
                 seconds = sum(price(self._host, task.work).seconds for task in ended.tasks)
                 latest[region] = self.call(ended.tasks[-1].op, chain, *ended.arguments, seconds=seconds)
 
@@ -243,9 +241,8 @@ def spans_of(chunks: Sequence[int]) -> list[Span]:
 
 @functools.lru_cache(maxsize=4096)
 def _whole(region: Region, argument: int) -> TileRecipe:
-    shape = region.rows[1] - region.rows[0], region.columns[1] - region.columns[0]
-    everything = slice(0, shape[0]), slice(0, shape[1])
-    return TileRecipe(shape, (TilePart(argument, False, False, everything, everything),))
+    everything = slice(0, region.shape[0]), slice(0, region.shape[1])
+    return TileRecipe(region.shape, (TilePart(argument, False, False, everything, everything),))
 
 
 def _slices(edges: Array, top: int, left: int) -> tuple[slice, slice]:

@@ -93,9 +93,7 @@ class TaskChain:
     """An op, its option, and the argument that gives it."""
 
     def __call__(self, *arguments: Any) -> Array:
-        arrays = {
-            str(at): tile.made(arguments, self.dtype, fresh=not at) for at, tile in enumerate(self.tiles)
-        }
+        arrays = {str(i): tile.made(arguments, self.dtype, fresh=i == 0) for i, tile in enumerate(self.tiles)}
         settings = {op: {option: arguments[at]} for op, option, at in self.settings}
         if placed := _placed(self.tasks, self.offer):
             execute(placed[0], arrays, [placed[1]], settings, operations=self.operations)
