@@ -1,4 +1,4 @@
-"""`fuse`"""
+"""The `fuse` decorator: run a function under a trace, and report what could not be fused."""
 
 import contextlib
 import functools
@@ -66,7 +66,7 @@ def fuse(function: Any = None, *, strict: bool = False) -> Any:
 
 
 class _FusedFunction:
-    """Not a closure, so that it binds as a method with its `explain`, and is copied with its module."""
+    """A class rather than a closure, so that it binds as a method and is deep-copied with its module."""
 
     __wrapped__: Any
 
@@ -105,7 +105,7 @@ class _FusedFunction:
         return _FusedFunction(types.MethodType(self.__wrapped__, instance), self._strict)
 
     def __reduce__(self) -> Any:
-        """A decorated function has lost its name to this object, which is then pickled by that name."""
+        """After `@fuse`, the function's name refers to this object, so pickle it by that name."""
         if inspect.isfunction(function := self.__wrapped__):
             with contextlib.suppress(KeyError, AttributeError):
                 if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]) is self:
@@ -116,7 +116,10 @@ class _FusedFunction:
 def kernels_of(
     function: Callable[[], object], describe: Callable[[Launch], Described]
 ) -> tuple[list[Described], dict[str, str]]:
-    """Its kernels, and why each other op runs in torch. What it only returns is not computed."""
+    """Describe each kernel of `function`, and give the reason for each op that runs in torch.
+
+    Kernels whose results the function only returns are described but not run.
+    """
     kernels: list[Described] = []
     refused: dict[str, str] = {}
 
@@ -134,7 +137,7 @@ def kernels_of(
 
 
 def launch_of(function: Callable[[], object]) -> Launch:
-    """For a function that is one kernel."""
+    """The launch of a function that fuses into exactly one kernel."""
     (launch,), _ = kernels_of(function, lambda launch: launch)
     return launch
 
@@ -157,8 +160,8 @@ def _traced(trace: Trace, function: Callable[[], Any]) -> Any:
     except OpaqueGradient:
         pass
     except Exception:
-        # It may have stored a result, as a hook that stops a model early does. After torch's own error
-        # no kernel runs.
+        # The function may have stored a result before raising, as a hook that stops a model early does.
+        # Compute such results, unless the error is torch's own.
         if not trace.has_failed:
             trace.release()
         raise

@@ -47,7 +47,7 @@ OPERATORS = {
     "mlp": (mlp, (2048, 576, 1536)),
     "attention": (attention, (4096, 64, 4096)),
 }
-"""Each with its usual rows, depth and columns."""
+"""By name: the function that builds the operator, and its default rows, depth and columns."""
 
 
 def _described(
@@ -65,7 +65,7 @@ def mlp_seconds(
     machine: Machine,
     calls: int,
 ) -> tuple[float, float] | None:
-    """Fused, with so many calls to trace, and separate. None unless the profile tells the two rates apart."""
+    """Predicted (fused, unfused) seconds of an MLP block, or None if the profile has no fused rate."""
     processor: Processor | None = costs.host(machine, threads)
     if device.type != "cpu":
         processor = costs.accelerator(machine, device)

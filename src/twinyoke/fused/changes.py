@@ -1,4 +1,4 @@
-"""A deferred op reads its operands later than eager torch would. Keep them as they were until then."""
+"""A deferred op reads its operands later than eager torch would. Shield them from in-place changes."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

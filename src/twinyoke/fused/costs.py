@@ -1,4 +1,4 @@
-"""Describe a launch to the planner."""
+"""Describe a launch's arithmetic and memory traffic to the cost model in `tiling.py`."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ _OPERATIONS = {"cast": 0, "div": 4, "sqrt": 4, "attend": 18} | dict.fromkeys(
 )
 """Vector operations that an op takes, if not 1."""
 _MOVE_OPERATIONS = 6
-"""To bring an element in or out."""
+"""Vector operations to load or store one element."""
 
 
 def _item_bytes(dtype: str) -> int:
@@ -120,7 +120,7 @@ def separate_ops(roots: Sequence[Node]) -> list[tuple[str, Work]]:
 
 
 def host(machine: Machine, threads: int) -> Host:
-    """The assumed one stands in for a host that has no float32 products."""
+    """The machine's host on `threads` cores, or the assumed host if it has no float32 matmul rate."""
     usable = machine if _can_multiply(host_of(machine), "float32") else assumed_machine()
     return host_of(usable).with_units(threads)
 

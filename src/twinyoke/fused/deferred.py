@@ -14,7 +14,7 @@ from .nodes import Node
 
 
 class _DeadEnd(torch.autograd.Function):
-    """torch's ops get a deferred tensor's value. Only a custom autograd function sends a gradient here."""
+    """Raises on backward. Only a custom autograd function can send a gradient to a deferred tensor."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, made: list[Tensor]) -> Tensor:
@@ -28,9 +28,10 @@ class _DeadEnd(torch.autograd.Function):
 
 
 class Deferred(Tensor):
-    """It has a shape, a type and a device. Its value is `node`, or `finish` of its `source`'s value.
+    """A tensor with a shape, a type and a device, but no data yet.
 
-    Once computed, it passes for its `result`.
+    Its value is the expression `node`, or for a view, `finish` applied to the value of `source`.
+    Once computed, every torch function is forwarded to `result`.
     """
 
     node: Node | None = None
@@ -62,7 +63,7 @@ class Deferred(Tensor):
         return self.result
 
     def become_plain(self) -> None:
-        """For one that outlives its call, in an attribute for instance. torch refuses while C++ holds it."""
+        """Become an ordinary tensor, to outlive the fused call. torch refuses while C++ holds a reference."""
         with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
             torch.utils.swap_tensors(self, torch.ops.aten.alias(self.value()))
 

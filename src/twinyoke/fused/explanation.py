@@ -23,7 +23,7 @@ class KernelExplanation:
     stages: tuple[str, ...]
     tiles: TileSizes
     bytes_saved: int
-    """Of main memory's traffic, against the same ops run one by one."""
+    """Main-memory traffic saved, compared with running the same ops one by one."""
     predicted_seconds: float | None
     """None on a device that `twinyoke calibrate` has not measured."""
     separate_seconds: float | None

@@ -12,12 +12,12 @@ from .lowering import Launch, lower
 from .nodes import working
 
 BLOCK_ELEMENTS = 1 << 22
-"""Of an intermediate. So attention's gradients take memory linear in the length too."""
+"""The most elements in a block's intermediate, so that attention's backward takes linear memory."""
 _LEAST_ROWS = 16
 
 
 def with_gradients(launch: Launch, results: list[Tensor]) -> list[Tensor]:
-    """Each result gets an autograd node of its own, after those of the results that it is made from."""
+    """Attach an autograd node to each result, shallowest first, since one result may feed another."""
     for number, root in sorted(enumerate(launch.roots), key=lambda pair: pair[1].depth):
         if root.requires_grad:
             single = launch if len(results) == 1 else lower([root], launch.device)
@@ -30,7 +30,7 @@ def with_gradients(launch: Launch, results: list[Tensor]) -> list[Tensor]:
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, result: list[Tensor], *tensors: Tensor) -> Tensor:
-        """In a list, the result does not count as an input."""
+        """`result` comes wrapped in a list, so that autograd does not count it as an input."""
         ctx.launch = launch._replace(tensors=[], nodes=[], roots=[])
         ctx.save_for_backward(*tensors)
         return result[0]
@@ -44,7 +44,7 @@ class _Recomputed(torch.autograd.Function):
         inputs = {int(launch.operator.ops[i].value) for i in launch.operator.named(["input"])}
         saved, wanted = ctx.saved_tensors, [i for i, need in enumerate(ctx.needs_input_grad[2:]) if need]
         by_row = {i for i in inputs if saved[i].shape[-2] > 1}
-        # Made first: anything that outlived a block would split the heap, and memory would grow with each.
+        # Allocated before the loop: a tensor that outlived its block would fragment the heap.
         sums = {
             i: torch.zeros_like(torch.atleast_2d(saved[i]), dtype=working(saved[i].dtype)) for i in wanted
         }

@@ -19,9 +19,9 @@ class Launch(NamedTuple):
     tensors: list[Tensor]
     numbers: list[float]
     nodes: list[Node]
-    """The one that each op came from."""
+    """The node that each op came from."""
     roots: Sequence[Node]
-    """They have the same rows."""
+    """The outputs, which all have the same leading dimensions."""
     device: torch.device
 
     @property
@@ -34,7 +34,7 @@ _shared = functools.lru_cache(maxsize=256)(Operator)
 
 
 class _Numbering:
-    """Not a recursive closure, which is a cycle, and would keep the tensors until the collector ran."""
+    """Numbers the nodes. A recursive closure would be a reference cycle, and keep the tensors alive."""
 
     def __init__(self) -> None:
         self.places: dict[tuple[Op, int], int] = {}

@@ -18,11 +18,11 @@ NAMES = {getattr(torch, name): name for name in DTYPES}
 
 
 class Unfusable(Exception):
-    """Its message says why."""
+    """An op cannot be fused. The message says why."""
 
 
 class BadOperands(Unfusable):
-    """torch should refuse these operands too, and its error is the one to show."""
+    """Operands that torch probably refuses too, in which case its error is the one to show."""
 
 
 class NeedsMemory(Exception):
@@ -33,7 +33,7 @@ class NeedsMemory(Exception):
 
 
 class Node:
-    """Operators take nodes of one type, and Python numbers, which become constants of the kernel."""
+    """An expression. Its Python operators take nodes of one dtype, or numbers, which are compiled in."""
 
     __slots__ = ("args", "call", "depth", "dtype", "has_product", "is_pointwise", "name", "requires_grad",
                  "scores", "shape", "value")  # fmt: skip
@@ -50,7 +50,7 @@ class Node:
         self.call: str | None = None
         """The torch function whose result this is."""
         self.scores: Node | None = None
-        """What this is the softmax of."""
+        """If this node is a softmax, its input. A product with it then becomes flash attention."""
         self.has_product: bool = name in PRODUCTS
         self.is_pointwise: bool = not self.has_product and name not in REDUCTIONS
         self.requires_grad: bool = isinstance(value, Tensor) and value.requires_grad
@@ -146,7 +146,7 @@ def expand(x: Node, shape: Shape) -> Node:
 
 
 def working(dtype: torch.dtype) -> torch.dtype:
-    """What torch computes in."""
+    """The type that torch does arithmetic in: float32 for the 16-bit floats."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
@@ -164,7 +164,7 @@ def as_type(x: Operand, dtype: torch.dtype) -> Node:
 
 
 def operand(x: Operand, dtype: torch.dtype) -> Node:
-    """For arithmetic whose result has `dtype`."""
+    """Convert `x` to the working type of arithmetic whose result has `dtype`."""
     return as_type(cast(x, dtype) if isinstance(x, Node) else x, working(dtype))
 
 
@@ -192,7 +192,7 @@ def reduce(name: str, x: Node) -> Node:
 
 
 def transposed(x: Node, done: dict[Node, Node] | None = None) -> Node:
-    """Of its last two dimensions, by transposing the leaves."""
+    """Swap the last two dimensions of a pointwise expression, by transposing its leaves."""
     if not x.is_pointwise:
         raise NeedsMemory(x)
     done = {} if done is None else done
@@ -206,9 +206,9 @@ def transposed(x: Node, done: dict[Node, Node] | None = None) -> Node:
 
 
 def regrouped(x: Node, before: Shape, after: Shape, done: dict[tuple[Node, Shape], Node]) -> Node:
-    """With its leading dimensions reshaped from `before` to `after`, by reshaping the leaves.
+    """Reshape the leading dimensions of `x` from `before` to `after`, by reshaping its leaves.
 
-    `done` holds the way back too, so that a product is not repeated when two shapes of it meet.
+    `done` caches both directions, so that a product reshaped there and back is computed once.
     """
     if len(x.shape) < 2 or before == after:
         return x
@@ -239,5 +239,5 @@ def product(left: Node, right: Node) -> Node:
     shape = (*batch, *rows, right.shape[-2] if len(right.shape) > 1 else 1)
     name, source = ("attend", left.scores) if left.scores and left.width > 1 else ("product", left)
     result = Node(name, working(left.dtype), shape, [source, right])
-    # A product counts as wide, so a single column is summed to make it one that broadcasts.
+    # Kernels never broadcast a product along the row, but do a sum. So wrap a single column in one.
     return Node("sum", result.dtype, shape, [result]) if result.width == 1 else result

@@ -1,7 +1,7 @@
-"""The CPU kernels read a weight along the depth. One that lies otherwise is packed, and the copy is kept.
+"""The CPU kernels need weights contiguous along the depth. Other weights are copied, and the copy cached.
 
-Whether it has changed is told from its bytes. torch's version counter misses writes through `.data` and
-NumPy, and inference tensors have none.
+A checksum tells whether a weight has changed, because torch's version counter misses writes through `.data`
+and NumPy, and inference tensors have none.
 """
 
 import threading
@@ -19,12 +19,12 @@ from twinyoke.kernels.cpu.target import Target
 _MOST_SPREAD = 4
 """A view whose elements span more than this many times their own bytes is quicker packed than checked."""
 _kept = WeakIdKeyDictionary()
-"""For each storage, while it lives: a view's geometry, to its checksum and copy."""
+"""For each live storage: a map from a view's offset, shape, strides and type to its checksum and copy."""
 _lock = threading.Lock()
 
 
 def packed(weight: Tensor, copy: Callable[[Tensor], Tensor], keep: bool, target: Target) -> Tensor:
-    """Only a single matrix is kept: a batch of them is rarely a constant."""
+    """`copy(weight)`, cached if `keep`. A batch of matrices is rarely constant, so it is never cached."""
     once = weight[tuple(slice(None if stride else 1) for stride in weight.stride()[:-1])]
     span = 1 + sum((size - 1) * stride for size, stride in zip(once.shape, once.stride(), strict=True))
     if not keep or once.shape[:-2].numel() > 1 or span > _MOST_SPREAD * once.numel():

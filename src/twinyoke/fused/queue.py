@@ -20,9 +20,9 @@ class QueueError(RuntimeError):
 
 
 class Queue:
-    """`depth` buffers, each going round: allocate, enqueue, dequeue, free.
+    """A pool of `depth` buffers, each of which cycles through allocate, enqueue, dequeue and free.
 
-    No call waits. A pipeline starts a stage only when its buffer is there, so one that would wait raises.
+    No call blocks. `pipeline` starts a stage once its buffer is ready, so a call that would block raises.
     """
 
     def __init__(self, depth: int = QUEUE_DEPTH) -> None:

@@ -81,7 +81,7 @@ def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
 
 
 def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: TileSizes | None = None) -> None:
-    """On `count` threads. The launch's weights are contiguous along the depth, and `results` wholly."""
+    """Run on `count` threads. Weights must be contiguous along the depth, and `results` contiguous."""
     operator, layout = launch.operator, layout_of(launch)
     tiles = tiles or costs.host_tiles(operator, layout, count)
     kernel, tasks, table = _prepared(operator, layout, tiles, host_target())

@@ -29,7 +29,7 @@ _COLUMNS = (48, 96, 192, 384)
 """Multiples of every register tile's height, and of every vector's lanes."""
 _DEPTHS = (64, 128, 256, 512, 1024)
 _MOST_WAVES, _MOST_TILES = 16, 64
-"""In a timeline. With more, one step stands for several."""
+"""The most that a timeline shows. Beyond them, one step stands for several."""
 _LAUNCH_CALLS = 6
 """Starting a kernel takes about as much Python as tracing this many ops."""
 
@@ -39,7 +39,7 @@ class SweepWork(NamedTuple):
 
     width: int
     depths: tuple[int, ...] = ()
-    """Of each product that yields its columns."""
+    """The inner dimension of each product that this sweep computes."""
     operations: float = 0.0
     """Vector operations for each element."""
     feeds: tuple[int, ...] = ()
@@ -47,22 +47,22 @@ class SweepWork(NamedTuple):
     row_bytes: int = 0
     """Read from and written to main memory for each row, weights aside."""
     weight_bytes: int = 0
-    """Of the right sides of its products. Each wave reads them anew."""
+    """The bytes of the products' right operands, which each wave reads again."""
     divides: bool = False
     """Whether tasks that share a block of rows share its columns. If not, each of them does all of it."""
 
 
 class Fusable(NamedTuple):
-    """Work in which rows never mix."""
+    """The work of one fused kernel. Its rows are independent of one another."""
 
     dtype: DType
     batch: int
     rows: int
     stages: tuple[SweepWork, ...]
     kept_bytes: int
-    """For each row: what stages hand on to later ones."""
+    """The bytes for each row that stages keep in the cache for later stages."""
     bytes: int
-    """Of its inputs and outputs, each counted once."""
+    """The bytes of its inputs and outputs, each counted once."""
     divides: bool
     """Whether several tasks may share a block of rows."""
 
@@ -106,7 +106,7 @@ def _buffer(processor: Processor, kind: str) -> float:
 
 
 def _busy(processor: Processor, work: Work, tasks: int, lowest: DType | None) -> _Busy:
-    """For `tasks` equal shares of `work`, launches aside. Vector work that has no rate costs its bytes."""
+    """The time of `work` split into `tasks` shares, without launches. Unrated vector work costs its bytes."""
     try:
         launch, lane, _ = price(processor, work._replace(operations=0.0, bytes=0.0), lowest)
     except CannotRun:
@@ -125,7 +125,7 @@ def _launch(processor: Processor) -> float:
 
 
 def _waves(processor: Processor, work: Fusable, tiles: TileSizes) -> tuple[int, int]:
-    """How many, and the tasks in each."""
+    """(the number of waves, the tasks in each wave)"""
     tasks = work.batch * math.ceil(work.rows / tiles.rows) * tiles.parts
     return math.ceil(tasks / _cores(processor)), min(tasks, _cores(processor))
 
@@ -166,7 +166,7 @@ def kernel_seconds(
 def fused_seconds(
     processor: Processor, work: Fusable, tiles: TileSizes, calls: int, lowest: DType | None = None
 ) -> float:
-    """With the time that Python takes to trace so many `calls`."""
+    """The kernel's time, plus the time that Python takes to trace `calls` torch calls."""
     return kernel_seconds(processor, work, tiles, lowest) + tracing_seconds(processor, calls)
 
 
@@ -207,7 +207,7 @@ def best_tiles(processor: Processor, work: Fusable) -> TileSizes:
 
 
 def _lanes(processor: Processor) -> dict[str, int]:
-    """The units of a lane move in step, so one stands for all."""
+    """One unit for each lane: all of a lane's units do the same work at the same time."""
     return dict.fromkeys(map(processor.lane, processor.engines), 1)
 
 
@@ -250,7 +250,7 @@ def compare(
     choices: Sequence[tuple[Fusable, Sequence[tuple[str, Work]]]],
     lowest: DType | None = None,
 ) -> Comparison:
-    """On the first processor, accelerators first, that can run the work in one of the types on offer."""
+    """Predict fused against unfused, on the first processor (accelerators first) that can run a choice."""
     refusals: dict[str, str] = {}
     for processor, (work, ops) in itertools.product(machine.processors, choices):
         processor = as_used(processor) if isinstance(processor, Host) else processor
@@ -301,7 +301,7 @@ def _notes(processor: Processor, work: Fusable, tiles: TileSizes) -> list[str]:
 
 
 def queue_shape(processor: Processor, columns: int, item_bytes: int) -> tuple[int, int]:
-    """The largest tile of which a full queue fits the vector engine's buffer: each costs calls in Python."""
+    """The largest tile for which a full queue fits the vector buffer. Fewer tiles mean fewer Python calls."""
     elements = int(_buffer(processor, "vector")) // (QUEUE_DEPTH * item_bytes)
     width = max(1, min(columns, max(16, elements // _ROWS[-1] // 16 * 16)))
     return max(_ROWS[0], elements // width // _ROWS[0] * _ROWS[0]), width

@@ -43,7 +43,7 @@ _NO_ARITHMETIC = {
 _COPY_IF_STRIDED = {"reshape", "flatten"}
 _RESHAPES = {"view", "unflatten", "squeeze", "unsqueeze", *_COPY_IF_STRIDED}
 _VIEWS = {"T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", *_RESHAPES}
-"""Where these make no copy, they can wait until their operand is computed."""
+"""Ops that can be deferred along with their operand, as long as they make no copy."""
 
 
 class OpaqueGradient(BaseException):
@@ -117,11 +117,11 @@ class Trace(TorchFunctionMode):
         return self._run_in_torch(function, name, args, kwargs, reason)
 
     def finish(self) -> None:
-        """Compute all that is still referred to."""
+        """Compute every deferred tensor that is still referenced."""
         self.compute(self._alive())
 
     def rehearse(self, run: Callable[[Launch], list[Tensor]]) -> None:
-        """Finish with `run`, and then forget its results."""
+        """A dry run of `finish`: pass the remaining launches to `run`, and leave the tensors deferred."""
         alive, real = self._alive(), self.run
         states, self.run = [dict(vars(x)) for x in alive], run
         self.compute(alive)
@@ -130,7 +130,7 @@ class Trace(TorchFunctionMode):
         self.run, self._deferred = real, list(map(weakref.ref, alive))
 
     def release(self) -> None:
-        """Turn all that is still referred to into plain tensors."""
+        """Compute every deferred tensor that is still referenced, and make it an ordinary tensor."""
         self.finish()
         survivors = _referents(self._made)
         self._made, self._deferred = [], []
@@ -144,12 +144,12 @@ class Trace(TorchFunctionMode):
         return alive
 
     def compute(self, wanted: Sequence[Deferred]) -> None:
-        """One kernel for each set of rows."""
+        """Compute `wanted`. Tensors with the same leading dimensions share one kernel."""
         if self._is_in_autograd_function():
             self._check_gradients(wanted)
         self._regrouped.clear()
         groups: dict[object, dict[int, Deferred]] = {}
-        # What has been viewed is sure to be needed, so it joins a kernel that has its rows.
+        # A tensor with a live view will be needed, so it joins a kernel that has the same rows.
         viewed = [x for x in self._alive() if x.is_view and not x.is_transpose]
         for number, x in enumerate([*wanted, *viewed]):
             base = x if x.source is None else x.source
@@ -170,7 +170,7 @@ class Trace(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _as_on_entry(self) -> Iterator[None]:
-        """`checkpoint` must not see what an op from before it saves: it would expect the same again."""
+        """Restore the grad mode and hooks of the trace's start, so `checkpoint` sees no earlier op."""
         saving: Any = contextlib.nullcontext()
         if _saving_hooks() != self._hooks:
             saving = torch.autograd.graph.saved_tensors_hooks(*self._hooks or (Tensor.detach, lambda x: x))
@@ -178,7 +178,7 @@ class Trace(TorchFunctionMode):
             yield
 
     def _new(self, shape: Sequence[int], like: Node | None, device: torch.device) -> Deferred:
-        """With no node, it holds indices."""
+        """A deferred tensor with the type of `like`, or int64 indices if that is None."""
         dtype, needs_gradient = (like.dtype, like.requires_grad) if like else (torch.int64, False)
         made = Deferred.like(shape, dtype, device, needs_gradient and self._with_gradients)
         made.compute = self.compute
@@ -216,7 +216,7 @@ class Trace(TorchFunctionMode):
         return leaf(x)
 
     def _defer_view(self, function: Any, name: str, x: Deferred, args: Sequence[Any]) -> Any:
-        """None if it cannot wait."""
+        """The result of a view op on `x`, without computing `x`; or None if `x` must be computed first."""
         source = x if x.source is None else x.source
         if not source.node or not (x.node or x.is_view):
             return None
@@ -355,7 +355,7 @@ def _least_depth(group: list[Deferred]) -> int:
 
 
 def _let_torch_raise(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Call it on stand-ins that take no memory, so that no kernel runs before the error."""
+    """Call `function` on dummies that take no memory, so that torch raises before any kernel runs."""
 
     def stand_in(x: Tensor) -> Tensor:
         if type(x) is not Deferred and (x.layout != torch.strided or x.is_nested):

@@ -179,8 +179,10 @@ def _check_diagonal(t: Array, name: str) -> None:
 
 
 def _proves_finite(x: Array) -> bool:
-    """A solution shows any NaN or inf in its triangle, unless BLAS skipped a product with one of its zeros.
-    That saves a pass over the triangle, which costs as much as the solve."""
+    """Whether x proves the triangle free of NaN and inf, which saves a scan as costly as the solve.
+
+    Any would reach the solution, unless BLAS skipped a product because an entry of x was zero.
+    """
     first = x[:, 0]
     return np.count_nonzero(first) == len(x) and all_finite(first)
 
@@ -194,7 +196,7 @@ def _solve_batch(
     *,
     factors: int = 0,
 ) -> Any:
-    """`solve_in_place` solves for one matrix, in place. It allocates `factors` matrices."""
+    """Broadcast `a` and `b`, and solve each system. `solve_in_place` allocates `factors` matrices."""
     matrix, sides = operands.square(as_array(a, name), name), as_array(b, "b")
     is_vector = sides.ndim < 2
     columns = sides.reshape(-1, 1) if is_vector else sides

@@ -50,7 +50,7 @@ def _from_tensor(tensor: Any, name: str) -> Array:
 
 
 def like(result: Array, *given: Any) -> Any:
-    """A tensor beside the first tensor given, if any was."""
+    """`result` as a tensor on the device of the first tensor in `given`, or unchanged if there is none."""
     for operand in given:
         if is_tensor(operand):
             return sys.modules["torch"].from_numpy(result).to(operand.device)
@@ -103,7 +103,7 @@ def require_finite_values(values: Array) -> None:
 
 
 def require_finite_triangle(a: Array, lower: bool, name: str, *, unit: bool = False) -> None:
-    """Whatever is outside the triangle, a unit diagonal included, does not count."""
+    """Check one triangle of `a` for NaN and inf. With `unit`, its diagonal is not read either."""
     if a.strides[0] < a.strides[1]:
         a, lower = a.T, not lower
     size = len(a)

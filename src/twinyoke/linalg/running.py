@@ -44,7 +44,7 @@ class Decision(NamedTuple):
     choice: CholeskyChoice | SvdChoice
     program: Program
     used: tuple[str, ...]
-    """The accelerators that the program's places stand for."""
+    """The names of the accelerators in use, indexed by the program's places."""
     notes: tuple[str, ...]
 
 
@@ -70,7 +70,7 @@ def _search(problem: TiledProblem, resources: Resources) -> tuple[CholeskyChoice
 
 
 def predicted_seconds(problem: TiledProblem, resources: Resources) -> float:
-    """For a problem of about this size."""
+    """The time of the best plan for the problem's rounded size."""
     return _search(problem.rounded(), resources)[1]
 
 
@@ -93,7 +93,7 @@ def _warn_once(message: str) -> None:
 
 
 def announce(message: str) -> None:
-    """A fallback: a warning the first time, and a note every time."""
+    """Report a fallback: log a warning the first time, and add a note to the recording every time."""
     _warn_once(message)
     recording.note(message, logging.DEBUG)
 
@@ -141,7 +141,7 @@ class Setup:
         recording.observe(decision.problem, decision.choice, decision.program, run)
 
     def call(self, decision: Decision, function: Callable[[], Result]) -> Result:
-        """Carry out a decision for one LAPACK call."""
+        """Run `function`, which is one LAPACK call, and add it to the recording if there is one."""
         if recording.current.get() is None:
             return function()
         results = []
@@ -156,7 +156,7 @@ class Setup:
 
 
 def setup_for(devices: Any, plan: Plan | str | None, matrix: Any) -> Setup:
-    """A tensor's own device may take work, unless others are named."""
+    """If `matrix` is a tensor on an accelerator, `devices` defaults to that accelerator."""
     if is_tensor(matrix) and not (matrix.is_cpu or matrix.is_meta):
         announce(f"a tensor on {matrix.device} is copied to the host, and the result back")
         devices = [matrix.device] if devices is None else devices

@@ -44,7 +44,7 @@ def svd(
     devices: Any = None,
     plan: Plan | str | None = None,
 ) -> Any:
-    """(U, s, Vh) with a = U diag(s) Vh and s falling; or s alone, unless `compute_uv`."""
+    """(U, s, Vh) with a = U diag(s) Vh and s descending; or s alone, unless `compute_uv`."""
     if lapack_driver not in ("gesdd", "gesvd"):
         raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
     if is_lazy(a):
@@ -78,7 +78,7 @@ def svdvals(
     devices: Any = None,
     plan: Plan | str | None = None,
 ) -> Any:
-    """The singular values, falling."""
+    """The singular values, in descending order."""
     return svd(a, compute_uv=False, devices=devices, plan=plan)
 
 
@@ -132,7 +132,7 @@ def _shape(a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None) -> S
 def _svd_of_matrix(
     a: Array, dtype: np.dtype[Any], vectors: tuple[int, int] | None, setup: Setup, driver: str
 ) -> tuple[Array, ...]:
-    """At least `vectors`, for the shorter and the longer side."""
+    """`vectors` is the least number of singular vectors to return for the shorter and the longer side."""
     shape, copy = _shape(a, dtype, vectors), 0 if a.dtype == dtype else a.size * dtype.itemsize
     largest = (shape.right, shape.columns) if shape.right > shape.rows else a.shape
     check_size(largest, copy + min(shape.peak_bytes(True), shape.peak_bytes(False)))
@@ -157,7 +157,7 @@ def _svd_of_matrix(
 
 
 def _svd_of_batch(a: Array, vectors: tuple[int, int] | None, setup: Setup, driver: str) -> tuple[Array, ...]:
-    """Or an empty matrix, whose full bases are identities."""
+    """The SVD of each matrix in a batch. It also takes an empty matrix, whose full bases are identities."""
     dtype, (*batch, rows, columns) = common_type(a), a.shape
     shapes = [(min(rows, columns),)]
     if vectors:

@@ -36,7 +36,7 @@ _WORST_RATIO = 20
 """|b - Ax| / (|A| |x| eps) that is accepted once refinement stalls. LAPACK's tests accept 30."""
 _STRIP = 128
 _SECONDS_A_STEP = 1.5e-4
-"""Of NumPy calls, whatever the size."""
+"""The overhead of NumPy's calls in one refinement step, whatever the size."""
 _WIDEST_DIAGONAL = 1e8
 """With a condition number under 1e7 after scaling, this keeps the whole one below what merits a warning."""
 
@@ -84,10 +84,10 @@ def _refining_pays(size: int, sides: int, kind: str, resources: Resources) -> bo
 
 
 def _refine(a: Array, b: Array, lower: bool, setup: Setup) -> Array:
-    """A random right-hand side rides along as a last column, until it has converged to three digits.
+    """Solve by iterative refinement on a single-precision factor.
 
-    Rounding can let a singular or indefinite matrix through a single-precision factorization, and b alone
-    may then converge. A random column cannot.
+    Rounding can let a singular or indefinite matrix through that factorization, and b may still converge.
+    A random right-hand side cannot, so one is added as a last column until it has converged to three digits.
     """
     diagonal, single = a.diagonal().real, _SINGLE[a.dtype.char]
     smallest, largest = float(diagonal.min()), float(diagonal.max())

@@ -32,14 +32,14 @@ class Work(NamedTuple):
     op: OpClass
     dtype: DType
     operations: float
-    """Real ones: a complex multiply-add is 8."""
+    """Real floating-point operations: a complex multiply-add is 8."""
     size: float
     """The dimension that the rate depends on."""
     bytes: float = 0.0
     calls: int = 0
-    """From Python, beyond the first. Each costs a launch, or on the host a dispatch."""
+    """Calls from Python after the first. Each costs a launch, or on the host a dispatch."""
     otherwise: "Work | None" = None
-    """What a processor does in its place, if it lacks the op class."""
+    """The equivalent work on a processor that has no rate for `op`."""
 
 
 class Price(NamedTuple):
@@ -50,7 +50,7 @@ class Price(NamedTuple):
 
 
 class CannotRun(ValueError):
-    """Its message is the reason."""
+    """The work cannot run on the processor or machine. The message says why."""
 
 
 def real_type(dtype: DType) -> DType:
@@ -88,7 +88,7 @@ def _precisions(dtype: DType, lowest: DType | None) -> list[DType]:
 
 
 def price(processor: Processor, work: Work, lowest: DType | None = None, *, all_units: bool = False) -> Price:
-    """On the fastest engine that has the best precision on offer, down to `lowest`.
+    """Price `work` on the fastest engine that offers its precision, or else the next one down to `lowest`.
 
     The work takes one of the engine's units, unless it is a LAPACK call or `all_units` is set.
     """

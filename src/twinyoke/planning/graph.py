@@ -33,7 +33,7 @@ class Region(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`op(changes, *reads, **options)`"""
+    """One call, `op(changes, *reads, **options)`, which updates the region `changes` in place."""
 
     op: str
     work: Work
@@ -43,7 +43,7 @@ class Task(NamedTuple):
     home: Region | None = None
     """The region that it should run beside, if that is not the one that it changes."""
     makes: tuple[Region, ...] = ()
-    """Values that only it writes. They begin where it runs, and move only to a task that reads them."""
+    """Regions that this task creates. They start where it runs, and move only to a task that reads them."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Graph:
     tiled: bool
     """Whether that holds across phases too, so that a region can stay on a device between them."""
     item_bytes: int | None = None
-    """Of an element, if the tasks' type does not tell."""
+    """The bytes of an element, if they differ from those of the tasks' dtype."""
     messages: Mapping[Region, float] = field(default_factory=dict)
     """The transfers that a region takes, where that is more than one."""
 

@@ -31,7 +31,7 @@ class HeadSplit:
     window_heads: int
     linear_heads: int
     outer_product_share: float
-    """Of the linear heads' outer products, on the vector engine."""
+    """The share of the linear heads' outer products that runs on the vector engine."""
     seconds: float
     bound: str
 
@@ -91,7 +91,7 @@ def sdpa_is_faster(machine: Machine, device: str, shape: HeadShape) -> tuple[boo
 
 
 def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = None) -> Schedule:
-    """Tokens divide finely, so each piece of work is spread evenly over its engine's units."""
+    """Simulate `works`, each spread evenly over its engine's units, since tokens can be split at will."""
     lanes = {processor.lane(engine): engine.units for engine in processor.engines}
     steps = []
     for work in works:
@@ -104,7 +104,7 @@ def schedule_of(processor: Processor, works: list[Work], lowest: DType | None = 
         lanes[memory := f"{processor.name} memory"] = 1
         moved = sum(work.bytes for work in works)
         steps.append(Step("compute", (), memory, moved / processor.memory_bandwidth))
-    # The units of a lane move in step, so one stands for all.
+    # All of a lane's units do the same work at the same time, so simulate one.
     return simulate(Program(steps, dict.fromkeys(lanes, 1)))
 
 

@@ -54,11 +54,11 @@ class _ProgramBuilder:
         self.uses: defaultdict[Copy, deque[int]] = defaultdict(deque)
 
     def add_scope(self, phases: list[list[tuple[Task, int]]]) -> None:
-        """Devices are empty before and after a scope."""
+        """Lower phases between which tiles may stay on devices. Devices are empty before and after them."""
         placed = [pair for phase in phases for pair in phase]
         last_change = {task.changes: number for number, (task, _) in enumerate(placed)}
         for number, (task, place) in enumerate(placed):
-            for region in task.makes:  # Up front, since a task that stands for a loop's passes may read it.
+            for region in task.makes:  # Up front: an earlier task that stands for a whole loop may read it.
                 self.made.add(region)
                 self.current[region] = {place}
             if place != HOST:
@@ -127,7 +127,7 @@ class _ProgramBuilder:
         self.bytes_moved += size
 
     def _make_room(self, region: Region, place: int, task: Task) -> None:
-        """Evict what is needed last, which is Belady's rule."""
+        """Evict the regions whose next use is furthest away (Belady's rule), until `region` fits."""
         size, needed = region.elements * self.item_bytes, {task.changes, *task.reads}
         while self.room[place] < size:
             spare = [other for other in self.held[place] if other not in needed]
@@ -142,7 +142,7 @@ class _ProgramBuilder:
         self.room[place] -= size
 
     def _evict(self, region: Region, place: int) -> None:
-        """Frees form a chain that later uploads wait for, so no order of running can overfill a device."""
+        """Frees run in order, and uploads wait for frees, so no order can overfill a device."""
         if self.current[region] == {place} and region.elements and region not in self.made:
             self._bring(region, HOST)
         after = tuple({*self._after((place, region), ()), *self.last_free[place]})

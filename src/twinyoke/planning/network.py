@@ -1,4 +1,4 @@
-"""A cluster: copies of a machine's host, each behind one more link. All that it gives is predicted."""
+"""Predict the scaling on a cluster, modelled as copies of a machine's host, each behind a network link."""
 
 import math
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ ASSUMED_NETWORK = Link(bandwidth=1.25e9, latency=1e-4)
 _SCHEDULING = 2e-4
 """The seconds that a cluster's scheduler is assumed to spend on a task or a transfer."""
 _SMALLEST, _LARGEST = 256, 2048
-"""Sides of tiles: one that repays its scheduling, and one beyond which products get no faster."""
+"""Limits on a tile's side: smaller ones do not repay their scheduling, and larger ones run no faster."""
 _MOST_TILES = 128
-"""Along a side. More would take minutes to schedule."""
+"""The most tiles along a side. More would take minutes to schedule."""
 
 
 class Cluster(NamedTuple):
@@ -33,7 +33,7 @@ class Cluster(NamedTuple):
     """The bytes that one task may read: a small share of a thread's memory, since the rest holds results."""
 
     def tile_side(self, size: int, dtype: DType) -> int:
-        """Such that each thread has several tiles to update in most rounds, and a task has room for eight."""
+        """A side that gives each thread several tiles in most rounds, and lets a task hold eight."""
         wanted = size / min(MAX_REFINEMENT, 6 * math.sqrt(self.threads))
         side = min(wanted, _LARGEST, math.sqrt(self.room / 8 / ITEM_BYTES[dtype]))
         return max(1, min(size, math.ceil(max(side, _SMALLEST, size / _MOST_TILES))))
@@ -59,14 +59,14 @@ def scale_cholesky(
     machine: Machine | str | None,
     refinement: int | None,
 ) -> Report[Scale]:
-    """Tiles are dealt to a grid of nodes in turn. Each arrives over the network, and leaves by it."""
+    """Predict Cholesky with tiles spread block-cyclically over nodes. Each is sent there and fetched back."""
     check_count("n", n, 1, 10**8)
     check_dtype(dtype)
     machine = load_machine(machine)
     link, notes = _network(machine, network, nodes)
     host, problem = as_used(host_of(machine)), Factorization(int(n), dtype)
     fields = host.model_dump(exclude={"startup", "dispatch"})
-    node = Accelerator.model_validate(fields | {"memory_bytes": 1e30, "link": link})  # It spills, if it must.
+    node = Accelerator.model_validate(fields | {"memory_bytes": 1e30, "link": link})  # It can spill to disk.
     switch, schedules = host.model_copy(update={"startup": 0.0, "dispatch": _SCHEDULING}), {}
     for count in _counts(nodes):
         if (needed := n * (n + 1) // 2 * ITEM_BYTES[dtype]) > count * host.memory_bytes:
@@ -98,7 +98,7 @@ def scale_attention(nodes: int, network: Link | None, full_heads: int, **work: A
     kv_bytes, schedules = 2 * shape.dim * ITEM_BYTES[shape.dtype], {}
     for count in (count for count in _counts(nodes) if count <= shape.tokens):
         shard_tokens = -(-shape.tokens // count)
-        # The last node is the busiest. Its share of a window head is an even one, and of a full head a row.
+        # The last node is the busiest: it has an even share of window heads, but a full head's longest rows.
         works = [shape.window(windows / count, window), shape.linear(linears / count)]
         share = (2 * count - 1) / count**2 if shape.causal else 1 / count
         works.append(shape.window(fulls * share, 2 * shape.tokens))

@@ -34,7 +34,7 @@ class Places:
 
 
 def in_rounds(graph: Graph, places: Places) -> list[int]:
-    """Each phase's products are dealt evenly to the accelerators; a region stays with one if it can."""
+    """Spread each phase's products evenly over the accelerators, keeping regions in place if it can."""
     count = len(places.accelerators)
     owners: dict[Region, int] = {}
     placement = []

@@ -75,7 +75,7 @@ def cached_profile(conditions: object, measure: Callable[[], Machine]) -> Machin
 
 
 def host_of(machine: Machine) -> Host:
-    """A profile of a card alone is planned as if the card were in this machine."""
+    """The machine's host. For a profile that describes only a card, this machine's host."""
     host = machine.host or local_machine().host
     assert host
     return host

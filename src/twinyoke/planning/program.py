@@ -24,7 +24,7 @@ class Step(NamedTuple):
     region: Region | None = None
     task: Task | None = None
     precision: DType | None = None
-    """Set if the task is to be computed in less than its own."""
+    """The lower precision to compute the task in, if any."""
 
     @property
     def name(self) -> str:
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
     @property
     def dispatches(self) -> int:
-        """How often it needs the interpreter, which is then not free to start another."""
+        """How many calls the step makes from Python. No other step can start during them."""
         return 1 + self.task.work.calls if self.task and self.place == HOST else 1
 
 
@@ -45,9 +45,9 @@ def predicted_step(name: str, work: Work, lane: str, seconds: float, after: Sequ
 class Program:
     steps: list[Step]
     lanes: dict[str, int]
-    """How many steps each runs at once."""
+    """The number of units in each lane, which is how many steps it runs at once."""
     startup: float = 0.0
-    """To start each worker but the first."""
+    """The seconds to start each worker thread after the first."""
     dispatch: float = 0.0
     """The least time between two starts: one interpreter hands out all steps."""
     bytes_moved: int = 0
@@ -74,7 +74,7 @@ class Program:
 
 
 def in_turn(programs: Sequence[Program]) -> Program:
-    """Each begins when the one before it has ended, which the last step of a lowered graph marks."""
+    """Chain programs end to start. Each one's last step must wait for all of its others."""
     steps: list[Step] = []
     for program in programs:
         first = len(steps)

@@ -8,7 +8,7 @@ from .program import Program
 
 class Readiness:
     def __init__(self, program: Program, passed: Callable[[int], None]) -> None:
-        """`passed` is told of each step that needs no lane, once it is due."""
+        """`passed` is called with each step that needs no lane, as soon as its dependencies have ended."""
         self._program, self._passed = program, passed
         self._waiting = [len(step.after) for step in program.steps]
         self.ready: dict[str, list[tuple[float, int]]] = {lane: [] for lane in program.lanes}

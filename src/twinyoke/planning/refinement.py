@@ -28,7 +28,7 @@ _LIMITS = {
 }
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FINEST = (48, MAX_REFINEMENT)
-"""Each takes seconds to simulate, so only the winner goes on to them, while it gains."""
+"""Levels that take seconds to simulate. Only the best choice tries them, and only while it improves."""
 _SECONDS_TO_PLAN_A_STEP = 2e-5
 _WORTHWHILE = 0.01
 """A gain, as a share of the time, below which the search stops refining."""
@@ -77,7 +77,7 @@ class Plan:
 def usable_accelerators(
     accelerators: Sequence[Accelerator], dtype: DType, plan: Plan
 ) -> tuple[list[Accelerator], list[str]]:
-    """Those that can multiply in this type, or as low as the plan allows; and notes on them."""
+    """The accelerators that can multiply in this type, or as low as the plan allows; and notes on them."""
     usable, notes = [], []
     for accelerator in accelerators:
         try:
@@ -99,7 +99,7 @@ def accelerator_counts(plan: Plan, most: int) -> list[int]:
     if plan.accelerators is not None:
         return [plan.accelerators]
     counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
-    # A model named beside accelerators says how to use them.
+    # Naming a model when there are accelerators asks for them to be used, so the host alone is left out.
     return counts[1:] if plan.model and most and plan.refinement != 1 else counts
 
 
@@ -198,7 +198,7 @@ class CholeskyPlanner:
                 yield CholeskyChoice("overlap", 1, count, True)
 
     def is_small(self, tried: dict[CholeskyChoice, Schedule]) -> bool:
-        """Whether LAPACK ends before a thread has started. No gain then repays loading the kernels."""
+        """Whether LAPACK finishes in less than a thread's start-up time, so that tiles cannot pay off."""
         return LAPACK in tried and tried[LAPACK].seconds <= self.host.startup
 
     def search(self, *, sweep: bool = False) -> dict[CholeskyChoice, Schedule]:
@@ -214,7 +214,7 @@ class CholeskyPlanner:
         failure = None
         for series in self._series():
             if series.model == "blocked" and not (sweep or plan.model):
-                continue  # It is overlap with more waiting.
+                continue  # Blocked has overlap's tiles and more barriers, so it cannot win.
             levels = [r for r in LEVELS if (fewest if series.accelerators else 1) <= r <= max(size, 1)]
             best, setbacks = math.inf, 0
             for level in [plan.refinement] if plan.refinement else levels:

@@ -32,7 +32,7 @@ class Schedule:
         return {lane: busy / self.program.lanes[lane] / (self.seconds or 1.0) for lane, busy in total.items()}
 
     def bound(self) -> str:
-        """The largest of the lower bounds on the time."""
+        """Name the bottleneck: the largest of several lower bounds on the schedule's time."""
         program, whole = self.program, self.seconds or 1.0
         bounds = [(share, f"{lane}, busy") for lane, share in self.busy().items()]
         path = f"the critical path (mostly {self._critical_kind()}), which takes"

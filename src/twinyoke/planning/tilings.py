@@ -29,11 +29,11 @@ _MOST_PIECES = 32
 
 
 class Workers(NamedTuple):
-    """Who shares the large steps of the recursive and iterative models."""
+    """The threads and devices that a graph is cut for."""
 
     threads: int
     multipliers: int
-    """Threads, or accelerators if there are any."""
+    """How many run products at once: the accelerators if there are any, or else the threads."""
     room: float = math.inf
     """Elements that fit on the smallest accelerator."""
 
@@ -59,7 +59,7 @@ def harmonic_mean(*sides: int) -> float:
 
 
 def round_size(size: int) -> int:
-    """Up to one of 8 sizes in each doubling."""
+    """Round up to one of 8 sizes between each two powers of two."""
     step = 1 << max(0, size.bit_length() - 4)
     return -(-size // step) * step
 

@@ -1,4 +1,4 @@
-"""Start a worker on another core than the thread that hired it.
+"""Start a worker on another core than the thread that created it.
 
 After a BLAS call, its threads spin for about 0.1 s. Linux then sees no idle core, and leaves a new thread
 beside its parent, where the two share one core and the spinning thread keeps the other.
@@ -10,7 +10,7 @@ import os
 import sys
 
 WORTH_MOVING = 0.008
-"""Seconds of work. A moved thread may wait some milliseconds for its turn, which a shorter run would feel."""
+"""The least seconds of work for which threads are moved. A moved one may wait milliseconds for its turn."""
 
 
 def current() -> int | None:

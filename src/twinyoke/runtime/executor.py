@@ -66,7 +66,7 @@ def execute(
 def run_steps(
     program: Program, perform: Callable[[Step], None], progress: Callable[[float], None] | None = None
 ) -> list[Slot]:
-    """The same, for steps of any kind. The calling thread serves the first lane."""
+    """Like `execute`, with `perform` carrying out each step. The calling thread serves the first lane."""
     return _WorkerPool(program, perform, progress).run()
 
 
@@ -102,7 +102,7 @@ class _WorkerPool:
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C raises at once only inside a step. Inside `threading`, it could leave a lock held."""
+        """Defer Ctrl-C, except inside a step. Raised inside `threading`, it could leave a lock held."""
         previous = signal.getsignal(signal.SIGINT)
         if threading.current_thread() is not threading.main_thread() or not callable(previous):
             yield

@@ -13,9 +13,9 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
 IN_PLACE: set[Any] = set()
 ALIASING: set[Callable[..., Any]] = set()
-"""Rules whose torch function returns its very operand when there is nothing to do."""
+"""Rules whose torch function returns the operand itself, not a copy, when there is nothing to do."""
 NEEDS_DEVICE: set[Callable[..., Any]] = set()
-"""Rules that are first given the device of their operands, or None."""
+"""Rules that take their operands' device as an extra first argument."""
 
 
 class Squeezed(NamedTuple):

@@ -61,7 +61,7 @@ def _min(input: Node, dim: Any = None, keepdim: bool = False) -> Node | Extreme:
 
 
 def _root(x: Node) -> Node:
-    """With a gradient of 0 at 0, as torch's norms have."""
+    """A square root whose gradient is 0 at 0, as in torch's norms."""
     return where(apply("eq", x, 0.0), 0.0, apply("sqrt", where(apply("eq", x, 0.0), 1.0, x)))
 
 

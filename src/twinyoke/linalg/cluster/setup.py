@@ -20,9 +20,9 @@ from ..operands import as_array
 from ..running import as_list, as_plan
 
 _ROOM = 1 / 8
-"""Of a thread's memory."""
+"""The share of a thread's memory that one task may read."""
 _USABLE = 0.8
-"""Of a worker's memory. Beyond it, Dask pauses the worker."""
+"""The share of a worker's memory beyond which Dask pauses the worker."""
 
 
 def as_lazy(given: Any, name: str, *dimensions: int) -> da.Array:
@@ -53,7 +53,7 @@ def _workers() -> list[dict[str, Any]]:
 
 
 def require_a_worker_for(needed_bytes: int, work: str) -> None:
-    """Dask would restart a worker that is too small, again and again."""
+    """Raise MemoryError if no worker is large enough. Dask would kill and restart one again and again."""
     limit = max((worker["memory_limit"] or math.inf for worker in _workers()), default=math.inf)
     if needed_bytes > _USABLE * limit:
         raise MemoryError(
@@ -63,7 +63,7 @@ def require_a_worker_for(needed_bytes: int, work: str) -> None:
 
 
 def cluster_in_use() -> Cluster:
-    """That of the default client, or else this machine's threads."""
+    """The cluster of Dask's default client, or else this machine's threads."""
     workers = _workers()
     rooms = (worker["memory_limit"] / worker["nthreads"] for worker in workers if worker["memory_limit"])
     threads = sum(worker["nthreads"] for worker in workers) or CPU_COUNT
@@ -71,14 +71,14 @@ def cluster_in_use() -> Cluster:
 
 
 def _named(device: Any) -> tuple[str, int | None]:
-    """A name and a limit on its memory. This process need not have the device."""
+    """(name, memory limit) of a device, which may exist only on the workers."""
     if isinstance(device, TorchDevice):
         return device._named()
     return (str(device[0]), device[1]) if isinstance(device, tuple) else (str(device), None)
 
 
 def builder_for(dtype: DType, devices: Any, plan: Plan, room: float, *identity: object) -> DaskGraphBuilder:
-    """`identity` is all else that the result depends on."""
+    """`identity` holds everything else that the result depends on, and goes into the graph's Dask token."""
     named = None
     if devices is not None or plan.accelerators == 0:
         named = tuple(map(_named, as_list(devices or ())[: plan.accelerators]))

@@ -59,7 +59,7 @@ def svd(given: Any, full: bool, compute_uv: bool, devices: Any, plan: Plan | str
     exponent = builder.call("exponent", _largest, *exponents)
     scaling = {("load", "scale"): builder.call("scale", _scale, exponent)}
 
-    # Blocks of a long matrix shrink it first. A single block would gather a triangle, and is left out.
+    # Shrink a long matrix by blockwise LQ first. A level of one block would gather it in one task: skip it.
     workers, compressing, blocks = Workers(cluster.threads, cluster.threads), [], []
     for level in (level for level in levels(shape) if level.blocks > 1):
         builder.add(level.graph(workers).tasks, householder.OPERATIONS, scaling)
@@ -119,7 +119,7 @@ def _of_nothing(shape: tuple[int, int], dtype: DType, full: bool) -> tuple[da.Ar
 
 
 def _with_sums_in_trees(tasks: Iterable[Task], room: float) -> Iterator[Task]:
-    """Each round adds up a share from every strip. One task may read only `room` elements of them."""
+    """Turn each round's sum over strips into a tree, so that no task reads more than `room` elements."""
     names = (f"sum {number}" for number in itertools.count())
     for task in tasks:
         if task.op == "add_up":

@@ -24,7 +24,7 @@ from ..substitution import CONJUGATED, PLAIN
 from .setup import as_lazy, builder_for, cluster_in_use, plan_of
 
 _MOST_CHAINED = 4
-"""Updates of a tile in one Dask task. More save copies, and fewer shorten the critical path."""
+"""The most updates of a tile in one Dask task. More save copies, and fewer shorten the critical path."""
 
 
 class _System:
@@ -56,7 +56,7 @@ class _System:
         self.builder.add(graph.tasks, {"copy": _copy, "factor": factor})
 
     def substitute(self, sides: int, triangle: str, lower: bool, how: int, unit: bool = False) -> None:
-        """With the conjugates of the right-hand sides in the rows of "x", solve with op(triangle)."""
+        """Solve with op(triangle) in place. The rows of "x" hold the conjugated right-hand sides."""
         self.builder.mirror("t", triangle, transposed=how != PLAIN, conjugated=how == CONJUGATED)
         problem = Substitution(self.size, self.dtype, sides, lower == (how == PLAIN))
         strips = max(1, sides // (self.tiles[0][1] * 4))

@@ -11,7 +11,7 @@ from twinyoke.devices.blas import Array
 _DOUBLE = np.dtype(np.float64)
 _LAPACK_LEAF = 25
 _TOLERATED = 16 * np.finfo(_DOUBLE).eps
-"""For each row of a leaf."""
+"""The error accepted in a leaf's SVD, for each of its rows."""
 
 
 class BidiagonalSvd(NamedTuple):
@@ -69,7 +69,7 @@ def solve_leaf(d: Array, e: Array, note: Callable[[str], None]) -> BidiagonalSvd
 
 
 def _is_accurate(d: Array, e: Array, solved: BidiagonalSvd) -> bool:
-    """On one vector with no pattern. einsum, because BLAS would wake its threads."""
+    """Test orthogonality and the residual on one pseudo-random vector. einsum wakes no BLAS threads."""
     (left, values, right), size = solved, len(d)
     probe = np.sin(np.arange(1, len(right) + 1) ** 2.0)
     u, v = np.einsum("ij,i", left, probe[:size]), np.einsum("ij,i", right, probe)

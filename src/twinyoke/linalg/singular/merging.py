@@ -25,7 +25,7 @@ from . import bidiagonal
 _FIRST, _BOTH, _SECOND, _DEFLATED = range(4)
 _EPS = float(np.finfo(np.float64).eps)
 _ALIKE = 32 * _EPS
-"""Of two poles, relative to their size. With LAPACK's 4 its solver can fail to tell their roots apart."""
+"""The relative gap below which two poles count as equal. With LAPACK's 4 eps, its solver can fail."""
 
 
 class NoRoot(ArithmeticError):
@@ -70,7 +70,7 @@ def _deflate(poles: Array, z: Array, centre: int, tolerance: float) -> tuple[Arr
 
 
 def _roots(poles: Array, z: Array) -> tuple[Array, Array, Array, Array]:
-    """For rising poles: (each root's nearest pole, its offset from that, the root, rho). Renews z."""
+    """For ascending poles: (each root's nearest pole, its offset from that, the root, rho). Recomputes z."""
     count = len(poles)
     if count == 1:
         return poles, np.abs(z), np.abs(z), 1 / np.abs(z)
@@ -94,7 +94,7 @@ class DivideAndConquer:
         self.sides = np.zeros((len(d),) * 2, dtype), np.zeros((len(d),) * 2, dtype)
         self.values, self.notes = np.zeros(len(d)), list[str]()
         self._floor = float(np.finfo(dtype).eps) / 2
-        """The least pole but the middle's, and the middle's least z: the solver takes no zeros."""
+        """The least z of the middle row, and the least pole of the others: the solver takes no zeros."""
         self._arrangements: dict[Span, tuple[Array, list[_Rotation]]] = {}
 
     def _block(self, side: int, node: Span) -> Array:

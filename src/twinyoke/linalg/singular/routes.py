@@ -59,7 +59,7 @@ def laid_out(
     notes: tuple[str, ...],
     only_middle: bool = False,
 ) -> SvdRoute:
-    """The middle is from the band to the bidiagonal's vectors."""
+    """The programs for `choice`. With `only_middle`, just those from the band to the bidiagonal's SVD."""
     planner = SvdPlanner(shape, *resources.for_planner)
     if choice == LAPACK:
         return SvdRoute(Decision(shape, choice, planner.lapack, (), ()), None, {}, notes)

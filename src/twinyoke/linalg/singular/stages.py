@@ -39,7 +39,7 @@ class StageRunner(NamedTuple):
         scale: float = 1.0,
         **operations: Callable[..., None],
     ) -> dict[str, Array]:
-        """Returns the arrays that were not given, which start as zeros."""
+        """Run a stage. Arrays that it needs beyond `given` are allocated as zeros, and returned."""
         decision, extents = self.route.programs[stage]
         missing = {name: shape for name, shape in extents.items() if name not in given}
         made = {name: householder.workspace(*shape, np.dtype(stage.dtype)) for name, shape in missing.items()}
@@ -50,7 +50,7 @@ class StageRunner(NamedTuple):
 
 
 def decompose(a: Array, route: SvdRoute, setup: Setup) -> Factors:
-    """The values are float64, and fall."""
+    """The SVD of a wide matrix. The singular values are float64, in descending order."""
     stages, run, exponent = route.stages, StageRunner(route, setup), exponent_of(a)
     assert stages
     scale, blocks = math.ldexp(1.0, -exponent), []
@@ -69,7 +69,7 @@ def decompose(a: Array, route: SvdRoute, setup: Setup) -> Factors:
 
 
 def exponent_of(a: Array) -> int:
-    """Of the largest entry. Dividing by a power of two is exact, and then no square overflows."""
+    """The binary exponent of the largest entry. Scaling by it is exact, and no square then overflows."""
     extremes = [x for part in householder.planes_of(a) for x in (float(part.max()), -float(part.min()))]
     if not all(map(math.isfinite, extremes)):
         raise ValueError("a must not contain infs or NaNs")
@@ -113,7 +113,7 @@ def _two_stages(a: Array, scale: float, stages: SvdStages, run: StageRunner) -> 
 def from_band(
     triangle: Callable[[Region], Array], stages: SvdStages, run: StageRunner
 ) -> tuple[Array, Callable[..., None] | None, dict[str, Array]]:
-    """From each panel's triangle to the values, the op that writes their vectors, and the reflectors."""
+    """Stages 2 and 3. Returns the singular values, the op that writes their vectors, and the reflectors."""
     banding = stages.banding
     band = householder.Band(banding.rows, banding.band, np.dtype(banding.dtype))
     for number in range(banding.rounds + 1):

@@ -28,7 +28,7 @@ MODELS: tuple[Model, ...] = ("overlap", "blocked", "iterative")
 
 @dataclass(frozen=True)
 class Panels(SvdStage):
-    """Where the panels lie. Those of a group share an array, so that they can later act as one."""
+    """The storage of stage 1's panels. A group shares an array, so that stage 4 applies it at once."""
 
     rows: int
     columns: int
@@ -36,7 +36,7 @@ class Panels(SvdStage):
 
     @property
     def rounds(self) -> int:
-        """There is one right panel more."""
+        """The number of left panels. There is one more right panel."""
         return (self.rows - 1) // self.band
 
     @property
@@ -65,10 +65,10 @@ class Panels(SvdStage):
 
 @dataclass(frozen=True)
 class Banding(Panels):
-    """From "source" to the panels, whose triangles are the band."""
+    """Reduce the array "source" to panels of reflectors, whose triangular factors form the band."""
 
     name = "full to band"
-    host_shares = False  # Every round would wait for its strip.
+    host_shares = False  # Every round would wait for the host's strip.
     model: Model
     strips: int
 
@@ -105,7 +105,7 @@ class Banding(Panels):
         panel = self.panel("left", number)
         pair, done = Region("pair", (0, 2 * band), (0, self.columns)), top + length(ahead.rows)
         projects, gathers, transforms = [], [], []
-        # Counted from the end, a strip that stays keeps its partial sum's place too.
+        # Numbered from the last strip, so that each keeps its slot in "partials" as earlier ones finish.
         for place, rows in enumerate(reversed(self._cut(number, workers))):
             strip, sides = self._strip(rows), Region("sides", rows, (0, 2 * band))
             partial = Region("partials", (place * band, (place + 1) * band), (0, self.columns))
@@ -145,12 +145,12 @@ class Banding(Panels):
         return self._graph([self._start(workers), *rounds], workers)
 
     def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
-        """A round's time is about quadratic in its number, so Gauss's two points give their sum."""
+        """Sum the rounds' times by two-point Gauss quadrature, as they are about quadratic in the round."""
         if self.rounds < 6:
             return seconds(self.graph(workers))
 
         def added(earlier: list[list[list[Task]]], number: int) -> float:
-            """By one more round: strips are already where they stay, and threads have started."""
+            """The time that a round adds once `earlier` has placed the strips and started the threads."""
             more = [*earlier, self._round(number, workers)]
             return seconds(self._graph(more, workers)) - seconds(self._graph(earlier, workers))
 

@@ -20,7 +20,7 @@ class Sweeps(SvdStage):
         return steps_of(self.size - 2 if self.band > 1 else 0, max(256, self.size // 1024 * 64))
 
     def steps(self, chunk: Span) -> int:
-        """Of its first sweep."""
+        """The number of bulge-chasing steps in the chunk's first sweep."""
         return -(-(self.size - chunk[0] - 1) // self.band)
 
     def reach(self, chunk: Span) -> float:
@@ -39,7 +39,7 @@ class Chasing(Sweeps):
     cache_bytes: float
 
     def _phase(self, chunk: Span, threads: int) -> list[Task]:
-        """A thread moves as many sweeps together as half its cache holds, and trails the one before it."""
+        """Each thread advances as many sweeps at once as half its cache holds, trailing the one before."""
         steps = self.steps(chunk)
         fitting = int(self.cache_bytes / (6 * self.band**2 * ITEM_BYTES[self.dtype]))
         together = max(1, min(fitting, 16, steps // (4 * threads)))

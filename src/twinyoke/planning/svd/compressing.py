@@ -43,7 +43,7 @@ class _Level(SvdStage):
 
 @dataclass(frozen=True)
 class Compressing(_Level):
-    """From "source" to "triangles"."""
+    """Factor each block of the array "source", and put the blocks' L side by side in "triangles"."""
 
     name = "QR first"
 
@@ -66,7 +66,7 @@ class Compressing(_Level):
 
 @dataclass(frozen=True)
 class Expanding(_Level):
-    """From the right vectors of the triangles, "short", to those of the matrix, "long"."""
+    """Apply each block's Q to the triangles' right vectors, "short", giving those of the matrix, "long"."""
 
     name = "back through QR"
     vectors: int
@@ -85,7 +85,7 @@ class Expanding(_Level):
 
 
 def levels(shape: SvdShape) -> list[Compressing]:
-    """The vectors that complete a full basis need one Q, and so one block."""
+    """The levels of LQ that make the matrix square. A full basis needs a single Q, and so a single block."""
     rows, columns, result = shape.rows, shape.columns, []
     while columns > rows:
         width = max(_SHRINKING * rows, 4096, _BLOCK_ELEMENTS // rows)

@@ -31,7 +31,7 @@ class ValuesOnly(SvdStage):
 
 @dataclass(frozen=True)
 class Dividing(SvdStage):
-    """Into "left" and "right", which hold zeros."""
+    """Write the bidiagonal's singular vectors to the arrays "left" and "right", which start as zeros."""
 
     name = "divide and conquer"
     size: int
@@ -56,7 +56,7 @@ class Dividing(SvdStage):
             yield Task("arrange", self.moving(kept.elements), kept, (table,), options)
 
     def _merge(self, node: Span, nodes: int, workers: Workers) -> Iterator[Task]:
-        """Before deflation, which only the data can tell, half of the old vectors reach each half."""
+        """The products of one merge, priced with no deflation, since that depends on the data."""
         size, table, edge = length(node), self._table(node), middle(node) + 1
         for side, name in enumerate(SIDES):
             first, last = self._block(name, side, node).columns

@@ -12,7 +12,7 @@ from .chasing import Sweeps
 from .shapes import SIDES, strips_of
 
 _CHUNKS_ON_HOST = 4
-"""In one task, which transposes its strip there and back."""
+"""The chunks that one host task applies. Each task transposes its strip twice, so it takes several."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class SvdCandidate:
     seconds: float
     stages: dict[str, float]
     bound: str = ""
-    """Known for the chosen one."""
+    """The bottleneck. It is set only for the chosen candidate."""
 
 
 class SvdPlanner:
@@ -162,7 +162,7 @@ class SvdPlanner:
         return self._predicted[stage, count]
 
     def _priced(self, choice: SvdChoice, must_offload: bool) -> tuple[SvdChoice, dict[str, float]]:
-        """Each stage with the accelerators or without them, whichever is faster."""
+        """Time each stage with and without the accelerators. Returns the faster assignment, and its times."""
         stages = self.stages(choice).in_order()
         times, alone = defaultdict[str, float](float), defaultdict[str, float](float)
         for stage in stages:
@@ -199,12 +199,12 @@ class SvdPlanner:
         yield lambda best: [best._replace(model=model, band=band) for model in models for band in bands]
 
     def _qr_first_options(self) -> list[bool]:
-        """Whether to factor first. By operations alone, that pays from 5/3 times as wide as high."""
+        """The values of `qr_first` worth trying. By operation count, it pays from an aspect ratio of 5/3."""
         ratio = self.shape.columns / self.shape.rows
         return [False] if ratio <= 1.25 else [True] if ratio >= QR_FIRST_RATIO else [True, False]
 
     def search(self, *, sweep: bool = False) -> dict[SvdChoice, dict[str, float]]:
-        """The choices tried, with the time of each stage. `sweep` adds those that are only of interest."""
+        """The choices tried, with the time of each stage. `sweep` adds unlikely ones, for the report."""
         plan, shape = self.plan, self.shape
         tried: dict[SvdChoice, dict[str, float]] = {}
         if not plan.rules_out_lapack:

@@ -15,9 +15,9 @@ from ..tilings import Workers, cut, harmonic_mean, round_size
 
 SIDES = ("left", "right")
 QR_FIRST_RATIO = 4
-"""From this ratio of the sides, QR comes first."""
+"""From this aspect ratio on, the two-stage SVD always begins with a QR factorization."""
 _STRIP_ROWS = 256
-"""Enough to repay packing the reflectors for each strip."""
+"""The rows of a strip on the host: enough to repay packing the reflectors for each strip."""
 _LAST_CACHE_BYTES = 32 << 20
 _LAPACK_TALL = 11 / 6
 """From this ratio of the sides, gesdd begins with a QR factorization."""
@@ -91,16 +91,16 @@ class SvdStage:
         raise NotImplementedError
 
     def predict(self, workers: Workers, seconds: Callable[[Graph], float]) -> float:
-        """A stage of many like tasks times only a few of them."""
+        """The stage's predicted time. A subclass with many similar tasks may simulate only a sample."""
         return seconds(self.graph(workers))
 
     def work(self, op: OpClass, operations: float, size: float, calls: int, elements: float = 0) -> Work:
-        """`operations` as for real numbers. `elements` pass through memory."""
+        """`operations` is the count for real numbers, and `elements` the number that pass through memory."""
         weight = 1 if op == "copy" or self.dtype == real_type(self.dtype) else 4
         return Work(op, self.dtype, weight * operations, size, elements * ITEM_BYTES[self.dtype], calls)
 
     def product(self, rows: int, columns: int, depth: int, passes: int, calls: int) -> Work:
-        """Reflectors, `depth` at a time, meet a strip. Each pass reads it or writes it."""
+        """The work of applying `depth` reflectors to a strip. Each pass reads the strip or writes it."""
         size = harmonic_mean(rows, columns, depth)
         return self.work("reflect", 2 * passes * rows * columns * depth, size, calls, passes * rows * columns)
 
@@ -124,7 +124,10 @@ def steps_of(size: int, step: int) -> list[Span]:
 
 
 def strips_of(span: Span, workers: Workers, width: int, beside: float, others: int = 1) -> list[Span]:
-    """Rows for tasks that read `beside` elements more. There are `others` such spans to share out."""
+    """Cut `span` into strips of rows, which fit a device with `beside` more elements.
+
+    The workers are shared among `others` such spans.
+    """
     rows, sharing = length(span), -(-workers.multipliers // others)
     if workers.has_devices and rows:
         most = max(1, int((workers.room - beside) // width)) if workers.room > beside + width else rows

@@ -38,7 +38,7 @@ class ChunkMap(NamedTuple):
     keys: Sequence[Key]
     transposed: bool = False
     conjugated: bool = False
-    """These two say what to do to a key's value."""
+    """Whether a key's value must be transposed, and conjugated, to give its rectangle."""
 
     @classmethod
     def of(cls, keys: Mapping[Region, Key]) -> "ChunkMap":
@@ -74,7 +74,7 @@ class DaskGraphBuilder:
         self._host = with_assumed(host_of(assumed_machine()), SVD_CLASSES, dtype)[0]
 
     def take(self, name: str, array: da.Array, *, transposed: bool, conjugated: bool = False) -> None:
-        """A matrix in any chunks."""
+        """Add a Dask matrix, chunked in any way, as the array `name`."""
         self._inputs.append(array)
         rows, columns = (list(enumerate(spans_of(sizes))) for sizes in array.chunks)
         keys = {Region(name, a, b): (array.name, i, j) for i, a in rows for j, b in columns}
@@ -100,7 +100,7 @@ class DaskGraphBuilder:
         operations: Mapping[str, Callable[..., None]],
         settings: Mapping[tuple[str, str], Key] | None = None,
     ) -> None:
-        """Any two of the tasks' regions are equal or disjoint. `settings` gives an op's option by a key."""
+        """Add tasks whose regions are equal or disjoint. `settings` maps (op, option) to a Dask key."""
         latest: dict[Region, Key] = {}
         growing: dict[Region, _OpenChain] = {}
 
@@ -164,7 +164,7 @@ class DaskGraphBuilder:
     def result(
         self, name: str, shape: tuple[int, int], function: Callable[[Array], Array] = np.asarray
     ) -> "ResultArray":
-        """An array, in the chunks of its latest writes. `function` may check each."""
+        """Export the array `name`, chunked as it was last written. `function` is applied to each chunk."""
         edges, sides = self.arrays[name][-1].edges, []
         for length, cuts in zip(shape, (edges[:, :2], edges[:, 2:]), strict=True):
             sides.append(list(itertools.pairwise(sorted({0, length, *map(int, cuts[cuts < length])}))))

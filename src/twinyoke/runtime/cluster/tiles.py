@@ -31,7 +31,7 @@ from ..executor import execute
 from ..recording import log
 
 TOPIC = "twinyoke"
-"""Of the events in which workers say what ran where."""
+"""The topic of the Dask events in which workers report what ran where."""
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd"
 
 
@@ -46,13 +46,13 @@ class TilePart(NamedTuple):
 
 
 class TileRecipe(NamedTuple):
-    """Zeros, but for its parts. A later part covers an earlier one."""
+    """How to assemble a tile: start with zeros, and copy each part in, later ones over earlier ones."""
 
     shape: tuple[int, int]
     parts: tuple[TilePart, ...]
 
     def made(self, arguments: Sequence[Any], dtype: DType, *, fresh: bool) -> Array:
-        """Unless `fresh`, it may be a view of an argument."""
+        """Assemble the tile. Unless `fresh`, it may be a view of an argument."""
         views = []
         for part in self.parts:
             view = np.asarray(arguments[part.argument])
@@ -74,7 +74,7 @@ class DeviceOffer(NamedTuple):
     """The devices that a worker may use."""
 
     devices: tuple[tuple[str, int | None], ...] | None = None
-    """Each with its memory. None is whatever GPUs it has."""
+    """(name, memory limit) of each device. None means all the GPUs that the worker has."""
     forced: bool = False
     """Whether products go there even if that is predicted to be slower."""
     lowest: DType | None = None
@@ -82,7 +82,7 @@ class DeviceOffer(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskChain:
-    """Tasks that change one tile in turn. Their regions' arrays are numbers of `tiles`, and theirs is 0."""
+    """Tasks that update one tile in turn. Their arrays are named by index in `tiles`; "0" is that tile."""
 
     tasks: tuple[Task, ...]
     tiles: tuple[TileRecipe, ...]
@@ -111,7 +111,7 @@ def numbered(number: int, region: Region) -> Region:
 
 
 def _placed(tasks: tuple[Task, ...], offer: DeviceOffer) -> tuple[Program, Attached] | None:
-    """With the products on a device, if this worker has one that pays."""
+    """A program that runs the products on one of this worker's devices, or None if none is to be used."""
     if not (any(task.work.op in PRODUCTS for task in tasks) and (devices := _devices(offer.devices))):
         return None
     device, graph = devices[_turn() % len(devices)], Graph([list(tasks)], True)
@@ -151,7 +151,7 @@ def _devices(named: tuple[tuple[str, int | None], ...] | None) -> list[Attached]
 
 @functools.lru_cache(maxsize=256)
 def tell(message: str) -> None:
-    """Once: to the worker's log, and to the cluster's events."""
+    """Send `message` to the worker's log and to the cluster's events, once."""
     log.warning("twinyoke: %s", message)
     if distributed := sys.modules.get("distributed"):
         with contextlib.suppress(ValueError):  # This is no worker.
@@ -160,6 +160,6 @@ def tell(message: str) -> None:
 
 
 def start_afresh() -> None:
-    """So that this worker says again what it has said before."""
+    """Forget the devices found and the messages sent, so that this worker reports them again."""
     _devices.cache_clear()
     tell.cache_clear()
