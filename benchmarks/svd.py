@@ -15,7 +15,7 @@ import torch
 from harness import THREADS, describe_blas, duration, in_turns, row, small_rows, speed_row, start, warm_times
 
 from twinyoke import linalg
-from twinyoke.planning.svd.search import BANDS
+from twinyoke.planning.linalg.svd.search import BANDS
 from twinyoke.runtime import record
 
 LARGE = 4000

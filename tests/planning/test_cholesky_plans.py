@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from matrices import MODELS
 from toy_machines import toy
 
-from twinyoke.planning import Plan, load_machine, plan_attention, plan_cholesky, profiles, refinement
+from twinyoke.planning import Plan, load_machine, plan_attention, plan_cholesky, profiles
+from twinyoke.planning.linalg import cholesky
+from twinyoke.planning.linalg.cholesky import CholeskyPlanner, fastest
+from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers
 from twinyoke.planning.program import HOST
-from twinyoke.planning.refinement import CholeskyPlanner, fastest
-from twinyoke.planning.tilings import Factorization, Substitution, Workers
 
 ASCEND = "kunpeng920-ascend910"
 
@@ -165,8 +166,8 @@ def test_plans_for_this_machine_follow_its_threads(monkeypatch):
 
 
 def test_a_winner_at_the_last_level_is_refined_further(monkeypatch):
-    monkeypatch.setattr(refinement, "LEVELS", (1, 2, 4))
-    monkeypatch.setattr(refinement, "_FINEST", (6, 8))
+    monkeypatch.setattr(cholesky, "LEVELS", (1, 2, 4))
+    monkeypatch.setattr(cholesky, "_FINEST", (6, 8))
     assert (
         plan_cholesky(32000, machine="kunpeng920-ascend910", plan=Plan(model="overlap")).chosen.refinement
         == 8

@@ -5,8 +5,8 @@ import pytest
 
 from twinyoke.planning import load_machine, plan_attention, plan_cholesky
 from twinyoke.planning.cost import rate_at
+from twinyoke.planning.linalg.plan import Plan
 from twinyoke.planning.profiles import cached_profile, write_profile
-from twinyoke.planning.refinement import Plan
 
 STORED = Path(__file__).with_name("machine_format_1.json")
 

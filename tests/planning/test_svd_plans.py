@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from twinyoke.planning import Plan, load_machine, plan_svd
-from twinyoke.planning.svd.search import SvdChoice, SvdPlanner
-from twinyoke.planning.svd.shapes import SvdShape
-from twinyoke.planning.tilings import Workers
+from twinyoke.planning.linalg.svd.search import SvdChoice, SvdPlanner
+from twinyoke.planning.linalg.svd.shapes import SvdShape
+from twinyoke.planning.linalg.tilings import Workers
 
 ASCEND = {"machine": "kunpeng920-ascend910"}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from twinyoke.planning.cost import check_lowest
+from twinyoke.planning.linalg.plan import MAX_ACCELERATORS, MAX_REFINEMENT
 from twinyoke.planning.machine import DType, Machine, OpClass
 from twinyoke.planning.profiles import load_machine
-from twinyoke.planning.refinement import MAX_ACCELERATORS, MAX_REFINEMENT
 from twinyoke.planning.report import check_count
 
 from .llvm.module import Function

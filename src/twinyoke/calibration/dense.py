@@ -10,12 +10,12 @@ from twinyoke import linalg
 from twinyoke.devices.blas import Array
 from twinyoke.devices.torch_device import Attached
 from twinyoke.planning.cost import Work
+from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers
 from twinyoke.planning.lowering import lower
 from twinyoke.planning.machine import DType, Host
 from twinyoke.planning.placement import Places
 from twinyoke.planning.program import HOST, Program, Step
 from twinyoke.planning.simulator import Slot, simulate
-from twinyoke.planning.tilings import Factorization, Substitution, Workers
 from twinyoke.runtime.executor import execute
 from twinyoke.timing import median_seconds, repeat
 

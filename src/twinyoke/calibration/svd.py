@@ -9,8 +9,8 @@ import numpy as np
 from twinyoke import linalg
 from twinyoke.devices.blas import Array
 from twinyoke.planning.cost import Work
+from twinyoke.planning.linalg.svd.shapes import SvdShape
 from twinyoke.planning.machine import SVD_CLASSES, DType
-from twinyoke.planning.svd.shapes import SvdShape
 from twinyoke.runtime import record
 from twinyoke.timing import median_seconds
 

@@ -1,7 +1,7 @@
 """The SVD's products, written once for NumPy views on the host and for torch tensors on a device.
 
 A panel of h rows is [V | T | L]. V holds a reflector in each row, I - V^H T V is their product, and L is
-the triangle that they left. T and L are h x h. `planning/svd` says how the tasks fit together.
+the triangle that they left. T and L are h x h. `planning/linalg/svd` says how the tasks fit together.
 """
 
 from collections.abc import Callable

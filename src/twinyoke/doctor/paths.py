@@ -64,7 +64,7 @@ def fused(device: str) -> Finding:
 def cholesky() -> Finding:
     from twinyoke.devices.host import has_kernels
     from twinyoke.linalg.running import Setup
-    from twinyoke.planning.tilings import Factorization
+    from twinyoke.planning.linalg.tilings import Factorization
 
     decision = Setup(None, None).decide(Factorization(_ORDER, "float64"))
     if decision.choice.model != "lapack" and not has_kernels():
@@ -77,7 +77,7 @@ def cholesky() -> Finding:
 def svd(vectors: bool) -> Finding:
     from twinyoke.linalg.running import Setup
     from twinyoke.linalg.singular.routes import route_for
-    from twinyoke.planning.svd.shapes import SvdShape
+    from twinyoke.planning.linalg.svd.shapes import SvdShape
 
     shape = SvdShape(_ORDER, _ORDER, "float64", _ORDER * vectors, _ORDER * vectors)
     route = route_for(shape, Setup(None, None).resources)

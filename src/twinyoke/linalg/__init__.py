@@ -1,6 +1,6 @@
 """Cholesky, triangular solves and the SVD with SciPy's signatures, run by the planner."""
 
-from twinyoke.planning.refinement import Plan
+from twinyoke.planning.linalg.plan import Plan
 
 from .api import cho_factor, cho_solve, cholesky, solve, solve_triangular
 from .singular_api import pca, svd, svdvals

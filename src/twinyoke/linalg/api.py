@@ -14,7 +14,7 @@ import scipy.linalg
 
 from twinyoke.arrays import check_size, common_type, is_lazy
 from twinyoke.devices.blas import Array
-from twinyoke.planning.refinement import Plan
+from twinyoke.planning.linalg.plan import Plan
 
 from . import operands
 from .factoring import factor

@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 from twinyoke.arrays import check_size
 from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
-from twinyoke.planning.tilings import Factorization
+from twinyoke.planning.linalg.tilings import Factorization
 
 from .operands import NAMES, all_finite, require_finite, require_finite_triangle
 from .running import Setup

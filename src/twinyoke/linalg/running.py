@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 from twinyoke.devices.blas import Array
 from twinyoke.devices.torch_device import Attached, TorchDevice
 from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.linalg.cholesky import CholeskyChoice, CholeskyPlanner, fastest
+from twinyoke.planning.linalg.plan import Plan
+from twinyoke.planning.linalg.svd.search import SvdChoice
+from twinyoke.planning.linalg.tilings import TiledProblem
 from twinyoke.planning.machine import Accelerator, Host, Machine
 from twinyoke.planning.profiles import host_of, local_machine
 from twinyoke.planning.program import Program
-from twinyoke.planning.refinement import CholeskyChoice, CholeskyPlanner, Plan, fastest
 from twinyoke.planning.simulator import Slot
-from twinyoke.planning.svd.search import SvdChoice
 from twinyoke.planning.threads import blas_threads
-from twinyoke.planning.tilings import TiledProblem
 from twinyoke.runtime import recording
 from twinyoke.runtime.executor import execute
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from twinyoke.arrays import check_size, common_type, is_lazy
 from twinyoke.devices.blas import Array
-from twinyoke.planning.refinement import Plan
+from twinyoke.planning.linalg.plan import Plan
+from twinyoke.planning.linalg.svd.shapes import SvdShape
 from twinyoke.planning.report import check_count
-from twinyoke.planning.svd.shapes import SvdShape
 
 from .operands import NAMES, as_array, converted, like, require_finite, require_finite_values
 from .running import Setup, announce, setup_for

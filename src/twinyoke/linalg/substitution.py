@@ -4,7 +4,7 @@ import numpy as np
 
 from twinyoke.arrays import check_size
 from twinyoke.devices.blas import Array
-from twinyoke.planning.tilings import VECTOR_SOLVES, Substitution
+from twinyoke.planning.linalg.tilings import VECTOR_SOLVES, Substitution
 
 from .factoring import routine
 from .operands import NAMES

@@ -20,8 +20,8 @@ from twinyoke.devices import blas
 from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.linalg.tilings import VECTOR_SOLVES, Factorization, Substitution
 from twinyoke.planning.machine import DType
-from twinyoke.planning.tilings import VECTOR_SOLVES, Factorization, Substitution
 from twinyoke.runtime.recording import note
 
 from .factoring import attempt, factor, routine

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from .cost import ITEM_BYTES, transfer_seconds
 from .graph import Graph, Span
 from .head_split import place_heads, plan_attention, schedule_of
+from .linalg.plan import MAX_REFINEMENT, check_dtype
+from .linalg.tilings import Factorization, Workers, cut
 from .lowering import lower
 from .machine import Accelerator, DType, Link, Machine
 from .placement import Places
 from .profiles import as_used, host_of, load_machine
 from .program import Program, Step, in_turn
-from .refinement import MAX_REFINEMENT, check_dtype
 from .report import Report, check_count
 from .simulator import Schedule, simulate
-from .tilings import Factorization, Workers, cut
 
 MAX_NODES = 64
 ASSUMED_NETWORK = Link(bandwidth=1.25e9, latency=1e-4)

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from twinyoke.planning.linalg.plan import MAX_REFINEMENT
 from twinyoke.planning.machine import DType
-from twinyoke.planning.refinement import MAX_REFINEMENT
 
 from ..program import ProgramFacts
 from ..tasks.pieces import Part

@@ -103,8 +103,8 @@ def cholesky(
 ) -> None:
     """Compare computation models, refinement levels and numbers of accelerators."""
     from twinyoke.planning import Plan, plan_cholesky
+    from twinyoke.planning.linalg.cholesky import CholeskyChoice
     from twinyoke.planning.network import scale_cholesky
-    from twinyoke.planning.refinement import CholeskyChoice
 
     if (size is None) == (n is None):
         raise ValueError("give the matrix's order once, as in: twinyoke plan cholesky --n 8000")

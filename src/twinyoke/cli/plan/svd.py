@@ -29,7 +29,7 @@ def svd(
 ) -> None:
     """Show how the band's width trades stage 1 against the later stages, and choose it."""
     from twinyoke.planning import Plan, plan_svd
-    from twinyoke.planning.svd.search import SvdCandidate, SvdChoice
+    from twinyoke.planning.linalg.svd.search import SvdCandidate, SvdChoice
 
     from ..display import duration
 

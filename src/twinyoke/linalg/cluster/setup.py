@@ -10,9 +10,9 @@ from dask.tokenize import tokenize
 
 from twinyoke.arrays import is_lazy, require_numbers
 from twinyoke.devices.torch_device import TorchDevice
+from twinyoke.planning.linalg.plan import Plan
 from twinyoke.planning.machine import DType
 from twinyoke.planning.network import Cluster
-from twinyoke.planning.refinement import Plan
 from twinyoke.runtime.cluster.building import DaskGraphBuilder
 from twinyoke.runtime.cluster.tiles import DeviceOffer
 

@@ -20,13 +20,13 @@ from twinyoke.devices.host import has_kernels
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.cost import ITEM_BYTES, real_type
 from twinyoke.planning.graph import Region, Task
+from twinyoke.planning.linalg.plan import Plan
+from twinyoke.planning.linalg.svd.compressing import levels
+from twinyoke.planning.linalg.svd.search import SvdChoice, SvdPlanner
+from twinyoke.planning.linalg.svd.shapes import SIDES, SvdShape, steps_of
+from twinyoke.planning.linalg.tilings import Workers
 from twinyoke.planning.machine import DType
 from twinyoke.planning.profiles import assumed_machine, host_of
-from twinyoke.planning.refinement import Plan
-from twinyoke.planning.svd.compressing import levels
-from twinyoke.planning.svd.search import SvdChoice, SvdPlanner
-from twinyoke.planning.svd.shapes import SIDES, SvdShape, steps_of
-from twinyoke.planning.tilings import Workers
 from twinyoke.runtime.cluster.building import ChunkMap, DaskGraphBuilder, Key, ResultArray, spans_of
 
 from ..operands import NAMES, require_finite_values

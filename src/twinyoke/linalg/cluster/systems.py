@@ -12,9 +12,9 @@ from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.cost import ITEM_BYTES
 from twinyoke.planning.graph import Span, Task
+from twinyoke.planning.linalg.plan import Plan
+from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers, cut
 from twinyoke.planning.machine import DType
-from twinyoke.planning.refinement import Plan
-from twinyoke.planning.tilings import Factorization, Substitution, Workers, cut
 from twinyoke.runtime.cluster.building import Prioritised, spans_of
 
 from .. import operands

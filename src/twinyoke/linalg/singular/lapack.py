@@ -12,7 +12,7 @@ import scipy.linalg
 
 from twinyoke.arrays import MAX_ELEMENTS
 from twinyoke.devices.blas import Array
-from twinyoke.planning.svd.shapes import SvdShape
+from twinyoke.planning.linalg.svd.shapes import SvdShape
 
 from ..running import announce
 

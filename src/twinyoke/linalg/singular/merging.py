@@ -18,7 +18,7 @@ import numpy as np
 
 from twinyoke.devices.blas import Array
 from twinyoke.planning.graph import Span
-from twinyoke.planning.svd.dividing import middle
+from twinyoke.planning.linalg.svd.dividing import middle
 
 from . import bidiagonal
 
@@ -86,7 +86,7 @@ def _roots(poles: Array, z: Array) -> tuple[Array, Array, Array, Array]:
 
 
 class DivideAndConquer:
-    """The ops of `planning/svd/dividing.py`. `values[i]` belongs to row i of both sides' vectors."""
+    """The ops of `planning/linalg/svd/dividing.py`. `values[i]` belongs to row i of both sides' vectors."""
 
     def __init__(self, d: Array, e: Array, dtype: np.dtype[np.floating]) -> None:
         self.unit = math.ldexp(1.0, math.frexp(max(np.abs(d).max(), np.abs(e).max(initial=0)))[1])

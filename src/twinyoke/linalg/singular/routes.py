@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from twinyoke.devices.host import has_kernels
 from twinyoke.planning.cost import CannotRun
+from twinyoke.planning.linalg.plan import Plan
+from twinyoke.planning.linalg.svd.search import LAPACK, SvdChoice, SvdPlanner, SvdStages, fastest
+from twinyoke.planning.linalg.svd.shapes import SvdShape, SvdStage
 from twinyoke.planning.program import Program
-from twinyoke.planning.refinement import Plan
-from twinyoke.planning.svd.search import LAPACK, SvdChoice, SvdPlanner, SvdStages, fastest
-from twinyoke.planning.svd.shapes import SvdShape, SvdStage
 
 from ..running import Decision, Resources
 

@@ -1,4 +1,4 @@
-"""Run the stages of `planning/svd` on a wide matrix. Each array lives only as long as it is needed."""
+"""Run the stages of `planning/linalg/svd` on a wide matrix. Each array lives only as long as it is needed."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,9 +10,9 @@ from twinyoke.devices import householder
 from twinyoke.devices.blas import Array
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.graph import Region
-from twinyoke.planning.svd.dividing import Dividing
-from twinyoke.planning.svd.search import SvdStages
-from twinyoke.planning.svd.shapes import SIDES, SvdStage
+from twinyoke.planning.linalg.svd.dividing import Dividing
+from twinyoke.planning.linalg.svd.search import SvdStages
+from twinyoke.planning.linalg.svd.shapes import SIDES, SvdStage
 
 from ..running import Setup, announce
 from . import bidiagonal

@@ -5,7 +5,8 @@ Both change the rows of "left" and "right".
 
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task, length
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+
 from ..tilings import Workers, harmonic_mean
 from .banding import Panels
 from .chasing import Sweeps

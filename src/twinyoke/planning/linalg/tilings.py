@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from .cost import ITEM_BYTES, Work
-from .graph import Graph, Region, Span, Task, length
-from .machine import DType
+from ..cost import ITEM_BYTES, Work
+from ..graph import Graph, Region, Span, Task, length
+from ..machine import DType
 
 Model: TypeAlias = Literal["recursive", "iterative", "blocked", "overlap"]
 MODELS: tuple[Model, ...] = ("overlap", "iterative", "recursive", "blocked")

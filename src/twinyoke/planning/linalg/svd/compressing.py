@@ -7,7 +7,8 @@ by side, are the next level's matrix.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..graph import Graph, Region, Span, Task, length
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+
 from ..tilings import Workers, cut
 from .shapes import SvdShape, SvdStage, steps_of, strips_of
 

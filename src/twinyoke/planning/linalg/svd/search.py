@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from twinyoke.arrays import MAX_ELEMENTS
+from twinyoke.planning.cost import CannotRun, real_type
+from twinyoke.planning.graph import Graph
+from twinyoke.planning.lowering import lower
+from twinyoke.planning.machine import SVD_CLASSES, Accelerator, DType, Host, Machine
+from twinyoke.planning.placement import Places, by_owner
+from twinyoke.planning.profiles import as_used, host_of, load_machine, with_assumed
+from twinyoke.planning.program import Program, in_turn
+from twinyoke.planning.report import Report, check_count
+from twinyoke.planning.simulator import Schedule, simulate
 
-from ..cost import CannotRun, real_type
-from ..graph import Graph
-from ..lowering import lower
-from ..machine import SVD_CLASSES, Accelerator, DType, Host, Machine
-from ..placement import Places, by_owner
-from ..profiles import as_used, host_of, load_machine, with_assumed
-from ..program import Program, in_turn
-from ..refinement import (
+from ..plan import (
     MAX_REFINEMENT,
     Plan,
     accelerator_counts,
@@ -29,8 +31,6 @@ from ..refinement import (
     usable_accelerators,
     workers_at,
 )
-from ..report import Report, check_count
-from ..simulator import Schedule, simulate
 from ..tilings import Model
 from .banding import MODELS, Banding
 from .chasing import Chasing

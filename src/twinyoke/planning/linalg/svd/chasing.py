@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..cost import ITEM_BYTES
-from ..graph import Graph, Region, Span, Task, length
+from twinyoke.planning.cost import ITEM_BYTES
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+
 from ..tilings import Workers
 from .shapes import SIDES, SvdStage, steps_of
 

@@ -19,7 +19,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task, length
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+
 from ..tilings import Model, Workers
 from .shapes import SvdStage, steps_of
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from ..cost import ITEM_BYTES, Work, real_type
-from ..graph import Graph, Region, Span, Task, length
-from ..machine import DType, OpClass
+from twinyoke.planning.cost import ITEM_BYTES, Work, real_type
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+from twinyoke.planning.machine import DType, OpClass
+
 from ..tilings import Workers, cut, harmonic_mean, round_size
 
 SIDES = ("left", "right")

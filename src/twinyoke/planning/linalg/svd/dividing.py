@@ -6,7 +6,8 @@ A node's middle row joins the two nodes beside it. `linalg/singular/merging.py` 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..graph import Graph, Region, Span, Task, length
+from twinyoke.planning.graph import Graph, Region, Span, Task, length
+
 from ..tilings import Workers, cut, harmonic_mean
 from .shapes import SIDES, SvdStage, strips_of
 

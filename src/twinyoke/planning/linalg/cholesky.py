@@ -1,138 +1,39 @@
-"""Choose a computation model, a refinement level and a number of accelerators."""
+"""For Cholesky and triangular solves: choose a computation model, a refinement and the accelerators."""
 
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .cost import ITEM_BYTES, CannotRun, Work, check_lowest, price
-from .graph import Region, Task
-from .lowering import lower
-from .machine import Accelerator, DType, Host, Machine
-from .placement import Places, by_owner, in_rounds
-from .profiles import as_used, host_of, load_machine
-from .program import Program, Step
-from .report import Report, check_count
-from .simulator import Schedule, simulate
-from .tilings import MODELS, Factorization, Model, TiledProblem, Workers
+from ..cost import ITEM_BYTES, CannotRun, Work
+from ..lowering import lower
+from ..machine import Accelerator, DType, Host, Machine
+from ..placement import Places, by_owner, in_rounds
+from ..profiles import as_used, host_of, load_machine
+from ..program import Program
+from ..report import Report, check_count
+from ..simulator import Schedule, simulate
+from .plan import (
+    MAX_REFINEMENT,
+    Plan,
+    accelerator_counts,
+    check_dtype,
+    describe_accelerators,
+    lapack_program,
+    repeated_accelerators,
+    usable_accelerators,
+    workers_at,
+)
+from .tilings import MODELS, Factorization, Model, TiledProblem
 
-MAX_REFINEMENT = 64
-MAX_ACCELERATORS = 64
-_LIMITS = {
-    "refinement": (1, MAX_REFINEMENT),
-    "accelerators": (0, MAX_ACCELERATORS),
-    "band": (1, 256),
-    "depth": (0, 16),
-}
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FINEST = (48, MAX_REFINEMENT)
 """Levels that take seconds to simulate. Only the best choice tries them, and only while it improves."""
 _SECONDS_TO_PLAN_A_STEP = 2e-5
 _WORTHWHILE = 0.01
 """A gain, as a share of the time, below which the search stops refining."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What to fix about how a problem is run. The planner chooses whatever is left as None.
-
-    `lowest_precision` lets an accelerator that lacks the matrix's precision multiply in a lower one, down
-    to this. The result is then only as accurate as that precision.
-
-    `band` and `depth`, of divide and conquer, are for the SVD alone.
-    """
-
-    model: Literal["lapack"] | Model | None = None
-    refinement: int | None = None
-    accelerators: int | None = None
-    lowest_precision: DType | None = None
-    band: int | None = None
-    depth: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.model not in (None, "lapack", *MODELS):
-            raise ValueError(f"the model must be one of lapack, {', '.join(MODELS)}, not {self.model!r}")
-        for name, (least, most) in _LIMITS.items():
-            if (count := getattr(self, name)) is not None:
-                check_count(name, count, least, most)
-                object.__setattr__(self, name, int(count))  # NumPy's integers could overflow.
-        if self.model == "lapack" and (self.accelerators or (self.refinement or 1) > 1):
-            raise ValueError("the lapack model is one call on the host: no refinement, and no accelerators")
-        if self.model == "lapack" and self.has_stages:
-            raise ValueError("the lapack model is one call on the host: no band, and no depth")
-        check_lowest(self.lowest_precision)
-
-    @property
-    def has_stages(self) -> bool:
-        return self.band is not None or self.depth is not None
-
-    @property
-    def rules_out_lapack(self) -> bool:
-        asks_for_tiles = self.model or self.refinement or self.accelerators or self.has_stages
-        return self.model != "lapack" and bool(asks_for_tiles)
-
-
-def usable_accelerators(
-    accelerators: Sequence[Accelerator], dtype: DType, plan: Plan
-) -> tuple[list[Accelerator], list[str]]:
-    """The accelerators that can multiply in this type, or as low as the plan allows; and notes on them."""
-    usable, notes = [], []
-    for accelerator in accelerators:
-        try:
-            used = price(accelerator, Work("matmul", dtype, 1, 1), plan.lowest_precision).precision
-        except CannotRun as reason:
-            hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
-            notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
-            continue
-        usable.append(accelerator)
-        if used != dtype:
-            notes.append(f"{accelerator.name} multiplies in {used}, not {dtype}, as allowed")
-    if (plan.accelerators or 0) > len(usable):
-        cause = "".join(f"; {note}" for note in notes)
-        raise CannotRun(f"the plan has accelerators={plan.accelerators}, with {len(usable)} usable{cause}")
-    return usable, notes
-
-
-def accelerator_counts(plan: Plan, most: int) -> list[int]:
-    if plan.accelerators is not None:
-        return [plan.accelerators]
-    counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
-    # Naming a model when there are accelerators asks for them to be used, so the host alone is left out.
-    return counts[1:] if plan.model and most and plan.refinement != 1 else counts
-
-
-def repeated_accelerators(machine: Machine, plan: Plan) -> tuple[Accelerator, ...]:
-    """The machine's accelerators, with the last one as often as the plan needs."""
-    accelerators = machine.accelerators
-    for number in range(len(accelerators), plan.accelerators or 0) if accelerators else ():
-        last = machine.accelerators[-1]
-        accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
-    return accelerators
-
-
-def workers_at(places: Places, dtype: DType) -> Workers:
-    room = min((device.memory_bytes for device in places.accelerators), default=math.inf)
-    threads = places.host.units
-    return Workers(threads, len(places.accelerators) or threads, room / ITEM_BYTES[dtype])
-
-
-def lapack_program(host: Host, works: Sequence[Work], rows: int, columns: int) -> Program:
-    """One LAPACK call on a matrix, which takes the time of all of `works`."""
-    prices, matrix = [price(host, work) for work in works], Region("matrix", (0, rows), (0, columns))
-    seconds, lane = sum(part.seconds for part in prices), prices[0].lane
-    step = Step("compute", (), lane, seconds, region=matrix, task=Task("lapack", works[0], matrix))
-    return Program([step], {lane: 1})
-
-
-def describe_accelerators(count: int) -> str:
-    return {0: "host only", 1: "1 accelerator"}.get(count, f"{count} accelerators")
-
-
-def check_dtype(dtype: DType) -> None:
-    if dtype not in ("float32", "float64", "complex64", "complex128"):
-        raise ValueError(f"dtype must be float32, float64, complex64 or complex128, not {dtype!r}")
 
 
 class CholeskyChoice(NamedTuple):
