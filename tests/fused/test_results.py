@@ -23,7 +23,7 @@ def test_each_pattern_is_one_kernel(function, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("seed", range(30))
 def test_random_expressions(seed, dtype):
-    function, args = random_expression(seed + 1000 * (dtype == torch.bfloat16), dtype)
+    function, args = random_expression(seed + (1000 if dtype == torch.bfloat16 else 0), dtype)
     # The norm of a constant row is 0, where torch leaves the rounding of values near 1.
     check(function, *args, kernels=None, least=0.1)
 

@@ -24,7 +24,7 @@ def client():
 
 
 def largest_result(function):
-    """And the workers that computed. Results are measured as Dask holds them."""
+    """The result, the bytes of the largest task result as Dask holds it, and the workers that ran tasks."""
     with get_task_stream() as stream:
         result = function()
     return (

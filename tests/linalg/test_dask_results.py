@@ -29,7 +29,7 @@ def _in_this_process():
 
 
 def chunked(a, seed=0):
-    """Unevenly, differently on each axis, and with an empty chunk now and then. It cannot be written to."""
+    """A read-only Dask array with uneven chunks, different on each axis, some of them empty."""
     rng, a = np.random.default_rng(seed), a.view()
     a.flags.writeable = False
     cuts = (np.sort(rng.integers(0, side + 1, rng.integers(1, 5))) for side in a.shape)
@@ -140,7 +140,7 @@ def test_nothing_runs_until_compute_and_the_other_triangle_is_never_read():
 
     def chunk(block_id):
         read.append(block_id)
-        return np.eye(300) * (block_id[0] == block_id[1])
+        return np.eye(300) if block_id[0] == block_id[1] else np.zeros((300, 300))
 
     factor = linalg.cholesky(da.map_blocks(chunk, chunks=((300,) * 3,) * 2, meta=np.empty((0, 0))), True)
     assert not read and factor.chunks == ((300,) * 3,) * 2

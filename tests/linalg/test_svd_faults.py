@@ -31,7 +31,7 @@ def test_nan_and_inf_raise_before_any_work(shape, value, plan):
 
 
 def fail(monkeypatch, routine, spoil):
-    """`routine` runs. Then its values are spoilt, or else it reports a failure."""
+    """Make LAPACK's `routine` run, and then either return wrong values or report a failure."""
     real = bidiagonal.converges
 
     def converges(name, *arguments):

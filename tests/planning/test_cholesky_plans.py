@@ -104,7 +104,7 @@ def test_any_schedule_respects_order_units_and_memory(model, n, r, k, cores, sid
             events.append((slots[number].start if step.lane else ready, number, step))
     held = [{} for _ in range(3)]
     for _, _, step in sorted(events):
-        held[step.place][step.region] = 8 * step.region.elements * (step.kind == "upload")
+        held[step.place][step.region] = 8 * step.region.elements if step.kind == "upload" else 0
         assert sum(held[step.place].values()) <= memory
     assert not any(sum(sizes.values()) for sizes in held)
     last = {}

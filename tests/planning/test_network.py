@@ -1,18 +1,38 @@
 import json
+import statistics
 
+import numpy as np
 import pytest
 from toy_machines import toy
 
+from twinyoke.planning.linalg.plan import MAX_REFINEMENT
+from twinyoke.planning.linalg.tilings import Factorization, Workers
 from twinyoke.planning.machine import Link
 from twinyoke.planning.network import Cluster, scale_attention, scale_cholesky
 
 INSTANT = Link(bandwidth=1e30, latency=0.0)
 
 
-def test_tiles_shrink_for_more_threads_and_for_less_memory():
-    sides = [cluster.tile_side(12_000, "float64") for cluster in (Cluster(2), Cluster(32), Cluster(2, 16e6))]
-    assert sides == [1415, 354, 500]
-    assert len(Cluster(10_000).tiles(100_000, "float64")) == 64
+@pytest.mark.parametrize("threads", [1, 2, 7, 32])
+def test_most_rounds_have_several_updates_for_each_thread(threads):
+    tiles = Cluster(threads).tiles(12_000, "float64")
+    graph = Factorization(12_000, "float64").graph_over(tiles, "blocked", Workers(1, 1))
+    updates = [len(phase) for phase in graph.phases if phase[0].op == "update"]
+    assert 3 * threads <= statistics.median(updates) <= 8 * threads
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("room", [1e7, 3e7])
+def test_tiles_are_as_large_as_lets_a_task_hold_eight(room, dtype):
+    side = Cluster(2, room).tile_side(12_000, dtype)
+    assert 8 * side**2 * np.dtype(dtype).itemsize == pytest.approx(room, rel=0.01)
+
+
+def test_tiles_stay_large_enough_and_few_enough_to_schedule():
+    assert Cluster(10_000).tiles(200, "float64") == [(0, 200)]
+    assert Cluster(2, 1.0).tile_side(12_000, "float64") >= 256
+    assert len(Cluster(10_000).tiles(100_000, "float64")) == MAX_REFINEMENT
+    assert len(Cluster(2, 1.0).tiles(10**6, "float64")) <= 128
 
 
 def test_with_a_free_network_time_falls_from_the_sum_of_the_tasks_to_the_critical_path():

@@ -84,7 +84,7 @@ def overlap(a, b):
     st.sampled_from([9000, float("inf")]),
 )  # fmt: skip
 def test_regions_that_change_are_equal_or_disjoint(rows, more, model, band, depth, strips, qr_first, room):
-    """Dependencies are inferred from that."""
+    """Lowering infers dependencies by comparing regions for equality, so a partial overlap would race."""
     planner = SvdPlanner(
         SvdShape(rows, rows + more, "float64", rows, rows + more), load_machine().host, (), Plan()
     )
