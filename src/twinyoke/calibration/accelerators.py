@@ -15,7 +15,7 @@ from twinyoke.timing import median_seconds
 
 from .attention import gpu_attention_experiments
 from .dense import add_tasks, fitting, timed_steps
-from .experiments import GROWTH, Experiment, Rates, run_experiments, typical
+from .experiments import GROWTH, Experiment, Rates, net_of, run_experiments, typical
 
 _HALVES: tuple[DType, ...] = ("float16", "bfloat16")
 
@@ -46,11 +46,9 @@ def measure_accelerator(
 
     def measure_tiles(tile: int, dtype: DType) -> None:
         steps, size = timed_steps(tile, 3, dtype, host, device), tile * tile * ITEM_BYTES[dtype]
-        add_tasks(
-            rates, [(step, max(spent - launch, spent / 4)) for step, spent in steps if step.place != HOST], 1
-        )
+        add_tasks(rates, [(step, net_of(launch, spent)) for step, spent in steps if step.place != HOST], 1)
         bandwidths.setdefault(size, []).extend(
-            size / max(spent - latency, spent / 4) for step, spent in steps if not step.task
+            size / net_of(latency, spent) for step, spent in steps if not step.task
         )
 
     def measure_product(dtype: DType) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from twinyoke import linalg
 from twinyoke.devices.blas import Array
 from twinyoke.devices.torch_device import Attached
-from twinyoke.planning.cost import Work
 from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers
 from twinyoke.planning.lowering import lower
 from twinyoke.planning.machine import DType, Host
@@ -62,16 +61,7 @@ def timed_steps(
 
 
 def add_tasks(rates: Rates, steps: list[tuple[Step, float]], units: int) -> None:
-    """One sample for each op class and size: the total, since a schedule's length is a sum too."""
-    totals: dict[Work, list[float]] = {}
-    for step, seconds in steps:
-        if step.task:
-            work = step.task.work
-            total = totals.setdefault(Work(work.op, work.dtype, 0, round(work.size)), [0.0, 0.0])
-            total[0] += work.operations
-            total[1] += seconds
-    for work, (operations, seconds) in totals.items():
-        rates.add(work._replace(operations=operations), seconds, units)
+    rates.add_pooled([(step.task.work, seconds) for step, seconds in steps if step.task], units, round)
 
 
 def overheads(host: Host) -> tuple[float, float]:

@@ -46,12 +46,27 @@ class Rates:
         key = work.op, work.dtype, max(1, round(work.size))
         self._samples.setdefault(key, []).append(units * work.operations / seconds)
 
+    def add_pooled(self, timed: list[tuple[Work, float]], units: int, bucket: Callable[[float], int]) -> None:
+        """One sample for each op class and `bucket` of sizes: the total, as a schedule's length is a sum."""
+        pools: dict[tuple[OpClass, DType, int], list[tuple[Work, float]]] = {}
+        for work, seconds in timed:
+            pools.setdefault((work.op, work.dtype, bucket(work.size)), []).append((work, seconds))
+        for (op, dtype, _), pool in pools.items():
+            operations = sum(work.operations for work, _ in pool)
+            size = sum(work.size * work.operations for work, _ in pool) / operations
+            self.add(Work(op, dtype, operations, size), sum(seconds for _, seconds in pool), units)
+
     def table(self, *ops: OpClass) -> dict[OpClass, dict[DType, dict[int, float]]]:
         table: dict[OpClass, dict[DType, dict[int, float]]] = {}
         for (op, dtype, size), samples in sorted(self._samples.items()):
             if op in ops:
                 table.setdefault(op, {}).setdefault(dtype, {})[size] = typical(samples)
         return table
+
+
+def net_of(overhead: float, seconds: float) -> float:
+    """`seconds` less a fixed cost. A quarter always remains, since the cost is itself a noisy measurement."""
+    return max(seconds - overhead, seconds / 4)
 
 
 def typical(samples: Sequence[float]) -> float:

@@ -65,7 +65,7 @@ def _second_level_cache() -> int | None:
 
 def _measure_host(threads: int, seconds: float, progress: Callable[[float], None]) -> Host:
     rates, assumed = Rates(), host_of(assumed_machine()).with_units(threads)
-    fixed_costs: list[tuple[float, float]] = []
+    fixed_costs: list[tuple[float, float]] = []  # Samples of (startup, dispatch).
     experiments = [Experiment(lambda: fixed_costs.append(overheads(assumed)))]
 
     def add(make: Callable[..., list[Experiment]], dtypes: Sequence[DType], *arguments: object) -> None:
@@ -76,12 +76,7 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
     if host_target():
         add(attention_experiments, _ATTENTION_DTYPES)
         add(fused_experiments, _FUSED_DTYPES)
-        add(
-            stage_experiments,
-            _SVD_DTYPES,
-            threads,
-            lambda: typical([dispatch for _, dispatch in fixed_costs]),
-        )
+        add(stage_experiments, _SVD_DTYPES, threads, lambda: typical([pair[1] for pair in fixed_costs]))
     experiments += loop_experiments(rates, threads)
     add(lapack_experiments, DTYPES)
     add(lapack_svd_experiments, _SVD_DTYPES)
@@ -95,6 +90,8 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
         "vector": rates.table("copy", "softmax", "outer", "elementwise", *LOOP_CLASSES),
     }
     startup, dispatch = map(typical, zip(*fixed_costs, strict=True))
+    shared = {"units": threads, "buffer_bytes": _second_level_cache()}
+    engines = [{"name": kind, "kind": kind, "rates": table, **shared} for kind, table in kinds.items()]
     return Host(
         name="host",
         memory_bytes=psutil.virtual_memory().total,
@@ -102,16 +99,5 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
         shared_cores=True,
         startup=startup,
         dispatch=dispatch,
-        engines=tuple(
-            Engine.model_validate(
-                {
-                    "name": kind,
-                    "kind": kind,
-                    "units": threads,
-                    "buffer_bytes": _second_level_cache(),
-                    "rates": table,
-                }
-            )
-            for kind, table in kinds.items()
-        ),
+        engines=tuple(map(Engine.model_validate, engines)),
     )
