@@ -80,7 +80,7 @@ def test_llama_cpp_python_generates_the_same_text_on_a_registered_device(device)
             return model("One, two, three, four, five,", max_tokens=6, temperature=0)["choices"][0]["text"]
 
         with twinyoke.ggml.register({device!r}) as registration:
-            ran = registration._backend.runner.ran = set()
+            ran = registration.backend.runner.ran = set()
             assert text() == " six, seven, eight,"
         assert ran
         ran.clear()

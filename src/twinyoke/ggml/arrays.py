@@ -20,14 +20,11 @@ def is_readable(ggml: Ggml, tensor: Tensor) -> bool:
     return tensor.type in NATIVE or bool(ggml.traits[ggml.types[tensor.type]].to_float)
 
 
-def raw_bytes(address: int, size: int) -> Array:
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
-
-
 def stored(tensor: Tensor, address: int) -> Array:
     """A view of the tensor as it lies at `address`. A quantized block is one opaque item."""
     dtype = NATIVE.get(tensor.type, "uint16" if tensor.type == "bf16" else f"V{tensor.block_bytes}")
-    return np.ndarray(tensor.blocks, dtype, raw_bytes(address, tensor.span), 0, tensor.strides)
+    raw = np.frombuffer(memoryview((ctypes.c_char * tensor.span).from_address(address)), np.uint8)
+    return np.ndarray(tensor.blocks, dtype, raw, 0, tensor.strides)
 
 
 def decoded(ggml: Ggml, tensor: Tensor, address: int) -> Array:
@@ -56,9 +53,8 @@ def window_of(view: Tensor) -> Window | None:
     if root is None or root.type != view.type or not root.is_contiguous:
         return None
     offset = view.address - root.address
-    if any(stride % size for stride in (offset, *view.strides)) or (
-        view.block > 1 and not view.has_dense_rows
-    ):
+    is_aligned = all(stride % size == 0 for stride in (offset, *view.strides))
+    if not is_aligned or (view.block > 1 and not view.has_dense_rows):
         return None
     *outer, last = (stride // size for stride in view.strides)
     return Window(view.shape, (*(stride * view.block for stride in outer), last), offset // size * view.block)

@@ -52,11 +52,10 @@ class Backend:
         self._get_name = self._callback(pointer, [pointer], lambda _: self._name)
         self._fill_registry()
         self._fill_device()
-        self._buffer_type = (
-            self._mirrored_buffer_type(runner.memory)
-            if runner.memory
-            else self.ggml.backend_cpu_buffer_type()
-        )
+        if runner.memory:
+            self._buffer_type = self._mirrored_buffer_type(runner.memory)
+        else:
+            self._buffer_type = self.ggml.backend_cpu_buffer_type()
 
     def _callback(
         self, result: Any, arguments: list[Any], function: Callable[..., Any], on_error: Any = 0
@@ -149,8 +148,7 @@ class Backend:
         return SUCCESS
 
     def _mirrored_buffer_type(self, memory: MirroredMemory) -> int:
-        def layout(buffer: int) -> structs.ggml_backend_buffer:
-            return structs.ggml_backend_buffer.from_address(buffer)
+        fields = structs.ggml_backend_buffer.from_address
 
         def allocate(kind: int, size: int) -> int | None:
             try:
@@ -163,17 +161,17 @@ class Backend:
 
         def free(buffer: int) -> None:
             with self._lock:
-                memory.release(layout(buffer).context, layout(buffer).size)
-                del self._buffers[layout(buffer).context]
+                memory.release(fields(buffer).context, fields(buffer).size)
+                del self._buffers[fields(buffer).context]
 
         def clear(buffer: int, byte: int) -> None:
             with self._lock:
-                memory.release(layout(buffer).context, layout(buffer).size)
-                ctypes.memset(layout(buffer).context, byte, layout(buffer).size)
+                memory.release(fields(buffer).context, fields(buffer).size)
+                ctypes.memset(fields(buffer).context, byte, fields(buffer).size)
 
         def upload(buffer: int, tensor: int, source: int, offset: int, size: int) -> None:
             with self._lock:
-                lasting = layout(buffer).usage != structs.FOR_COMPUTE
+                lasting = fields(buffer).usage != structs.FOR_COMPUTE
                 memory.set(read_tensor(self.ggml, tensor), source, offset, size, lasting=lasting)
 
         def download(_: int, tensor: int, destination: int, offset: int, size: int) -> None:
@@ -188,7 +186,7 @@ class Backend:
         transfer = [pointer, pointer, pointer, c_size_t, c_size_t]
         table = structs.ggml_backend_buffer_i(
             free_buffer=self._callback(None, [pointer], free),
-            get_base=self._callback(pointer, [pointer], lambda buffer: layout(buffer).context),
+            get_base=self._callback(pointer, [pointer], lambda buffer: fields(buffer).context),
             set_tensor=self._callback(None, transfer, upload),
             get_tensor=self._callback(None, transfer, download),
             clear=self._callback(None, [pointer, c_uint8], clear),

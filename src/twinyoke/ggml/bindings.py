@@ -44,7 +44,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backend_dev_backend_reg": (pointer, pointer),
     "backend_dev_description": (c_char_p, pointer),
     "backend_dev_init": (pointer, pointer, c_char_p),
-    "backend_dev_supports_op": (c_bool, pointer, pointer),
     "backend_reg_get_proc_address": (pointer, pointer, c_char_p),
     "backend_free": (None, pointer),
     "backend_graph_compute": (c_int, pointer, pointer),
@@ -57,7 +56,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backend_buffer_get_base": (pointer, pointer),
     "backend_tensor_alloc": (c_int, pointer, pointer, pointer),
     "backend_tensor_set": (None, pointer, pointer, c_size_t, c_size_t),
-    "backend_tensor_get": (None, pointer, pointer, c_size_t, c_size_t),
 }
 
 
@@ -82,13 +80,14 @@ class Ggml:
         self.cpu_device = self.backend_dev_by_type(structs.CPU)
         if not self.cpu_device:
             raise ValueError("this ggml has no CPU backend")
+        self._cpu_registry = self.backend_dev_backend_reg(self.cpu_device)
         if difference := self._differs():
             raise _unknown(difference)
-        self.op_names = self._names(self.op_name, _OPS)
+        self.op_names = _names(self.op_name, _OPS)
         if hashlib.sha256(" ".join(self.op_names).encode()).hexdigest()[:16] != _OP_NAMES_DIGEST:
             raise _unknown("it has other ops")
-        self.unary_names = self._names(self.unary_op_name, _UNARY_OPS)
-        self.glu_names = self._names(self.glu_op_name, _GLU_OPS)
+        self.unary_names = _names(self.unary_op_name, _UNARY_OPS)
+        self.glu_names = _names(self.glu_op_name, _GLU_OPS)
         self.traits = [
             structs.ggml_type_traits.from_address(self.get_type_traits(number)) for number in range(_TYPES)
         ]
@@ -100,14 +99,10 @@ class Ggml:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"ggml_{name} is not bound")
 
-    @staticmethod
-    def _names(name_of: Any, count: int) -> list[str]:
-        return [name_of(number).decode() for number in range(count)]
-
     def _differs(self) -> str | None:
         """How ggml's structs differ from ours, if they do. ggml adds callbacks without raising its API
         version, so the known field after each of the CPU backend's tables of callbacks is checked too."""
-        registry = self.backend_dev_backend_reg(self.cpu_device)
+        registry = self._cpu_registry
         if (version := structs.ggml_backend_reg.from_address(registry).api_version) != structs.API_VERSION:
             return f"its backend API has version {version}"
         backend, kind = self.backend_dev_init(self.cpu_device, None), self.backend_cpu_buffer_type()
@@ -123,9 +118,7 @@ class Ggml:
         return None if is_same else "its structs are laid out differently"
 
     def cpu_function(self, name: str, result: Any, *arguments: Any) -> Any:
-        address = self.backend_reg_get_proc_address(
-            self.backend_dev_backend_reg(self.cpu_device), name.encode()
-        )
+        address = self.backend_reg_get_proc_address(self._cpu_registry, name.encode())
         return ctypes.CFUNCTYPE(result, *arguments)(address)
 
     def repacked_buffer_type(self) -> int | None:
@@ -136,7 +129,7 @@ class Ggml:
     def cpu_features(self) -> list[bytes]:
         """What the CPU backend was compiled with."""
         features = self.cpu_function("ggml_backend_get_features", ctypes.POINTER(c_char_p), pointer)
-        return _until_null(features(self.backend_dev_backend_reg(self.cpu_device)))
+        return _until_null(features(self._cpu_registry))
 
     def team(self) -> Team | None:
         """ggml's OpenMP threads. Its CPU backend may be a plug-in, and not linked to the main library."""
@@ -147,10 +140,13 @@ class Ggml:
         return None
 
 
+def _names(name_of: Any, count: int) -> list[str]:
+    return [name_of(number).decode() for number in range(count)]
+
+
 def _until_null(array: Any) -> list[Any]:
-    return list(
-        itertools.takewhile(lambda entry: entry is not None, map(array.__getitem__, itertools.count()))
-    )
+    entries = (array[index] for index in itertools.count())
+    return list(itertools.takewhile(lambda entry: entry is not None, entries))
 
 
 def _unknown(cause: str) -> ValueError:

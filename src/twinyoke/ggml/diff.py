@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -79,12 +78,11 @@ def _logits(model: Model, tokens: Sequence[int], flash: bool | None) -> Array:
 
 def _watch(load: Callable[[Runner], Model], runner: Runner, prompt: str) -> tuple[list[int], CheckLog]:
     ggml, device, selection = runner.ggml, runner.device, runner.selection
-    is_host = isinstance(device, Host)
-    watched = (
-        WatchedHost(ggml, cast(Host, device), selection)
-        if is_host
-        else WatchedDevice(ggml, device, selection)
-    )
+    watched: WatchedHost | WatchedDevice
+    if isinstance(device, Host):
+        watched = WatchedHost(ggml, device, selection)
+    else:
+        watched = WatchedDevice(ggml, device, selection)
     with load(watched) as model:
         tokens = model.encode(prompt)
         if not _DECODED < len(tokens) <= BATCH:
@@ -114,12 +112,8 @@ def diff(
         batches = {len(part): part for part in _batches(tokens)}.values()
         seen = [node for part in batches for node in observe(model, part, every=True, passes=1)[0]]
         flash = any(node.op.name == "FLASH_ATTN_EXT" for node in seen)
-        offloaded = {(node.op.name, node.op.output.name) for node in seen if node.is_offloaded}
-        nodes = [
-            node
-            for node in dict.fromkeys((node.op.name, node.op.output.name) for node in seen)
-            if node in offloaded
-        ]
+        offloaded = {node.key for node in seen if node.is_offloaded}
+        nodes = [key for key in dict.fromkeys(node.key for node in seen) if key in offloaded]
         chosen_ops, runner.selection = runner.selection.ops, Selection(frozenset())
         with load(None) as plain:
             expected = _logits(plain, tokens, flash)
@@ -159,9 +153,6 @@ def diff(
 def _bisect(
     nodes: list[tuple[str, str]], error_with: Callable[[frozenset[tuple[str, str]]], float]
 ) -> Bisection:
-    def of_kinds(kinds: list[str]) -> list[tuple[str, str]]:
-        return [node for node in nodes if node[0] in kinds]
-
     def prefix(count: int) -> float:
         return error_with(frozenset(nodes[:count]))
 
@@ -173,7 +164,7 @@ def _bisect(
         size = math.ceil(size / 2)
         for part in [kinds[first : first + size] for first in range(0, len(kinds), size)]:
             rest = [kind for kind in kinds if kind not in part]
-            if rest and error_with(frozenset(of_kinds(rest))) > LOGIT_LIMIT:
+            if rest and error_with(frozenset(node for node in nodes if node[0] in rest)) > LOGIT_LIMIT:
                 kinds = rest
     return Bisection(kinds, *nodes[count - 1], prefix(count - 1), prefix(count))
 

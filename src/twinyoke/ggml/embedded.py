@@ -6,8 +6,7 @@ import sys
 
 from .backend import Backend
 from .bindings import Ggml
-from .choices import open_device, select
-from .runners import runner_for
+from .registration import open_runner
 
 
 def start(library: bytes) -> int:
@@ -19,9 +18,7 @@ def start(library: bytes) -> int:
         os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in ("DEVICE", "ONLY", "EXCEPT")
     )
     try:
-        ggml = Ggml(os.fsdecode(library))
-        selection = select(ggml, only, exclude)
-        backend = Backend(runner_for(ggml, open_device(ggml, device or "host"), selection), _stop)
+        backend = Backend(open_runner(device or "host", only, exclude, Ggml(os.fsdecode(library))), _stop)
     except (ValueError, OSError) as error:
         print(f"twinyoke: the backend is not loaded: {error}", file=sys.stderr, flush=True)
         return 0

@@ -19,12 +19,8 @@ def build_library() -> Path:
     paths = {"LIBPYTHON": _libpython(), "EXECUTABLE": sys.executable}
     source = "".join(f"#define {name} {_literal(path)}\n" for name, path in paths.items())
     source += (Path(__file__).parent / "loader.c").read_text(encoding="utf-8")
-    path = (
-        cache_folder().absolute()
-        / "ggml"
-        / hashlib.sha256(source.encode()).hexdigest()[:16]
-        / "libggml-twinyoke.so"
-    )
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    path = cache_folder().absolute() / "ggml" / digest / "libggml-twinyoke.so"
     if path.is_file():
         return path
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]

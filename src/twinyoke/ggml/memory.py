@@ -103,10 +103,8 @@ class MirroredMemory:
 
     def release(self, address: int, size: int) -> None:
         """Drop whatever overlaps a range. ggml reuses memory without notice once a tensor is dead."""
-        first, stop = (
-            bisect.bisect_left(self._starts, address),
-            bisect.bisect_left(self._starts, address + size),
-        )
+        first = bisect.bisect_left(self._starts, address)
+        stop = bisect.bisect_left(self._starts, address + size)
         if first and self._starts[first - 1] + self._slots[self._starts[first - 1]].tensor.span > address:
             first -= 1
         for start in self._starts[first:stop]:

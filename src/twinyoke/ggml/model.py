@@ -15,6 +15,7 @@ from .arrays import Array
 from .backend import Backend
 from .bindings import llama_cpp
 from .callbacks import guarded
+from .registration import Registration
 from .runners import Runner
 
 BATCH = 512
@@ -42,11 +43,9 @@ def _quiet_llama() -> tuple[Any, Any]:
 
 
 def _cause() -> str:
-    return (
-        _errors[0].partition(": ")[2].removeprefix("error loading model: ")
-        if _errors
-        else "llama.cpp gives no cause"
-    )
+    if not _errors:
+        return "llama.cpp gives no cause"
+    return _errors[0].partition(": ")[2].removeprefix("error loading model: ")
 
 
 def check_gguf(path: Path) -> None:
@@ -57,9 +56,8 @@ def check_gguf(path: Path) -> None:
     if not start.startswith(b"GGUF"):
         text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
         what = "a web page" if text.startswith(b"<") else "a Git LFS pointer" if b"git-lfs" in text else None
-        raise ValueError(
-            f"{path} is not a GGUF file" + (f", but {what}" if what else "" if start else ": it is empty")
-        )
+        detail = f", but {what}" if what else ""
+        raise ValueError(f"{path} is not a GGUF file{detail if start else ': it is empty'}")
 
 
 def default_threads() -> int:
@@ -80,22 +78,19 @@ class Model(ExitStack):
         self.path, self.runner, self._layers = path, runner, layers
         self.threads = threads or default_threads()
         self.llama = _quiet_llama()[0]
-        self.backend = Backend(runner) if runner else None
+        self.backend: Backend | None = None
 
     def __enter__(self) -> Self:
-        llama, backend = self.llama, self.backend
+        llama = self.llama
         self._devices = (ctypes.c_void_p * 2)()
         params = llama.llama_model_default_params()
-        params.devices, params.n_gpu_layers = (
-            ctypes.addressof(self._devices),
-            -1 if self._layers is None else self._layers,
-        )
+        params.devices = ctypes.addressof(self._devices)
+        params.n_gpu_layers = -1 if self._layers is None else self._layers
         with ExitStack() as undo:
-            if backend:
-                backend.runner.threads = self.threads
-                backend.ggml.backend_register(backend.registry)
-                undo.callback(backend.ggml.backend_unload, backend.registry)
-                self._devices[0] = backend.device if backend.runner.memory else None
+            if runner := self.runner:
+                runner.threads = self.threads
+                self.backend = undo.enter_context(Registration(runner)).backend
+                self._devices[0] = self.backend.device if runner.memory else None
             _errors.clear()
             self.handle = llama.llama_model_load_from_file(bytes(self.path), params)
             if self.handle:
@@ -107,7 +102,7 @@ class Model(ExitStack):
                 raise ValueError(f"{self.path} has an encoder, and the commands run decoder-only models")
             self.push(undo.pop_all())
         self.vocabulary = llama.llama_model_get_vocab(self.handle)
-        self.words: int = llama.llama_vocab_n_tokens(self.vocabulary)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(self.vocabulary)
         self.limit: int = llama.llama_model_n_ctx_train(self.handle)
         return self
 
@@ -121,7 +116,7 @@ class Model(ExitStack):
         """A model with no tokenizer, such as one of random weights, takes the bytes as its tokens."""
         content = text.encode()
         if not self.llama.llama_vocab_type(self.vocabulary):
-            return [byte % self.words for byte in content]
+            return [byte % self.vocabulary_size for byte in content]
         tokens = (self.llama.llama_token * (len(content) + 8))()
         count = self.llama.llama_tokenize(
             self.vocabulary, content, len(content), tokens, len(tokens), True, True
@@ -183,7 +178,8 @@ class Context:
         """The logits after the last token, or after `every` one: [tokens, vocabulary]."""
         llama, logits = self._llama, []
         for first in range(0, len(tokens), BATCH):
-            part = (llama.llama_token * len(tokens[first : first + BATCH]))(*tokens[first : first + BATCH])
+            chunk = tokens[first : first + BATCH]
+            part = (llama.llama_token * len(chunk))(*chunk)
             batch = llama.llama_batch_get_one(part, len(part))
             if every:
                 batch.logits = (ctypes.c_int8 * len(part))(*[1] * len(part))
@@ -194,7 +190,6 @@ class Context:
                 raise ValueError(f"llama.cpp cannot run {self._model.path} (status {status}): {_cause()}")
             if not (address := llama.llama_get_logits(self.handle)):
                 raise ValueError(f"{self._model.path} gives no logits: it does not generate text")
-            logits.append(
-                np.ctypeslib.as_array(address, (len(part) if every else 1, self._model.words)).copy()
-            )
+            shape = len(part) if every else 1, self._model.vocabulary_size
+            logits.append(np.ctypeslib.as_array(address, shape).copy())
         return np.concatenate(logits) if every else logits[-1]

@@ -84,7 +84,7 @@ def read_op(ggml: Ggml, address: int) -> Op:
         name,
         tuple([read_tensor(ggml, source) if source else None for source in sources[: signature.inputs]]),
         read_tensor(ggml, address),
-        dict(zip(signature.options.split(), values, strict=True)) if name in _SIGNATURES else {},
+        dict(zip(signature.options.split(), values, strict=True)),
     )
 
 

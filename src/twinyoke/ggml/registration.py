@@ -1,41 +1,38 @@
 """Put the backend beside llama-cpp-python, in this process."""
 
 from collections.abc import Iterable
-from typing import Self
+from contextlib import ExitStack
 
 from .backend import Backend
-from .bindings import in_process
+from .bindings import Ggml, in_process
 from .choices import open_device, select
 from .devices.device import Device
-from .runners import Runner, runner_for
+from .devices.host import Host
+from .runners import DeviceRunner, HostRunner, Runner
 
 
-class Registration:
+class Registration(ExitStack):
     """Lasts until `close`, or the end of a `with` block. Models made meanwhile keep the device."""
 
     def __init__(self, runner: Runner) -> None:
-        self._backend = Backend(runner)
-        self._is_open = True
-        runner.ggml.backend_register(self._backend.registry)
-
-    def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._backend.ggml.backend_unload(self._backend.registry)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        super().__init__()
+        self.backend = Backend(runner)
+        runner.ggml.backend_register(self.backend.registry)
+        self.callback(runner.ggml.backend_unload, self.backend.registry)
 
 
 def open_runner(
-    device: Device | str, only: Iterable[str] | str | None = None, exclude: Iterable[str] | str | None = None
+    device: Device | str,
+    only: Iterable[str] | str | None = None,
+    exclude: Iterable[str] | str | None = None,
+    ggml: Ggml | None = None,
 ) -> Runner:
-    ggml = in_process()
-    selection = select(ggml, only, exclude)
-    return runner_for(ggml, open_device(ggml, device), selection)
+    """`ggml` is by default the one in llama-cpp-python."""
+    ggml = ggml or in_process()
+    selection, device = select(ggml, only, exclude), open_device(ggml, device)
+    if isinstance(device, Host):
+        return HostRunner(ggml, device, selection)
+    return DeviceRunner(ggml, device, selection)
 
 
 def register(

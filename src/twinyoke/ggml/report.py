@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from twinyoke.planning.machine import Accelerator
 from twinyoke.planning.profiles import host_of, local_machine
 
 from .costs import NodeCost, Read, op_seconds, pass_seconds
@@ -55,6 +56,11 @@ class SeenNode(NamedTuple):
     reason: str | None
     is_offloaded: bool
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """As `Selection.nodes` names it."""
+        return self.op.name, self.op.output.name
+
 
 def observe(
     model: Model, tokens: Sequence[int], *, every: bool = False, passes: int = 2
@@ -87,10 +93,10 @@ def report(model: Model, tokens: int) -> Report:
     assert runner
     if not 1 <= tokens <= BATCH:
         raise ValueError(f"a forward pass takes 1 to {BATCH} tokens, not {tokens}")
-    seen, moved = observe(model, [index % model.words for index in range(tokens)])
-    costs, computed = _costs(runner, seen), [node for node in seen if node.op.name not in VIEWS]
-    offloaded = {index for index, node in enumerate(computed) if node.is_offloaded}
+    seen, moved = observe(model, [index % model.vocabulary_size for index in range(tokens)])
     profile = runner.device._profile() if runner.memory else None
+    costs, computed = _costs(runner, profile, seen), [node for node in seen if node.op.name not in VIEWS]
+    offloaded = {index for index, node in enumerate(computed) if node.is_offloaded}
     link = profile.link if profile else None
     seconds = pass_seconds(costs, offloaded, link)
 
@@ -130,10 +136,9 @@ def _counted(seen: list[SeenNode]) -> list[Taken]:
     return [Taken(op, count) for op, count in Counter(node.op.name for node in seen).most_common()]
 
 
-def _costs(runner: Runner, seen: list[SeenNode]) -> list[NodeCost]:
+def _costs(runner: Runner, profile: Accelerator | None, seen: list[SeenNode]) -> list[NodeCost]:
     """Tensors are followed by name: the scheduler has replaced those that cross by copies, "place#name#0"."""
     host = host_of(local_machine()).with_units(runner.threads)
-    profile = runner.device._profile() if runner.memory else None
     producers: dict[str, int] = {}
     costs: list[NodeCost] = []
     for op, _, _ in seen:

@@ -21,7 +21,7 @@ from .workbench import run_on_cpu
 log = logging.getLogger("twinyoke")
 
 _MOST_SEQUENCES = 256
-_MOST_KEPT = 4096
+_MOST_CACHED = 4096
 
 
 class Runner(ABC):
@@ -64,6 +64,7 @@ class HostRunner(Runner):
         super().__init__(ggml, device, selection)
         self.calibration, self._host = HostCalibration(ggml, device), device
         self._probe: int | None = None
+        """The queries in a context's trial graph: 0 until it is seen, and None once it is over."""
         self._products: dict[tuple[bytes, int, Selection], bool] = {}
         self._numbers = {ggml.op_names.index(name): name for name in device.ops}
 
@@ -74,7 +75,7 @@ class HostRunner(Runner):
             return name is not None and super().takes(node)
         key = fingerprint(node), self.threads, self.selection
         if (answer := self._products.get(key)) is None:
-            if len(self._products) >= _MOST_KEPT:
+            if len(self._products) >= _MOST_CACHED:
                 self._products.clear()
             answer = self._products[key] = super().takes(node)
         return answer
@@ -143,9 +144,8 @@ class DeviceRunner(Runner):
         root = ggml_tensor.from_address(node).view_src
         if not root or not self.memory.holds(read_tensor(self.ggml, root)):
             return False
-        return bool(
-            ggml_backend_buffer.from_address(ggml_tensor.from_address(root).buffer).usage != FOR_COMPUTE
-        )
+        buffer = ggml_backend_buffer.from_address(ggml_tensor.from_address(root).buffer)
+        return bool(buffer.usage != FOR_COMPUTE)
 
     def compute(self, node: int, threads: int) -> None:
         op = read_op(self.ggml, node)
@@ -195,14 +195,6 @@ class DeviceRunner(Runner):
         return [tensor and self._value(tensor) for tensor in op.inputs]
 
     def _value(self, tensor: Tensor) -> Any:
-        return (
-            self.memory.read(tensor) if tensor.elements else self.device.upload(arrays.blank(tensor), tensor)
-        )
-
-
-def runner_for(ggml: Ggml, device: Device, selection: Selection) -> Runner:
-    return (
-        HostRunner(ggml, device, selection)
-        if isinstance(device, Host)
-        else DeviceRunner(ggml, device, selection)
-    )
+        if not tensor.elements:
+            return self.device.upload(arrays.blank(tensor), tensor)
+        return self.memory.read(tensor)

@@ -138,24 +138,14 @@ class WatchedMemory(MirroredMemory):
         super()._download(tensor, value, into)
         if not into.flags.c_contiguous and not self.log.fault:
             detail = f"it is {_layout(into)} on the host, and arrives right only in a contiguous array"
-            self.log.judge(
-                Finding(
-                    "download",
-                    tensor.name,
-                    None,
-                    error_of(into, self.download_contiguous(tensor, value)),
-                    0.0,
-                    detail,
-                )
-            )
+            error = error_of(into, self.download_contiguous(tensor, value))
+            self.log.judge(Finding("download", tensor.name, None, error, 0.0, detail))
 
     def _run_move(self, op: Op, inputs: list[Any]) -> Any:
         if self.log.fault or op.input(0).block > 1:
             return super()._run_move(op, inputs)
-        expected, (shape, strides, offset) = (
-            self.download_contiguous(op.input(0), inputs[0]),
-            op.options["window"],
-        )
+        expected = self.download_contiguous(op.input(0), inputs[0])
+        shape, strides, offset = op.options["window"]
         size = expected.itemsize
         part = np.ndarray(
             shape, expected.dtype, expected, offset * size, [stride * size for stride in strides]
@@ -191,11 +181,10 @@ class WatchedDevice(DeviceRunner):
         if self.log.fault:
             return super()._run(node, op, threads)
         values = self._values(given)
+        read_only = given.inputs[:2] if op.name == "SET_ROWS" else given.inputs
         kept = [
             (tensor, value, memory.download_contiguous(tensor, value))
-            for tensor, value in zip(
-                given.inputs[: 2 if op.name == "SET_ROWS" else None], values, strict=False
-            )
+            for tensor, value in zip(read_only, values, strict=False)
             if tensor and tensor.block == 1
         ]
         self._run_on_mirror(node, op, threads)
@@ -229,20 +218,15 @@ class WatchedHost(HostRunner):
         expected = result.copy()
         result[...] = np.nan
         super().compute(node, threads)
-        actual, is_repacked = result.copy(), op.input(0).buffer_type == REPACKED
-        self.log.judge_op(
-            op,
-            actual,
-            expected,
-            lambda: (
-                self._precise_product(node, op, threads) if is_repacked else _exact_product(self.ggml, op)
-            ),
-        )
+        actual = result.copy()
+        self.log.judge_op(op, actual, expected, lambda: self._precise_product(node, op, threads))
         result[...] = actual
 
-    def _precise_product(self, node: int, op: Op, threads: int) -> Array:
+    def _precise_product(self, node: int, op: Op, threads: int) -> Array | None:
         """Only ggml can read repacked weights. For K-quants it gives 256 activations one scale, which an
         outlier ruins; so it is shown 32 of them at a time."""
+        if op.input(0).buffer_type != REPACKED:
+            return _exact_product(self.ggml, op)
         x, result = (arrays.stored(tensor, tensor.address) for tensor in (op.input(1), op.output))
         whole, total = x.copy(), np.zeros_like(result)
         for part in range(8):

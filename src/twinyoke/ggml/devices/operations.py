@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,6 @@ _SCORES_AT_ONCE = 1 << 24
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
-def _gelu(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
 def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
@@ -27,9 +24,9 @@ def _quick_gelu(x: Tensor) -> Tensor:
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "ABS": torch.abs, "SGN": torch.sign, "NEG": torch.neg, "STEP": lambda x: (x > 0).float(),
     "TANH": torch.tanh, "ELU": F.elu, "RELU": F.relu, "SIGMOID": torch.sigmoid, "SILU": F.silu,
-    "GELU": _gelu, "GELU_ERF": F.gelu, "GELU_QUICK": _quick_gelu, "HARDSWISH": F.hardswish,
-    "HARDSIGMOID": F.hardsigmoid, "EXP": torch.exp, "SOFTPLUS": F.softplus, "SQR": torch.square,
-    "SQRT": torch.sqrt, "LOG": torch.log,
+    "GELU": partial(F.gelu, approximate="tanh"), "GELU_ERF": F.gelu, "GELU_QUICK": _quick_gelu,
+    "HARDSWISH": F.hardswish, "HARDSIGMOID": F.hardsigmoid, "EXP": torch.exp, "SOFTPLUS": F.softplus,
+    "SQR": torch.square, "SQRT": torch.sqrt, "LOG": torch.log,
 }  # fmt: skip
 _GATES = {
     "REGLU": "RELU",
@@ -94,6 +91,13 @@ def _attention(
     return torch.cat(parts, dim=2).transpose(1, 2)
 
 
+def _pair_that_turns(turns: float, context: int, dims: int, base: float) -> float:
+    """The index, as a real number, of the pair of dimensions that rotates `turns` times over the context."""
+    if not (context and turns):
+        return -math.inf if turns else math.inf
+    return dims * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(base))
+
+
 def _rope(x: Tensor, positions: Tensor, factors: Tensor | None, **options: Any) -> Tensor:
     """With YaRN: slow dimensions are interpolated by `freq_scale`, fast ones not, and a ramp joins them."""
     dims, start, base, slowed = options["dims"], options["offset"], options["base"], options["freq_scale"]
@@ -102,14 +106,8 @@ def _rope(x: Tensor, positions: Tensor, factors: Tensor | None, **options: Any) 
     frequencies, magnitude = (ratio.double() ** pairs).float(), options["attn_factor"]
     kept = torch.zeros_like(pairs)
     if options["ext_factor"]:
-        low, high = (
-            dims * math.log(options["context"] / (turns * 2 * math.pi)) / (2 * math.log(base))
-            if options["context"] and turns
-            else -math.inf
-            if turns
-            else math.inf
-            for turns in (options["beta_fast"], options["beta_slow"])
-        )
+        low = _pair_that_turns(options["beta_fast"], options["context"], dims, base)
+        high = _pair_that_turns(options["beta_slow"], options["context"], dims, base)
         if not options["exact_ramp"]:
             low, high = float(torch.tensor(low).floor()), float(torch.tensor(high).ceil())
         low, high = max(low, 0.0), min(high, dims - 1.0)
