@@ -11,16 +11,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import duration, row, start
+from harness import duration, row, start, verdict
+from options import parser
 
 from twinyoke.analysis import analyze
 from twinyoke.analysis.llvm.sources import compiler
 from twinyoke.analysis.offload.selection import select
 from twinyoke.calibration.machine import calibrate
+from twinyoke.timing import seconds_of, timed
 
 TESTS = Path(__file__).parents[1] / "tests"
 KERNELS = TESTS / "analysis" / "kernels.c"
@@ -28,37 +30,37 @@ ARRAYS = {
     name: parameters.count("double")
     for name, parameters in re.findall(r"void (\w+)\((.*)\)", KERNELS.read_text())
 }
-ORDERS = [int(own) for own in sys.argv[1:]] or [300, 768, 1200]
+ORDERS = [300, 768, 1200]
 """Calibration runs none of them."""
 sys.path.insert(0, str(TESTS))
 
 
 def measured(library, name, n):
-    """The first array is positive definite, so that no kernel meets a NaN or a denormal."""
+    """Kernels work in place, so each run gets new arrays. The first is positive definite, so that no kernel
+    meets a NaN or a denormal."""
     rng, times = np.random.default_rng(0), []
     while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
         arrays = [rng.uniform(0.5, 1, (n, n)) for _ in range(ARRAYS[name])]
         arrays[0] += arrays[0].T + 2 * n * np.eye(n)
-        begin = time.perf_counter()
-        getattr(library, name)(n, *(ctypes.c_void_p(own.ctypes.data) for own in arrays))
-        times.append(time.perf_counter() - begin)
-        assert all(np.isfinite(own).all() for own in arrays), name
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        times.append(seconds_of(partial(getattr(library, name), n, *pointers)))
+        assert all(np.isfinite(array).all() for array in arrays), name
     return statistics.median(times)
 
 
-def host_times(folder):
+def host_times(folder, orders):
     machine, built = calibrate([]), Path(folder) / "kernels.so"
     subprocess.run([*compiler("c"), "-O2", "-shared", "-fPIC", KERNELS, "-o", built, "-lm"], check=True)
     library = ctypes.CDLL(str(built))
-    for n in ORDERS:
+    for n in orders:
         ratios = {
             name: analyze(KERNELS, entry=name, values={"n": n}, machine=machine).host_seconds
             / measured(library, name, n)
             for name in ARRAYS
         }
-        within = sum(0.5 <= own <= 2 for own in ratios.values())
-        result, target = f"{within} of {len(ratios)} within 2x", "10" + ", missed" * (within < 10)
-        note = ", ".join(f"{name} {own:.2f}" for name, own in ratios.items())
+        within = sum(0.5 <= ratio <= 2 for ratio in ratios.values())
+        result, target = f"{within} of {len(ratios)} within 2x", verdict("10", within < 10)
+        note = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
         row(f"Predicted over measured host time, n = {n}", "clang -O2", "", "", result, target, note)
 
 
@@ -67,9 +69,8 @@ def analysis_times():
     for name, n in ((name, n) for name in ARRAYS for n in (100, 2_000_000_000)):
         command = [Path(sys.executable).with_name("twinyoke"), "analyze", KERNELS, "--entry", name]
         command += ["--set", f"n={n}", "--machine", "kunpeng920-ascend910", "--lowest-precision", "float16"]
-        begin = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        times[f"{name} at n = {n:,}"] = time.perf_counter() - begin
+        run = partial(subprocess.run, command, check=True, capture_output=True)
+        times[f"{name} at n = {n:,}"] = seconds_of(run)
     slowest_row("The whole command, on each kernel", times, 3)
 
 
@@ -78,23 +79,25 @@ def selection_times():
 
     times = {}
     for seed in range(30):
-        problem, begin = random_problem(random.Random(seed), 60), time.perf_counter()
-        selection = select(problem, 600)
-        times[f"seed {seed}"] = time.perf_counter() - begin
+        problem = random_problem(random.Random(seed), 60)
+        times[f"seed {seed}"], selection = timed(partial(select, problem, 600))
         assert selection.bound == selection.change
     slowest_row("Selection among 60 candidates, 30 problems", times, 5)
 
 
 def slowest_row(work, times, limit):
     worst = max(times, key=times.get)
-    result, target = f"at most {duration(times[worst])}", f"{limit} s" + ", missed" * (times[worst] > limit)
+    result, target = f"at most {duration(times[worst])}", verdict(f"{limit} s", times[worst] > limit)
     row(work, "", "", duration(statistics.median(times.values())), result, target, f"the slowest is {worst}")
 
 
 if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("orders", nargs="*", type=int, default=ORDERS, help="values of n (%(default)s)")
+    options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TWINYOKE_CACHE"] = cache
         start()
-        host_times(cache)
+        host_times(cache, options.orders)
         analysis_times()
         selection_times()

@@ -1,16 +1,13 @@
 """A converted model's speed and quality, on a book and on long-range tasks that conversion never saw.
 
-    benchmarks/budget.py FOLDER [book] [tasks]
-
-FOLDER is what `twinyoke convert` wrote. `book` gives speed beside KL on Moby-Dick, and `tasks` the answers to
-the tasks of unseen_tasks.py; each at the context that the plan was checked at, and at twice that.
+`book` gives speed beside KL on Moby-Dick, and `tasks` the answers to the tasks of unseen_tasks.py.
+Each runs at the context that the plan was checked at, and at twice that.
 For SmolLM2-135M at 4096 tokens they take about 5 and 8 minutes.
 """
 
-import sys
-
 import torch
-from harness import data_file, duration, row, start
+from harness import data_file, row, speed_row, start, verdict
+from options import parse_parts, parser
 from transformers import AutoTokenizer
 from unseen_tasks import TASKS
 
@@ -29,7 +26,7 @@ RIGHT_SHARE = 0.97
 
 
 def kl_cells(kl, limit):
-    return f"KL {kl:.4f}", f"at most {limit}" + (", missed" if kl > limit else "")
+    return f"KL {kl:.4f}", verdict(f"at most {limit}", kl > limit)
 
 
 def book(model, tokenizer, text, context, limit):
@@ -38,29 +35,15 @@ def book(model, tokenizer, text, context, limit):
     figures = measure(model, variants_of(plan), samples, Progress())
     stock, work = figures.pop("before"), f"{work_share(model, plan, context):.0%} of the attention scores"
     for title, ours in zip(("exact kernels", "the plan"), figures.values(), strict=False):
-        name, peer, quality = f"{context} tokens, {title}", "stock transformers", ours.quality
+        name, baseline, quality = f"{context} tokens, {title}", "stock transformers", ours.quality
         for step in ("prefill", "decode"):
             theirs, seconds = (getattr(side, f"{step}_seconds") for side in (stock, ours))
-            row(
-                f"{name}: {step}",
-                peer,
-                duration(theirs),
-                duration(seconds),
-                f"{theirs / seconds:.2f}x",
-                "",
-                "",
-            )
-        row(
-            f"{name}: cache",
-            peer,
-            *(f"{side.cache_bytes / 1e6:.0f} MB" for side in (stock, ours)),
-            "",
-            "",
-            "",
-        )
+            speed_row(f"{name}: {step}", baseline, theirs, seconds, None)
+        sizes = (f"{side.cache_bytes / 1e6:.0f} MB" for side in (stock, ours))
+        row(f"{name}: cache", baseline, *sizes, "", "", "")
         note = f"top-1 agreement {quality.text.agreement:.1%}" + (f"; {work}" if title == "the plan" else "")
         perplexities = (f"{side.quality.text.perplexity:.2f}" for side in (stock, ours))
-        row(f"{name}: perplexity", peer, *perplexities, *kl_cells(quality.text.kl.value, limit), note)
+        row(f"{name}: perplexity", baseline, *perplexities, *kl_cells(quality.text.kl.value, limit), note)
 
 
 def task_samples(tokenizer, text, context, count):
@@ -80,21 +63,23 @@ def tasks(model, tokenizer, text, context, limit):
         counts = (f"{side[name].right} of {probe.asked}" for side in (original, ours))
         row(f"{context} tokens, {name}", "the original", *counts, *kl_cells(probe.kl.value, limit), "")
     before, after = (sum(probe.right for probe in side.values()) for side in (original, ours))
-    verdict = f"at least {RIGHT_SHARE:.0%}" + (", missed" if after < RIGHT_SHARE * before else "")
-    verdict = verdict if context == plan_of(model).conversion.context else ""
+    goal = verdict(f"at least {RIGHT_SHARE:.0%}", after < RIGHT_SHARE * before)
+    goal = goal if context == plan_of(model).conversion.context else ""
     share = f"{after / before:.1%}" if before else ""
-    row(f"{context} tokens, all tasks", "the original", str(before), str(after), share, verdict, "")
+    row(f"{context} tokens, all tasks", "the original", str(before), str(after), share, goal, "")
 
 
-def main(folder, *parts):
+def main(folder, parts):
     start()
     model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
     text, checked = data_file("books/moby_dick.txt").read_text("utf-8"), plan_of(model).conversion.context
     for context, limit in ((checked, 0.02), (2 * checked, 0.04)):
-        for part in (book, tasks):
-            if part.__name__ in parts or not parts:
-                part(model, tokenizer, text, context, limit)
+        for part in parts:
+            part(model, tokenizer, text, context, limit)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+    arguments = parser(__doc__)
+    arguments.add_argument("folder", help="what `twinyoke convert` wrote")
+    options = parse_parts(arguments, book, tasks)
+    main(options.folder, options.parts)

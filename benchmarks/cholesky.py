@@ -4,16 +4,25 @@ The OpenBLAS in SciPy's wheels may not know a new CPU, and then uses old kernels
 kernels in use; set OPENBLAS_CORETYPE (for example to SkylakeX) to give it its best.
 """
 
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
 import scipy.linalg
-import torch
-from harness import THREADS, describe_blas, in_turns, row, small_rows, speed_row, start, warm_times
+from harness import (
+    THREADS,
+    describe_blas,
+    in_new_process,
+    median_times,
+    row,
+    small_rows,
+    speed_row,
+    start,
+    warm_times,
+)
+from options import parse_parts, parser
 
 from twinyoke import linalg
+from twinyoke.bench.linalg import cholesky_baselines, solve_baselines
 from twinyoke.runtime import record
 
 LARGE = 8000
@@ -46,11 +55,9 @@ def checked_cholesky(a):
 
 
 PEAK_MEMORY = f"""
-import re, numpy as np, threadpoolctl
+import numpy as np, threadpoolctl
 from twinyoke import linalg
 threadpoolctl.threadpool_limits({THREADS})
-def memory(field):
-    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = memory("VmRSS")
 a = np.full(({LARGE}, {LARGE}), 0.5)
 np.fill_diagonal(a, 2)
@@ -62,13 +69,14 @@ print((memory("VmHWM") - before) / (2 * a.nbytes) - 1)
 def cholesky_row(n, dtype, target):
     a = positive_definite(n, dtype)
     ours, plan = checked_cholesky(a)
-    peers = {
+    shared = cholesky_baselines(a)
+    baselines = {
         "SciPy": partial(scipy.linalg.cholesky, a),
-        "SciPy, lower, no check": partial(scipy.linalg.cholesky, a.T, lower=True, check_finite=False),
-        "torch": partial(torch.linalg.cholesky, torch.from_numpy(a)),
+        "SciPy, lower, no check": shared["SciPy"],
+        "torch": shared["torch"],
     }
-    *theirs, seconds = warm_times([*peers.values(), ours], 5)
-    best, name = min(zip(theirs, peers, strict=True))
+    *theirs, seconds = warm_times([*baselines.values(), ours], 5)
+    best, name = min(zip(theirs, baselines, strict=True))
     rate = n**3 / 3 * (4 if a.dtype.kind == "c" else 1) / seconds
     speed_row(
         f"`cholesky`, n = {n}, {dtype}", name, best, seconds, target, f"{rate / 1e9:.0f} GFLOP/s; {plan}"
@@ -78,31 +86,28 @@ def cholesky_row(n, dtype, target):
 
 def large():
     a, b = cholesky_row(LARGE, "float64", 1.2), np.random.default_rng(1).standard_normal(LARGE)
-    extra = float(subprocess.run([sys.executable, "-c", PEAK_MEMORY], capture_output=True, check=True).stdout)
+    (extra,) = in_new_process(PEAK_MEMORY)
     row("Its memory beyond input and output", "", "", f"{extra:+.1%}", "", "at most 10%", "LLVM included")
     calls = {
         "`scipy.linalg.solve`": partial(scipy.linalg.solve, a, b, assume_a="pos"),
         "`cho_factor` + `cho_solve`": lambda: scipy.linalg.cho_solve(scipy.linalg.cho_factor(a), b),
-        "the same, lower, no check": lambda: scipy.linalg.cho_solve(
-            scipy.linalg.cho_factor(a.T, lower=True, check_finite=False), b, check_finite=False
-        ),
+        "the same, lower, no check": solve_baselines(a, b)["SciPy"],
     }
     ours = partial(linalg.solve, a, b, assume_a="pos")
     *theirs, seconds = warm_times([*calls.values(), ours], 5)
     best, name = min(zip(theirs, calls, strict=True))
-    ratios = (
-        f"residual ratio {solve_ratio(a, ours(), b):.2g}; the peer's {solve_ratio(a, calls[name](), b):.2g}"
-    )
+    our_ratio, their_ratio = (solve_ratio(a, call(), b) for call in (ours, calls[name]))
+    ratios = f"residual ratio {our_ratio:.2g}; the baseline's {their_ratio:.2g}"
     speed_row(f"`solve`, n = {LARGE}", name, best, seconds, 1.7, ratios)
     cholesky_row(4000, "float32", None)
     a = cholesky_row(4000, "complex128", None)
     u, sides = linalg.cholesky(positive_definite(4000)), np.asfortranarray(a.real)
-    calls = [partial(own.solve_triangular, u, sides) for own in (scipy.linalg, linalg)]
+    calls = [partial(library.solve_triangular, u, sides) for library in (scipy.linalg, linalg)]
     solve_ratio(u, calls[1]()[:, 0], sides[:, 0])
     speed_row("`solve_triangular`, 4000 x 4000", "SciPy", *warm_times(calls, 5), None)
 
 
-def small():
+def small(verbose):
     results = {}
     for n in SIZES:
         a, b = positive_definite(n), np.random.default_rng(n).standard_normal(n)
@@ -116,19 +121,21 @@ def small():
             "solve_triangular": ((u, b), {}),
         }
         for name, (values, options) in arguments.items():
-            calls = [partial(getattr(own, name), *values, **options) for own in (scipy.linalg, linalg)]
-            results.setdefault(name, []).append((n, *in_turns(calls, 201 if n <= 300 else 21)))
-    small_rows(results)
-
-
-def main():
-    describe_blas()
-    start()
-    if "small" not in sys.argv:
-        large()
-    if "large" not in sys.argv:
-        small()
+            calls = [
+                partial(getattr(library, name), *values, **options) for library in (scipy.linalg, linalg)
+            ]
+            results.setdefault(name, []).append((n, *median_times(calls, 201 if n <= 300 else 21)))
+    small_rows(results, verbose)
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parser(__doc__)
+    arguments.add_argument("-v", action="store_true", help="print every small size to stderr")
+    options = parse_parts(arguments, large, small)
+    describe_blas()
+    start()
+    for part in options.parts:
+        if part is small:
+            small(options.v)
+        else:
+            part()

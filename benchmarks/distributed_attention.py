@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from options import parser
 
 from twinyoke.attention import Full, Linear, Window, attend, attend_distributed
 
@@ -20,12 +21,12 @@ def counted(function, *arguments):
     sent, batch, gather = [], dist.batch_isend_irecv, dist.all_gather
 
     def counted_batch(operations):
-        sent.extend(own.tensor.nbytes for own in operations if own.op is dist.isend)
+        sent.extend(transfer.tensor.nbytes for transfer in operations if transfer.op is dist.isend)
         return batch(operations)
 
-    def counted_gather(rows, own, group):
-        sent.append(own.nbytes * (len(rows) - 1))
-        return gather(rows, own, group)
+    def counted_gather(rows, tensor, group):
+        sent.append(tensor.nbytes * (len(rows) - 1))
+        return gather(rows, tensor, group)
 
     with mock.patch.multiple(dist, batch_isend_irecv=counted_batch, all_gather=counted_gather):
         result = function(*arguments)
@@ -37,9 +38,9 @@ def measure(kind, tokens, rank):
     """(forward, backward), once the output and gradients agree with `attend`'s."""
     torch.manual_seed(0)
     whole = [torch.randn(1, HEADS, tokens, DIM, requires_grad=True) for _ in range(3)]
-    own = [x.detach().chunk(RANKS, 2)[rank].requires_grad_() for x in whole]
-    out, forward = counted(attend_distributed, *own, kind)
-    gradients, backward = counted(torch.autograd.grad, out.square().sum(), own)
+    shards = [x.detach().chunk(RANKS, 2)[rank].requires_grad_() for x in whole]
+    out, forward = counted(attend_distributed, *shards, kind)
+    gradients, backward = counted(torch.autograd.grad, out.square().sum(), shards)
     expected = attend(*whole, kind)
     wanted = [expected, *torch.autograd.grad(expected.square().sum(), whole)]
     for found, x in zip([out, *gradients], wanted, strict=True):
@@ -59,6 +60,7 @@ def run(rank, store):
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     print(f"{RANKS} gloo ranks, {HEADS} causal heads of {DIM}, float32, torch {torch.__version__}.")
     print("Bytes from all ranks, forward + backward. All figures are counted.\n")

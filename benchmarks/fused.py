@@ -4,23 +4,31 @@ For NumPy's best, set OPENBLAS_CORETYPE as cholesky.py describes.
 """
 
 import math
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import threadpoolctl
 import torch
 import torch.nn.functional as F
-from harness import THREADS, check, duration, in_turns, row, speed_row, start
+from harness import (
+    THREADS,
+    blas_kernels,
+    check,
+    duration,
+    in_new_process,
+    median_times,
+    row,
+    speed_row,
+    start,
+    verdict,
+)
+from options import parser
 from peak import against
 from torch._inductor.utils import fresh_cache
 
 from twinyoke.fused import fuse
+from twinyoke.timing import rest, seconds_of
 
 ROUNDS = 41
 
@@ -55,13 +63,9 @@ def causal_attention(q, k, v):
 def against_torch(work, module, x, flop, targets):
     """A module, because freezing treats only parameters as constants."""
     with torch._inductor.config.patch(freezing=True), fresh_cache():
-        compiled, begin = (
-            torch.compile(module.eval(), mode="max-autotune", dynamic=False),
-            time.perf_counter(),
-        )
-        compiled(x)
-        compiling = f"it compiles in {duration(time.perf_counter() - begin)}"
-        calls = [partial(own, x) for own in (module, compiled, fuse(module, strict=True))]
+        compiled = torch.compile(module.eval(), mode="max-autotune", dynamic=False)
+        compiling = f"it compiles in {duration(seconds_of(partial(compiled, x)))}"
+        calls = [partial(function, x) for function in (module, compiled, fuse(module, strict=True))]
         for call in calls[1:]:
             check(call(), module(x), 1e-5 if x.dtype == torch.float32 else 1e-2)
         (eager, by_inductor), seconds, note = against(calls[:2], calls[2], flop, rounds=ROUNDS)
@@ -74,58 +78,51 @@ def plain_matmul(dtype):
     ours = partial(fuse(torch.matmul, strict=True), a, b)
     check(ours(), a @ b, 10 * torch.finfo(dtype).eps)
     # NumPy's threads and torch's spin for a while after a call, and would slow whichever came next.
-    rest, calls = (
-        partial(time.sleep, 0.15),
-        [partial(np.matmul, a.numpy(), b.numpy()), partial(torch.mm, a, b)],
-    )
-    *peers, seconds = in_turns([own for call in (*calls, ours) for own in (rest, call, call)], 15)[2::3]
-    peer, name = min(zip(peers, ("NumPy", "torch"), strict=True))
+    calls = [partial(np.matmul, a.numpy(), b.numpy()), partial(torch.mm, a, b), ours]
+    steps = [step for call in calls for step in (partial(rest, 0.15), call, call)]
+    *baselines, seconds = median_times(steps, 15)[2::3]
+    baseline, name = min(zip(baselines, ("NumPy", "torch"), strict=True))
     work = f"Plain matmul, 2048³, {str(dtype).removeprefix('torch.')}"
-    speed_row(work, f"{name}, the faster", peer, seconds, 1.0, f"{2 * 2048**3 / seconds / 1e9:.0f} GFLOP/s")
+    speed_row(
+        work, f"{name}, the faster", baseline, seconds, 1.0, f"{2 * 2048**3 / seconds / 1e9:.0f} GFLOP/s"
+    )
 
 
 def beside_eager(work, function, *args):
-    calls = [partial(own, *args) for own in (function, fuse(function, strict=True))]
+    calls = [partial(version, *args) for version in (function, fuse(function, strict=True))]
     check(calls[1](), calls[0](), 1e-5)
-    speed_row(work, "eager", *in_turns(calls, 9), None)
+    speed_row(work, "eager", *median_times(calls, 9), None)
 
 
-IN_A_NEW_PROCESS = f"""
-import time, torch
+FIRST_CALL = f"""
+import torch
+sys.path.insert(0, sys.argv[1])
 from fused import Mlp, fuse
 torch.set_num_threads({THREADS})
 module, x = Mlp(576, 1536), torch.randn(64, 576)
-start = time.perf_counter()
+elapsed = stopwatch()
 fuse(module, strict=True)(x)
-print(time.perf_counter() - start)
+print(elapsed())
 """
 
 
 def compiling():
     with tempfile.TemporaryDirectory() as empty:
-        done = subprocess.run(
-            [sys.executable, "-c", IN_A_NEW_PROCESS],
-            env=os.environ | {"TWINYOKE_CACHE": empty, "PATH": empty},
-            cwd=Path(__file__).parent,
-            capture_output=True,
-            check=True,
-        )
-    seconds = float(done.stdout)
-    verdict = "at most 2 s" + ", missed" * (seconds > 2)
-    row("First call of the MLP", "", "", duration(seconds), "", verdict, "an empty cache and PATH")
+        (seconds,) = in_new_process(FIRST_CALL, Path(__file__).parent, TWINYOKE_CACHE=empty, PATH=empty)
+    goal = verdict("at most 2 s", seconds > 2)
+    row("First call of the MLP", "", "", duration(seconds), "", goal, "an empty cache and PATH")
 
 
 @torch.no_grad()
 def main():
-    kernels = {own["architecture"] for own in threadpoolctl.threadpool_info() if "architecture" in own}
-    print(f"NumPy {np.__version__}, BLAS kernels {kernels}.")
+    print(f"NumPy {np.__version__}, BLAS kernels {blas_kernels()}.")
     start()
     leaky, flop = MatmulLeaky(256, 4096), 2 * 4096 * 256 * 4096
     against_torch("matmul + bias + LeakyReLU", leaky, torch.randn(4096, 256), flop, (1.5, 1.2))
     mlp, flop = Mlp(576, 1536), 6 * 2048 * 576 * 1536
     against_torch("Llama MLP with its norm", mlp, torch.randn(2048, 576), flop, (1.4, 1.2))
-    for tokens in (128, 1):
-        beside_eager(f"The same, {tokens} token{'s' * (tokens > 1)}", mlp, torch.randn(tokens, 576))
+    beside_eager("The same, 128 tokens", mlp, torch.randn(128, 576))
+    beside_eager("The same, 1 token", mlp, torch.randn(1, 576))
     beside_eager("Causal attention written out", causal_attention, *torch.randn(3, 4, 4096, 64))
     for dtype in (torch.float32, torch.float64):
         plain_matmul(dtype)
@@ -133,4 +130,5 @@ def main():
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     main()

@@ -3,10 +3,12 @@
 import copy
 
 import torch
-from harness import check, in_turns, speed_row, start
+from harness import check, median_times, speed_row, start
+from options import parser
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
-from twinyoke.attention import Full, Linear, Window
+from twinyoke.attention import Full
+from twinyoke.bench.attention import MIX
 from twinyoke.models import apply
 
 TOKENS = 6144
@@ -26,13 +28,14 @@ def main():
     tokens = torch.randint(config.vocab_size, (1, TOKENS))
     ours = apply(copy.deepcopy(stock), Full())
     check(ours(tokens[:, :600]).logits, stock(tokens[:, :600]).logits, 1e-5)
-    apply(ours, [Window(128)] * 3 + [Linear(features=64)] * 13)
+    apply(ours, MIX)
     ours(tokens[:, :600])
-    times = in_turns(
+    times = median_times(
         [lambda model=model: model(tokens, logits_to_keep=1) for model in (stock, ours)], 2, False
     )
     speed_row("GPT-Neo with the mix, 6144 tokens", "stock transformers", *times, 2, "stock has no SDPA path")
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     main()

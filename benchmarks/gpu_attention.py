@@ -5,14 +5,14 @@ import warnings
 from functools import partial
 
 import torch
-import torch.nn.functional as F
-from gpu_harness import DEVICE, HEADS, MIX, gpu_times, qkv
-from harness import check, duration, row, speed_row
+from gpu_harness import DEVICE, gpu_times, qkv
+from harness import check, duration, row, speed_row, verdict
+from options import parser
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from twinyoke.attention import Full, Window, attend
 from twinyoke.attention.reference import attend_reference
+from twinyoke.bench.attention import HEADS, MIX, causal_sdpa, flex_window
 
 BACKENDS = {
     "SDPA, flash": SDPBackend.FLASH_ATTENTION,
@@ -28,11 +28,11 @@ def checked(q, k, v, heads):
 
 
 def sdpa_backends(q, k, v):
-    """Those that run here."""
+    """A call for each of SDPA's backends that can run these tensors."""
 
     def run(backend):
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
+            return causal_sdpa(q, k, v)
 
     found = {}
     for name, backend in BACKENDS.items():
@@ -43,9 +43,9 @@ def sdpa_backends(q, k, v):
 
 
 def against_sdpa(work, tensors, ours, target, prepare=lambda call: call):
-    peers = sdpa_backends(*tensors)
-    *theirs, seconds = gpu_times([prepare(call) for call in (*peers.values(), ours)])
-    best, name = min(zip(theirs, peers, strict=True))
+    baselines = sdpa_backends(*tensors)
+    *theirs, seconds = gpu_times([prepare(call) for call in (*baselines.values(), ours)])
+    best, name = min(zip(theirs, baselines, strict=True))
     speed_row(work, name, best, seconds, target)
 
 
@@ -68,10 +68,10 @@ def mix(short, long):
     spare = torch.empty_like(q)
     copy, seconds = gpu_times([partial(spare.copy_, q), ours])
     least = 2 * copy  # A copy moves two tensors, and attention four.
-    verdict = "at most 3x" + (", missed" if seconds > 3 * least else "")
+    goal = verdict("at most 3x", seconds > 3 * least)
     row(
         "The same", "q, k, v and the output at a copy's rate", duration(least), duration(seconds),
-        f"{seconds / least:.2f}x the time", verdict, f"{2 * q.nbytes / copy / 1e12:.2f} TB/s",
+        f"{seconds / least:.2f}x the time", goal, f"{2 * q.nbytes / copy / 1e12:.2f} TB/s",
     )  # fmt: skip
     step = (q[:, :, -1:], k, v)
     against_sdpa(f"`Full()`, one query on {long:,} keys", step, checked(*step, Full()), None)
@@ -92,11 +92,10 @@ def both_passes(attention, tensors, grad_output):
 
 def training(tokens):
     tensors = qkv(tokens, requires_grad=True)
-    grad_output, compiled = torch.randn_like(tensors[0]), torch.compile(flex_attention, dynamic=False)
-    mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 128), None, None, tokens, tokens, DEVICE)
+    grad_output = torch.randn_like(tensors[0])
     theirs, ours = (
         partial(both_passes, attention, tensors, grad_output)
-        for attention in (partial(compiled, block_mask=mask), partial(attend, heads=[Window(128)] * HEADS))
+        for attention in (flex_window(tokens, DEVICE), partial(attend, heads=[Window(128)] * HEADS))
     )
     for found, expected in zip(ours(), theirs(), strict=True):
         check(found.detach(), expected.detach(), 1e-2)
@@ -105,19 +104,20 @@ def training(tokens):
 
     short = [x[:1, :, :256].detach().requires_grad_() for x in tensors]
     found, expected = (
-        both_passes(partial(own, heads=MIX), short, grad_output[:1, :, :256])
-        for own in (attend, attend_reference)
+        both_passes(partial(attention, heads=MIX), short, grad_output[:1, :, :256])
+        for attention in (attend, attend_reference)
     )
     for one, other in zip(found, expected, strict=True):
         check(one.detach(), other.detach(), 1e-2)
-    peers = sdpa_backends(*tensors)
-    calls = [*(lambda *_, call=call: call() for call in peers.values()), partial(attend, heads=MIX)]
+    baselines = sdpa_backends(*tensors)
+    calls = [*(lambda *_, call=call: call() for call in baselines.values()), partial(attend, heads=MIX)]
     *theirs, seconds = gpu_times([partial(both_passes, call, tensors, grad_output) for call in calls], 3, 3)
-    best, name = min(zip(theirs, peers, strict=True))
+    best, name = min(zip(theirs, baselines, strict=True))
     speed_row(f"The mix, {work}", name, best, seconds, None)
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     mix(4096, 32_768)
     full(8192)
     training(16_384)

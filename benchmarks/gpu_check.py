@@ -9,8 +9,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
+
+from options import parser
+
+from twinyoke.timing import stopwatch
 
 SECONDS = 460
 TEST_SECONDS = 220
@@ -38,7 +41,7 @@ def run(arguments, seconds, **options):
 
 
 def main():
-    begin = time.monotonic()
+    elapsed = stopwatch()
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}: see docs/operators/gpu.md")
 
@@ -54,10 +57,11 @@ def main():
     faults = {"the tests": run(tests, TEST_SECONDS, cwd=FOLDER.parent, env=env)}
     print(f"\n{describe()}\n\n{HEADER}", flush=True)
     for name in BENCHMARKS:
-        faults[name] = run([FOLDER / name], begin + SECONDS - time.monotonic())
-    print(f"\nThat took {time.monotonic() - begin:.0f} s.")
+        faults[name] = run([FOLDER / name], SECONDS - elapsed())
+    print(f"\nThat took {elapsed():.0f} s.")
     sys.exit("; ".join(f"{name} {fault}" for name, fault in faults.items() if fault) or 0)
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     main()

@@ -6,6 +6,7 @@ import torch
 from fused import MatmulLeaky, Mlp
 from gpu_harness import DEVICE, gpu_times
 from harness import check, speed_row
+from options import parser
 
 from twinyoke.fused import fuse
 
@@ -13,7 +14,7 @@ from twinyoke.fused import fuse
 @torch.no_grad()
 def against_eager(work, module, *shape):
     module, x = module.to(DEVICE, torch.bfloat16), torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
-    calls = [partial(own, x) for own in (module, fuse(module, strict=True))]
+    calls = [partial(function, x) for function in (module, fuse(module, strict=True))]
     check(calls[1](), calls[0](), 1e-2)
     speed_row(f"{work}, {shape[0]:,} rows", "eager", *gpu_times(calls), None)
 
@@ -25,4 +26,5 @@ def main(rows):
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     main(65_536)

@@ -5,15 +5,15 @@ import platform
 import torch
 import transformers
 import triton
-from harness import in_turns
+from harness import median_times
 
-from twinyoke.attention import Linear, Window
+from twinyoke.bench.attention import DIM, HEADS
 from twinyoke.calibration.machine import calibrate
 from twinyoke.planning import profiles
+from twinyoke.timing import queued
 
 DEVICE = "cuda"
-BATCH, HEADS, DIM = 4, 16, 64
-MIX = [Window(128)] * 3 + [Linear(features=64)] * 13
+BATCH = 4
 
 
 def describe():
@@ -35,14 +35,9 @@ def qkv(tokens, **options):
     return [torch.randn(shape, dtype=torch.bfloat16, device=DEVICE, **options) for _ in range(3)]
 
 
-def gpu_times(calls, rounds=7, queued=10):
-    """Seconds for each call, in turns. Several are queued before each wait, as in a model, so the host's
+def gpu_times(calls, rounds=7, count=10):
+    """Seconds for each call, in turns. `count` are queued before each wait, as in a model, so the host's
     share counts only where the GPU has to wait for it."""
-
-    def several(call):
-        for _ in range(queued):
-            call()
-        torch.cuda.synchronize()
-
     torch.cuda.synchronize()
-    return [own / queued for own in in_turns([lambda call=call: several(call) for call in calls], rounds)]
+    batches = [queued(call, torch.cuda.synchronize, count) for call in calls]
+    return [seconds / count for seconds in median_times(batches, rounds)]

@@ -5,11 +5,13 @@ from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
-from gpu_harness import BATCH, DEVICE, DIM, HEADS, MIX, gpu_times
+from gpu_harness import BATCH, DEVICE, gpu_times
 from harness import check, speed_row
+from options import parser
 from transformers import AttentionInterface, GPTNeoConfig, GPTNeoForCausalLM, ViTConfig, ViTModel
 
 from twinyoke.attention import Full, Linear, Window, attend
+from twinyoke.bench.attention import DIM, HEADS, MIX
 from twinyoke.models import apply
 from twinyoke.models.families import layers_of
 
@@ -87,6 +89,7 @@ def vit(rows, columns):
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     torch.manual_seed(0)
     with torch.no_grad():
         gpt_neo(6144)

@@ -1,6 +1,6 @@
 """The SVD with vectors, in float64 from host memory to host memory, with a GPU. It needs 25 GB.
 
-SciPy alone takes minutes at this size, so `make gpu-check` leaves this script out. An argument sets n.
+SciPy alone takes minutes at this size, so `make gpu-check` leaves this script out.
 """
 
 import os
@@ -11,23 +11,26 @@ from functools import partial
 import scipy.linalg
 import torch
 from gpu_harness import DEVICE, use_fresh_profile
-from harness import HEADER, in_turns, speed_row
+from harness import HEADER, speed_row
+from options import parser
 from svd import check_svd, normal
 
 from twinyoke import linalg
 from twinyoke.planning.threads import blas_threads
 from twinyoke.runtime import record
+from twinyoke.timing import timed
 
 
 def once(a, call):
-    results = []
-    (seconds,) = in_turns([lambda: results.append(call())], 1, False)
-    check_svd(a, *results[0])
+    seconds, factors = timed(call)
+    check_svd(a, *factors)
     return seconds
 
 
 def by_torch(a, driver):
-    return [own.cpu().numpy() for own in torch.linalg.svd(torch.from_numpy(a).to(DEVICE), driver=driver)]
+    return [
+        factor.cpu().numpy() for factor in torch.linalg.svd(torch.from_numpy(a).to(DEVICE), driver=driver)
+    ]
 
 
 def main(n, drivers=("gesvd", "gesvdj")):
@@ -41,13 +44,8 @@ def main(n, drivers=("gesvd", "gesvdj")):
     print(f"\n{HEADER}")
     for driver in drivers:
         try:
-            speed_row(
-                work,
-                f"torch on the GPU, {driver}, once",
-                once(a, partial(by_torch, a, driver)),
-                seconds,
-                None,
-            )
+            theirs = once(a, partial(by_torch, a, driver))
+            speed_row(work, f"torch on the GPU, {driver}, once", theirs, seconds, None)
         except SystemExit:
             print(f"torch's {driver} is less accurate, and is left out", file=sys.stderr)
     by_scipy = once(a, partial(scipy.linalg.svd, a, check_finite=False))
@@ -55,5 +53,8 @@ def main(n, drivers=("gesvd", "gesvdj")):
 
 
 if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("n", nargs="?", type=int, default=16_000, help="the matrix's order (%(default)s)")
+    options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["TWINYOKE_CACHE"]:
-        main(int(sys.argv[1]) if sys.argv[1:] else 16_000)
+        main(options.n)

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from gpu_harness import gpu_times, qkv
 from harness import check, speed_row
+from options import parser
 
 from twinyoke.attention import Linear, Window, attend
 from twinyoke.kernels.gpu.attention.tiles import LINEAR, SOFTMAX
@@ -48,4 +49,5 @@ def main(tokens):
 
 
 if __name__ == "__main__":
+    parser(__doc__).parse_args()
     main(16_384)

@@ -1,10 +1,11 @@
-"""What the benchmarks share: timing in turns, a check of the result, and the table."""
+"""What the benchmarks share: medians from twinyoke.timing, a check of the result, and the table."""
 
 import os
 import platform
 import statistics
+import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -15,9 +16,16 @@ import transformers
 
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.planning import load_machine
+from twinyoke.timing import in_turns, seconds_of
 
 THREADS = 2
-HEADER = "| Work | Peer | Peer's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|"
+HEADER = "| Work | Baseline | Baseline's | Ours | Result | Target | Note |\n|---|---|---|---|---|---|---|"
+_PRELUDE = r"""
+import re, sys
+from twinyoke.timing import stopwatch
+def memory(field):
+    return int(re.search(field + r":\s*(\d+)", open("/proc/self/status").read())[1]) * 1024
+"""
 
 
 def start():
@@ -31,55 +39,69 @@ def start():
     print(HEADER)
 
 
+def blas_kernels():
+    return {
+        pool.get("architecture") for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"
+    }
+
+
 def describe_blas():
     threadpoolctl.threadpool_limits(THREADS)
-    kernels = {
-        own.get("architecture") for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"
-    }
-    print(f"SciPy {scipy.__version__}, BLAS kernels {kernels}, the {load_machine().name} profile.")
+    print(f"SciPy {scipy.__version__}, BLAS kernels {blas_kernels()}, the {load_machine().name} profile.")
 
 
 def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def in_turns(functions, rounds, warm_up=True):
-    """The median seconds of each function, run alternately so that all meet the same noise."""
-    times = [[] for _ in functions]
-    for _ in range(rounds + warm_up):
-        for function, own in zip(functions, times, strict=True):
-            begin = time.perf_counter()
-            function()
-            own.append(time.perf_counter() - begin)
-    return [statistics.median(own[warm_up:]) for own in times]
+def median_times(calls, rounds, warm_up=True):
+    """The median seconds of each call, timed in turns."""
+    samples = in_turns([partial(seconds_of, call) for call in calls], rounds + warm_up)
+    return [statistics.median(times[warm_up:]) for times in samples]
 
 
 def warm_times(calls, rounds):
-    """Each is timed straight after a run of its own, so that none inherits another's caches, threads or
-    freed pages. A virtual machine can take half a second to get 500 MB of those back."""
-    return in_turns([own for call in calls for own in (call, call)], rounds, warm_up=False)[1::2]
+    """Each call is timed straight after an untimed run of it, so that none inherits another's caches, threads
+    or freed pages. A virtual machine can take half a second to get 500 MB of those back."""
+    return median_times([call for call in calls for _ in range(2)], rounds, warm_up=False)[1::2]
+
+
+def in_new_process(code, *arguments, **environment):
+    """The numbers that `code` prints. It may call `stopwatch()`, and `memory("VmRSS")` for bytes."""
+    done = subprocess.run(
+        [sys.executable, "-c", _PRELUDE + code, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        check=True,
+    )
+    return [float(word) for word in done.stdout.split()]
 
 
 def duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
-def speed_row(work, peer, peer_seconds, seconds, target, note=""):
-    ratio = peer_seconds / seconds
-    verdict = "" if target is None else f"{target}x{'' if ratio >= target else ', missed'}"
-    row(work, peer, duration(peer_seconds), duration(seconds), f"{ratio:.2f}x", verdict, note)
+def verdict(target, is_missed):
+    return f"{target}, missed" if is_missed else target
 
 
-def small_rows(results):
-    """From each function's (n, SciPy's seconds, ours): where it comes nearest to the limit."""
-    for name, own in results.items():
-        for n, *times in own if "-v" in sys.argv else ():
-            print(name, n, *map(duration, times), file=sys.stderr)
-        n, theirs, ours = max(own, key=lambda one: one[2] / (1.1 * one[1] + 30e-6))
-        verdict = "at most 10% + 30 us slower" + (", missed" if ours > 1.1 * theirs + 30e-6 else "")
+def speed_row(work, baseline, baseline_seconds, seconds, target, note=""):
+    ratio = baseline_seconds / seconds
+    goal = "" if target is None else verdict(f"{target}x", ratio < target)
+    row(work, baseline, duration(baseline_seconds), duration(seconds), f"{ratio:.2f}x", goal, note)
+
+
+def small_rows(results, verbose):
+    """A row for each function's worst size. `results` gives each a list of (n, SciPy's seconds, ours)."""
+    for name, cases in results.items():
+        if verbose:
+            for n, *times in cases:
+                print(name, n, *map(duration, times), file=sys.stderr)
+        n, theirs, ours = max(cases, key=lambda case: case[2] / (1.1 * case[1] + 30e-6))
+        goal = verdict("at most 10% + 30 us slower", ours > 1.1 * theirs + 30e-6)
         result = f"{theirs / ours:.2f}x, {(ours - theirs) * 1e6:+.0f} us"
-        note = f"{own[-1][1] / own[-1][2]:.2f}x at n = {own[-1][0]}"
-        row(f"`{name}`, at worst: n = {n}", "SciPy", duration(theirs), duration(ours), result, verdict, note)
+        note = f"{cases[-1][1] / cases[-1][2]:.2f}x at n = {cases[-1][0]}"
+        row(f"`{name}`, at worst: n = {n}", "SciPy", duration(theirs), duration(ours), result, goal, note)
 
 
 def check(result, expected, tolerance):

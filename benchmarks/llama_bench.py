@@ -12,7 +12,10 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+
+from options import parse_parts, parser
 
 ROOT = Path(__file__).parents[1]
 os.environ.setdefault("TWINYOKE_LLAMA", str(ROOT / "build/llama"))
@@ -20,9 +23,11 @@ sys.path += [str(ROOT / "tests"), f"{os.environ['TWINYOKE_LLAMA']}/python"]
 
 import llvmlite.binding as llvm  # noqa: E402
 from random_gguf import TINYLLAMA, write_random  # noqa: E402
-from with_llama import FOLDER, quantized, smollm2, stock  # noqa: E402
+from with_llama import FOLDER, quantized, stock  # noqa: E402
+from with_llama import smollm2 as smollm2_file  # noqa: E402
 
 from twinyoke.kernels.cpu.target import host_byte_target  # noqa: E402
+from twinyoke.timing import in_turns  # noqa: E402
 
 THREADS = 2
 WORK = [
@@ -35,7 +40,7 @@ WORK = [
 ]
 
 
-def tinyllama(kind):
+def tinyllama_file(kind):
     whole = FOLDER / "models/tinyllama.gguf"
     if not whole.exists():
         with ProcessPoolExecutor(1) as apart:  # A child inherits this process's peak of memory.
@@ -63,21 +68,23 @@ def run(device, *arguments):
 
 
 def table(name, path_of, rounds, repeats):
-    for kind in dict.fromkeys(own[0] for own in WORK):
+    for kind in dict.fromkeys(kind for kind, *_ in WORK):
         check(path_of(kind))
         run("host", "-m", path_of(kind), "-p", 512, "-n", 0, "-r", 1, "--no-warmup")  # Compiles and measures.
-    print(f"\n| {name} | Peer's tokens/s | Ours | Result | Target | Peer's MB | Ours |\n{'|---' * 7}|")
+    print(
+        f"\n| {name} | Baseline's tokens/s | Ours | Result | Target | Baseline's MB | Ours |\n{'|---' * 7}|"
+    )
     for kind, prompt, generated, target in WORK:
         is_long = prompt > 512
         arguments = ["-m", path_of(kind), "-p", prompt, "-n", generated]
         arguments += ["-r", 1, "--no-warmup"] if is_long else ["-r", repeats]
         # Decode should differ by next to nothing, which takes more rounds to see.
         count = (rounds + 1) // 2 if is_long else rounds * (1 if prompt else 2)
-        turns = [(run(None, *arguments), run("host", *arguments)) for _ in range(count)]
+        sides = in_turns([partial(run, device, *arguments) for device in (None, "host")], count)
         (theirs, their_memory), (ours, memory) = (
-            map(statistics.median, zip(*side, strict=True)) for side in zip(*turns, strict=True)
+            map(statistics.median, zip(*side, strict=True)) for side in sides
         )
-        ratio = statistics.median(b[0] / a[0] for a, b in turns)
+        ratio = statistics.median(b[0] / a[0] for a, b in zip(*sides, strict=True))
         verdict = f"{target}x{'' if ratio >= target else ', missed'}" if target else ""
         work = f"{kind.upper()}, {f'prefill of {prompt}' if prompt else 'decode'}"
         cells = (
@@ -92,10 +99,17 @@ def table(name, path_of, rounds, repeats):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def smollm2():
+    table("SmolLM2-135M", smollm2_file, 5, 3)
+
+
+def tinyllama():
+    table("TinyLlama's shape", tinyllama_file, 2, 1)
+
+
 if __name__ == "__main__":
+    options = parse_parts(parser(__doc__), smollm2, tinyllama)
     cpu = f"{llvm.get_host_cpu_name()} ({host_byte_target().name})"
     print(f"{cpu}, {THREADS} threads. All figures are measured.")
-    if "smollm2" in sys.argv or len(sys.argv) == 1:
-        table("SmolLM2-135M", smollm2, 5, 3)
-    if "tinyllama" in sys.argv or len(sys.argv) == 1:
-        table("TinyLlama's shape", tinyllama, 2, 1)
+    for part in options.parts:
+        part()

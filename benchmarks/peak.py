@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness import THREADS, in_turns
+from harness import THREADS, median_times
 
 from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.codegen import jit
@@ -29,11 +29,13 @@ class Peak:
                 multiply(code, a, b, (self.size, 64, self.size), lambda i, j, x: c.__setitem__((i, j), x))
 
 
-def against(peer, ours, useful_flop, paired=False, rounds=15):
-    """Seconds for the peer(s) and for ours, and our share of the microkernel's rate in the same turns."""
+def against(baselines, ours, useful_flop, paired=False, rounds=15):
+    """Seconds for the baselines and for ours, and our share of the microkernel's rate in the same turns."""
     peak, tasks = Peak(paired), 16
     job = threads.Job(jit.load(peak, host_target()), tasks, ())
-    *theirs, seconds, peak_seconds = in_turns([*peer, ours, lambda: threads.run([job], THREADS)], rounds)
+    *theirs, seconds, peak_seconds = median_times(
+        [*baselines, ours, lambda: threads.run([job], THREADS)], rounds
+    )
     peak_rate = tasks * peak.repeats * 2 * peak.size**2 * 64 * (1 + paired) / peak_seconds
     rate = useful_flop / seconds
     return theirs, seconds, f"{rate / 1e9:.0f} GFLOP/s, {rate / peak_rate:.0%} of peak"

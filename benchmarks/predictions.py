@@ -7,43 +7,37 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from functools import partial
 
 import threadpoolctl
 import torch
 from cholesky import checked_cholesky, positive_definite
-from harness import THREADS, duration, in_turns, row, start, warm_times
+from harness import THREADS, duration, median_times, row, start, verdict, warm_times
+from options import parser
 
 from twinyoke import linalg
 from twinyoke.attention import Linear, Window, attend
 from twinyoke.calibration.machine import calibrate
 from twinyoke.planning import Plan, plan_attention, plan_cholesky
 from twinyoke.planning.profiles import local_machine, local_profile_path, write_profile
+from twinyoke.timing import rest, seconds_of
 
 
 def error_row(work, pairs):
     errors = [abs(predicted / measured - 1) for predicted, measured in pairs]
     median = statistics.median(errors)
-    verdict = "at most 15%" + (", missed" if median > 0.15 else "")
+    goal = verdict("at most 15%", median > 0.15)
     note = f"{len(errors)} cases; the worst is {max(errors):.0%}"
-    row(f"Error of predictions: {work}", "measured time", "", "", f"median {median:.1%}", verdict, note)
+    row(f"Error of predictions: {work}", "measured time", "", "", f"median {median:.1%}", goal, note)
 
 
 def choice_row(work, best_name, best, chosen_name, chosen):
-    verdict = "within 10%" + (", missed" if chosen > 1.1 * best else "")
-    row(
-        work,
-        f"the best: {best_name}",
-        duration(best),
-        duration(chosen),
-        f"{chosen / best - 1:+.1%}",
-        verdict,
-        chosen_name,
-    )
+    excess, goal = f"{chosen / best - 1:+.1%}", verdict("within 10%", chosen > 1.1 * best)
+    row(work, f"the best: {best_name}", duration(best), duration(chosen), excess, goal, chosen_name)
 
 
-def attention():
+def attention(verbose):
+    """Yields each case's (slowdown, work, best windows, their time, chosen windows, their time)."""
     pairs = []
     for heads, dim, tokens, window, causal in [
         (16, 64, 4096, 128, True),
@@ -57,12 +51,13 @@ def attention():
         report = plan_attention(heads=heads, dim=dim, tokens=tokens, window=window, causal=causal)
         q, k, v = torch.randn(3, 1, heads, tokens, dim)
         mixes = [
-            [Window(window)] * own.window_heads + [Linear()] * own.linear_heads for own in report.candidates
+            [Window(window)] * split.window_heads + [Linear()] * split.linear_heads
+            for split in report.candidates
         ]
-        times = in_turns([partial(attend, q, k, v, mix, causal=causal) for mix in mixes], 7)
-        pairs += [(own.seconds, measured) for own, measured in zip(report.candidates, times, strict=True)]
+        times = median_times([partial(attend, q, k, v, mix, causal=causal) for mix in mixes], 7)
+        pairs += [(split.seconds, measured) for split, measured in zip(report.candidates, times, strict=True)]
         chosen = report.chosen.window_heads
-        if "-v" in sys.argv:
+        if verbose:
             print(report.work, [f"{p / m:.2f}" for p, m in pairs[-len(times) :]], file=sys.stderr)
         yield (
             times[chosen] / min(times),
@@ -75,25 +70,30 @@ def attention():
     error_row("attention", pairs)
 
 
-def cholesky():
+def cholesky(verbose):
     pairs = []
     for n in (150, 350, 700, 1100, 1700, 3000, 5000):
         a = positive_definite(n)
         ours, chosen = checked_cholesky(a)
         # Tiles of under 48 lose by so much that they would only take up time.
-        candidates = [own for own in plan_cholesky(n).candidates if own.refinement <= n // 48]
-        plans = [Plan(model=own.model, refinement=own.refinement) for own in candidates]
+        candidates = [option for option in plan_cholesky(n).candidates if option.refinement <= n // 48]
+        plans = [Plan(model=option.model, refinement=option.refinement) for option in candidates]
         calls = [partial(linalg.cholesky, a, plan=plan) for plan in plans]
         rounds = 15 if n < 1500 else 5 if n < 4000 else 3
         # LAPACK's threads spin for a while after a call, so it is timed apart.
         times = warm_times(calls[:1], rounds)
-        time.sleep(0.3)
+        rest(0.3)
         times += warm_times(calls[1:], rounds)
-        pairs += [(own.seconds, measured) for own, measured in zip(candidates, times, strict=True)]
-        if "-v" in sys.argv:
-            for own, measured in zip(candidates, times, strict=True):
+        pairs += [(option.seconds, measured) for option, measured in zip(candidates, times, strict=True)]
+        if verbose:
+            for option, measured in zip(candidates, times, strict=True):
                 print(
-                    n, own.model, own.refinement, duration(own.seconds), duration(measured), file=sys.stderr
+                    n,
+                    option.model,
+                    option.refinement,
+                    duration(option.seconds),
+                    duration(measured),
+                    file=sys.stderr,
                 )
         # The least of many noisy times is too low, so the five quickest run again, in turns with the choice.
         finalists = sorted(range(len(calls)), key=times.__getitem__)[:5]
@@ -104,24 +104,15 @@ def cholesky():
     error_row("Cholesky, every model and refinement", pairs)
 
 
-def main():
+def main(verbose):
     threadpoolctl.threadpool_limits(THREADS)
     start()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TWINYOKE_CACHE"] = cache
-        begin = time.perf_counter()
-        write_profile(calibrate([]), local_profile_path())
-        row(
-            "Calibrating",
-            "",
-            "",
-            duration(time.perf_counter() - begin),
-            "",
-            "under a minute",
-            "compiling included",
-        )
+        seconds = seconds_of(lambda: write_profile(calibrate([]), local_profile_path()))
+        row("Calibrating", "", "", duration(seconds), "", "under a minute", "compiling included")
         local_machine.cache_clear()
-        _, work, best_heads, best, chosen_heads, chosen = max(attention())
+        _, work, best_heads, best, chosen_heads, chosen = max(attention(verbose))
         choice_row(
             f"The split chosen, at worst: {work}",
             f"{best_heads} windows",
@@ -129,8 +120,10 @@ def main():
             f"{chosen_heads} windows",
             chosen,
         )
-        cholesky()
+        cholesky(verbose)
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parser(__doc__)
+    arguments.add_argument("-v", action="store_true", help="print every case to stderr")
+    main(arguments.parse_args().v)

@@ -1,15 +1,13 @@
 """The GFormer paper's ViT shape with its mix, on random weights; and a real ViT converted at 384 pixels.
 
-    benchmarks/vit.py [shape] [real]
-
 About 3 and 7 minutes. The second needs TWINYOKE_DATA's images/.
 """
 
 import copy
-import sys
 
 import torch
-from harness import check, data_file, duration, in_turns, row, speed_row, start
+from harness import check, data_file, duration, median_times, row, speed_row, start, verdict
+from options import parse_parts, parser
 from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassification
 
 from twinyoke.attention import Full, Linear, Window
@@ -31,7 +29,7 @@ def shape():
     ours, small = apply(copy.deepcopy(stock), Full()), pixels[..., :384, :384]
     check(ours(small).logits, stock(small, interpolate_pos_encoding=True).logits, 1e-4)
     apply(ours, [Window(128)] * 4 + [Linear(features=64)] * 12)(small)
-    times = in_turns([lambda model=model: model(pixels) for model in (stock, ours)], 3, False)
+    times = median_times([lambda model=model: model(pixels) for model in (stock, ours)], 3, False)
     speed_row("The paper's ViT with its mix, 4096 patches", "stock transformers with SDPA", *times, 1.9)
 
 
@@ -49,9 +47,9 @@ def real():
     row(
         f"ViT-base at 384 pixels, top-1 on {count} unseen images",
         "the original",
-        *(f"{own.right / count:.1%}" for own in (before, after)),
+        *(f"{side.right / count:.1%}" for side in (before, after)),
         f"{0 - lost:+.1f} points",
-        "within 1.4" + ", missed" * (lost > 1.4),
+        verdict("within 1.4", lost > 1.4),
         f"{count - after.agreeing} predictions changed; {share:.0%} of the attention scores",
     )
     times = before.seconds, after.seconds
@@ -59,7 +57,7 @@ def real():
 
 
 if __name__ == "__main__":
+    options = parse_parts(parser(__doc__), shape, real)
     start()
-    for part in (shape, real):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+    for part in options.parts:
+        part()

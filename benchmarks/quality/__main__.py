@@ -23,12 +23,12 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
     for name, part in PARTS.items():
-        own = parts.add_parser(name, description=part.__doc__)
+        subparser = parts.add_parser(name, description=part.__doc__)
 
-        def option(flag, default, meaning, own=own, **more):
+        def option(flag, default, meaning, subparser=subparser, **more):
             example = default[0] if isinstance(default, list) else default
             more = {"type": type(example), "nargs": "+" if isinstance(default, list) else None} | more
-            own.add_argument(flag, default=default, help=f"{meaning} (%(default)s)", **more)
+            subparser.add_argument(flag, default=default, help=f"{meaning} (%(default)s)", **more)
 
         part.add_options(option, data)
         option("--features", 64, "random features of a linear head")
@@ -52,12 +52,12 @@ def main():
             attention: [pool.submit(run, options, attention, seed) for seed in range(options.seeds)]
             for attention in options.attention
         }
-        results = {attention: [own.result() for own in futures] for attention, futures in runs.items()}
+        results = {attention: [future.result() for future in futures] for attention, futures in runs.items()}
     columns = list(results[options.attention[0]][0])
     print(f"Measured: the mean ± the standard deviation of {options.seeds} seeds.\n")
     print(f"| Attention | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
-    for attention, own in results.items():
-        print(f"| {attention} | {' | '.join(spread([one[name] for one in own]) for name in columns)} |")
+    for attention, scores in results.items():
+        print(f"| {attention} | {' | '.join(spread([seed[name] for seed in scores]) for name in columns)} |")
 
 
 if __name__ == "__main__":

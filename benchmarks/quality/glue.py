@@ -81,9 +81,9 @@ def fine_tune(model, tokenizer, task, options, seed):
     folder, is_score = options.data / task, task == "STS-B"
     (texts, labels), (unseen, wanted) = read(folder, "train*.tsv"), read(folder, "dev.tsv")
 
-    def logits_of(own):
+    def logits_of(batch):
         inputs = tokenizer(
-            own, padding=True, truncation=True, max_length=options.context, return_tensors="pt"
+            batch, padding=True, truncation=True, max_length=options.context, return_tensors="pt"
         )
         return model(**inputs.to(options.device)).logits.cpu()
 
@@ -93,12 +93,12 @@ def fine_tune(model, tokenizer, task, options, seed):
             return F.mse_loss(logits[:, 0], (labels[numbers] - labels.mean()) / labels.std())
         return F.cross_entropy(logits, labels[numbers].long())
 
-    length = statistics.mean(min(len(own), options.context) for own in tokenizer(texts[:2000])["input_ids"])
+    length = statistics.mean(min(len(ids), options.context) for ids in tokenizer(texts[:2000])["input_ids"])
     steps = max(1, round(options.tokens / length / options.batch))
     train(model, loss_of, len(texts), steps, options.batch, options.rate, seed)
     order = sorted(range(len(unseen)), key=lambda number: len(str(unseen[number])))  # Less padding.
     with torch.no_grad():
-        logits = torch.cat([logits_of([unseen[i] for i in own]) for own in torch.tensor(order).split(32)])
+        logits = torch.cat([logits_of([unseen[i] for i in part]) for part in torch.tensor(order).split(32)])
     predicted = logits[:, 0] if is_score else logits.argmax(1)
     return 100 * float(METRICS[task](predicted.double().numpy(), wanted[order].double().numpy()))
 
@@ -116,14 +116,14 @@ def run(options, attention, seed):
     scores = {}
     for task in options.tasks:
         torch.manual_seed(seed)
-        own = copy.deepcopy(config)
-        own.num_labels = {"STS-B": 1, "MNLI": 3}.get(task, 2)
+        task_config = copy.deepcopy(config)
+        task_config.num_labels = {"STS-B": 1, "MNLI": 3}.get(task, 2)
         if options.pretrain:
-            model = AutoModelForSequenceClassification.from_config(own)
+            model = AutoModelForSequenceClassification.from_config(task_config)
             model.base_model.load_state_dict(weights, strict=False)  # The pooler is new.
         else:
             model = AutoModelForSequenceClassification.from_pretrained(
-                options.model, config=own, use_safetensors=True, ignore_mismatched_sizes=True
+                options.model, config=task_config, use_safetensors=True, ignore_mismatched_sizes=True
             )
         model.get_input_embeddings().requires_grad_(False)
         scores[task] = fine_tune(

@@ -27,7 +27,9 @@ def run(options, attention, seed):
     maker = ByteLevelBPETokenizer()
     texts = (path.read_text("utf-8") for path in options.train)
     maker.train_from_iterator(texts, options.vocabulary, show_progress=False)
-    seen, unseen = (rows_of(maker._tokenizer, own, options.context) for own in (options.train, options.test))
+    seen, unseen = (
+        rows_of(maker._tokenizer, paths, options.context) for paths in (options.train, options.test)
+    )
     torch.manual_seed(seed)
     config = AutoConfig.for_model(
         options.family,
@@ -42,7 +44,15 @@ def run(options, attention, seed):
     def loss_of(rows):
         return model(rows.to(options.device), labels=rows.to(options.device), use_cache=False).loss
 
-    train(model, lambda own: loss_of(seen[own]), len(seen), options.steps, options.batch, options.rate, seed)
+    train(
+        model,
+        lambda numbers: loss_of(seen[numbers]),
+        len(seen),
+        options.steps,
+        options.batch,
+        options.rate,
+        seed,
+    )
     with torch.no_grad():
         total = sum(loss_of(rows).item() * len(rows) for rows in unseen.split(options.batch))
     return {"perplexity": math.exp(total / len(unseen))}

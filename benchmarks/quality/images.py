@@ -85,8 +85,5 @@ def run(options, attention, seed):
 
     train(model, loss_of, len(seen), options.steps, options.batch, options.rate, seed)
     predicted = all_logits(model, size, name, unseen).argmax(1).tolist()
-    return {
-        "top-1": 100
-        * sum(own == label for own, (_, label) in zip(predicted, unseen, strict=True))
-        / len(unseen)
-    }
+    right = sum(guess == label for guess, (_, label) in zip(predicted, unseen, strict=True))
+    return {"top-1": 100 * right / len(unseen)}

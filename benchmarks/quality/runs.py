@@ -13,5 +13,7 @@ PARTS = {"gpt": gpt, "glue": glue, "images": images}
 def run(options, attention, seed):
     torch.set_num_threads(options.threads)
     scores = PARTS[options.part].run(options, attention, seed)
-    print(attention, f"seed {seed}", {name: round(own, 2) for name, own in scores.items()}, file=sys.stderr)
+    print(
+        attention, f"seed {seed}", {name: round(score, 2) for name, score in scores.items()}, file=sys.stderr
+    )
     return scores

@@ -12,14 +12,16 @@ transformers.logging.disable_progress_bar()
 def batches(count, size, seed):
     """Numbers below `count`, shuffled anew for each epoch. The order depends on the seed alone."""
     random = torch.Generator().manual_seed(seed)
-    numbers = (own for _ in itertools.count() for own in torch.randperm(count, generator=random).tolist())
+    numbers = (
+        number for _ in itertools.count() for number in torch.randperm(count, generator=random).tolist()
+    )
     while True:
         yield list(itertools.islice(numbers, size))
 
 
 def train(model, loss_of, count, steps, batch, rate, seed):
     """AdamW, with the rate rising for a tenth of the steps and then falling to zero."""
-    weights = [own for own in model.parameters() if own.requires_grad]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimiser, steps // 10, steps)
     model.train()
@@ -54,7 +56,9 @@ def sizes(options):
 def rows_of(tokenizer, paths, context):
     """[rows, context] of the files' tokens."""
     lines = [line for path in paths for line in path.read_text("utf-8").splitlines(True) if line.strip()]
-    tokens = torch.tensor([token for own in tokenizer.encode_batch(lines, False, False) for token in own.ids])
+    tokens = torch.tensor(
+        [token for line in tokenizer.encode_batch(lines, False, False) for token in line.ids]
+    )
     if len(tokens) < context:
         raise ValueError(f"{paths[0]} has fewer than {context} tokens")
     return tokens[: len(tokens) // context * context].view(-1, context)

@@ -1,1 +1,1 @@
-"""Our operators against installed baselines, a family in each file. benchmarks/ imports the same work."""
+"""Our operators against installed baselines, a family in each file. benchmarks/ shares the baselines."""

@@ -19,7 +19,7 @@ def _leaky(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.leaky_relu(F.linear(x, weight, bias))
 
 
-def llama_mlp(x: Tensor, scale: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _llama_mlp(x: Tensor, scale: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     normed = scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
     return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
 
@@ -39,5 +39,5 @@ def benchmarks(setting: Setting) -> Iterator[Benchmark]:
     gate, up = setting.random(2, _HIDDEN, _WIDTH, scale=_WIDTH**-0.5)
     down = setting.random(_WIDTH, _HIDDEN, scale=_HIDDEN**-0.5)
     yield benchmark(f"matmul + LeakyReLU, {tokens} rows", _leaky, x, up, setting.random(_HIDDEN))
-    yield benchmark(f"Llama MLP, {tokens} tokens", llama_mlp, x, scale, gate, up, down)
-    yield benchmark("Llama MLP, 1 token", llama_mlp, x[:1], scale, gate, up, down)
+    yield benchmark(f"Llama MLP, {tokens} tokens", _llama_mlp, x, scale, gate, up, down)
+    yield benchmark("Llama MLP, 1 token", _llama_mlp, x[:1], scale, gate, up, down)
