@@ -15,7 +15,7 @@ from twinyoke.io.text import bundled_text
 
 pytestmark = pytest.mark.llama
 LAYERS = 31
-"""llama.cpp counts the output as one."""
+"""SmolLM2's 30 blocks, and the output, which llama.cpp counts as a layer."""
 
 
 def perplexity(kind, count, device=None, layers=None):
@@ -29,13 +29,13 @@ def perplexity(kind, count, device=None, layers=None):
     return np.exp(-scipy.special.log_softmax(logits, 1)[np.arange(count - 1), tokens[1:]].mean())
 
 
-on_the_cpu = functools.cache(perplexity)
+cpu_perplexity = functools.cache(perplexity)
 
 
 def assert_coherent(kind, limit, device, layers=None):
     """Rounding alone moves a token's loss by about 0.1 either way, so a tighter limit needs more tokens."""
     count = round((0.32 / limit) ** 2)
-    assert perplexity(kind, count, device, layers) == pytest.approx(on_the_cpu(kind, count), rel=limit)
+    assert perplexity(kind, count, device, layers) == pytest.approx(cpu_perplexity(kind, count), rel=limit)
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0", "q4_k_m"])
@@ -43,9 +43,9 @@ def test_perplexity_on_the_host(kind):
     assert_coherent(kind, 0.01, "host:always")
 
 
-@pytest.mark.parametrize("layers", range(LAYERS + 1))
+@pytest.mark.parametrize("layers", [LAYERS // 2, LAYERS])
 @pytest.mark.parametrize(("device", "limit"), [("cpu", 0.01), ("tile", 0.02)])
-def test_perplexity_at_every_cut(device, limit, layers):
+def test_perplexity_with_half_or_all_of_the_layers_offloaded(device, limit, layers):
     assert_coherent("q8_0", limit, device, layers)
 
 
@@ -54,13 +54,23 @@ def test_perplexity_on_other_devices(device, limit):
     assert_coherent("q8_0", limit, device)
 
 
-def logits(path, runner, flash=None):
-    """Of a prompt that crosses a batch, and of decode steps."""
-    tokens = np.random.default_rng(0).integers(0, 256, 530).tolist()
-    with Model(path, runner) as model, model.context(len(tokens), flash=flash) as context:
+def logits(path, runner, flash=None, layers=None, count=530):
+    """Of a prompt, which by default crosses a batch, and of three decode steps."""
+    tokens = np.random.default_rng(0).integers(0, 256, count).tolist()
+    with Model(path, runner, layers=layers) as model, model.context(count, flash=flash) as context:
         return np.concatenate(
-            [context.feed(tokens[:-3], every=True), *(context.feed([own]) for own in tokens[-3:])]
+            [context.feed(tokens[:-3], every=True), *(context.feed([token]) for token in tokens[-3:])]
         )
+
+
+@pytest.mark.parametrize("layers", range(LAYERS + 1))
+@pytest.mark.parametrize(("device", "limit"), [("cpu", 0.04), ("tile", 0.05)])
+def test_logits_at_every_cut(tiny, device, limit, layers):
+    """A narrow model as deep as SmolLM2. With random weights, perplexity would hardly show wrong logits."""
+    path, runner = tiny("llama", "q8_0", layers=LAYERS - 1), open_runner(device)
+    runner.ran = set()
+    assert error_of(logits(path, runner, layers=layers, count=70), logits(path, None, count=70)) < limit
+    assert runner.ran or layers == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma", "qwen2"])
@@ -74,7 +84,7 @@ def test_the_tile_device_rejects_no_op_of_the_three_families(tiny, family):
     with Model(tiny(family, "q8_0"), open_runner("tile")) as model:
         result = report(model, 40)
     assert not result.rejected and result.emulated
-    assert {"MUL_MAT", "ROPE", "SOFT_MAX", "SET_ROWS", "GET_ROWS"} <= {own.op for own in result.taken}
+    assert {"MUL_MAT", "ROPE", "SOFT_MAX", "SET_ROWS", "GET_ROWS"} <= {row.op for row in result.taken}
     assert result.splits == 2  # llama.cpp looks the embeddings up on the CPU.
 
 
@@ -96,7 +106,7 @@ def test_weights_and_the_cache_stay_on_the_device(tiny, device):
 def test_the_host_takes_prefill_and_leaves_decode_with_a_reason():
     with Model(smollm2("q8_0"), open_runner("host"), threads=2) as model:
         prefill, decode = report(model, 512), report(model, 1)
-    assert {own.op: own.count for own in prefill.taken}["MUL_MAT"] > 100
-    assert "FLASH_ATTN_EXT" in {own.op for own in [*prefill.taken, *prefill.rejected]}
-    assert "no gain" in next(own.reason for own in decode.rejected if own.op == "MUL_MAT")
+    assert {row.op: row.count for row in prefill.taken}["MUL_MAT"] > 100
+    assert "FLASH_ATTN_EXT" in {row.op for row in [*prefill.taken, *prefill.rejected]}
+    assert "no gain" in next(row.reason for row in decode.rejected if row.op == "MUL_MAT")
     assert prefill.bytes_up == prefill.bytes_down == 0
