@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,17 +15,7 @@ from ..profiles import as_used, host_of, load_machine
 from ..program import Program
 from ..report import Report, check_count
 from ..simulator import Schedule, simulate
-from .plan import (
-    MAX_REFINEMENT,
-    Plan,
-    accelerator_counts,
-    check_dtype,
-    describe_accelerators,
-    lapack_program,
-    repeated_accelerators,
-    usable_accelerators,
-    workers_at,
-)
+from .plan import MAX_REFINEMENT, Plan, Planner, check_dtype, describe_accelerators, repeated_accelerators
 from .tilings import MODELS, Factorization, Model, TiledProblem
 
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -64,23 +54,20 @@ class CholeskyCandidate:
     bytes_moved: int
 
 
-class CholeskyPlanner:
-    """Plans for one problem, on a host and those of the accelerators that can help."""
-
-    def __init__(
-        self, problem: TiledProblem, host: Host, accelerators: tuple[Accelerator, ...], plan: Plan
-    ) -> None:
-        self.problem, self.host, self.plan = problem, host, plan
+class CholeskyPlanner(Planner):
+    def __init__(self, problem: TiledProblem, host: Host, devices: Sequence[Accelerator], plan: Plan) -> None:
         if plan.has_stages:
             raise ValueError("a plan's band and depth are for the SVD alone")
-        self.usable, self.notes = usable_accelerators(accelerators, problem.dtype, plan)
+        super().__init__(problem.dtype, host, devices, plan)
+        self.problem = problem
 
     def program(self, choice: CholeskyChoice) -> Program:
         problem = self.problem
         if choice.model == "lapack":
-            return lapack_program(self.host, [problem.whole], problem.size, problem.size)
-        places = Places(self.host, self.usable[: choice.accelerators], self.plan.lowest_precision)
-        graph = problem.graph(choice.model, choice.refinement, workers_at(places, problem.dtype))
+            return self.lapack_program([problem.whole], problem.size, problem.size)
+        places = self.places(choice.accelerators)
+        workers = self.workers(choice.accelerators, problem.dtype)
+        graph = problem.graph(choice.model, choice.refinement, workers)
         if choice.model == "overlap":
             return lower(graph, by_owner(graph, places, choice.offload_panels), places)
         return lower(graph, in_rounds(graph, places), places)
@@ -88,7 +75,7 @@ class CholeskyPlanner:
     def _series(self) -> Iterator[CholeskyChoice]:
         """Every choice that the plan leaves open, apart from the refinement."""
         plan = self.plan
-        for count in accelerator_counts(plan, len(self.usable)):
+        for count in self.accelerator_counts():
             for model in MODELS:
                 if plan.model in (None, model):
                     yield CholeskyChoice(model, 1, count)

@@ -63,33 +63,47 @@ class Plan:
         return self.model != "lapack" and bool(asks_for_tiles)
 
 
-def usable_accelerators(
-    accelerators: Sequence[Accelerator], dtype: DType, plan: Plan
-) -> tuple[list[Accelerator], list[str]]:
-    """The accelerators that can multiply in this type, or as low as the plan allows; and notes on them."""
-    usable, notes = [], []
-    for accelerator in accelerators:
-        try:
-            used = price(accelerator, Work("matmul", dtype, 1, 1), plan.lowest_precision).precision
-        except CannotRun as reason:
-            hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
-            notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
-            continue
-        usable.append(accelerator)
-        if used != dtype:
-            notes.append(f"{accelerator.name} multiplies in {used}, not {dtype}, as allowed")
-    if (plan.accelerators or 0) > len(usable):
-        cause = "".join(f"; {note}" for note in notes)
-        raise CannotRun(f"the plan has accelerators={plan.accelerators}, with {len(usable)} usable{cause}")
-    return usable, notes
+class Planner:
+    """A host, and those of the accelerators that can multiply in `dtype`, or as low as the plan allows."""
 
+    def __init__(self, dtype: DType, host: Host, accelerators: Sequence[Accelerator], plan: Plan) -> None:
+        self.host, self.plan = host, plan
+        self.usable, self.notes = list[Accelerator](), list[str]()
+        for accelerator in accelerators:
+            try:
+                used = price(accelerator, Work("matmul", dtype, 1, 1), plan.lowest_precision).precision
+            except CannotRun as reason:
+                hint = "no such precision was allowed (see lowest_precision, or --lowest-precision)"
+                self.notes.append(f"{accelerator.name} gets no work: {reason}; {hint}")
+                continue
+            self.usable.append(accelerator)
+            if used != dtype:
+                self.notes.append(f"{accelerator.name} multiplies in {used}, not {dtype}, as allowed")
+        if (plan.accelerators or 0) > (count := len(self.usable)):
+            cause = "".join(f"; {note}" for note in self.notes)
+            raise CannotRun(f"the plan has accelerators={plan.accelerators}, with {count} usable{cause}")
 
-def accelerator_counts(plan: Plan, most: int) -> list[int]:
-    if plan.accelerators is not None:
-        return [plan.accelerators]
-    counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
-    # Naming a model when there are accelerators asks for them to be used, so the host alone is left out.
-    return counts[1:] if plan.model and most and plan.refinement != 1 else counts
+    def accelerator_counts(self) -> list[int]:
+        plan, most = self.plan, len(self.usable)
+        if plan.accelerators is not None:
+            return [plan.accelerators]
+        counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
+        # Naming a model when there are accelerators asks for them to be used, so 0 is left out.
+        return counts[1:] if plan.model and most and plan.refinement != 1 else counts
+
+    def places(self, accelerators: int) -> Places:
+        return Places(self.host, self.usable[:accelerators], self.plan.lowest_precision)
+
+    def workers(self, accelerators: int, dtype: DType) -> Workers:
+        room = min((device.memory_bytes for device in self.usable[:accelerators]), default=math.inf)
+        return Workers(self.host.units, accelerators or self.host.units, room / ITEM_BYTES[dtype])
+
+    def lapack_program(self, works: Sequence[Work], rows: int, columns: int) -> Program:
+        """One LAPACK call on a matrix, which takes the time of all of `works`."""
+        prices, matrix = [price(self.host, work) for work in works], Region("matrix", (0, rows), (0, columns))
+        seconds, lane = sum(part.seconds for part in prices), prices[0].lane
+        step = Step("compute", (), lane, seconds, region=matrix, task=Task("lapack", works[0], matrix))
+        return Program([step], {lane: 1})
 
 
 def repeated_accelerators(machine: Machine, plan: Plan) -> tuple[Accelerator, ...]:
@@ -99,20 +113,6 @@ def repeated_accelerators(machine: Machine, plan: Plan) -> tuple[Accelerator, ..
         last = machine.accelerators[-1]
         accelerators += (last.model_copy(update={"name": f"{last.name} #{number + 1}"}),)
     return accelerators
-
-
-def workers_at(places: Places, dtype: DType) -> Workers:
-    room = min((device.memory_bytes for device in places.accelerators), default=math.inf)
-    threads = places.host.units
-    return Workers(threads, len(places.accelerators) or threads, room / ITEM_BYTES[dtype])
-
-
-def lapack_program(host: Host, works: Sequence[Work], rows: int, columns: int) -> Program:
-    """One LAPACK call on a matrix, which takes the time of all of `works`."""
-    prices, matrix = [price(host, work) for work in works], Region("matrix", (0, rows), (0, columns))
-    seconds, lane = sum(part.seconds for part in prices), prices[0].lane
-    step = Step("compute", (), lane, seconds, region=matrix, task=Task("lapack", works[0], matrix))
-    return Program([step], {lane: 1})
 
 
 def describe_accelerators(count: int) -> str:

@@ -20,17 +20,7 @@ from twinyoke.planning.program import Program, in_turn
 from twinyoke.planning.report import Report, check_count
 from twinyoke.planning.simulator import Schedule, simulate
 
-from ..plan import (
-    MAX_REFINEMENT,
-    Plan,
-    accelerator_counts,
-    check_dtype,
-    describe_accelerators,
-    lapack_program,
-    repeated_accelerators,
-    usable_accelerators,
-    workers_at,
-)
+from ..plan import MAX_REFINEMENT, Plan, Planner, check_dtype, describe_accelerators, repeated_accelerators
 from ..tilings import Model
 from .banding import MODELS, Banding
 from .chasing import Chasing
@@ -103,12 +93,12 @@ class SvdCandidate:
     """The bottleneck. It is set only for the chosen candidate."""
 
 
-class SvdPlanner:
+class SvdPlanner(Planner):
     def __init__(self, shape: SvdShape, host: Host, accelerators: Sequence[Accelerator], plan: Plan) -> None:
         if plan.model == "recursive":
             raise ValueError(f"the SVD's models are lapack, {', '.join(MODELS)}; recursive is for Cholesky")
-        self.shape, self.plan = shape, plan
-        self.usable, self.notes = usable_accelerators(accelerators, shape.dtype, plan)
+        super().__init__(shape.dtype, host, accelerators, plan)
+        self.shape = shape
         self.host, missing = with_assumed(host, SVD_CLASSES, shape.dtype)
         if missing:
             self.notes.append(
@@ -137,23 +127,18 @@ class SvdPlanner:
         dividing = Dividing(real_type(dtype), size, choice.depth)
         return SvdStages(compressing, banding, chasing, dividing, restoring, expanding)
 
-    def _places(self, accelerators: int) -> Places:
-        return Places(self.host, self.usable[:accelerators], self.plan.lowest_precision)
-
     def program(self, stage: SvdStage, accelerators: int) -> Program:
-        places = self._places(accelerators)
-        return _lower(stage, stage.graph(workers_at(places, stage.dtype)), places)
+        return _lower(stage, stage.graph(self.workers(accelerators, stage.dtype)), self.places(accelerators))
 
     @functools.cached_property
     def lapack(self) -> Program:
-        return lapack_program(self.host, self.shape.lapack_calls, self.shape.rows, self.shape.columns)
+        return self.lapack_program(self.shape.lapack_calls, self.shape.rows, self.shape.columns)
 
     def _seconds(self, stage: SvdStage, count: int) -> float:
         if isinstance(stage, Unbanding) and not count:
             stage = dataclasses.replace(stage, band=min(32, stage.band))  # Its groups are much the same.
         if (stage, count) not in self._predicted:
-            places = self._places(count)
-            workers = workers_at(places, stage.dtype)
+            places, workers = self.places(count), self.workers(count, stage.dtype)
             try:
                 seconds = stage.predict(workers, lambda graph: simulate(_lower(stage, graph, places)).seconds)
             except CannotRun as reason:
@@ -214,7 +199,7 @@ class SvdPlanner:
                     return tried
             elif plan.model:
                 raise CannotRun(f"{shape} is too large for LAPACK, whose workspace is counted in 32 bits")
-        counts = accelerator_counts(plan, len(self.usable))
+        counts = self.accelerator_counts()
         for count in counts:
             best = SvdChoice(
                 plan.model or MODELS[0],
