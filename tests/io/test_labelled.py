@@ -86,7 +86,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path, texts, separator):
     ("content", "cause"),
     [
         ("good\t1\n", "no header"),
-        ('label,text\n1,"good\n0,bad\n', "from line 2; check its quotes"),
+        ('label,text\n1,"good\n0,bad\n', "line 2: .*check the row's quotes"),
         ("text,label\n,1\n", "line 2: a text is empty"),
         ("text\tlabel\n", "some rows"),
         ("text,label\nwell, then,1\n", "line 2: there are 3 fields"),

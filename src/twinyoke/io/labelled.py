@@ -1,8 +1,6 @@
 """Read a classifier's data: a folder of images, or a table of texts."""
 
 import contextlib
-import csv
-import io
 import logging
 import os
 import re
@@ -10,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .text import read_text
+from .text import read_text, table_rows
 
 log = logging.getLogger("twinyoke")
 
@@ -92,38 +90,18 @@ def read_images(folder: Path, config: Any) -> Labelled:
     return Labelled(paths, labels if len(labels) == len(paths) else None)
 
 
-def _split(text: str, separator: str, *, quotes: bool = True) -> list[tuple[int, list[str]]]:
-    """The rows that hold something, each with its line."""
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    rows: list[tuple[int, list[str]]] = []
-    try:
-        for row in reader:
-            rows.append((reader.line_num, [cell.strip() for cell in row]))
-    except csv.Error as error:
-        raise csv.Error(
-            f"{error}, in the row from line {rows[-1][0] + 1 if rows else 1}; check its quotes"
-        ) from None
-    return [(line, row) for line, row in rows if any(row)]
-
-
-def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """In a TSV such as GLUE's, quotes are plain text. That shows when they pair badly, or across a tab."""
+def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+    """Quotes in a TSV are read as plain text, as GLUE's are, if they pair badly or would enclose a tab."""
     if separator != "\t":
-        return _split(text, separator)
-    with contextlib.suppress(csv.Error):
-        rows = _split(text, separator)
+        return table_rows(text, separator, path)
+    with contextlib.suppress(ValueError):
+        rows = table_rows(text, separator, path)
         if not any("\t" in cell for _, row in rows for cell in row):
             return rows
     quoted = re.compile(r'"((?:[^"]|"")*+)"')
     rows = [
         (line, [found[1].replace('""', '"') if (found := quoted.fullmatch(cell)) else cell for cell in row])
-        for line, row in _split(text, separator, quotes=False)
+        for line, row in table_rows(text, separator, path, quotes=False)
     ]
     return [(line, row) for line, row in rows if any(row)]
 
@@ -144,10 +122,7 @@ def read_table(path: Path, config: Any) -> Labelled:
     _, skipped, separators, separator = min(starts)
     if not separators and path.suffix.lower() == ".csv":
         separator = "\x1f"  # One column. With a separator that never occurs, commas are text.
-    try:
-        (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator)
-    except csv.Error as error:
-        raise ValueError(f"{path} cannot be read as a table: {error}") from None
+    (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator, path)
     names = [_normalized(cell) for cell in header]
     columns = sorted(
         (i for i, name in enumerate(names) if name in _TEXTS), key=lambda i: _pair_position(names[i])
@@ -172,7 +147,7 @@ def read_table(path: Path, config: Any) -> Labelled:
 
 
 def _labels(path: Path, cells: dict[int, str], config: Any) -> list[int]:
-    """`cells` is by line. A number is a class's name if every cell matches a name, and else its index."""
+    """`cells` has each line's label. Numbers are classes' indices, unless every cell is a class's name."""
     find, whole = _class_finder(config), re.compile(r"(-?[0-9]{1,9})([.,]0+)?([eE]\+?0+)?")
     numbers = {cell: int(found[1]) for cell in cells.values() if (found := whole.fullmatch(cell))}
     labels = {cell: find(str(numbers.get(cell, cell))) for cell in set(cells.values())}

@@ -24,8 +24,9 @@ _DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
 
 def check_suffix(path: Path, also: str = "") -> str:
+    """`also` is another suffix that the caller accepts, for the error message to list."""
     if (suffix := path.suffix.lower()) not in (".npy", ".mtx", *_DELIMITED):
-        raise ValueError(f"{path} must end in {also and also + ', '}.npy, .mtx, .csv, .tsv or .txt")
+        raise ValueError(f"{path} must end in {f'{also}, ' if also else ''}.npy, .mtx, .csv, .tsv or .txt")
     return suffix
 
 

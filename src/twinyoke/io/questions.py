@@ -1,7 +1,5 @@
 """A user's questions, each with the context that answers it: from JSON records or a table."""
 
-import csv
-import io
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .records import checked_text, field, field_name, json_records, kind_of
-from .text import read_text
+from .text import read_text, table_rows
 
 MAX_QUESTIONS = 10_000
 _FIELDS = ("context", "question", "answer")
@@ -66,29 +64,12 @@ def _table_records(text: str, path: Path) -> Iterator[tuple[dict[str, str], str]
             f'{path}, line 1: the header must name the columns "context", "question" and "answer"'
         )
     skipped, separator = headers[0]
-    (header, origin), *rows = _rows("\n" * skipped + "\n".join(lines[skipped:]), separator, path)
+    (first, header), *rows = table_rows("\n" * skipped + "\n".join(lines[skipped:]), separator, path)
     names = list(map(field_name, header))
     if repeated := [name for name in _FIELDS if names.count(name) > 1]:
-        raise ValueError(f'{origin}: "{repeated[0]}" is given more than once')
-    for row, origin in rows:
-        if any(map(str.strip, row[len(names) :])):
+        raise ValueError(f'{path}, line {first}: "{repeated[0]}" is given more than once')
+    for number, row in rows:
+        origin = f"{path}, line {number}"
+        if any(row[len(names) :]):
             raise ValueError(f"{origin}: there are {len(row)} fields, and the header has {len(names)}")
         yield dict(zip(names, row, strict=False)), origin
-
-
-def _rows(text: str, separator: str, path: Path) -> list[tuple[list[str], str]]:
-    """The rows that hold something, each with the line that it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    rows, line = [], 1
-    # The default limit of 128 KB is less than a long context. The limit is global, so it is restored.
-    limit = csv.field_size_limit(len(text))
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                rows.append((row, f"{path}, line {line}"))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}; check the row's quotes") from None
-    finally:
-        csv.field_size_limit(limit)
-    return rows

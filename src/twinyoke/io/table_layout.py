@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
     @property
     def quotes_first_only(self) -> bool:
-        """As R writes a row with its label."""
+        """Whether only the first cell is quoted, which is how R writes a row's label."""
         return self.text.startswith('"') and not self.text.rstrip().endswith('"')
 
 
@@ -119,9 +119,7 @@ def _first_data(row: Callable[[int], Row], count: int, header: bool | None, size
             break
         if candidate.numbers or any(cell and MISSING.fullmatch(cell) for cell in candidate.cells):
             start = i
-        elif (
-            len(candidate.cells) > 1
-        ):  # Between a header and the numbers, a label alone is a row with no values.
+        elif len(candidate.cells) > 1:  # A single cell is the label of a row with no values, not a header.
             return i + 1 if len(candidate.cells) >= len(row(sure).cells) else start
     return start
 
