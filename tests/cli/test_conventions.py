@@ -29,8 +29,8 @@ def leaves(command, path=()):
         return {" ".join(path): command}
     return {
         key: leaf
-        for name, own in command.commands.items()
-        for key, leaf in leaves(own, (*path, name)).items()
+        for name, child in command.commands.items()
+        for key, leaf in leaves(child, (*path, name)).items()
     }
 
 
@@ -38,7 +38,7 @@ COMMANDS = leaves(typer.main.get_command(commands.app))
 ARGUMENTS = {
     "convert": "./model --out fast --context 192",
     "generate": "./model --prompt The --max-new-tokens 3",
-    "evaluate": "./model --text text.txt --context 192 --stretches 1",
+    "evaluate": "./model --text text.txt --context 192 --samples 1",
     "cholesky": "./a.npy --out l.npy",
     "solve": "./a.npy a.npy --out x.npy",
     "svd": "./a.npy",
@@ -58,7 +58,7 @@ ARGUMENTS = {
 }
 """A line that works, for each command. Its main input starts with ./."""
 RUN_ELSEWHERE = ("calibrate", "bench", "ggml")
-"""They measure, or need llama.cpp."""
+"""Commands that have their own test files, because they take measurements or need llama.cpp."""
 SYNONYMS = {
     "--output": "--out",
     "--out-dir": "--out",
@@ -73,9 +73,9 @@ SYNONYMS = {
 
 def options(command):
     """Each option's names, and the type of one of its values."""
-    hints = typing.get_type_hints(inspect.unwrap(command.callback))
-    found = [(own.opts, hints[own.name]) for own in command.params if own.opts[0].startswith("-")]
-    return [(names, value_type(hint)) for names, hint in found]
+    parameters = inspect.signature(command.callback).parameters
+    flags = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
+    return [(flag.opts, value_type(parameters[flag.name].annotation)) for flag in flags]
 
 
 def value_type(hint):
@@ -120,26 +120,26 @@ def test_a_name_takes_the_same_kind_of_value_everywhere():
         for names, kind in options(command):
             for name in names:
                 kinds[name].add(kind)
-    assert not {name: own for name, own in kinds.items() if len(own) > 1}
+    assert not {name: types for name, types in kinds.items() if len(types) > 1}
     assert not {name: SYNONYMS[name] for name in kinds if name in SYNONYMS}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_and_a_line_that_does_not_parse(cli, name):
-    names = {own for names, _ in options(COMMANDS[name]) for own in names}
+    names = {flag for flags, _ in options(COMMANDS[name]) for flag in flags}
     assert "--json" in names and ("--prompt" in names) == ("--prompt-file" in names) and COMMANDS[name].help
     status, out, err = cli(f"{name} -h")
     assert (status, err) == (0, "") and "Usage: twinyoke" in out
     assert_refused(cli(f"{name} {ARGUMENTS[name]} --no-such-option"), [2])
 
 
-@pytest.mark.parametrize("name", [own for own in COMMANDS if not own.startswith(RUN_ELSEWHERE)])
+@pytest.mark.parametrize("name", [name for name in COMMANDS if not name.startswith(RUN_ELSEWHERE)])
 def test_json_is_one_object_and_all_of_the_output(twinyoke, name):
     status, out, _ = twinyoke(f"{name} {ARGUMENTS[name]} --json")
     assert status == 0 and isinstance(json.loads(out, parse_constant=pytest.fail), dict)
 
 
-@pytest.mark.parametrize("name", [name for name, own in ARGUMENTS.items() if own.startswith("./")])
+@pytest.mark.parametrize("name", [name for name, line in ARGUMENTS.items() if line.startswith("./")])
 @pytest.mark.parametrize("damage", ["missing", "empty", "noise", "folder"])
 def test_an_input_that_cannot_be_read(twinyoke, name, damage):
     path = Path(ARGUMENTS[name].split()[0])
@@ -147,7 +147,7 @@ def test_an_input_that_cannot_be_read(twinyoke, name, damage):
     if damage == "folder":
         path.mkdir()
     elif damage != "missing":
-        path.write_bytes(bytes(range(255, -1, -1)) * (damage == "noise"))
+        path.write_bytes(bytes(range(255, -1, -1)) if damage == "noise" else b"")
     assert_refused(twinyoke(f"{name} {ARGUMENTS[name]} --json"))
 
 

@@ -190,8 +190,9 @@ def test_plan_cholesky_on_a_users_profile(cli):
     Path("mine.json").write_text(profile.model_dump_json())
     command = "plan cholesky --n 32000 --machine mine.json --refinement 8 --lowest-precision float16"
     report = json.loads(cli(f"{command} --accelerators 2 --json")[1])
-    assert {own["model"] for own in report["candidates"]} == {"recursive", "iterative", "blocked", "overlap"}
-    assert report["chosen"] == min(report["candidates"], key=lambda own: own["seconds"])
+    models = {candidate["model"] for candidate in report["candidates"]}
+    assert models == {"recursive", "iterative", "blocked", "overlap"}
+    assert report["chosen"] == min(report["candidates"], key=lambda candidate: candidate["seconds"])
     status, out, _ = cli(f"{command} --plot p.svg")
     assert status == 0 and profile.name in out and "multiplies in float16" in out and Path("p.svg").exists()
 

@@ -9,14 +9,14 @@ def test_every_operator_is_planned_on_every_machine(cli, operator, machine):
     status, out, _ = cli(f"plan fused {operator} --machine {machine} --json")
     report = json.loads(out)
     assert status == 0 and report["figures"] == "predicted" and report["bytes_saved"] > 0
-    assert report["chosen"]["seconds"] == min(own["seconds"] for own in report["candidates"])
+    assert report["chosen"]["seconds"] == min(candidate["seconds"] for candidate in report["candidates"])
 
 
 def test_both_timelines_are_printed_plotted_and_traced(cli, tmp_path):
     status, out, _ = cli("plan fused --machine kunpeng920-ascend910 --plot p.svg --trace t.json")
     assert status == 0 and "separate: " in out and "fused: " in out and out.count("cube") >= 2
     assert "separate" in (tmp_path / "p.svg").read_text()
-    names = {own["name"] for own in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
+    names = {event["name"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
     assert {"matmul", "leaky_relu", "matrix", "vector"} <= names
 
 

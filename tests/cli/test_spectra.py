@@ -45,8 +45,8 @@ def test_pca_of_a_table_with_names(cli, caplog):
     )
     report = json.loads(cli("pca x.csv -k 2 --out r.npz --plot p.svg --json")[1])
     expected, saved = linalg.pca(x, 2), np.load("r.npz")
-    for name, own in (expected._asdict() | {"mean": x.mean(0)}).items():
-        np.testing.assert_allclose(saved[name], own)
+    for name, array in (expected._asdict() | {"mean": x.mean(0)}).items():
+        np.testing.assert_allclose(saved[name], array)
     shares = expected.explained_variance / x.var(0, ddof=1).sum()
     np.testing.assert_allclose(report["explained_variance_ratio"], shares)
     assert "the first column ('name')" in caplog.text

@@ -10,9 +10,9 @@ __all__: list[str] = []
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Generated text may not fit the encoding.
     try:
-        from .commands import app  # Here, so that Ctrl-C is quiet from the start.
+        from .commands import app  # Imported here, so that Ctrl-C during the import prints no traceback.
 
         try:
             app(prog_name="twinyoke")

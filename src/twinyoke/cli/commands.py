@@ -1,5 +1,6 @@
 """The list of commands."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -16,7 +17,9 @@ from .machine.doctor import doctor
 from .models.convert import convert
 from .models.evaluate import evaluate
 from .models.generate import generate
+from .option_groups import expand_groups
 from .plan import commands as plan
+from .plan.svd import svd as plan_svd
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,10 +27,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (convert, generate, evaluate, cholesky, solve, svd, pca, analyze, calibrate, doctor, bench):
-    app.command()(command)
-app.add_typer(plan.app, name="plan")
-app.add_typer(ggml.app, name="ggml")
+plan_app = typer.Typer(
+    help="Predict what work costs on a machine, and explain the choice.", no_args_is_help=True
+)
+ggml_app = typer.Typer(
+    help="Run llama.cpp on our kernels or another device, and check that device.", no_args_is_help=True
+)
+
+
+def _add(parent: typer.Typer, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        parent.command()(expand_groups(command))
+
+
+_add(app, convert, generate, evaluate, cholesky, solve, svd, pca, analyze, calibrate, doctor, bench)
+_add(plan_app, plan.attention, plan.cholesky, plan.fused, plan_svd)
+_add(ggml_app, ggml.library, ggml.run, ggml.report, ggml.diff)
+app.add_typer(plan_app, name="plan")
+app.add_typer(ggml_app, name="ggml")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,7 @@
 """Progress goes to standard error, and reports to standard output."""
 
+import dataclasses
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +20,24 @@ def note(message: str) -> None:
     open_console(stderr=True).print(message)
 
 
+def show(*parts: str | Table, min_width: int = 0) -> None:
+    """Print lines of text as they are, and fit tables to the terminal's width, or to `min_width`."""
+    console = open_console()
+    console.width = max(console.width, min_width)
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    show(*(f"Note: {message}." for message in notes))
+
+
+def print_json(report: object) -> None:
+    """Dataclasses become objects. JSON has no NaN or infinity, so those become null."""
+    text = json.dumps(report, default=dataclasses.asdict)
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None)))
+
+
 def duration(seconds: float) -> str:
     unit, size = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
     return f"{seconds / size:.3g} {unit}" if seconds / size < 999 else f"{seconds / size:,.0f} {unit}"
@@ -32,9 +52,10 @@ def table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for each stage on a terminal, and a line for each elsewhere, with a remark every half minute.
+    """Yields `update(stage, steps done, steps in all)`. A call with 0 steps done starts a new stage.
 
-    The function takes a stage's name, its steps done, and its steps in all. A remark may follow a colon.
+    On a terminal, each stage gets a bar. Elsewhere it gets a line; and if `stage` has a remark after a colon,
+    another line every half minute.
     """
     console = open_console(stderr=True)
     label = rich.progress.TextColumn("{task.description}", markup=False)

@@ -1,4 +1,4 @@
-"""How a command ends. docs/commands.md lists the statuses; 2, for a line that does not parse, is typer's."""
+"""How a command ends. docs/commands.md lists the statuses. Typer itself exits with 2 on a usage error."""
 
 import os
 import sys
@@ -10,10 +10,10 @@ MISTAKE, FAULT_FOUND, INTERRUPTED, CLOSED_PIPE = 1, 3, 130, 141
 def status_after(error: BaseException) -> int | None:
     """Print what the user should know, and return the status. None for a bug, which keeps its traceback."""
     causes = list(_causes(error))
-    # Libraries wrap both in errors of their own, and typer and rich exit with 1 for a closed pipe.
-    if any(isinstance(own, KeyboardInterrupt) for own in causes):
+    # Libraries wrap Ctrl-C in other errors, and typer and rich turn a closed pipe into SystemExit(1).
+    if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
         return INTERRUPTED
-    if any(isinstance(own, BrokenPipeError) for own in causes[: 1 + isinstance(error, SystemExit)]):
+    if any(isinstance(cause, BrokenPipeError) for cause in causes[: 1 + isinstance(error, SystemExit)]):
         _drop_output()
         return CLOSED_PIPE
     if (message := _message(error, causes)) is None:
@@ -27,13 +27,13 @@ def status_after(error: BaseException) -> int | None:
 
 
 def flush() -> None:
-    """While a failure can still be handled, which it cannot as Python exits."""
+    """Flush now, while a closed pipe or a full disk can still be reported. At exit it is too late."""
     if sys.stdout:
         sys.stdout.flush()
 
 
 def _drop_output() -> None:
-    """Or Python would try to write the rest as it exits, and report that."""
+    """Discard what cannot be written, or Python would try again at exit and print that error too."""
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         try:
             stream.flush()
@@ -50,10 +50,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _message(error: BaseException, causes: list[BaseException]) -> str | None:
     from twinyoke.doctor.packages import package_of
 
-    missing = (package_of(own.name) for own in causes if isinstance(own, ModuleNotFoundError))
-    piece, torch = next(filter(None, missing), None), sys.modules.get("torch")
-    if piece and isinstance(error, ImportError | ValueError) and "pip install" not in str(error):
-        return f"{piece.name} is not installed. It is needed {piece.advice}"
+    missing = (package_of(cause.name) for cause in causes if isinstance(cause, ModuleNotFoundError))
+    package, torch = next(filter(None, missing), None), sys.modules.get("torch")
+    if package and isinstance(error, ImportError | ValueError) and "pip install" not in str(error):
+        return f"{package.name} is not installed. It is needed {package.advice}"
     if isinstance(error, ImportError):
         return f"{error}; `twinyoke doctor` checks the installation"
     if isinstance(error, OSError) and error.strerror and not error.filename2:

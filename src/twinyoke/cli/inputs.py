@@ -1,38 +1,31 @@
-"""The arguments that commands share, and checking what they name."""
+"""The options that several jobs share, and the checks of what they name."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from twinyoke.io.text import read_text
+
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 DeviceName = Annotated[
     str | None,
-    typer.Option(
-        "--device",
-        metavar="NAME",
-        help="A torch device, such as cpu or cuda:1.",
-        show_default="a GPU, if any",
-    ),
+    typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda:1.", show_default="a GPU, if any"),
 ]
 DTypeName = Annotated[
     str | None,
     typer.Option(
-        "--dtype",
         metavar="NAME",
         help="float32, bfloat16 or float16.",
         show_default="16 bits on a GPU, float32 elsewhere",
     ),
 ]
-MatrixFile = Annotated[
-    Path, typer.Argument(metavar="A", help="A positive definite matrix: .npy, .mtx or .csv.")
-]
-MatrixType = Annotated[str, typer.Option(help="float32, float64, complex64 or complex128.")]
-Triangle = Annotated[str | None, typer.Option(help="Read only A's lower or upper triangle.")]
-Devices = Annotated[list[str] | None, typer.Option(help="A torch device that may take work; repeatable.")]
-DeviceMemory = Annotated[float | None, typer.Option(help="GB that tiles may take on each device.")]
+Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")]
+PromptFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A text file that holds the prompt.")]
+MaxNewTokens = Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")]
 Model = Annotated[str | None, typer.Option(help="lapack, recursive, iterative, blocked or overlap.")]
 Refinement = Annotated[int | None, typer.Option(help="Parts to cut the matrix's side into.")]
 SvdModel = Annotated[
@@ -41,34 +34,34 @@ SvdModel = Annotated[
 Strips = Annotated[int | None, typer.Option(help="Strips to cut the matrix into in stage 1.")]
 Band = Annotated[int | None, typer.Option(help="The band's width.")]
 Depth = Annotated[int | None, typer.Option(help="Levels of divide and conquer.")]
-Header = Annotated[
-    bool | None,
-    typer.Option("--header/--no-header", help="Whether a table's first row of numbers is a header."),
-]
-Index = Annotated[bool, typer.Option("--index", help="A table's first column numbers the rows: skip it.")]
 MachineName = Annotated[
     str, typer.Option(help="local, gaudi1, gaudi2, kunpeng920-ascend910, wormhole-n300, or a profile file.")
 ]
-Accelerators = Annotated[int | None, typer.Option(help="How many to use; the machine's last is repeated.")]
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")
-]
-Scheduler = Annotated[
-    str | None,
-    typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, whose workers read .npy or .zarr."),
 ]
 Trace = Annotated[Path | None, typer.Option(help="Write a timeline as Chrome trace JSON, for Perfetto.")]
 
 
 def lowered(name: str | None) -> Any:
-    """A name in any letter case. The library checks it."""
+    """Names are accepted in any letter case. The result is Any because the library checks the name."""
     return name and name.lower()
 
 
-def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
-    """Before the work, so that neither it nor an input is lost."""
+def read_prompt(prompt: str | None, file: Path | None) -> str:
+    if (prompt is None) == (file is None):
+        raise typer.BadParameter("give exactly one of --prompt and --prompt-file")
+    if not (text := read_text(file) if file else prompt):
+        raise ValueError("the prompt is empty")
+    return text
+
+
+def check_outputs(outputs: Iterable[Path | None], sources: list[Path], plot: Path | None = None) -> None:
+    """Refuse a path that cannot be written, or that would overwrite an input, before any work is done."""
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"the plot {plot} must end in .png, .svg or .pdf")
     taken = [path.resolve() for path in sources]
-    for path in filter(None, outputs):
+    for path in filter(None, [*outputs, plot]):
         folder = next(parent for parent in path.resolve().parents if parent.exists()) if path.name else path
         if path.exists() and not path.is_file():
             raise ValueError(f"cannot write {path}: it is a folder or a device")
@@ -77,8 +70,3 @@ def check_outputs(outputs: list[Path | None], sources: list[Path]) -> None:
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise PermissionError(f"cannot write {path}: {folder} is not a writable folder")
         taken.append(path.resolve())
-
-
-def check_plot(path: Path | None) -> None:
-    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"the plot {path} must end in .png, .svg or .pdf")

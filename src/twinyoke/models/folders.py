@@ -1,7 +1,6 @@
-"""Convert or evaluate a model that is given by its name or folder. This is all that the commands call."""
+"""Convert or evaluate a model that is given by its name or folder."""
 
 import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,26 +26,11 @@ from .evaluate.report import (
 )
 from .families import check_context, family_of, token_limit
 from .integration import install, plan_of
-from .loading import Hardware, open_model
+from .loading import StoredModel, open_model
 from .pipeline import Data, Options
 from .progress import Progress
 
 DEFAULT_CONTEXT = 4096
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    """Enough to refuse bad input before the weights are read."""
-
-    name: str
-    config: Any
-    processor: Any
-    """The tokenizer, or the image processor."""
-    hardware: Hardware
-
-    @property
-    def class_name(self) -> str:
-        return str((self.config.architectures or [self.config.model_type])[0])
 
 
 def convert_folder(
@@ -91,7 +75,7 @@ def convert_folder(
 def evaluate_folder(
     stored: StoredModel, data: Data, context: int | None, most: int | None, progress: Progress
 ) -> Report:
-    """`most` is the number of samples of text, or of a classifier's examples, to take at most."""
+    """Take at `most` this many samples of text, or examples for a classifier."""
     if family_of(stored.config).causal:
         path = Path(stored.name) / PLAN_FILE
         conversion = read_plan(path)[0].conversion if path.exists() else None
@@ -113,7 +97,7 @@ def _with_text(data: Data, progress: Progress) -> Data:
 
 
 class _Evaluation:
-    """Making one checks the data."""
+    """The constructor checks the data, so that bad data is refused before the weights are read."""
 
     def __init__(self, stored: StoredModel, data: Data, context: int | None, most: int | None) -> None:
         config, processor, self._context = stored.config, stored.processor, context

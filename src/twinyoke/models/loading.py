@@ -21,6 +21,20 @@ class Hardware(NamedTuple):
     dtype: torch.dtype
 
 
+class StoredModel(NamedTuple):
+    """A model whose weights have not been read yet. This much is enough to refuse bad input."""
+
+    name: str
+    config: Any
+    processor: Any
+    """The tokenizer, or the image processor."""
+    hardware: Hardware
+
+    @property
+    def class_name(self) -> str:
+        return str((self.config.architectures or [self.config.model_type])[0])
+
+
 def default_device() -> str:
     """CUDA alone, since on other accelerators a converted model has only the slow portable path."""
     return "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,8 +51,12 @@ def choose_hardware(device: str | None, dtype: str | None, config: Any) -> Hardw
     return Hardware(place, getattr(torch, name))
 
 
-def open_description(name: str) -> tuple[Any, Any]:
-    """The config, and the tokenizer or image processor: enough to refuse bad input without the weights."""
+def open_stored(name: str, device: str | None, dtype: str | None) -> StoredModel:
+    config = _read_config(name)
+    return StoredModel(name, config, _read_processor(name, config), choose_hardware(device, dtype, config))
+
+
+def _read_config(name: str) -> Any:
     logging.disable_progress_bar()
     path = Path(name)
     is_local = path.exists() or path.is_absolute() or name.startswith(".")
@@ -52,27 +70,29 @@ def open_description(name: str) -> tuple[Any, Any]:
         raise ValueError(
             f"cannot read the config of {name}: {folder}{' '.join(str(error).split())}"
         ) from None
-    family = family_of(config)
+    family_of(config)  # Refuses an architecture that is not supported.
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
-    what, loader = (
-        ("image processor", AutoImageProcessor) if family.takes == "images" else ("tokenizer", AutoTokenizer)
-    )
+    return config
+
+
+def _read_processor(name: str, config: Any) -> Any:
+    takes_images = family_of(config).takes == "images"
+    what, loader = ("image processor", AutoImageProcessor) if takes_images else ("tokenizer", AutoTokenizer)
     missing = f"{name} has no usable {what}; pass tokenizer= to twinyoke.models.save, or copy its files in"
     try:
-        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
+        processor = loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
-    if family.takes == "images":
-        return config, tokenizer
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(missing)
-    check_vocabulary(config, tokenizer)
-    return config, tokenizer
+    if not takes_images:
+        if len(processor) <= len(processor.all_special_ids):
+            raise ValueError(missing)
+        check_vocabulary(config, processor)
+    return processor
 
 
 def open_model(name: str, device: torch.device | str, dtype: torch.dtype | str) -> PreTrainedModel:
-    """With its plan, if it has one."""
+    """Read the weights, and apply the folder's plan if it has one."""
     model = (load if (Path(name) / PLAN_FILE).exists() else load_stock)(name, dtype=dtype)
     model.to(device)
     return model

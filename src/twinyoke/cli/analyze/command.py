@@ -1,8 +1,6 @@
 """`twinyoke analyze`"""
 
 import contextlib
-import dataclasses
-import json
 import re
 import sys
 from pathlib import Path
@@ -10,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..inputs import AsJson, LowestPrecision, MachineName, check_outputs, check_plot, lowered
+from ..display import print_json
+from ..inputs import AsJson, LowestPrecision, MachineName, check_outputs, lowered
 from .display import print_analysis
 
 _BUDGET = re.compile(r"(?:accelerators?=)?(\d{1,6})|(?:memory=)?(\d+\.?\d*(?:e\d+)?)([kmgt]?)(i?)(b?)")
@@ -41,8 +40,7 @@ def analyze(
     """Predict what an accelerator would buy a program, and for which of its parts."""
     from twinyoke import analysis
 
-    check_outputs([plot], [file, Path(machine)])
-    check_plot(plot)
+    check_outputs([], [file, Path(machine)], plot)
     with contextlib.redirect_stdout(sys.stderr):  # A Python file may print as it is imported.
         result = analysis.analyze(
             file,
@@ -61,16 +59,16 @@ def analyze(
 
         plot_analysis(plot, result)
     if as_json:
-        content = {name: own for name, own in vars(result).items() if name != "graph"}
-        print(json.dumps({"figures": "predicted", **content}, default=dataclasses.asdict))
+        content = {name: value for name, value in vars(result).items() if name != "graph"}
+        print_json({"figures": "predicted", **content})
     else:
         print_analysis(result)
 
 
 def _values(settings: list[str]) -> dict[str, str]:
     values: dict[str, str] = {}
-    for setting in (own for text in settings for own in re.split(r",(?=[^,\]]*=)", text)):
-        name, _, value = (own.strip() for own in setting.partition("="))
+    for setting in (item for text in settings for item in re.split(r",(?=[^,\]]*=)", text)):
+        name, _, value = (side.strip() for side in setting.partition("="))
         if not (name and value):
             raise ValueError(f"--set takes NAME=VALUE, as in --set n=4096, not {setting!r}")
         if values.setdefault(name, value) != value:
@@ -80,7 +78,7 @@ def _values(settings: list[str]) -> dict[str, str]:
 
 def _budget(texts: list[str]) -> dict[str, Any]:
     budget: dict[str, Any] = {}
-    for part in (own for text in texts for own in text.split(",")):
+    for part in (item for text in texts for item in text.split(",")):
         found = _BUDGET.fullmatch(part.lower().replace(" ", ""))
         if not found or not (found[1] or found[3] or found[5]):
             raise ValueError(f"--budget takes accelerators=2, memory=16GB or both, not {part!r}")

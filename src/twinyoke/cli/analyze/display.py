@@ -6,27 +6,26 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from ..display import duration, open_console, table
+from ..display import duration, show, show_notes, table
 
 if TYPE_CHECKING:
     from twinyoke.analysis.results import Analysis, Task
 
 
 def print_analysis(result: Analysis) -> None:
-    console, total = open_console(), result.total
-    console.width = max(console.width, 130)
+    total = result.total
     flops = f"{total.counted_flops:,} floating-point operations"
     if total.flops is None:
         flops = f"an unknown number of floating-point operations ({total.counted_flops:,} were counted)"
-    elif any(own.counted == "at its most" for own in result.unknowns):
+    elif any(unknown.counted == "at its most" for unknown in result.unknowns):
         flops = f"at most {flops}"
-    console.print(
+    show(
         f"{result.entry}: {flops}; it reads {decimal(total.bytes_read)} and writes "
         f"{decimal(total.bytes_written)}."
     )
     for precision, classes in total.operations.items():
-        console.print(f"  {precision}: " + ", ".join(f"{own:,} {name}" for name, own in classes.items()))
-    console.print(f"Predicted for {result.machine}. Profile: {result.source}")
+        show(f"  {precision}: " + ", ".join(f"{count:,} {name}" for name, count in classes.items()))
+    show(f"Predicted for {result.machine}. Profile: {result.source}")
 
     alike: dict[tuple[str, ...], list[Task]] = {}
     for task in result.tasks:
@@ -34,41 +33,43 @@ def print_analysis(result: Analysis) -> None:
             key = task.name, task.function, str(task.lines), task.reason, f"{task.host_seconds:.1e}"
             alike.setdefault(key, []).append(task)
     columns = ["task", "lines", "kind", "runs", "flops", "on host", "on device", "where", "why"]
-    console.print(table(columns, map(_row, alike.values())), soft_wrap=False)
+    show(table(columns, map(_row, alike.values())), min_width=130)
 
     part = "" if total.flops is not None else ", for the work that was counted"
-    console.print(f"On the host, as written: {duration(result.host_seconds)}{part}.")
+    show(f"On the host, as written: {duration(result.host_seconds)}{part}.")
     if result.library_seconds < 0.9 * result.host_seconds:
-        console.print(f"On the host, with a tuned library on all cores: {duration(result.library_seconds)}.")
+        show(f"On the host, with a tuned library on all cores: {duration(result.library_seconds)}.")
     if result.chosen:
-        names = ", ".join(dict.fromkeys(own.name for own in result.tasks if own.id in result.chosen))
-        console.print(
+        names = ", ".join(dict.fromkeys(task.name for task in result.tasks if task.id in result.chosen))
+        show(
             f"Chosen (*): {names}, on {result.accelerators} x {result.accelerator}, moving "
             f"{decimal(result.bytes_moved)}.\nWith them: {duration(result.seconds)}, a predicted speed-up of "
             f"{result.speedup:,.{0 if result.speedup > 100 else 2}f}x."
         )
     else:
-        console.print("Chosen: nothing, so the predicted speed-up is 1x.")
-    console.print(f"Bound by {result.bound}.")
-    for name, line, call in dict.fromkeys((own.function, own.lines[0], own.call) for own in result.tasks):
+        show("Chosen: nothing, so the predicted speed-up is 1x.")
+    show(f"Bound by {result.bound}.")
+    for name, line, call in dict.fromkeys((task.function, task.lines[0], task.call) for task in result.tasks):
         if call:
-            console.print(
+            show(
                 f"The work at line {line} of {name} has the counts of this call; "
                 f"check its triangle and signs:\n  {call}"
             )
-    for own in result.unknowns:
-        counted = {"no size": "its array has no known size"}.get(own.counted, f"it is {own.counted}")
-        option = f" Supply it with {own.option}" if own.option else ""
-        console.print(f"Unknown, at line {own.line} of {own.function}: {own.what}; {counted}.{option}")
-    for message in result.notes:
-        console.print(f"Note: {message}.")
+    for unknown in result.unknowns:
+        counted = (
+            "its array has no known size" if unknown.counted == "no size" else f"it is {unknown.counted}"
+        )
+        option = f" Supply it with {unknown.option}" if unknown.option else ""
+        show(f"Unknown, at line {unknown.line} of {unknown.function}: {unknown.what}; {counted}.{option}")
+    show_notes(result.notes)
 
 
 def _row(tasks: list[Task]) -> list[str]:
-    """The figures are those of each."""
+    """One row for tasks that are alike. Its figures are for one task, not for their sum."""
     task = tasks[0]
+    name = f"{task.name} (x{len(tasks)})" if len(tasks) > 1 else task.name
     return [
-        task.name + f" (x{len(tasks)})" * (len(tasks) > 1) + " *" * (task.reason == "chosen"),
+        f"{name} *" if task.reason == "chosen" else name,
         "-".join(map(str, dict.fromkeys(task.lines))),
         task.kind,
         f"{task.runs:,}",

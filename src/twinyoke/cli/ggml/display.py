@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from ..display import duration, open_console, table
+from ..display import duration, show, table
 
 if TYPE_CHECKING:
     from twinyoke.ggml.diff import Diff
@@ -26,79 +23,57 @@ _VERDICTS = {
 }
 
 
-def print_json(result: Report | Diff) -> None:
-    """JSON has no infinity, so an error that is not finite is null."""
-
-    def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {
-            name: None if isinstance(own, float) and not math.isfinite(own) else own for name, own in fields
-        }
-
-    print(json.dumps(dataclasses.asdict(result, dict_factory=finite), indent=2))
-
-
-def _device(result: Report | Diff) -> str:
-    return f"Device {result.device}{', emulated' * result.emulated}"
+def device_title(name: str, emulated: bool) -> str:
+    return f"Device {name}, emulated" if emulated else f"Device {name}"
 
 
 def _listed(counts: list[Taken]) -> str:
-    return ", ".join(f"{own.count} {own.op}" for own in counts) or "none"
+    return ", ".join(f"{taken.count} {taken.op}" for taken in counts) or "none"
 
 
 def print_report(report: Report) -> None:
-    console = open_console()
-    console.print(f"{_device(report)}; one forward pass of {report.tokens} tokens.")
-    console.print(f"Taken: {_listed(report.taken)}.")
+    show(f"{device_title(report.device, report.emulated)}; one forward pass of {report.tokens} tokens.")
+    show(f"Taken: {_listed(report.taken)}.")
     if report.left_on_cpu:
-        console.print(
+        show(
             f"Left on the CPU by llama.cpp: {_listed(report.left_on_cpu)}. It runs an op beside its weights "
             "or its neighbours, and moves a weight only if the device takes its op for 512 tokens."
         )
     if report.rejected:
-        rows = [
-            (
-                own.op,
-                str(own.count),
-                "-" * (own.predicted_saving < 0) + duration(abs(own.predicted_saving)),
-                own.reason,
-            )
-            for own in report.rejected
-        ]
-        console.print(table(("Rejected", "Count", "Predicted saving", "Reason"), rows), soft_wrap=False)
+        rows = []
+        for rejected in report.rejected:
+            saving = ("-" if rejected.predicted_saving < 0 else "") + duration(abs(rejected.predicted_saving))
+            rows.append([rejected.op, str(rejected.count), saving, rejected.reason])
+        show(table(("Rejected", "Count", "Predicted saving", "Reason"), rows))
     else:
-        console.print("Rejected: none.")
-    console.print(
+        show("Rejected: none.")
+    show(
         f"{report.splits} splits. Uploads: {report.uploads}, {decimal(report.bytes_up)}. "
         f"Downloads: {report.downloads}, {decimal(report.bytes_down)}."
     )
-    console.print(
-        f"The pass is predicted to take {duration(report.predicted_seconds)}, with {report.predicted_with}."
-    )
+    show(f"The pass is predicted to take {duration(report.predicted_seconds)}, with {report.predicted_with}.")
 
 
 def print_diff(diff: Diff) -> None:
-    console = open_console()
-    console.print(
-        f"{_device(diff)}; {diff.tokens} tokens, {diff.offloaded} ops offloaded, {diff.checks} checks."
-    )
-    console.print(
-        f"The logits differ from those of ggml's CPU by {diff.logit_error:.2g} (limit {diff.logit_limit})."
-    )
-    if own := diff.finding:
-        place = f"{own.tensor}{f' ({own.op})' if own.op else ''}, by {own.error:.2g} (limit {own.limit:.2g})"
+    device = device_title(diff.device, diff.emulated)
+    show(f"{device}; {diff.tokens} tokens, {diff.offloaded} ops offloaded, {diff.checks} checks.")
+    show(f"The logits differ from those of ggml's CPU by {diff.logit_error:.2g} (limit {diff.logit_limit}).")
+    if finding := diff.finding:
+        tensor = f"{finding.tensor} ({finding.op})" if finding.op else finding.tensor
+        place = f"{tensor}, by {finding.error:.2g} (limit {finding.limit:.2g})"
         if diff.diverges:
-            console.print(f"First to diverge: {place}.\n{_VERDICTS[own.kind]}: {own.detail}.")
+            show(f"First to diverge: {place}.\n{_VERDICTS[finding.kind]}: {finding.detail}.")
         else:
-            console.print(f"The largest difference is rounding: {place}.")
+            show(f"The largest difference is rounding: {place}.")
     if found := diff.bisection:
-        console.print(
+        show(
             f"Bisection: --only {','.join(found.ops)} is enough to diverge. With ops offloaded in order, "
             f"{found.tensor} ({found.op}) takes the logits "
             f"from {found.error_before:.2g} to {found.error_after:.2g}."
         )
     if diff.unchecked:
-        console.print(f"Never ran on the device, and so not checked: {', '.join(diff.unchecked)}.")
+        show(f"Never ran on the device, and so not checked: {', '.join(diff.unchecked)}.")
     if not diff.diverges:
-        console.print(
+        show(
             "No divergence." if diff.offloaded else "Nothing was offloaded: `twinyoke ggml report` says why."
         )

@@ -1,17 +1,15 @@
 """The reports of the linear algebra commands, as text."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from ..display import duration, open_console
+from ..display import duration, print_json, show, show_notes
 
 MOST_VALUES_SHOWN = 10
 
 
 def print_runs(report: dict[str, Any]) -> None:
     """Runs of the same work under the same plan share a line."""
-    console = open_console()
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for run in report["runs"]:
         groups.setdefault((run["work"], run["plan"]), []).append(run)
@@ -19,21 +17,20 @@ def print_runs(report: dict[str, Any]) -> None:
         keys = {"seconds": "measured", "predicted_seconds": "predicted"}
         figures = (f"{duration(sum(run[key] for run in runs))} {keys[key]}" for key in keys if key in runs[0])
         times = f", {len(runs)} times" if len(runs) > 1 else ""
-        console.print(f"{work}{times}\n  {plan}: {', '.join(figures)}")
-    for message in report["notes"]:
-        console.print(f"Note: {message}.")
+        show(f"{work}{times}\n  {plan}: {', '.join(figures)}")
+    show_notes(report["notes"])
 
 
 def print_solution(report: dict[str, Any], formula: str, written: str, as_json: bool) -> None:
     """The report of `cholesky` or `solve`. `formula` is that of the residual."""
     if as_json:
-        print(json.dumps(report))
+        print_json(report)
         return
     print_runs(report)
-    open_console().print(f"Relative residual {formula}: {report['residual']:.2g}")
-    open_console().print(f"Wrote {written} to {report['out']}")
+    show(f"Relative residual {formula}: {report['residual']:.2g}")
+    show(f"Wrote {written} to {report['out']}")
 
 
 def print_written(paths: dict[str, Path]) -> None:
     for path in dict.fromkeys(paths.values()):
-        open_console().print(f"Wrote {', '.join(name for name in paths if paths[name] == path)} to {path}")
+        show(f"Wrote {', '.join(name for name in paths if paths[name] == path)} to {path}")

@@ -1,17 +1,18 @@
 """`twinyoke pca`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .. import inputs
-from ..display import open_console, table
+from ..display import print_json, show, table
 from .display import MOST_VALUES_SHOWN, print_runs, print_written
+from .options import Header, Index, RunOptions
 
 
 def pca(
+    *,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A sample in each row: .npy, .mtx or .csv.")],
     components: Annotated[int | None, typer.Option("--components", "-k", help="Default: all.")] = None,
     out: Annotated[
@@ -21,17 +22,13 @@ def pca(
             "Or NAME.npy, .mtx or .csv for the scores, beside NAME.components.* and so on."
         ),
     ] = None,
-    header: inputs.Header = None,
-    index: inputs.Index = False,
-    device: inputs.Devices = None,
-    device_memory: inputs.DeviceMemory = None,
+    header: Header = None,
+    index: Index = False,
     model: inputs.SvdModel = None,
-    lowest_precision: inputs.LowestPrecision = None,
     plot: Annotated[
         Path | None, typer.Option(help="Plot the variances to a .png, .svg or .pdf file.")
     ] = None,
-    trace: inputs.Trace = None,
-    as_json: inputs.AsJson = False,
+    options: RunOptions,
 ) -> None:
     """Find the principal components of a table."""
     from twinyoke import linalg
@@ -39,14 +36,13 @@ def pca(
     from twinyoke.linalg.diagnostics import variance_shares
 
     from .files import checked_result_paths, read_finite
-    from .running import library_options, run
+    from .running import library_keywords, run
 
-    inputs.check_plot(plot)
     names = ("scores", "components", "explained_variance", "mean")
-    paths = checked_result_paths(out, names, [plot, trace], file)
-    options = library_options(device, device_memory, model, None, lowest_precision)
+    paths = checked_result_paths(out, names, file, options.trace, plot)
+    keywords = library_keywords(options, model)
     samples = read_finite(file, on_cluster=False, header=header, index=index)
-    result, report = run(lambda: linalg.pca(samples, components, **options), trace)
+    result, report = run(lambda: linalg.pca(samples, components, **keywords), options.trace)
     variances = result.explained_variance.astype("float64")
     shares, mean = variance_shares(samples, variances)
     write_results(paths, result._asdict() | {"mean": mean.astype(samples.dtype)})
@@ -54,7 +50,7 @@ def pca(
         from ..plots import plot_spectrum
 
         plot_spectrum(plot, f"{file.name}, {len(samples)} samples", "explained variance", variances.tolist())
-    if as_json:
+    if options.as_json:
         report |= {
             "shape": samples.shape,
             "dtype": str(samples.dtype),
@@ -62,7 +58,7 @@ def pca(
             "explained_variance": variances.tolist(),
             "explained_variance_ratio": shares.tolist(),
         }
-        print(json.dumps(report))
+        print_json(report)
         return
     rows = [
         [str(i + 1), f"{variances[i]:.6g}", f"{shares[i]:.2%}", f"{shares[: i + 1].sum():.2%}"]
@@ -70,6 +66,6 @@ def pca(
         if i < MOST_VALUES_SHOWN or i == len(shares) - 1
     ]
     print_runs(report)
-    open_console().print(f"{len(samples)} samples of {samples.shape[1]} features")
-    open_console().print(table(["component", "variance", "share", "cumulative"], rows), soft_wrap=False)
+    show(f"{len(samples)} samples of {samples.shape[1]} features")
+    show(table(["component", "variance", "share", "cumulative"], rows))
     print_written(paths)

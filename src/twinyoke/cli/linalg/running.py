@@ -13,32 +13,32 @@ from twinyoke.runtime.cluster.extra import require_installed
 
 from ..display import progress_bars
 from ..inputs import lowered
+from .options import RunOptions
 
 Result = TypeVar("Result")
 _RUN_KEYS = ("work", "plan", "seconds", "predicted_seconds", "steps")
 
 
-def library_options(
-    device_names: list[str] | None,
-    gigabytes: float | None,
+def library_keywords(
+    options: RunOptions,
     model: str | None,
-    refinement: int | None,
-    lowest: str | None,
+    refinement: int | None = None,
     on_cluster: bool = False,
-    **stages: int | None,
+    **svd: int | None,
 ) -> dict[str, Any]:
-    """The `plan=` and `devices=` of the call."""
+    """The `plan=` and `devices=` of the call. `svd` has the band and the depth."""
+    device_names, gigabytes, lowest = options.device, options.device_memory, options.lowest_precision
     if gigabytes is not None and not (device_names and 1e-9 <= gigabytes < 1e9):
         raise ValueError("--device-memory needs --device, and a positive number of GB")
     limit = None if gigabytes is None else int(gigabytes * 1e9)
-    plan = Plan(model=lowered(model), refinement=refinement, lowest_precision=lowered(lowest), **stages)
+    plan = Plan(model=lowered(model), refinement=refinement, lowest_precision=lowered(lowest), **svd)
     if on_cluster:  # The workers open the devices, which this machine may lack.
         return {"plan": plan, "devices": device_names and [(name, limit) for name in device_names]}
     return {"plan": plan, "devices": [TorchDevice(name, memory_bytes=limit) for name in device_names or ()]}
 
 
 def connection(scheduler: str | None, trace: Path | None) -> AbstractContextManager[object]:
-    """Does nothing without a scheduler."""
+    """Connects to the Dask cluster, if there is one."""
     if scheduler is None:
         return nullcontext()
     require_installed("dask", "distributed")

@@ -1,17 +1,18 @@
 """`twinyoke svd`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .. import inputs
-from ..display import open_console
+from ..display import print_json, show
 from .display import MOST_VALUES_SHOWN, print_runs, print_written
+from .options import Header, Index, RunOptions, Scheduler
 
 
 def svd(
+    *,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A matrix: .npy, .mtx or .csv.")],
     out: Annotated[
         Path | None,
@@ -23,19 +24,15 @@ def svd(
         bool | None, typer.Option("--vectors/--values-only", help="Default: vectors if there is --out.")
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Square U and Vh.")] = False,
-    header: inputs.Header = None,
-    index: inputs.Index = False,
-    device: inputs.Devices = None,
-    device_memory: inputs.DeviceMemory = None,
+    header: Header = None,
+    index: Index = False,
     model: inputs.SvdModel = None,
     band: inputs.Band = None,
     depth: inputs.Depth = None,
     refinement: inputs.Strips = None,
-    lowest_precision: inputs.LowestPrecision = None,
-    scheduler: inputs.Scheduler = None,
+    scheduler: Scheduler = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the values to a .png, .svg or .pdf file.")] = None,
-    trace: inputs.Trace = None,
-    as_json: inputs.AsJson = False,
+    options: RunOptions,
 ) -> None:
     """Find the singular values of a matrix, and its vectors: A = U diag(s) Vh."""
     import numpy as np
@@ -45,21 +42,18 @@ def svd(
     from twinyoke.linalg.diagnostics import RANDOM_VECTORS, numerical_rank, svd_residual
 
     from .files import checked_result_paths, read_finite
-    from .running import connection, library_options, run
+    from .running import connection, library_keywords, run
 
     if full and vectors is False:
         raise ValueError("--full asks for vectors, and --values-only for none")
     vectors = bool(out or full) if vectors is None else vectors
-    inputs.check_plot(plot)
-    paths = checked_result_paths(out, ("s", "u", "vh") if vectors else ("s",), [plot, trace], file)
-    options = library_options(
-        device, device_memory, model, refinement, lowest_precision, bool(scheduler), band=band, depth=depth
-    )
-    with connection(scheduler, trace):
+    paths = checked_result_paths(out, ("s", "u", "vh") if vectors else ("s",), file, options.trace, plot)
+    keywords = library_keywords(options, model, refinement, bool(scheduler), band=band, depth=depth)
+    with connection(scheduler, options.trace):
         a = read_finite(file, bool(scheduler), header, index)
         shape = f"{a.shape[0]} x {a.shape[1]}"
         cluster_work = scheduler and f"svd, {shape}, {a.dtype}"
-        result, report = run(lambda: linalg.svd(a, full, vectors, **options), trace, cluster_work)
+        result, report = run(lambda: linalg.svd(a, full, vectors, **keywords), options.trace, cluster_work)
         results = dict(zip(("u", "s", "vh"), result, strict=True)) if vectors else {"s": result}
         s = np.asarray(results["s"])
         rank = numerical_rank(a, s)
@@ -71,14 +65,14 @@ def svd(
         from ..plots import plot_spectrum
 
         plot_spectrum(plot, f"{file.name}, {shape}", "singular value", s.tolist())
-    if as_json:
-        print(json.dumps(report | {"out": {name: str(path) for name, path in paths.items()}}))
+    if options.as_json:
+        print_json(report | {"out": {name: str(path) for name, path in paths.items()}})
         return
     shown = [f"{value:.8g}" for value in s]
     shown = shown if len(s) <= MOST_VALUES_SHOWN else [*shown[: MOST_VALUES_SHOWN - 2], "...", shown[-1]]
     print_runs(report)
-    open_console().print(f"{shape}, numerical rank {rank}\nSingular values: {', '.join(shown)}")
+    show(f"{shape}, numerical rank {rank}\nSingular values: {', '.join(shown)}")
     if "residual" in report:
         formula = f"|A - U S Vh| / |A|, on {RANDOM_VECTORS} random vectors"
-        open_console().print(f"Relative residual {formula}: {report['residual']:.2g}")
+        show(f"Relative residual {formula}: {report['residual']:.2g}")
     print_written(paths)

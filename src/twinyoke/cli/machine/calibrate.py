@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..display import note, open_console, progress_bars, table
+from ..display import note, progress_bars, show, table
 from ..inputs import AsJson, check_outputs
 
 
@@ -30,23 +30,16 @@ def calibrate(
     if as_json:
         print(machine.model_dump_json())
     else:
-        rows = [
-            [
-                processor.name,
-                engine.name,
-                op,
-                ", ".join(f"{d} {rate_at(r, 1e9) / 1e9:.3g}" for d, r in own.items()),
-            ]
-            for processor in machine.processors
-            for engine in processor.engines
-            for op, own in engine.rates.items()
-        ]
-        console = open_console()
-        console.print(machine.source)
-        columns = ["processor", "engine", "op class", "10^9 operations a second, at the largest size"]
-        console.print(table(columns, rows), soft_wrap=False)
+        rows = []
         for processor in machine.processors:
-            console.print(f"{processor.name}: memory {processor.memory_bandwidth / 1e9:.3g} GB/s")
+            for engine in processor.engines:
+                for op, rates in engine.rates.items():
+                    cells = (f"{dtype} {rate_at(rate, 1e9) / 1e9:.3g}" for dtype, rate in rates.items())
+                    rows.append([processor.name, engine.name, op, ", ".join(cells)])
+        columns = ["processor", "engine", "op class", "10^9 operations a second, at the largest size"]
+        show(machine.source, table(columns, rows))
+        for processor in machine.processors:
+            show(f"{processor.name}: memory {processor.memory_bandwidth / 1e9:.3g} GB/s")
         for accelerator in machine.accelerators:
-            console.print(f"{accelerator.name}: link {accelerator.link.bandwidth / 1e9:.3g} GB/s")
+            show(f"{accelerator.name}: link {accelerator.link.bandwidth / 1e9:.3g} GB/s")
     note(f"Saved the profile to {path}")

@@ -1,10 +1,8 @@
 """`twinyoke doctor`"""
 
-import dataclasses
-import json
 import sys
 
-from ..display import open_console
+from ..display import print_json, show
 from ..exits import FAULT_FOUND
 from ..inputs import AsJson
 
@@ -14,17 +12,18 @@ def doctor(as_json: AsJson = False) -> None:
     from twinyoke.doctor.checks import examine
 
     sections = examine()
-    broken = [own.name for findings in sections.values() for own in findings if own.status == "broken"]
+    findings = [finding for section in sections.values() for finding in section]
+    broken = [finding.name for finding in findings if finding.status == "broken"]
     if as_json:
-        print(json.dumps(sections, default=dataclasses.asdict))
+        print_json(sections)
     else:
-        width, lines = max(len(own.name) for findings in sections.values() for own in findings), []
-        for title, findings in sections.items():
-            lines.append(title.capitalize())
-            for own in findings:
-                lines.append(f"  {own.status:<7}  {own.name:<{width}}  {own.value}")
-                lines += [f"{'':{width + 15}}{own.reason}"] * bool(own.reason)
-        lines.append(f"\nBroken: {', '.join(broken)}." if broken else "\nNothing is broken.")
-        open_console().print("\n".join(lines))
+        width = max(len(finding.name) for finding in findings)
+        for title, section in sections.items():
+            show(title.capitalize())
+            for finding in section:
+                show(f"  {finding.status:<7}  {finding.name:<{width}}  {finding.value}")
+                if finding.reason:
+                    show(f"{'':{width + 15}}{finding.reason}")
+        show("", f"Broken: {', '.join(broken)}." if broken else "Nothing is broken.")
     if broken:
         sys.exit(FAULT_FOUND)

@@ -1,19 +1,19 @@
+"""`twinyoke convert`"""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..display import note
-from ..inputs import AsJson, DeviceName, DTypeName, ModelName
-from .data_options import Images, ImageSize, Inputs, Questions, ShowHeads, Table, Texts
+from ..inputs import AsJson
+from .data_options import ModelAndData, ShowHeads
 from .report import print_report
 
 
 def convert(
-    name: ModelName,
+    inputs: ModelAndData,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the converted model.")],
-    text: Texts = None,
-    questions: Questions = None,
     context: Annotated[
         int | None,
         typer.Option(metavar="N", help="Tokens in your inputs.", show_default="4096, or the model's limit"),
@@ -50,17 +50,11 @@ def convert(
     rank: Annotated[
         int, typer.Option(metavar="N", help="With --distill, train adapters of this rank too.")
     ] = 0,
-    images: Images = None,
-    image_size: ImageSize = None,
-    table: Table = None,
-    device: DeviceName = None,
-    dtype: DTypeName = None,
     show_heads: ShowHeads = False,
     as_json: AsJson = False,
 ) -> None:
     """Find the cheapest attention plan within a quality budget, and save the model with it."""
-    inputs = Inputs(text, questions, table, images, context, image_size)
-    stored, data = inputs.open(name, device, dtype, needs_data=not lossless)
+    stored, data = inputs.open(context, needs_data=not lossless)
 
     from twinyoke.models.folders import convert_folder
     from twinyoke.models.pipeline import Options
@@ -70,6 +64,6 @@ def convert(
     options = Options(context, max_kl, max_loss, max_work, distill, rank, lossless=lossless)
     with shown_progress() as progress:
         report = convert_folder(stored, out, data, options, progress)
-    names = {"model": name, "out": str(out)} | inputs.as_json(data, "before" in report)
+    names = {"model": inputs.name, "out": str(out)} | inputs.data_names("before" in report)
     print_report(names | report, as_json, show_heads)
     note(f"Saved to {out}")

@@ -1,9 +1,8 @@
-"""The options that say what `convert` and `evaluate` give a model, and opening what they name."""
+"""The options that `convert` and `evaluate` share, and opening the files that they name."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,86 +10,82 @@ from twinyoke.io.documents import read_documents
 from twinyoke.io.labelled import read_images, read_table
 from twinyoke.io.questions import read_questions
 
+from ..inputs import DeviceName, DTypeName, ModelName
+
 if TYPE_CHECKING:
-    from twinyoke.models.folders import StoredModel
+    from twinyoke.models.loading import StoredModel
     from twinyoke.models.pipeline import Data
 
-Texts = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--text",
-        metavar="PATH",
-        help="Text like your inputs: a file, JSON Lines of texts or chats, or a folder. Repeatable.",
-    ),
-]
-Questions = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="Your own records of a context, a question and an answer. Repeatable."),
-]
-Images = Annotated[Path | None, typer.Option(metavar="DIR", help="For a ViT: a folder of images like yours.")]
-Table = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="For a BERT: a TSV or CSV of texts like yours.")
-]
-ImageSize = Annotated[
-    int | None,
-    typer.Option(
-        metavar="PIXELS", min=1, max=4096, help="The side of a ViT's input.", show_default="the model's"
-    ),
-]
 ShowHeads = Annotated[
     bool, typer.Option("--head-map", help="End the report with a map of every head's kind.")
 ]
 
 
-class Inputs(NamedTuple):
-    text: list[Path] | None
-    questions: list[Path] | None
-    table: Path | None
-    images: Path | None
-    context: int | None
-    image_size: int | None
+@dataclass(frozen=True)
+class ModelAndData:
+    name: ModelName
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Text like your inputs: a file, JSON Lines of texts or chats, or a folder. Repeatable.",
+        ),
+    ] = None
+    questions: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Records of a context, a question and an answer. Repeatable."),
+    ] = None
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For a BERT: a TSV or CSV of texts like yours.")
+    ] = None
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For a ViT: a folder of images like yours.")
+    ] = None
+    image_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PIXELS", min=1, max=4096, help="The side of a ViT's input.", show_default="the model's"
+        ),
+    ] = None
+    device: DeviceName = None
+    dtype: DTypeName = None
 
-    def open(
-        self, name: str, device: str | None, dtype: str | None, *, needs_data: bool = True
-    ) -> tuple[StoredModel, Data]:
+    def open(self, context: int | None, *, needs_data: bool = True) -> "tuple[StoredModel, Data]":
         # Files come first, so that a mistake in one does not wait for torch to be imported.
         sources = [read_documents(path) for path in dict.fromkeys(self.text or [])]
         questions = [question for path in self.questions or [] for question in read_questions(path)]
 
         from twinyoke.models.evaluate.examples import resized
-        from twinyoke.models.folders import StoredModel
-        from twinyoke.models.loading import choose_hardware, open_description
+        from twinyoke.models.loading import open_stored
         from twinyoke.models.pipeline import Data
 
-        config, processor = open_description(name)
-        hardware = choose_hardware(device, dtype, config)
-        data = Data(sources, questions, name=f"the text of {', '.join(map(str, self.text or []))}")
-        self._check(name, config, needs_data)
+        stored = open_stored(self.name, self.device, self.dtype)
+        self._check_options_fit(stored, context, needs_data)
         if self.image_size is not None:
-            processor = resized(processor, config, self.image_size)
+            stored = stored._replace(processor=resized(stored.processor, stored.config, self.image_size))
         if path := self.table or self.images:
-            examples, labels = (read_table if self.table else read_images)(path, config)
-            data = Data(examples=examples, labels=labels)
-        return StoredModel(name, config, processor, hardware), data
+            examples, labels = (read_table if self.table else read_images)(path, stored.config)
+            return stored, Data(examples=examples, labels=labels)
+        return stored, Data(sources, questions, name=f"the text of {', '.join(map(str, self.text or []))}")
 
-    def as_json(self, data: Data, is_measured: bool) -> dict[str, str]:
-        if data.examples:
-            return {"data": str(self.table or self.images)}
+    def data_names(self, is_measured: bool = True) -> dict[str, str]:
+        """The report's key that says what it was measured on."""
+        if path := self.table or self.images:
+            return {"data": str(path)}
         return {"text": ", ".join(map(str, self.text or [])) or "pydoc_data"} if is_measured else {}
 
-    def _check(self, name: str, config: Any, needs_data: bool) -> None:
+    def _check_options_fit(self, stored: "StoredModel", context: int | None, needs_data: bool) -> None:
         from twinyoke.models.evaluate.classifiers import check_classifies
         from twinyoke.models.families import family_of
 
-        family = family_of(config)
+        family, values = family_of(stored.config), vars(self) | {"context": context}
         fitting = ["text", "questions", "context"] if family.causal else ["table", "context"]
         fitting = ["images", "image_size"] if family.takes == "images" else fitting
-        given = [field for field, value in self._asdict().items() if value is not None]
-        if other := [field for field in given if field not in fitting]:
-            raise ValueError(
-                f"--{other[0].replace('_', '-')} is not for {name}, whose data is given by --{fitting[0]}"
-            )
-        if not family.causal and fitting[0] in given:
-            check_classifies((config.architectures or [config.model_type])[0], config)
+        for option in ("text", "questions", "table", "images", "context", "image_size"):
+            if values[option] is not None and option not in fitting:
+                flag = option.replace("_", "-")
+                raise ValueError(f"--{flag} is not for {self.name}, whose data is given by --{fitting[0]}")
+        if not family.causal and values[fitting[0]] is not None:
+            check_classifies(stored.class_name, stored.config)
         elif not family.causal and needs_data:
-            raise ValueError(f"{name} is an encoder: give its data with --{fitting[0]}")
+            raise ValueError(f"{self.name} is an encoder: give its data with --{fitting[0]}")

@@ -1,12 +1,11 @@
 """Print the report of `convert` or `evaluate`: the verdict, the figures, and then the plan."""
 
-import json
 from collections import Counter
 from typing import Any
 
 from rich.table import Table
 
-from ..display import duration, open_console, table
+from ..display import duration, print_json, show, table
 
 Report = dict[str, Any]
 
@@ -20,19 +19,17 @@ _TITLES = {
 
 def print_report(report: Report, as_json: bool, show_heads: bool) -> None:
     if as_json:
-        print(json.dumps(report))
+        print_json(report)
         return
-    console = open_console()
     if "before" not in report:
-        console.print("Every head is exact, so the model answers as the original does, to rounding.")
-        console.print("Nothing was measured. `twinyoke evaluate` gives its speed on your inputs.")
+        show("Every head is exact, so the model answers as the original does, to rounding.")
+        show("Nothing was measured. `twinyoke evaluate` gives its speed on your inputs.")
     else:
         is_language = "probes" in report["before"]
-        console.print(_verdict(report, is_language))
-        console.print((_language_table if is_language else _classifier_table)(report), soft_wrap=False)
-        console.print("\n".join(_notes(report, is_language)))
+        figures = _language_table(report) if is_language else _classifier_table(report)
+        show(_verdict(report, is_language), figures, *_notes(report, is_language))
     if show_heads and "plan" in report:
-        console.print(f"\n{_map_of_heads(report['plan'])}")
+        show(f"\n{_map_of_heads(report['plan'])}")
 
 
 def _verdict(report: Report, is_language: bool) -> str:
@@ -45,7 +42,8 @@ def _verdict(report: Report, is_language: bool) -> str:
         found = "KL from the original" + ("" if max_loss is None else " on the probes")
         found += f" is at most {report['largest_kl']:.4f} ({report['largest_kl_on']})"
         found += "" if max_kl is None else f", against a budget of {max_kl:g}"
-        found += loss_budget and f". Perplexity changes by {report['loss_percent']:+z.1f}%{loss_budget}"
+        if loss_budget:
+            found += f". Perplexity changes by {report['loss_percent']:+z.1f}%{loss_budget}"
         work = f"Prefill of {report['context']} tokens"
     else:
         found, work = f"{report['loss_percent']:.1f}% of the predictions change{loss_budget}", "It"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .predictions import marked_time, print_plan, save_files
+from .predictions import Curves, PlanOptions, marked_time, print_plan, save_files
 
 if TYPE_CHECKING:
     from twinyoke.planning.machine import Link
@@ -33,23 +32,13 @@ def link_of(nodes: int | None, gigabytes: float | None) -> Link | None:
     return ASSUMED_NETWORK.model_copy(update={"bandwidth": gigabytes * 1e9})
 
 
-def show_scaling(report: Report[Scale], plot: Path | None, trace: Path | None, as_json: bool) -> None:
-    chosen, scales = report.chosen, report.candidates
-    rows = [
-        [
-            str(own.nodes),
-            marked_time(own, chosen),
-            f"{own.speedup:.1f}x",
-            f"{own.bytes_moved / 1e9:.3g}",
-            own.bound,
-        ]
-        for own in scales
-    ]
-    summary, lines = (
-        f"{chosen.nodes} node{'s' * (chosen.nodes > 1)}",
-        {"predicted": [(own.nodes, own.seconds) for own in scales]},
-    )
-    save_files(report, summary, plot, trace, lines, "nodes", chosen.nodes)
-    print_plan(
-        report, summary, ["nodes", "predicted", "speed-up", "GB over the links", "bound by"], rows, as_json
-    )
+def show_scaling(report: Report[Scale], options: PlanOptions) -> None:
+    chosen, rows, points = report.chosen, [], []
+    for scale in report.candidates:
+        speedup, gigabytes = f"{scale.speedup:.1f}x", f"{scale.bytes_moved / 1e9:.3g}"
+        rows.append([str(scale.nodes), marked_time(scale, chosen), speedup, gigabytes, scale.bound])
+        points.append((scale.nodes, scale.seconds))
+    columns = ["nodes", "predicted", "speed-up", "GB over the links", "bound by"]
+    summary = "1 node" if chosen.nodes == 1 else f"{chosen.nodes} nodes"
+    save_files(report, options, summary, Curves("nodes", {"predicted": points}, chosen.nodes))
+    print_plan(report, options.as_json, summary, columns, rows)

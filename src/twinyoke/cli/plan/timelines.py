@@ -25,7 +25,6 @@ def timeline_lines(schedules: dict[str, Schedule]) -> list[str]:
                 sum(max(0.0, min(slot.end / cell, i + 1) - max(slot.start / cell, i)) for slot in slots)
                 for i in range(max(1, round(schedule.seconds / cell)))
             ]
-            lines.append(
-                f"  {lane:<{margin}} |{''.join('.+#'[(own > 0.02) + (own > 0.5)] for own in shares)}|"
-            )
+            bar = "".join("#" if share > 0.5 else "+" if share > 0.02 else "." for share in shares)
+            lines.append(f"  {lane:<{margin}} |{bar}|")
     return lines
