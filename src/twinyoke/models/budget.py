@@ -13,7 +13,7 @@ from .families import family_of
 DEFAULT_KL = 0.01
 DEFAULT_CLASSIFIER_LOSS = 1.0
 _KL_ERRORS, _LOSS_ERRORS = 2, 1
-"""Standard errors of margin. A probe's KL comes mostly from a few of its answers, and so needs more."""
+"""Safety margins, in standard errors. A probe's KL comes mostly from a few answers, and so needs more."""
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,18 @@ class Budget:
     max_loss: float | None = None
     """Percent: of perplexity, or of a classifier's predictions."""
     max_work: float | None = None
-    """Percent of the attention scores. It comes alone, and leaves quality unbounded."""
+    """Percent of the attention scores. It excludes the other bounds, so quality is then unbounded."""
 
     @staticmethod
     def of(conversion: Conversion) -> "Budget":
-        """A language model's. A plan that was made with no KL budget is judged by the default one."""
+        """A language model's stored budget. A plan made with no KL budget is judged by the default one."""
         max_kl = (
             DEFAULT_KL if conversion.max_kl is None and conversion.max_work is None else conversion.max_kl
         )
         return Budget(max_kl, conversion.max_loss, conversion.max_work)
 
     def largest_kl(self, quality: Quality) -> tuple[float, str]:
-        """With its name. If `max_loss` bounds the text instead, that is left out."""
+        """The largest KL, and what it was measured on. The text is left out if `max_loss` bounds it."""
         means = quality.divergences
         if self.max_loss is not None and quality.probes:
             means.pop(TEXT, None)

@@ -14,7 +14,7 @@ from twinyoke.headplan.routes import Route
 
 
 class PlannedLayer(CacheLayerMixin):
-    """Heads keep unlike lengths, which one tensor cannot hold. So `update` only passes the new tokens
+    """Heads keep different lengths, which one tensor cannot hold. So `update` only passes the new tokens
     through, and the attention function gives them to `attend`."""
 
     is_sliding = False

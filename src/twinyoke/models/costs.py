@@ -72,7 +72,7 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
 
         return np.array([[seconds(kind) for kind in heads] for heads in layers])
 
-    # Only ratios matter, so a GPU that has not been calibrated, or a CPU without kernels, borrows rates.
+    # Only ratios matter, so an uncalibrated GPU, or a CPU without kernels, uses substitute rates.
     for processor in local_machine().accelerators:
         if processor.name == str(model.device):
             with contextlib.suppress(CannotRun):  # One launch serves a whole layer's heads.

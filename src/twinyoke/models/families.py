@@ -116,7 +116,7 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
 
 
 def check_predicts_tokens(model: PreTrainedModel) -> None:
-    """If it is a decoder."""
+    """Refuse a decoder that has no language-model head."""
     layers_of(model)
     if family_of(model.config).causal and cast(Any, model).get_output_embeddings() is None:
         raise ValueError(

@@ -22,7 +22,7 @@ _CALLS = 60
 
 
 class _Fusing(nn.Module):
-    """Mixed into a block's class. A replaced `forward` would be a cycle, and keep the weights alive."""
+    """A mixin for a block's class. Setting `forward` on the instance would make a reference cycle."""
 
     stock_class: type[nn.Module]
 
@@ -32,14 +32,14 @@ class _Fusing(nn.Module):
 
 @functools.cache
 def _fusing(stock: Any) -> type[nn.Module]:
-    """With the stock name, by which transformers finds blocks."""
+    """The fusing subclass of `stock`. It keeps the class's name, by which transformers finds blocks."""
 
     @functools.wraps(stock.forward)
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs["hidden_states"]
         if torch.compiler.is_compiling() or not _should_fuse(block, x):
             return stock.forward(block, *args, **kwargs)
-        # A packed copy that was kept would double the memory of weights such as GPT-2's.
+        # Keeping packed copies would double the memory of weights such as GPT-2's.
         trace = Trace(functools.partial(running.run, keep_packed=False), _note_op)
         return api.call(trace, lambda: stock.forward(block, *args, **kwargs))
 
@@ -87,7 +87,10 @@ def _should_fuse(block: nn.Module, x: Tensor) -> bool:
 
 
 def _watched_part(block: nn.Module) -> str | None:
-    """Such code may free or refill a weight once its module has returned, before a fused kernel reads it."""
+    """The name of a submodule that has foreign hooks, is wrapped or is compiled, if there is one.
+
+    Such code may free or overwrite a weight once its module returns, before a fused kernel has read it.
+    """
     if nn.modules.module._has_any_global_hook():
         return "every module"
     for name, part in itertools.islice(block.named_modules(), 1, None):
@@ -105,8 +108,9 @@ def _plan(
     """A block is priced as a gated MLP with as many weights."""
     times = catalogue.mlp_seconds(shape, dtype, device, threads, machine, _CALLS)
     if times is None:
-        hint = "; `twinyoke calibrate` measures them" * (device.type == "cpu" and dtype == torch.bfloat16)
+        can_calibrate = device.type == "cpu" and dtype == torch.bfloat16
+        hint = "; `twinyoke calibrate` measures them" if can_calibrate else ""
         return False, f"the profile has no rates for fused {dtype} products on {device}{hint}"
     fused, separate = (f"{seconds * 1e3:.3g} ms" for seconds in times)
-    tokens = f"{shape[0]} token{'s' * (shape[0] != 1)}"
+    tokens = "1 token" if shape[0] == 1 else f"{shape[0]} tokens"
     return times[0] < times[1], f"for {tokens} each is predicted to take {fused} fused and {separate} not"

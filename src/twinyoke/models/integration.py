@@ -42,7 +42,7 @@ def attend_layer(
         return attend_checked(q, k, v, heads, causal, scale, mask, softcap, feature_map)
     heads = [kind.with_first_key() for kind in heads]
     out = attend_checked(q, k, v, heads, False, scale, mask, softcap, feature_map)
-    out = out.clone() if out.requires_grad else out  # The backward pass needs it as it is.
+    out = out.clone() if out.requires_grad else out  # The backward pass needs it unmodified.
     out[:, :, :1] = attend_checked(q[:, :, :1], k, v, [Full()] * len(heads), False, scale, mask, softcap)
     return out
 
@@ -141,7 +141,7 @@ def switch_to(model: PreTrainedModel, plan: ModelPlan | None) -> None:
 
 
 def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    """By function, because a hook's handle does not follow a deep copy of the model."""
+    """Finds the hook by its function, because a hook's handle does not follow a deep copy of the model."""
     for key in [key for key, found in module._forward_pre_hooks.items() if found is hook]:
         del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
@@ -170,7 +170,7 @@ def _by_layer(heads: Any, layers: int, query_heads: int) -> tuple[tuple[Head, ..
 
 
 def _set_implementation(model: PreTrainedModel, name: str) -> None:
-    """On a copy of the config, since other models may have been built from the same object."""
+    """Changes a copy of the config, since other models may have been built from the same object."""
     shared, private = model.config, copy.deepcopy(model.config)
     private._attn_implementation = name
     for module in model.modules():
@@ -210,7 +210,7 @@ def _pass_cache_on(
 def _key_mask(
     attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **kwargs: Any
 ) -> Tensor | None:
-    """The padding mask as it is. Causality and windows are the kernels' business."""
+    """Returns the padding mask unchanged. The kernels apply causality and windows."""
     refusal = (
         "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
         "packed sequences, custom mask functions and static caches are not supported"
@@ -238,7 +238,7 @@ def _attend_uncached(
         if plan.causal:
             runs = plan.growth.runs(kinds, 0, tokens)
             return attend_runs(plan.attend, q, k, v, runs, scale, mask, softcap, feature_map)
-        # Padding counts: the number of real tokens is on the device, and reading it would wait for that.
+        # `tokens` includes padding, because counting the real tokens would wait for the device.
         kinds = [plan.growth.bidirectional(kind, tokens) for kind in kinds]
     return plan.attend(q, k, v, kinds, plan.causal, scale, mask, softcap, feature_map)
 

@@ -18,7 +18,7 @@ from twinyoke.attention.learned import FeatureMap
 from .families import layers_of
 
 WEIGHTS_FILE = "twinyoke.weights"
-"""In safetensors' format. With that suffix, other programs would take it for a part of the model."""
+"""A safetensors file. Named *.safetensors, other programs would load it as part of the model."""
 
 Learned: TypeAlias = Mapping[str, nn.Module]
 """By place: "3" has the `FeatureMap` of layer 3's attention, and "3.q_proj" that projection's `Adapter`."""
@@ -104,7 +104,7 @@ def write_weights(learned: Learned, folder: Path) -> str | None:
     """Returns the file's SHA-256, if there is anything to write."""
     if not learned:
         return None
-    tensors = {name: own.float().cpu().contiguous() for name, own in tensors_of(learned).items()}
+    tensors = {name: tensor.float().cpu().contiguous() for name, tensor in tensors_of(learned).items()}
     (folder / WEIGHTS_FILE).write_bytes(content := safetensors.torch.save(tensors))
     return hashlib.sha256(content).hexdigest()
 

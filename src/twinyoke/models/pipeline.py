@@ -41,7 +41,7 @@ from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in, w
 from .search.trials import step_back
 
 SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
-"""The most in each of a classifier's sets."""
+"""The largest size of each of a classifier's sets of examples."""
 FEWEST_EXAMPLES = 20
 
 
@@ -83,9 +83,9 @@ class Selection(NamedTuple):
 
 class Confirmation(NamedTuple):
     plan: ModelPlan
-    """With the record of its conversion."""
+    """Includes the record of its conversion."""
     spent: float
-    """The share of the budget."""
+    """The share of the quality budget that the plan uses."""
     report: Report
 
 
@@ -118,9 +118,9 @@ def check_options(config: Any, options: Options) -> tuple[Budget, Training | Non
 def prepare(
     config: Any, class_name: str, processor: Any, data: Data, options: Options, *, reports: bool
 ) -> Job | None:
-    """Refuse whatever can be refused without the weights. None stands for a lossless conversion.
+    """Refuse whatever can be refused without the weights. Returns None for a lossless conversion.
 
-    If the job `reports`, it keeps text back for that, and times the stock model too.
+    With `reports`, the job holds out text for the report, and times the stock model too.
     """
     budget, training = check_options(config, options)
     family = family_of(config)
@@ -164,9 +164,9 @@ def run(model: PreTrainedModel, job: Job | None, progress: Progress) -> Report:
 class _LanguageJob:
     tokenizer: Any
     texts: list[list[Sample]]
-    """To score on, to check on, and to train on if at all."""
+    """The sets of samples for scoring, for checking, and for training if there is any."""
     unseen: list[list[Sample]]
-    """For each attempt at confirming, as far as the text goes."""
+    """A held-out set for each attempt at confirming. If the text is short, the last is reused."""
     questions: list[Sample]
     budget: Budget
     training: Training | None
@@ -179,12 +179,12 @@ class _LanguageJob:
     ) -> "_LanguageJob":  # fmt: skip
         few, more = texts_in(SCORING_TOKENS, context), texts_in(2 * SCORING_TOKENS, context, least=2)
         if training:
-            # A checkpoint holds a hash of these sets. Cut otherwise, a stored one could not resume.
+            # A checkpoint holds a hash of these sets. If they changed, saved ones could not resume.
             wanted, spare = [few, more, max(1, TRAINING_TOKENS // context)], 0
         else:
             scoring = few if budget.max_work is None else ROUNDS * few
             wanted, spare = [scoring, few if budget.max_loss is None else more], 2
-        counts = [*wanted, *[few] * (reports + spare)]
+        counts = [*wanted, *[few] * (spare + 1 if reports else spare)]
         sets = cut(
             tokenizer, data.sources, context, counts, optional=spare, shuffle=bool(training), name=data.name
         )
@@ -196,7 +196,7 @@ class _LanguageJob:
     def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
         scoring, check = self.texts[:2]
         unseen_tokens = PROBE_TOKENS + sum(len(sample.tokens) for sample in self.unseen[0] + self.questions)
-        progress.expect((3 if self.reports else 2) * unseen_tokens)  # A pass for each column.
+        progress.expect((3 if self.reports else 2) * unseen_tokens)  # A pass for each variant.
         search = LanguageSearch(model, self.tokenizer, scoring, check, self.questions, self.budget, progress)
         if self.training:
             progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
@@ -213,7 +213,7 @@ class _LanguageJob:
         plan = settled(selection.candidates.plan(selection.number))
         texts = self.unseen[min(attempt, len(self.unseen) - 1)]
         samples = [*texts, *probe_samples(self.tokenizer, texts, ALL_KINDS, f"unseen {attempt}")]
-        # With no report to time it for, our exact kernels stand in for the stock model.
+        # Without a report the stock model need not be timed, so our exact kernels are the baseline.
         variants = variants_of(plan) if self.reports else {"before": exact_plan(model), "after": plan}
         figures = language.measure(model, variants, [*samples, *self.questions], progress)
         quality, context = figures["after"].quality, len(texts[0].tokens)

@@ -6,7 +6,7 @@ import time
 class Progress:
     """This class only keeps count. The commands subclass it, and show what it holds.
 
-    Work is counted in tokens of a forward pass; a token of a dearer pass counts as several.
+    Work is counted in tokens of a forward pass; a token of a slower pass counts as several.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Progress:
         self._trials_expected = 2 if trial else self._trials_expected
 
     def expect_trial(self, work: float) -> None:
-        """One is about to start."""
+        """A trial is about to start. It adds to the work left only if it was not expected."""
         self._work_left += 0 if self._trials_expected else work
         self._trials_expected = max(0, self._trials_expected - 1)
 
@@ -58,4 +58,4 @@ class Progress:
         """Called after each change."""
 
     def tell(self, message: str) -> None:
-        """Something that stays true, such as the outcome of a trial."""
+        """Show a permanent message, such as the outcome of a trial."""

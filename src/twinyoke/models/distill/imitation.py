@@ -23,11 +23,11 @@ from ..integration import attend_layer
 from ..search import blockwise
 
 _SHARE_WEIGHT = 0.3
-"""Of the loss on the tail's share of the weight, which keeps a tail that starts badly from going silent."""
+"""Scales the loss on the tail's share of the attention, which stops a poor tail from shrinking to zero."""
 
 
 class TrialMap(FeatureMap):
-    """A layer's map while its plan is open: every head has one as a tail, and another as a linear head.
+    """A layer's feature map until its plan is chosen: every head has one as a tail, and one as a linear head.
 
     They act on standardised inputs, so that one learning rate suits every dimension and model.
     """

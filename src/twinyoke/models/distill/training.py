@@ -36,11 +36,11 @@ FEATURES = 16
 MAX_MINUTES = 7 * 24 * 60
 MAX_RANK = 256
 TRAINING_TOKENS = 1 << 21
-"""The most that are cut from the text to train on."""
+"""The most tokens to cut from the text for training."""
 
 _HEADS_RATE, _ADAPTERS_RATE, _RETUNING_RATE = 0.025, 1e-3, 0.004
 _HEADS_SHARE = 0.35
-"""Of the time, when there are adapters to train as well."""
+"""The share of the time for training heads, when there are adapters to train as well."""
 _MOST_SLOWING = 4
 """A step is charged its wall time, but at most this many times its processor time or the last step's time,
 whichever is longer. So a process that is suspended does not use up its minutes."""
@@ -104,7 +104,7 @@ class _Stage:
                 tensor.copy_(saved[f"{name}/weights/{key}"])
 
     def descend(self, loss: float) -> None:
-        """Along the gradients that the weights hold."""
+        """Take an optimiser step with the gradients that the weights hold."""
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         if not math.isfinite(loss + float(torch.nn.utils.get_total_norm(gradients))):
             path = self._checkpoint.path
@@ -227,7 +227,7 @@ def distill(
 
 
 def settled(plan: ModelPlan) -> ModelPlan:
-    """With only the feature maps that its heads use, in the form that is stored."""
+    """The plan with only the feature maps that its heads use, in the form that is stored."""
     learned: dict[str, nn.Module] = {}
     for place, module in plan.learned.items():
         if not isinstance(module, TrialMap):

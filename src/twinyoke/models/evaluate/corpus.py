@@ -76,7 +76,7 @@ def cut(
             sets[owner].append(tokens[start : start + length])
 
     for samples, share in zip(sets, _shares(short, required), strict=False):
-        # A share that does not fill a sample ends one, since the later half is what counts.
+        # A share too short for a sample goes at the end of one, since KL is measured on the later half.
         padded = [*samples[0], *share] if len(share) < length else share
         stops = range(len(padded), len(padded) - len(share), -length)
         samples += [padded[max(0, stop - length) :][:length] for stop in stops]

@@ -18,7 +18,7 @@ _BATCH_TOKENS = 2048
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """Pillow's example conversion would clip deep greys to white."""
+    """Pillow's `convert` would clip greys of more than 8 bits to white."""
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no known range: save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):
@@ -35,7 +35,7 @@ def open_image(source: Any) -> Image.Image:
     try:
         with Image.open(source) as image:
             return _in_rgb(ImageOps.exif_transpose(image))
-    except Exception as error:  # Pillow's decoders raise every class.
+    except Exception as error:  # Pillow's decoders raise exceptions of many classes.
         raise ValueError(f"the image {source} cannot be read: {error}") from None
 
 
@@ -67,7 +67,7 @@ class Feeder:
         return dict(self.processor(list(examples), return_tensors="pt", split_special_tokens=True, **options))
 
     def tokens(self, examples: Sequence[Example]) -> int:
-        """Of the longest. Every example is read, so a damaged one is found before the work starts."""
+        """The longest example's length. All are read, so a damaged one is found before the work starts."""
         return max(self._tokens(self.batch([example])) for example in examples)
 
     def _tokens(self, batch: Batch) -> int:

@@ -51,7 +51,7 @@ class Figures:
 
 @dataclass
 class _Runs:
-    """Of one variant."""
+    """The measurements of one variant."""
 
     prefills: list[float] = field(default_factory=list)
     steps: list[float] = field(default_factory=list)
@@ -102,7 +102,7 @@ def _identity(plan: ModelPlan | None) -> object:
 
 
 def _timed(model: Any, sample: Sample, record: _Runs) -> Tensor:
-    """`judged_hidden`, by a prefill and some decode steps."""
+    """The same result as `judged_hidden`, from a prefill and some decode steps whose times are recorded."""
     parts: list[Tensor] = []
     cache: Any = None
     for tokens in (sample.tokens[:-DECODE_STEPS], *sample.tokens[-DECODE_STEPS:].split(1)):

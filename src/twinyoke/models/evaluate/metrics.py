@@ -16,11 +16,11 @@ TEXT = "text"
 
 _KL, _AGREES, _LOSS, _RISE, _RIGHT = range(5)
 _RUNS = 16
-"""Neighbouring tokens are not independent, so the error on text is taken over so many long runs of them."""
+"""Neighbouring tokens are not independent, so the error on text is taken over this many long runs of them."""
 
 
 class Mean(NamedTuple):
-    """Over tokens."""
+    """A mean over tokens."""
 
     value: float
     error: float
@@ -40,9 +40,9 @@ class TextQuality(NamedTuple):
     agreement: float
     """The share of those tokens at which both find the same token likeliest."""
     perplexity: float
-    """Of every token."""
+    """Over every token, not only the later half."""
     loss_rise: Mean
-    """Over the original's loss, in nats."""
+    """The rise from the original's loss, in nats."""
 
 
 class ProbeQuality(NamedTuple):

@@ -30,7 +30,7 @@ class Values:
         self._names: set[str] = set()
 
     def word(self) -> str:
-        """Never the same twice. Invented, once the text has no more."""
+        """A new word from the text, or an invented one once those run out."""
         return self._words.pop() if self._words else self.name().lower()
 
     def name(self) -> str:

@@ -12,14 +12,14 @@ from .probe_kinds import Item, Kind, Values
 from .sample import Answer, Sample, common_prefix, encode, opening_tokens
 
 PROBE_TOKENS = 8192
-"""In a set of probes. They hold about 200 answers."""
+"""The tokens in a set of probes, which is enough for about 200 answers."""
 MOST_SAMPLES = 64
 _PROBES_SHARE = 0.8
-"""Of a sample's tokens, for facts and questions. The rest is text."""
+"""The share of a sample's tokens for facts and questions. The rest is text."""
 _PASSAGE_TOKENS = 24
 """The text between facts comes in pieces of this length, so that it still reads as text."""
 _ATTEMPTS = 20
-"""At finding an item that fits a very short context."""
+"""How many items to try before deciding that the context is too short."""
 
 
 class _Question(NamedTuple):
@@ -40,7 +40,7 @@ class _Encoded(NamedTuple):
 def probe_samples(
     tokenizer: Any, texts: Sequence[Sample], kinds: Mapping[str, Kind], seed: str, tokens: int | None = None
 ) -> list[Sample]:
-    """As long as `texts`, and made from them. They hold at least `tokens` in all."""
+    """Probe samples made from `texts`, each as long as a text. They hold at least `tokens` in all."""
     count = min(math.ceil((tokens or PROBE_TOKENS) / len(texts[0].tokens)), MOST_SAMPLES)
     names = random.Random(seed).sample(list(kinds), len(kinds))
     # A sample has few kinds and many items of each, so that every fact has look-alikes.

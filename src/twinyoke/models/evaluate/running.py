@@ -12,7 +12,7 @@ from torch import Tensor
 from .sample import Sample
 
 LOGIT_ROWS = 128
-"""Logits are made for so many tokens at a time."""
+"""Logits are made for this many tokens at a time."""
 
 
 @contextmanager

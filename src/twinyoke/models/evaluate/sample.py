@@ -47,7 +47,7 @@ class Sample:
 
 
 def encode(tokenizer: Any, text: str, *, is_rendered_chat: bool = False) -> list[int]:
-    """A special token's name stays text, except in the output of a chat template, which writes them."""
+    """A special token's name is encoded as plain text, unless a chat template wrote the text."""
     tokens: list[int] = tokenizer.encode(
         text, add_special_tokens=False, split_special_tokens=not is_rendered_chat, verbose=False
     )

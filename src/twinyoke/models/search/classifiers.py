@@ -38,7 +38,7 @@ def changes(logits: Tensor, original: Tensor) -> tuple[float, float]:
 
 
 def spent_by(changed: float, max_loss: float) -> float:
-    """Squared, since sensitivity is a variance and changes grow with its root."""
+    """The share of the budget used, squared: sensitivity is a variance, and changes grow with its root."""
     return share(changed, max_loss / 100) ** 2
 
 

@@ -20,7 +20,7 @@ class Frontier:
     """(site, its new option)"""
     sites: int
     cost: NDArray[np.float64]
-    """Of each plan, as a share of plan 0's; falling."""
+    """Each plan's cost, as a share of plan 0's; falling."""
     estimate: NDArray[np.float64]
     """The summed sensitivity of each plan; never falling."""
 
@@ -34,12 +34,12 @@ class Frontier:
         return max(0, int(np.searchsorted(self.estimate, estimate, side="right")) - 1)
 
     def first_costing(self, share: float) -> int:
-        """At most `share`; or else the cheapest."""
+        """The first plan that costs at most `share`, or the cheapest if none does."""
         return min(int((self.cost > share).sum()), len(self.moves))
 
 
 def frontier(costs: Rows, sensitivity: Rows) -> Frontier:
-    """Option 0 is the dearest, and loses nothing.
+    """Option 0 is the most expensive, and loses nothing.
 
     Always taking the move that loses least for what it saves walks the lower convex hull, so no
     other plan is both cheaper and better than one in the chain.

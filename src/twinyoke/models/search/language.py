@@ -32,13 +32,13 @@ from .trials import AIM, search
 SINKS = 4
 SMALLEST_WINDOW = 32
 SCORING_TOKENS = 4096
-"""Of text, and as many of probes."""
+"""The tokens of text to score heads on. The probes have as many again."""
 MOST_TEXTS = 8
 """The most samples of text in a set."""
 ROUNDS = 4
-"""Of refining a plan, each on text of its own."""
+"""The rounds of refining a plan. Each uses different text."""
 _PROBES_WEIGHT = 0.1
-"""In refining. Answers lose about ten times the KL of text, and at full weight would decide alone."""
+"""The probes' weight in refining. Answers lose about ten times the KL of text, and would else dominate."""
 _LEAST_SENSITIVITY = 0.3
 """Refining never lowers a sensitivity below this share of it: a gradient is right only for small changes."""
 _WORST_OVER_MEAN = 20.0
@@ -65,7 +65,7 @@ def _digest(*parts: object) -> str:
 
 
 class LanguageSearch:
-    """It works on a frozen model, and leaves any plan in it.
+    """Needs a model with frozen weights, and leaves the last plan that it tried installed.
 
     `remember` may serve a result from an earlier run. A `version` names the state of the learned weights.
     """
@@ -85,7 +85,7 @@ class LanguageSearch:
         self._tokenizer, self._texts, self._budget, self._progress = tokenizer, scoring, budget, progress
         self._exact = exact_plan(model, self.context)
         self._check = [*probe_samples(tokenizer, check, ALL_KINDS, "check"), *questions]
-        # Text loses far less KL than the worst probe, so under a KL budget alone it waits for confirming.
+        # Text loses far less KL than the worst probe, so with only a KL budget, trials skip it.
         if budget.max_loss is not None or budget.max_work is not None:
             self._check += check
         self._originals: dict[int, Tensor] = {}
@@ -101,7 +101,7 @@ class LanguageSearch:
                 )
 
     def score(self, options: Sequence[Head], feature_maps: Learned, version: str = "") -> Candidates:
-        """By probes and text together, with the text weighted by how tight its bound is."""
+        """Score heads on probes and text together. The text is weighted by how tight its bound is."""
         on_probes, on_text = self._sensitivity(options, feature_maps, version, self._texts)
         probe_bound, text_bound = self._bounds()
         table = (on_probes + on_text * (probe_bound / max(text_bound, 1e-9))) / 2
@@ -161,7 +161,7 @@ class LanguageSearch:
         return guess, distances.get(guess, math.nan)
 
     def _bounds(self) -> tuple[float, float]:
-        """In nats, for probes and for text. A rise in loss is about as large as the KL divergence."""
+        """The bounds for probes and for text, in nats. A rise in loss is about as large as the KL."""
         max_kl, max_loss = self._budget.max_kl, self._budget.max_loss
         if max_kl is None:
             return 1.0, 1.0
@@ -176,7 +176,7 @@ class LanguageSearch:
     def _sensitivity(
         self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample]
     ) -> tuple[Tensor, Tensor]:
-        """On probes, and on text."""
+        """The sensitivity on probes, and that on text."""
 
         def scored(sample: Sample) -> Tensor:
             compute = functools.partial(sensitivity.sensitivity, self.model, sample, options, self._advance)

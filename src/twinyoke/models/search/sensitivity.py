@@ -32,13 +32,13 @@ SCORING_WORK = 4.0
 _FORWARD_SHARE = 0.3
 
 Advance: TypeAlias = Callable[[float], None]
-"""Is told each share of the work as it is done."""
+"""A progress callback, which gets each share of the work as it is done."""
 Total: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From g and d, each [batch, heads, tokens, dim], to one number for each head."""
 
 
 def _token_weights(sample: Sample) -> Tensor:
-    """They sum to 1: over the later half of a text, or in equal parts for each kind of probe."""
+    """The weights sum to 1: over the later half of a text, or in equal parts for each kind of probe."""
     weights, counts = sample.is_late_text.float(), Counter[str]()
     for probe, place in sample.answers:
         counts[probe] += place.stop - place.start
@@ -75,7 +75,7 @@ def _weighted_loss(
 
 
 def sensitivity(model: Any, sample: Sample, options: Sequence[Head], advance: Advance) -> Tensor:
-    """Of a language model with exact heads: the mean KL divergence, in nats, as [layers, heads, options]."""
+    """Each option's estimated mean KL, in nats, as [layers, heads, options]. The heads must be exact."""
     chance, weights = torch.Generator().manual_seed(int(sample.tokens.sum())), _token_weights(sample)
     scale = len(sample.tokens)  # It keeps 16-bit gradients from underflowing.
 
