@@ -26,12 +26,13 @@ test: setup
 	$(PYTEST) --ignore tests/kernels/test_ahead_of_time.py
 
 # These choose their own targets, or check what does not depend on the instruction set.
-ANY_TARGET := $(addprefix tests/kernels/test_,ahead_of_time jit simd streams) tests/devices/test_tiles \
+ANY_TARGET := $(addprefix tests/kernels/test_,ahead_of_time jit simd streams) \
 	$(addprefix tests/attention/test_,api kinds module processes)
 
 test-avx2: setup
 	TWINYOKE_CPU=avx2 $(PYTEST) -m "not gpu" -k "not example" $(ANY_TARGET:%=--ignore %.py) \
-		tests/kernels tests/attention tests/devices tests/fused/test_results.py tests/linalg/test_svd_results.py
+		tests/kernels tests/attention tests/devices tests/ggml/test_host_device.py \
+		tests/fused/test_results.py tests/linalg/test_svd_results.py
 
 # Every Triton kernel is compiled for two GPUs, which takes minutes unless the user's cache has it.
 test-triton: setup

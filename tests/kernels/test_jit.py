@@ -20,9 +20,10 @@ from twinyoke.kernels.cpu.attention.tail import Tail
 from twinyoke.kernels.cpu.checksum import Checksum
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.fused.kernel import Fused
-from twinyoke.kernels.cpu.linalg import chase, dense, diamonds, panel, skinny
+from twinyoke.kernels.cpu.linalg import chase, dense, diamonds, panel
+from twinyoke.kernels.cpu.matmul import update
 from twinyoke.kernels.cpu.matmul.floating import FloatProduct
-from twinyoke.kernels.cpu.matmul.formats import FORMATS, INTERLEAVED
+from twinyoke.kernels.cpu.matmul.formats import BLOCK_FORMATS
 from twinyoke.kernels.cpu.matmul.integer import IntegerProduct, Quantize
 from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
 
@@ -75,11 +76,11 @@ def assert_compiles(source, target):
 
 @pytest.mark.parametrize("target", BYTE_TARGETS, ids=lambda target: target.name)
 def test_every_integer_kernel_compiles_for_every_target(target):
-    for kind in FORMATS:
-        assert_compiles(Quantize(kind), target)
-        assert_compiles(IntegerProduct(kind, False), target)
-    for kind in () if "neon" in target.features else INTERLEAVED:
-        assert_compiles(IntegerProduct(kind, True), target)
+    for name in BLOCK_FORMATS:
+        if not name.endswith("interleaved"):
+            assert_compiles(Quantize(name), target)
+        if not (name.endswith("interleaved") and "neon" in target.features):
+            assert_compiles(IntegerProduct(name), target)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
@@ -92,12 +93,12 @@ def test_every_kernel_compiles_for_every_target(target):
         Linear(bf16, 16, "elu", True),
         Tail(bf16, 16, False),
         Tail(half, 32, True),
-        dense.Update("float64"),
+        update.Update("float64"),
         dense.Solve("float32"),
         dense.Factor("float64"),
         dense.Copy("float64", "float32"),
-        skinny.Narrow("float64"),
-        skinny.Short("float32"),
+        update.Narrow("float64"),
+        update.Short("float32"),
         panel.Panel("float64", 1),
         chase.Chase("float32", 2, 2),
         diamonds.Diamonds("float64", 2),

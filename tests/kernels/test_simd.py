@@ -34,7 +34,7 @@ class Snippet:
 
 
 @pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
+def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TWINYOKE_CACHE", str(tmp_path))
 
 
@@ -117,5 +117,5 @@ def test_every_task_of_every_job_runs_once(target, count):
         (counters.view(I64) + task).take_next()
 
     counters = [np.zeros(tasks, np.int64) for tasks in (1000, 0, 3)]
-    threads.run([job(target, body, own, tasks=len(own)) for own in counters], count)
-    assert all((own == 1).all() for own in counters)
+    threads.run([job(target, body, counter, tasks=len(counter)) for counter in counters], count)
+    assert all((counter == 1).all() for counter in counters)

@@ -12,7 +12,9 @@ import numpy as np
 import scipy.linalg
 
 from twinyoke.kernels.cpu.codegen import jit
-from twinyoke.kernels.cpu.linalg import dense, skinny
+from twinyoke.kernels.cpu.codegen.values import Precision
+from twinyoke.kernels.cpu.linalg import dense
+from twinyoke.kernels.cpu.matmul.update import MAX_THIN_SIDE, MIN_LONG_SIDE, Narrow, Short, Update
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.cpu.threads import run_here
 
@@ -22,9 +24,9 @@ from .device import NotPositiveDefinite
 
 log = logging.getLogger("twinyoke")
 
-PRECISIONS: dict[str, dense.Precision] = {"f": "float32", "d": "float64"}
+PRECISIONS: dict[str, Precision] = {"f": "float32", "d": "float64"}
 _LAPACK_LEAF = 63
-"""Of a complex factor. OpenBLAS starts no threads below 64, so tasks need not change its global count."""
+"""The largest factor given to LAPACK. Below 64 OpenBLAS uses one thread, whatever its global setting."""
 
 
 @functools.cache
@@ -42,7 +44,7 @@ def _kernel(source: Any, *kinds: str) -> jit.Kernel:
 
 
 def _view(a: Array) -> tuple[int, int, int]:
-    """The words of a `dense.View`."""
+    """The words of a `packing.View`."""
     (rows, columns), size = a.strides, a.itemsize
     return a.ctypes.data, rows // size, columns // size
 
@@ -80,11 +82,11 @@ def _as_real_pairs(b: Array) -> Array:
 
 def _product_for(c: Array, a: Array, b: Array) -> Any:
     rows, columns = c.shape
-    if rows <= skinny.MOST and columns >= max(rows, skinny.LEAST) and b.strides[0] == b.itemsize:
-        return skinny.Short
-    if columns <= skinny.MOST and rows >= skinny.LEAST and a.strides[1] == a.itemsize:
-        return skinny.Narrow
-    return dense.Update
+    if rows <= MAX_THIN_SIDE and columns >= max(rows, MIN_LONG_SIDE) and b.strides[0] == b.itemsize:
+        return Short
+    if columns <= MAX_THIN_SIDE and rows >= MIN_LONG_SIDE and a.strides[1] == a.itemsize:
+        return Narrow
+    return Update
 
 
 def update(c: Array, a: Array, b: Array, *, triangle: bool = False, any_shape: bool = False) -> None:
@@ -101,7 +103,7 @@ def update(c: Array, a: Array, b: Array, *, triangle: bool = False, any_shape: b
         c, a = c.view(b.dtype), a.view(b.dtype)
     rows, columns = c.shape
     sizes = rows, columns, a.shape[1], slope if triangle else columns
-    source = _product_for(c, a, b) if any_shape else dense.Update
+    source = _product_for(c, a, b) if any_shape else Update
     run_here(_kernel(source, c.dtype.char), (*_view(c), *_view(a), *_view(b), *sizes))
 
 
@@ -163,8 +165,8 @@ def solve(x: Array, t: Array, *, lower: bool = True, unit: bool = False) -> None
 
 def factor(a: Array, *, offset: int = 0) -> None:
     """`offset` is the tile's first row in the whole matrix."""
-    size, own = len(a), a.dtype.kind == "f" and has_kernels()
-    if size > (dense.MAX_TRIANGLE if own else _LAPACK_LEAF):
+    size, has_kernel = len(a), a.dtype.kind == "f" and has_kernels()
+    if size > (dense.MAX_TRIANGLE if has_kernel else _LAPACK_LEAF):
         half = _half(size)
         first, below, second = a[:half, :half], a[half:, :half], a[half:, half:]
         factor(first, offset=offset)
@@ -173,7 +175,7 @@ def factor(a: Array, *, offset: int = 0) -> None:
         factor(second, offset=offset + half)
         return
     failure = np.zeros(1, np.int64)
-    if own:
+    if has_kernel:
         run_here(_kernel(dense.Factor, a.dtype.char), (*_view(a), size, failure.ctypes.data))
     else:
         blas.call("potrf", a.dtype, "U", size, a, max(size, a.strides[0] // a.itemsize), failure)

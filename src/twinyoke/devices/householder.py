@@ -32,7 +32,9 @@ def planes_of(a: Array) -> tuple[Array, ...]:
 
 @functools.cache
 def _kernel(source: Any, dtype: np.dtype[Any], *more: int) -> jit.Kernel:
-    return jit.load(source(host.PRECISIONS[dtype.char.lower()], 1 + (dtype.kind == "c"), *more), _target())
+    return jit.load(
+        source(host.PRECISIONS[dtype.char.lower()], 2 if dtype.kind == "c" else 1, *more), _target()
+    )
 
 
 def _lanes(real: Array) -> int:
@@ -67,12 +69,12 @@ def factor_rows(panel: Array, *, left: int = 0) -> None:
     (height, length), parts = v.shape, planes_of(v)
     lanes, rows = _lanes(parts[0]), round_up(height, ROW_MULTIPLE)
     padded, side = round_up(max(length, rows), lanes), round_up(rows, lanes)
-    step = _odd_lines(padded + 3 * side, parts[0].itemsize)
-    planes = _aligned((len(parts), rows, step), parts[0].dtype)
+    stride = _odd_lines(padded + 3 * side, parts[0].itemsize)
+    planes = _aligned((len(parts), rows, stride), parts[0].dtype)
     planes[:, :, length:] = planes[:, height:] = 0
     for plane, part in zip(planes, parts, strict=True):
         plane[:height, :length] = part
-    run_here(_kernel(Panel, panel.dtype), (planes.ctypes.data, rows * step, step, rows, padded, side))
+    run_here(_kernel(Panel, panel.dtype), (planes.ctypes.data, rows * stride, stride, rows, padded, side))
     for into, first in ((v, 0), (t, padded), (lower, padded + side)):
         for plane, part in zip(planes, planes_of(into), strict=True):
             part[:] = plane[:height, first : first + into.shape[1]]
@@ -81,9 +83,9 @@ def factor_rows(panel: Array, *, left: int = 0) -> None:
 def factor_columns(panel: Array, *sides: Array, top: int) -> None:
     """The same for the columns that `products.project` left in `sides`, from row `top` of the first."""
     first = 0
-    for own in (sides[0][top:], *sides[1:]):
-        host.copy(panel[:, first : first + len(own)], own[:, len(panel) :].conj().T)
-        first += len(own)
+    for side in (sides[0][top:], *sides[1:]):
+        host.copy(panel[:, first : first + len(side)], side[:, len(panel) :].conj().T)
+        first += len(side)
     factor_rows(panel)
 
 
@@ -95,8 +97,8 @@ def add_up(pair: Array, right: Array, *partials: Array, left: int) -> None:
         total[:] = partials[0][:, left:]
         return
     np.add(partials[0][:, left:], partials[1][:, left:], out=total)
-    for own in partials[2:]:
-        total += own[:, left:]
+    for partial in partials[2:]:
+        total += partial[:, left:]
 
 
 def regroup(group: Array) -> None:
@@ -124,11 +126,11 @@ class Band:
         self.size, self.band, self.dtype = size, band, dtype
         parts = planes_of(np.empty(0, dtype))
         real, self._vectors = parts[0].dtype, -(-band // _lanes(parts[0]))
-        self._step = _odd_lines(2 * band + self._vectors * _lanes(parts[0]), real.itemsize)
+        self._stride = _odd_lines(2 * band + self._vectors * _lanes(parts[0]), real.itemsize)
         # Each row starts one place further right than the last, so the storage looks like a dense matrix.
         rows = size + band
-        memory = _aligned((len(parts), round_up((rows + 1) * (self._step + 1), CACHE_LINE)), real, np.zeros)
-        strides = memory.strides[0], self._step * real.itemsize, real.itemsize
+        memory = _aligned((len(parts), round_up((rows + 1) * (self._stride + 1), CACHE_LINE)), real, np.zeros)
+        strides = memory.strides[0], self._stride * real.itemsize, real.itemsize
         self._planes = np.lib.stride_tricks.as_strided(memory, (len(parts), rows, rows), strides)
         self._counters: dict[int, Array] = {}
 
@@ -143,19 +145,19 @@ class Band:
 
     def chase(self, _: Array, *kept: Array, sweeps: tuple[int, int], together: int) -> None:
         """Threads that call this with the same sweeps share them. `kept` get each side's reflectors."""
-        first, count, together = sweeps[0], sweeps[1] - sweeps[0], min(together, chase.MOST_TOGETHER)
-        counters = self._counters.setdefault(first, np.zeros((count + 1, chase.COUNTER_STEP), np.int64))
-        planes, (left, right) = self._planes, [own.ctypes.data for own in kept] or (0, 0)
+        first, count, together = sweeps[0], sweeps[1] - sweeps[0], min(together, chase.MAX_GROUP)
+        counters = self._counters.setdefault(first, np.zeros((count + 1, chase.COUNTER_STRIDE), np.int64))
+        planes, (left, right) = self._planes, [side.ctypes.data for side in kept] or (0, 0)
         words = chase.ChaseArguments(
-            planes.ctypes.data, planes.strides[0] // planes.itemsize, self._step, self.size, self.band,
+            planes.ctypes.data, planes.strides[0] // planes.itemsize, self._stride, self.size, self.band,
             first, count, together, counters.ctypes.data,
-            left, right, kept[0].strides[0] // kept[0].itemsize if kept else 0, _give_way(),
+            left, right, kept[0].strides[0] // kept[0].itemsize if kept else 0, _sched_yield(),
         )  # fmt: skip
         run_here(_kernel(chase.Chase, self.dtype, self._vectors), words)
 
 
 @functools.cache
-def _give_way() -> int:
+def _sched_yield() -> int:
     return (
         (ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0) if os.name == "posix" else 0
     )
@@ -170,11 +172,11 @@ def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
     panels = _aligned((-(-len(x) // width), rows, width), x.dtype)
     panels[:, x.shape[1] :] = panels[-1] = 0
     pairs = [
-        (own := x[i * width : (i + 1) * width], panel[: x.shape[1], : len(own)])
+        (vectors := x[i * width : (i + 1) * width], panel[: x.shape[1], : len(vectors)])
         for i, panel in enumerate(panels)
     ]
-    for own, panel in pairs:
-        host.copy(panel, own.T)
+    for vectors, panel in pairs:
+        host.copy(panel, vectors.T)
     skipped = sum(map(len, chunks))
     for chunk in reversed(chunks):
         skipped -= len(chunk)
@@ -183,15 +185,15 @@ def unchase(x: Array, *chunks: Array, first: int, size: int, band: int) -> None:
             chunk.ctypes.data, chunk.strides[0] // chunk.itemsize, len(chunk),
         )  # fmt: skip
         run_here(_kernel(diamonds.Diamonds, chunk.dtype), words)
-    for own, panel in pairs:
-        host.copy(own, panel.T)
+    for vectors, panel in pairs:
+        host.copy(vectors, panel.T)
 
 
 _ALGEBRA = products.Algebra(lambda like, *shape: np.zeros(shape, like.dtype), host.subtract)
 OPERATIONS: dict[str, Callable[..., None]] = {
-    **{name: functools.partial(own, _ALGEBRA) for name, own in products.OPERATIONS.items()},
+    **{name: functools.partial(product, _ALGEBRA) for name, product in products.OPERATIONS.items()},
     **{
-        own.__name__: own
-        for own in (load, factor_rows, factor_columns, add_up, regroup, stack_triangle, unchase)
+        function.__name__: function
+        for function in (load, factor_rows, factor_columns, add_up, regroup, stack_triangle, unchase)
     },
 }

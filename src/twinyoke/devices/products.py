@@ -85,7 +85,7 @@ def _transform(algebra: Algebra, w: Tile, sides: Tile, panel: Tile, pair: Tile, 
 def merge(algebra: Algebra, out: Tile, kept: Tile, table: Tile, *, top: int, side: int, half: int) -> None:
     """Rows from `top` of a merged node's vectors, within one half. See `linalg/singular/merging.py`."""
     counts, poles, z, origins, offsets, roots, scales = table
-    before, mixed, count = (int(own) for own in counts[:3])
+    before, mixed, count = (int(number) for number in counts[:3])
     solved = max(0, min(count - top, len(out)))
     out[solved:] = kept[top + solved : top + len(out)]
     if not solved:
@@ -104,5 +104,5 @@ def merge(algebra: Algebra, out: Tile, kept: Tile, table: Tile, *, top: int, sid
 
 
 OPERATIONS: dict[str, Callable[..., None]] = {
-    own.__name__: own for own in (reflect, project, gather, transform, look_ahead, merge)
+    function.__name__: function for function in (reflect, project, gather, transform, look_ahead, merge)
 }

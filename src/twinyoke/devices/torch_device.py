@@ -49,7 +49,7 @@ def usable_device(device: str | torch.device) -> torch.device:
 class TorchDevice:
     """A torch device whose tiles take at most `memory_bytes`; by default, 80% of what is free.
 
-    "cpu" gets buffers and a queue of its own like any other, which is useful for testing.
+    "cpu" gets buffers and a separate queue like any other, which is useful for testing.
     """
 
     def __init__(self, device: str | torch.device, *, memory_bytes: int | None = None) -> None:
@@ -69,7 +69,7 @@ class TorchDevice:
     def _profile(self) -> Accelerator:
         """Calibrated if it has been, and assumed if not; with the memory that it has now."""
         name = str(self._device)
-        known = [own for own in local_machine().accelerators if own.name == name]
+        known = [profile for profile in local_machine().accelerators if profile.name == name]
         profile = known[0] if known else assumed_profile(self._device)
         room = self._memory_bytes or self._free_bytes() or profile.memory_bytes
         return profile.model_copy(update={"memory_bytes": room})
@@ -83,8 +83,8 @@ class TorchDevice:
         cached = module.memory_reserved(self._device) - module.memory_allocated(self._device)
         free = int(_USABLE_SHARE * (module.mem_get_info(self._device)[0] + cached))
         # Coarse, so that a plan stays valid, and cached, as a few bytes come and go.
-        step = 1 << max(0, free.bit_length() - 5)
-        return max(1, free // step * step)
+        granule = 1 << max(0, free.bit_length() - 5)
+        return max(1, free // granule * granule)
 
     @contextmanager
     def _queue(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ def _update(
     elif c.is_complex():
         # The trick of host.update: two real products of the same depth, side by side.
         pairs = torch.view_as_real(torch.stack([b, b * 1j], 1)).flatten(2).flatten(0, 1)
-        real_c, real_a = (torch.view_as_real(own).flatten(1) for own in (c, a))
+        real_c, real_a = (torch.view_as_real(tile).flatten(1) for tile in (c, a))
         _update(real_c, real_a, pairs, triangle=False, precision=precision)
     else:
         # Rows of length 1 keep every sum within [-1, 1], so that float16 cannot overflow.
@@ -205,9 +205,9 @@ def _unchase_one(
         v = torch.nn.functional.pad(steps, (0, height)).flatten(1)[:, :-height].unflatten(1, (height, -1))
         weighted = torch.linalg.solve_triangular(v @ v.mH, v, upper=False, unitriangular=True)
         for step, left in enumerate(range(first + top + 1, size, band)):
-            own = x[:, left : min(size, left + v.shape[2])]
-            used = slice(own.shape[1])
-            algebra.subtract(own, -algebra.negated(own, v[step, :, used].mH), weighted[step, :, used])
+            window = x[:, left : min(size, left + v.shape[2])]
+            used = slice(window.shape[1])
+            algebra.subtract(window, -algebra.negated(window, v[step, :, used].mH), weighted[step, :, used])
 
 
 def _solve(x: torch.Tensor, t: torch.Tensor, *, lower: bool, unit: bool = False) -> None:
@@ -243,7 +243,9 @@ def abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
             return False
         return True
 
-    return {op: tuple(own for own in DTYPES if works(op, own)) for op in ("matmul", "triangular", "factor")}
+    return {
+        op: tuple(dtype for dtype in DTYPES if works(op, dtype)) for op in ("matmul", "triangular", "factor")
+    }
 
 
 @functools.cache
@@ -258,7 +260,9 @@ def assumed_profile(device: torch.device) -> Accelerator:
             256 if on_host else 2048: shares[op] * (double if dtype in ("float64", "complex128") else single)
         }
 
-    rates = {op: {own: rate(op, own) for own in dtypes} for op, dtypes in abilities(device).items() if dtypes}
+    rates = {
+        op: {dtype: rate(op, dtype) for dtype in dtypes} for op, dtypes in abilities(device).items() if dtypes
+    }
     return Accelerator(
         name=str(device),
         memory_bytes=4e9,

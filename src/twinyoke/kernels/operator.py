@@ -64,7 +64,7 @@ class Sweep(NamedTuple):
     ops: tuple[int, ...]
     """All that it needs, in order. The args of products, of reductions and of `loads` are not needed."""
     loads: tuple[int, ...]
-    """Wide ops that an earlier sweep left in the task's own memory: its keeps and attends."""
+    """Wide ops that an earlier sweep left in the task's scratch: its keeps and attends."""
     keeps: tuple[int, ...]
     """Floats that later sweeps load, because computing them again would repeat a product."""
     lefts: tuple[int, ...]
@@ -154,12 +154,12 @@ class Operator:
                 joined = [group for group in groups if group[0] & wide]
                 groups = [group for group in groups if not group[0] & wide]
                 together = [other for _, others in joined for other in others]
-                groups.append((wide.union(*(own for own, _ in joined)), [*together, use]))
-            for _, own in groups:
-                needed = self.needed((root for _, _, root in own), stored)
+                groups.append((wide.union(*(shared for shared, _ in joined)), [*together, use]))
+            for _, members in groups:
+                needed = self.needed((root for _, _, root in members), stored)
                 fields = {
-                    field: tuple(item for kind, item, _ in own if kind == field)
+                    field: tuple(item for kind, item, _ in members if kind == field)
                     for field in ("keeps", "lefts", "folds", "stores")
                 }
-                sweeps.append(Sweep(own[0][2], needed, tuple(i for i in needed if i in stored), **fields))
+                sweeps.append(Sweep(members[0][2], needed, tuple(i for i in needed if i in stored), **fields))
         return tuple(sweeps)

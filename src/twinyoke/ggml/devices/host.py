@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from twinyoke.kernels.cpu.codegen import jit
-from twinyoke.kernels.cpu.matmul import integer
-from twinyoke.kernels.cpu.matmul.floating import FloatProduct
-from twinyoke.kernels.cpu.matmul.formats import FORMATS, INTERLEAVED
-from twinyoke.kernels.cpu.matmul.panels import MAX_SPAN, Product, Stack
+from twinyoke.kernels.cpu.matmul.panels import Stack
+from twinyoke.kernels.cpu.matmul.weight import FORMATS, Weight, matmul_jobs
 from twinyoke.kernels.cpu.replay import Replayer
 from twinyoke.kernels.cpu.target import host_byte_target, host_target
-from twinyoke.kernels.cpu.threads import Job, Team, token_span
+from twinyoke.kernels.cpu.threads import Job, Team
 
 from . import host_attention
 from .device import FLOATS, Device, Op, Tensor
@@ -55,7 +52,7 @@ class Host(Device):
             return f"there is no kernel for {weights.type} weights"
         if self.byte_target is None:
             return "this CPU has no instruction for dot products of bytes"
-        if weights.buffer_type == REPACKED and (weights.type not in INTERLEAVED or not _is_x86()):
+        if weights.buffer_type == REPACKED and (_format(weights) not in FORMATS or not _is_x86()):
             return f"ggml has repacked these {weights.type} weights in a layout that no kernel reads"
         return None
 
@@ -87,34 +84,16 @@ class Host(Device):
 
     def _multiply(self, op: Op, count: int, workspace: Callable[[int], int]) -> list[Job]:
         weights, x = op.input(0), op.input(1)
-        (outer, inner, tokens, depth), rows = x.shape, weights.shape[2]
-
-        def product(kernel: jit.Kernel, height: int, width: int, activations: Stack) -> Job:
-            panels = outer * inner * -(-rows // width)
-            span = token_span(tokens, height, MAX_SPAN, panels, count)
-            sharing = outer // weights.shape[0], inner // weights.shape[1]
-            stacks = _stack(weights), activations, _stack(op.output)
-            return Job(
-                kernel,
-                panels * -(-tokens // span),
-                Product(*stacks, inner, *sharing, rows, tokens, depth, span),
-            )
-
-        if weights.type in FLOATS:
-            height, vectors = self.target.long_tile
-            kernel = jit.load(FloatProduct(FLOATS[weights.type]), self.target)
-            return [product(kernel, height, vectors * self.target.lanes, _stack(x))]
-        target = self.byte_target
+        target = self.target if weights.type in FLOATS else self.byte_target
         assert target
-        quantize = integer.Quantize(weights.type)
-        tiles, size = -(-tokens // target.tile_rows), quantize.tile_bytes(depth, target)
-        quantized = Stack(workspace(outer * inner * tiles * size), inner * tiles * size, tiles * size, size)
-        arguments = integer.Quantizing(_stack(x), quantized.address, inner, tokens, depth)
-        kernel = jit.load(integer.IntegerProduct(weights.type, weights.buffer_type == REPACKED), target)
-        return [
-            Job(jit.load(quantize, target), outer * inner * tiles, arguments),
-            product(kernel, target.tile_rows, target.tile_columns, quantized),
-        ]
+        weight = Weight(FORMATS[_format(weights)], target, weights.shape, _stack(weights))
+        return matmul_jobs(_stack(x), x.shape, weight, _stack(op.output), count, workspace)
+
+
+def _format(weights: Tensor) -> str:
+    if weights.type in FLOATS:
+        return FLOATS[weights.type]
+    return f"{weights.type} interleaved" if weights.buffer_type == REPACKED else weights.type
 
 
 def _is_x86() -> bool:

@@ -8,7 +8,7 @@ from .codegen.values import I8, I32, Value, Variable
 
 PIECE_BYTES = 1 << 18
 SUM_WORDS = 128
-"""Of 32 bits, for each piece."""
+"""The size of one piece's checksum, in 32-bit words."""
 
 
 class Arguments(NamedTuple):
@@ -31,11 +31,11 @@ class Checksum:
         return "checksums"
 
     def emit(self, code: Code) -> None:
-        given = code.arguments(Arguments)
+        args = code.arguments(Arguments)
         block, places = 4 * SUM_WORDS, range(0, SUM_WORDS, code.lanes)
         for task in code.tasks():
-            start = code.pointer(given.address, I8) + task * PIECE_BYTES
-            size = (given.size - task * PIECE_BYTES).min(PIECE_BYTES)
+            start = code.pointer(args.address, I8) + task * PIECE_BYTES
+            size = (args.size - task * PIECE_BYTES).min(PIECE_BYTES)
             states = [Variable(code.lane_numbers(place)) for place in places]
             for offset in code.range(0, size - (block - 1), block):
                 for state, place in zip(states, places, strict=True):
@@ -43,4 +43,4 @@ class Checksum:
             for offset in code.range(size // block * block, size):
                 states[0].set(_mix(states[0], start[offset].to(I32)))
             for state, place in zip(states, places, strict=True):
-                code.pointer(given.sums, I32)[task * SUM_WORDS + place] = state
+                code.pointer(args.sums, I32)[task * SUM_WORDS + place] = state

@@ -9,9 +9,9 @@ from .codegen.code import CACHE_LINE, Header, round_up
 from .threads import Job, Team, launch, packed
 
 _ARGUMENT_BYTES = 1024
-_MOST_KEPT = 4096
+_MAX_KEPT = 4096
 
-Plan = Callable[[Callable[[int], int]], Sequence[Job]]
+MakeJobs = Callable[[Callable[[int], int]], Sequence[Job]]
 """Takes a function that gives the address of so many bytes of workspace. Its jobs run one after another."""
 
 
@@ -31,24 +31,24 @@ class Replayer:
         self._arguments = self._memory["arguments"].data
         self._address = self._memory["arguments"].ctypes.data
 
-    def run(self, key: Hashable, plan: Plan, threads: int) -> None:
-        """`plan` is called only if the key is new."""
+    def run(self, key: Hashable, make_jobs: MakeJobs, threads: int) -> None:
+        """`make_jobs` is called only if the key is new."""
         launches = self._kept.get(key)
         if launches is None:
-            jobs = plan(lambda size: self._room("workspace", size))
-            scratch = self._room("scratch", threads * max(job.kernel.scratch_bytes for job in jobs))
+            jobs = make_jobs(lambda size: self._reserve("workspace", size))
+            scratch = self._reserve("scratch", threads * max(job.kernel.scratch_bytes for job in jobs))
             launches = []
             for job in jobs:
                 header = Header(0, 0, job.tasks, scratch, job.kernel.scratch_bytes, 0, 0)
                 launches.append(_Launch(job, min(threads, job.tasks), packed((*header, *job.arguments))))
-            if len(self._kept) >= _MOST_KEPT:
+            if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             self._kept[key] = launches
         for job, count, arguments in launches:
             self._arguments[: len(arguments)] = arguments
             launch(job.kernel.address, self._address, count, self._team)
 
-    def _room(self, name: str, size: int) -> int:
+    def _reserve(self, name: str, size: int) -> int:
         if name not in self._memory or self._memory[name].size < size + CACHE_LINE:
             self._kept.clear()  # They hold the old address.
             self._memory[name] = np.empty(size + size // 4 + CACHE_LINE, np.uint8)

@@ -77,7 +77,7 @@ def packed(record: tuple[Any, ...]) -> bytes:
 
 
 def launch(kernel: int, address: int, threads: int, team: Team | None = None) -> None:
-    """On arguments that are in place. `team` is for a caller whose busy pool is not torch's."""
+    """`address` holds the packed arguments. `team` is for a caller whose busy pool is not torch's."""
     if threads == 1:
         _ENTRY(kernel)(address)
     elif parallel := team or _torch_team(os.getpid(), "torch._C" in sys.modules):
@@ -87,7 +87,7 @@ def launch(kernel: int, address: int, threads: int, team: Team | None = None) ->
 
 
 def run_here(kernel: Kernel, words: Sequence[int]) -> None:
-    """One launch on this thread, with as little Python as can be: tile tasks take turns for the GIL."""
+    """One launch on this thread, with as little Python as can be: tile tasks contend for the GIL."""
     try:
         memory = _spare_memory.pop()
     except IndexError:

@@ -143,8 +143,8 @@ class Code:
     def matrix(self, rows: int, columns: int, element: Type = F32, *, skew: bool = False) -> Matrix:
         """A scratch matrix. `skew` pads its rows so that a column does not crowd into a few cache sets."""
         line = CACHE_LINE // byte_size(element)
-        step = columns + (line if skew and columns % (2 * line) == 0 else 0)
-        return Matrix(self.scratch(rows * step, element), step, self.lanes_of(element))
+        stride = columns + (line if skew and columns % (2 * line) == 0 else 0)
+        return Matrix(self.scratch(rows * stride, element), stride, self.lanes_of(element))
 
     def lanes_of(self, element: Type) -> int:
         """Narrow types are widened to 32 bits for arithmetic, so only float64 has fewer."""

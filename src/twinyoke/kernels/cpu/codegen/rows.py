@@ -18,7 +18,7 @@ def widened(stored: Value, dtype: DType) -> Value:
 
 
 class Strided(NamedTuple):
-    """A [batch, head, row, column] tensor. Steps count elements."""
+    """A [batch, head, row, column] tensor. Strides count elements."""
 
     address: Word
     batch_stride: Word

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from llvmlite import ir
 
@@ -12,6 +12,8 @@ Type: TypeAlias = Any
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 ADDRESS = ir.PointerType()
+Precision = Literal["float32", "float64"]
+ELEMENTS = {"float32": F32, "float64": F64}
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"

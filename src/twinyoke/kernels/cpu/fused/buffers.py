@@ -1,4 +1,4 @@
-"""A task's own memory, and the table that tells a kernel its sizes."""
+"""A task's scratch buffers, and the table that tells a kernel its sizes."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ _SPARE_COLUMNS = 17
 
 class Sizes(NamedTuple):
     """Begins the table. Then come each op's width, each buffer's start and columns, each tensor's row and
-    column steps, and for each batch dimension its size and each tensor's step."""
+    column strides, and for each batch dimension its size and each tensor's stride."""
 
     tile_rows: Word
     tile_columns: Word
@@ -30,9 +30,12 @@ class Sizes(NamedTuple):
     batch_dimensions: Word
 
 
+Role = Literal["whole", "pairs", "tile", "tile of pairs", "row"]
+"""An op's every column, the same as pairs of bf16, one tile of either, or one value for each row."""
+
+
 class Buffer(NamedTuple):
-    role: Literal["whole", "pairs", "tile", "tile of pairs", "row"]
-    """An op's every column, the same as pairs of bf16, one tile of either, or one value for each row."""
+    role: Role
     op: int
 
 
@@ -94,7 +97,7 @@ def table_of(
             columns * round_up(sizes.tile_rows, 2 * ROW_MULTIPLE) * (8 if operator.is_double else 4),
             CACHE_LINE,
         )
-    words += [step for steps in layout.strides for step in steps[-2:]]
+    words += [stride for strides in layout.strides for stride in strides[-2:]]
     for dimension in reversed(range(len(layout.batch))):
-        words += [layout.batch[dimension], *(steps[dimension] for steps in layout.strides)]
+        words += [layout.batch[dimension], *(strides[dimension] for strides in layout.strides)]
     return np.array(words, np.int64), end

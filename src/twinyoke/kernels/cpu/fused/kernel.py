@@ -5,6 +5,10 @@ across lanes, and a weight's elements are broadcast from where they lie, in `nn.
 needs no second copy of them. A weight that must be converted or dequantised is staged in L1, in strips as
 high as the register tile.
 
+The loops of its products are not those of `matmul/panels.py`, so that results stay in scratch from one op to
+the next. On 4096 tokens, a gated MLP of 128 x 512 is 1.2 times as fast as three `matmul` calls with torch's
+activation, and one of 576 x 1536 is 1.03 times (measured on one core of a 2.0 GHz Skylake Xeon).
+
 Arguments: the address of the table in `buffers.py`, of each tensor, and then each number.
 """
 
@@ -18,9 +22,10 @@ from ..codegen.code import Code, Matrix, round_up
 from ..codegen.elementary import exp
 from ..codegen.values import F32, F64, I8, I16, I32, I64, Index, Pointer, Value, Variable
 from ..codegen.vector import bf16_pairs, from_bf16, to_bf16
+from ..matmul.blocking import by_place, chunk_size
 from ..matmul.microkernel import microkernel
 from .blocks import Blocks
-from .buffers import MAX_DEPTH, Buffer, Panels, Sizes, buffers_of, is_paired, left_of
+from .buffers import MAX_DEPTH, Buffer, Panels, Role, Sizes, buffers_of, is_paired, left_of
 from .elements import STORED, Elements
 
 
@@ -61,7 +66,7 @@ class _Emitter:
             start, columns = self._read(2)
             element = I32 if "pairs" in buffer.role else self.real
             self.buffers[buffer] = Panels((scratch + start).view(element), columns, self.lanes, self.height)
-        self.steps = [self._read(2) for _ in self.dtypes]
+        self.strides = [self._read(2) for _ in self.dtypes]
         self.strip = code.matrix(self.strip_rows, MAX_DEPTH, self.real, skew=True)
 
     def _read(self, count: int) -> list[Value]:
@@ -82,17 +87,17 @@ class _Emitter:
                 offset.set(offset + item % line[0] * line[1 + i])
             item.set(item // line[0])
         self.tensors = [
-            Matrix(code.pointer(address, STORED[dtype]) + offset.get(), steps[0], self.lanes, steps[1])
-            for address, dtype, offset, steps in zip(
-                self.addresses, self.dtypes, offsets, self.steps, strict=True
+            Matrix(code.pointer(address, STORED[dtype]) + offset.get(), strides[0], self.lanes, strides[1])
+            for address, dtype, offset, strides in zip(
+                self.addresses, self.dtypes, offsets, self.strides, strict=True
             )
         ]
 
     def blocks(self, tensor: float) -> Blocks:
         return Blocks(self.code, self.elements, self.dtypes[int(tensor)], self.tensors[int(tensor)])
 
-    def buffer(self, role: str, op: int, row: Value) -> Matrix:
-        return self.buffers[Buffer(role, op)].at(row)  # type: ignore[arg-type]
+    def buffer(self, role: Role, op: int, row: Value) -> Matrix:
+        return self.buffers[Buffer(role, op)].at(row)
 
     def full(self, number: float) -> Value:
         return Value(self.code.builder, self.real(number)).splat(self.lanes)
@@ -149,44 +154,42 @@ class _Emitter:
                     sums[column, 0] = sums[column, 0] / total
 
     def multiply(
-        self, product: int, into: str, columns: tuple[Value, Value], depth: tuple[Value, Value]
+        self, product: int, into: Role, columns: tuple[Value, Value], depth: tuple[Value, Value]
     ) -> None:
         """The matrix stage. Each pair is (first, count). A tile is overwritten; whole sums are added to."""
-        code, packing = self.code, 2 if is_paired(self.operator, product, self.code.target) else 1
+        code, per_word = self.code, 2 if is_paired(self.operator, product, self.code.target) else 1
         left = self.buffers[left_of(self.operator, product, code.target)]
-        # Equal parts, because a shallow last one would move the whole tile for little arithmetic.
-        parts = (depth[1] + self.sizes.tile_depth - 1) // self.sizes.tile_depth
-        part = round_up((depth[1] + parts - 1) // parts, 32)
-        for done in code.range(0, depth[1], part):
-            count = (depth[1] - done).min(part)
-            steps, adds = (count + (packing - 1)) // packing, done + int(into == "whole") > 0
+        chunk = chunk_size(depth[1], self.sizes.tile_depth, 32)
+        for done in code.range(0, depth[1], chunk):
+            count = (depth[1] - done).min(chunk)
+            words, adds = (count + (per_word - 1)) // per_word, done + int(into == "whole") > 0
             for column in code.range(0, columns[1], self.strip_rows):
                 place = (columns[0] + column, depth[0] + done)
                 strip = self.strip_of(product, *place, count)
                 for row in code.range(0, self.rows, self.height):
-                    operand = left.at(row).offset(done // packing)
+                    operand = left.at(row).offset(done // per_word)
                     corner = self.buffer(into, product, row).offset(column)
-                    ahead = self.prefetcher(product, *place, row // self.height, packing)
+                    ahead = self.prefetcher(product, *place, row // self.height, per_word)
                     with code.either(self.rows - row > self.height // 2) as branches:
                         for branch, vectors in zip(branches, (self.vectors, self.vectors // 2), strict=True):
                             with branch:
                                 sums = microkernel(
-                                    code, strip, operand, self.strip_rows, vectors, steps, ahead
+                                    code, strip, operand, self.strip_rows, vectors, words, ahead
                                 )
                                 self.put(sums, corner, adds)
 
     def put(self, sums: list[list[Value]], corner: Matrix, adds: Value) -> None:
-        places = [(i, j * self.lanes, x) for i, own in enumerate(sums) for j, x in enumerate(own)]
+        places = by_place(sums, self.lanes).items()
         with self.code.either(adds) as (add, overwrite):
             with add:
-                for i, j, total in places:
-                    corner[i, j] = corner[i, j] + total
+                for place, total in places:
+                    corner[place] = corner[place] + total
             with overwrite:
-                for i, j, total in places:
-                    corner[i, j] = total
+                for place, total in places:
+                    corner[place] = total
 
     def prefetcher(
-        self, product: int, column: Value, first: Value, panel: Value, packing: int
+        self, product: int, column: Value, first: Value, panel: Value, per_word: int
     ) -> Callable[[Value], None]:
         """Each panel asks for half of the next strip, a little at a time: a burst would stall the core."""
         half, right = self.strip_rows // 2, self.operator.needed([self.ops[product].args[1]])
@@ -199,7 +202,7 @@ class _Emitter:
         def prefetch(step: Value) -> None:
             for corner in corners:
                 for line in range(half):
-                    (corner.at(line) + step * packing).prefetch()
+                    (corner.at(line) + step * per_word).prefetch()
 
         return prefetch
 
@@ -212,14 +215,14 @@ class _Emitter:
             self.stage(product, column, first, count)
             return Matrix(self.strip.start.view(element), self.strip.row_stride, self.lanes)
         weight = self.tensors[int(right.value)]
-        step, in_place = code.integer(weight.row_stride), column + self.strip_rows <= self.widths[product]
+        stride, in_place = code.integer(weight.row_stride), column + self.strip_rows <= self.widths[product]
         if paired:
-            step, in_place = step // 2, in_place & ((step | count) & 1).equals(0)
+            stride, in_place = stride // 2, in_place & ((stride | count) & 1).equals(0)
         with code.when(~in_place):
             self.stage(product, column, first, count)
         start = code.builder.select(in_place.raw, weight.at(column, first).raw, self.strip.start.raw)
         return Matrix(
-            Pointer(code.builder, start, element), in_place.select(step, self.strip.row_stride), self.lanes
+            Pointer(code.builder, start, element), in_place.select(stride, self.strip.row_stride), self.lanes
         )
 
     def stage(self, product: int, column: Value, first: Value, count: Value) -> None:
@@ -258,7 +261,7 @@ class _Emitter:
             if ops[i].name in REDUCTIONS:
                 narrow[i] = self.buffer("row", i, real_row)[0, 0]
             elif ops[i].name == "input":
-                narrow[i] = self.blocks(ops[i].value).column(top, rows, code.integer(0))
+                narrow[i] = self.blocks(ops[i].value).read(top, rows, 0, 1)[0, 0]
             elif not ops[i].args:
                 narrow[i] = self.scalar(ops[i]).splat(lanes)
         self.evaluate([i for i in sweep.ops if not ops[i].wide], narrow)

@@ -15,15 +15,14 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from ..codegen.code import CACHE_LINE, Code, Word
-from ..codegen.values import I64, Index, Value, Variable
+from ..codegen.values import I64, Index, Precision, Value, Variable
 from ..codegen.vector import reduce
-from .dense import Precision
-from .planar import Field, Number, Planes, Running
+from .planar import Field, Number, Planes, Running, type_name
 
-MOST_TOGETHER = 16
-COUNTER_STEP = CACHE_LINE // 8
+MAX_GROUP = 16
+COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS = 4096
-"""Looks at another thread's counter before this one offers its core, which that thread may need."""
+"""Polls of another thread's counter before this one yields its core, which that thread may need."""
 
 
 class ChaseArguments(NamedTuple):
@@ -35,14 +34,15 @@ class ChaseArguments(NamedTuple):
     band: Word
     first_sweep: Word
     sweeps: Word
-    together: Word
+    group_size: Word
+    """How many sweeps a thread moves down together."""
     counters: Word
-    """Zeros that the threads share, COUNTER_STEP apart: the queue, and then each group's steps done."""
+    """Zeros that the threads share, COUNTER_STRIDE apart: the queue, and then each group's steps done."""
     left: Word
     right: Word
     """Where to keep the reflectors, or zero: a row for each sweep, with its steps side by side."""
     kept_stride: Word
-    give_way: Word
+    sched_yield: Word
     """The address of `sched_yield`, or zero."""
 
 
@@ -54,42 +54,42 @@ class Chase:
     """In a row of a block. The last may reach past it."""
 
     def __str__(self) -> str:
-        return f"bulge chasing ({'complex ' * (self.parts - 1)}{self.precision}, {self.vectors} vectors wide)"
+        return f"bulge chasing ({type_name(self.precision, self.parts)}, {self.vectors} vectors wide)"
 
     def emit(self, code: Code) -> None:
-        given = code.arguments(ChaseArguments)
-        steps = _Steps(code, Field(code, self.precision, self.parts), given, self.vectors)
-        counters = code.pointer(given.counters, I64)
-        for group in code.claims(counters, (given.sweeps + given.together - 1) // given.together):
-            first = group * given.together
-            count = (given.sweeps - first).min(given.together)
-            ahead, own = counters + group * COUNTER_STEP, counters + (group + 1) * COUNTER_STEP
-            fronts = (given.size - given.first_sweep - first - 2) // given.band + count
+        args = code.arguments(ChaseArguments)
+        steps = _Steps(code, Field(code, self.precision, self.parts), args, self.vectors)
+        counters = code.pointer(args.counters, I64)
+        for group in code.claims(counters, (args.sweeps + args.group_size - 1) // args.group_size):
+            first = group * args.group_size
+            count = (args.sweeps - first).min(args.group_size)
+            ahead, progress = counters + group * COUNTER_STRIDE, counters + (group + 1) * COUNTER_STRIDE
+            fronts = (args.size - args.first_sweep - first - 2) // args.band + count
             for front in code.range(0, fronts):
                 with code.when(group > 0):
                     spins = Variable(code.integer(0))
                     for _ in code.repeat_while(lambda: ahead.acquire() < front + 2):
                         spins.set(spins + 1)
-                        code.call_if_given((spins > _SPINS).select(given.give_way, 0))
+                        code.call_if_given((spins > _SPINS).select(args.sched_yield, 0))
                 for member in code.range(0, count.min(front + 1)):
                     steps.take(first + member, front - member, member)
-                own.release(front + 2 - count)
-            own.release(code.integer(2**62))
+                progress.release(front + 2 - count)
+            progress.release(code.integer(2**62))
 
 
 class _Steps:
-    def __init__(self, code: Code, field: Field, given: ChaseArguments, vectors: int) -> None:
-        self.code, self.field, self.given = code, field, given
+    def __init__(self, code: Code, field: Field, args: ChaseArguments, vectors: int) -> None:
+        self.code, self.field, self.args = code, field, args
         self.width = vectors * field.lanes
         self.columns = range(0, self.width, field.lanes)
-        self.matrix = field.planes(given.address, given.plane_stride)
-        self.left, self.rights = field.scratch(self.width), field.scratch(MOST_TOGETHER * self.width)
+        self.matrix = field.planes(args.address, args.plane_stride)
+        self.left, self.rights = field.scratch(self.width), field.scratch(MAX_GROUP * self.width)
         self.lane = Value(
             code.builder, ir.Constant(ir.VectorType(I64, field.lanes), list(range(field.lanes)))
         )
 
     def at(self, row: Index, column: Index) -> Planes:
-        return self.matrix + self.code.integer(row * self.given.row_stride + column)
+        return self.matrix + self.code.integer(row * self.args.row_stride + column)
 
     def load(self, row: Planes) -> list[Number]:
         return [row.vector(column) for column in self.columns]
@@ -100,8 +100,8 @@ class _Steps:
 
     def reflected(self, row: list[Number], v: list[Number]) -> list[Number]:
         total = self.field.zeros
-        for own, other in zip(row, v, strict=True):
-            total = total.plus(own, other.conj())
+        for vector, other in zip(row, v, strict=True):
+            total = total.plus(vector, other.conj())
         return _plus(row, -total.lane_sum(), v)
 
     def tail(self, row: list[Number]) -> Value:
@@ -111,22 +111,22 @@ class _Steps:
         return reduce(squares, Value.__add__)
 
     def take(self, number: Value, step: Value, member: Value) -> None:
-        code, given = self.code, self.given
-        top = given.first_sweep + number + 1 + step * given.band
+        code, args = self.code, self.args
+        top = args.first_sweep + number + 1 + step * args.band
         right = self.rights + member * self.width
-        with code.when(top < given.size):
+        with code.when(top < args.size):
             with code.either(step.equals(0)) as (start, later):
                 with start:
                     self.clear_column(top)
                 with later:
                     self.beside_diagonal(top, right)
             self.on_diagonal(top, right)
-            with code.when(given.left > 0):
-                place = (number * given.kept_stride + step * given.band) * self.field.parts
+            with code.when(args.left > 0):
+                place = (number * args.kept_stride + step * args.band) * self.field.parts
                 kept_left, kept_right = (
-                    self.field.planes(own, 1) + place for own in (given.left, given.right)
+                    self.field.planes(side, 1) + place for side in (args.left, args.right)
                 )
-                for i in code.range(0, given.band):
+                for i in code.range(0, args.band):
                     kept_left[i * self.field.parts], kept_right[i * self.field.parts] = self.left[i], right[i]
 
     def make_left(self) -> tuple[Number, Value, Number]:
@@ -138,18 +138,18 @@ class _Steps:
         return first, scale, beta.conj()
 
     def clear_column(self, top: Value) -> None:
-        for i in self.code.range(0, self.given.band):
+        for i in self.code.range(0, self.args.band):
             entry = self.at(top + i, top - 1)
             self.left[i], entry[0] = entry[0].conj(), self.field.zero
         self.at(top, top - 1)[0] = self.make_left()[2]
 
     def beside_diagonal(self, top: Value, right: Planes) -> None:
-        code, band, zeros = self.code, self.given.band, self.field.zeros
+        code, band, zeros = self.code, self.args.band, self.field.zeros
         v, corner = self.load(right), self.at(top, top - band)
         # The left reflector is the first column, scaled, so its product with the block is summed meanwhile.
         sums = [Running(zeros) for _ in self.columns]
         for i in code.range(0, band):
-            place = corner + i * self.given.row_stride
+            place = corner + i * self.args.row_stride
             row = self.reflected(self.load(place), v)
             self.store(place, row)
             self.left[i] = entry = row[0].map(lambda part: part.lane(0)).conj()
@@ -159,18 +159,18 @@ class _Steps:
         w = _plus([total.get() * scale for total in sums], first, self.load(corner))
         w[-1] = w[-1].where(self.lane + self.columns[-1] < band)
         for i in code.range(0, band):
-            place = corner + i * self.given.row_stride
+            place = corner + i * self.args.row_stride
             head, *others = _plus(self.load(place), -self.left[i].conj(), w)
             self.store(place, [head.where(self.lane > 0), *others])
         corner[0] = beta
 
     def on_diagonal(self, top: Value, right: Planes) -> None:
         """Right of this block there are only zeros."""
-        code, band, corner = self.code, self.given.band, self.at(top, top)
+        code, band, corner = self.code, self.args.band, self.at(top, top)
         sums = [Running(self.field.zeros) for _ in self.columns]
         for i in code.range(0, band):
             factor = self.left[i]
-            for total, vector in zip(sums, self.load(corner + i * self.given.row_stride), strict=True):
+            for total, vector in zip(sums, self.load(corner + i * self.args.row_stride), strict=True):
                 total.add(factor, vector)
         w = [total.get() for total in sums]
         row = _plus(self.load(corner), -self.left[0].conj(), w)
@@ -181,9 +181,9 @@ class _Steps:
         self.store(corner, [self.field.zeros] * len(v))
         corner[0] = beta
         for i in code.range(1, band):
-            place = corner + i * self.given.row_stride
+            place = corner + i * self.args.row_stride
             self.store(place, self.reflected(_plus(self.load(place), -self.left[i].conj(), w), v))
 
 
 def _plus(row: list[Number], factor: Number, other: list[Number]) -> list[Number]:
-    return [own.plus(factor, vector) for own, vector in zip(row, other, strict=True)]
+    return [a.plus(factor, b) for a, b in zip(row, other, strict=True)]

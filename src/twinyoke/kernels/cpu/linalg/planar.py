@@ -12,9 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codegen.code import Code
-from ..codegen.values import F32, Index, Pointer, Value, Variable
+from ..codegen.values import ELEMENTS, F32, Index, Pointer, Precision, Value, Variable
 from ..codegen.vector import reduce
-from .dense import ELEMENTS, Precision
+
+
+def type_name(precision: Precision, parts: int) -> str:
+    return f"complex {precision}" if parts == 2 else precision
 
 
 class Number:
@@ -105,7 +108,7 @@ class Reflection(NamedTuple):
 
 
 class Field:
-    """The numbers of one kernel."""
+    """The number type of one kernel: its precision, and whether it has one part or two."""
 
     def __init__(self, code: Code, precision: Precision, parts: int) -> None:
         self.code, self.parts, self.element = code, parts, ELEMENTS[precision]

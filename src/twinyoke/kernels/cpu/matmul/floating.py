@@ -1,13 +1,16 @@
 """Products with float weights, which are widened to float32 as they are packed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..codegen.code import Code, Matrix
 from ..codegen.rows import STORED_AS, DType, widened
-from ..codegen.values import F32, Index, Pointer, Value
-from ..codegen.vector import store_rows, transposed
+from ..codegen.values import F32, Index, Pointer, Value, byte_size
+from ..target import Target, host_target
+from ..threads import Job
 from .microkernel import microkernel
-from .panels import Product, emit_product
+from .packing import pack
+from .panels import Product, Shape, Stack, emit_product
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,21 @@ class FloatProduct:
 
     def __str__(self) -> str:
         return f"matmul with {self.dtype} weights"
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        return 1, 1, byte_size(STORED_AS[self.dtype])
+
+    def best_target(self) -> Target | None:
+        return host_target()
+
+    def tile(self, target: Target) -> tuple[int, int]:
+        return target.long_tile
+
+    def prepare(
+        self, x: Stack, shape: Shape, target: Target, workspace: Callable[[int], int]
+    ) -> tuple[list[Job], Stack]:
+        return [], x
 
     def emit(self, code: Code) -> None:
         product = code.arguments(Product)
@@ -39,28 +57,17 @@ class _Multiplier:
     def __init__(self, code: Code, product: Product, dtype: DType) -> None:
         self.code, self.product, self.dtype = code, product, dtype
         self.tile = code.target.long_tile
-        self.width = self.tile[1] * code.lanes
-        self.panel = code.matrix(self.chunk, self.width)
+        self.panel = code.matrix(self.chunk, self.tile[1] * code.lanes)
 
     def pack(self, weights: Pointer, top: Value, first: Value, count: Value) -> None:
-        code, product = self.code, self.product
-        whole = count // code.lanes * code.lanes
-
-        def row(number: Value) -> Pointer:
-            start: Pointer = weights + (top + number).min(product.rows - 1) * product.weights.row_stride
-            return start.view(STORED_AS[self.dtype]) + first
-
-        for column in code.range(0, self.width, code.lanes):
-            rows = [row(column + lane) for lane in range(code.lanes)]
-            for step in code.range(0, whole, code.lanes):
-                square = [widened(own.load(step, code.lanes), self.dtype) for own in rows]
-                store_rows(self.panel)(step, column, transposed(square))
-        for step in code.range(whole, count):
-            for column in code.range(0, self.width):
-                self.panel[step, column] = widened(row(column)[step], self.dtype)
+        code, product, element = self.code, self.product, STORED_AS[self.dtype]
+        stride = product.weights.row_stride // byte_size(element)
+        source = Matrix(weights.view(element), stride, code.lanes).offset(top, first)
+        rows = (product.rows - top).min(self.panel.row_stride)
+        pack(code, source, self.panel, rows, count, lambda stored: widened(stored, self.dtype))
 
     def multiply(self, x: Pointer, token: Value, first: Value, count: Value) -> list[list[Value]]:
-        step = self.product.x.row_stride
-        start = (x + token * step).view(F32) + first
-        tokens = _Clamped(start, step // 4, self.code.lanes, last=self.product.tokens - 1 - token)
+        stride = self.product.x.row_stride
+        start = (x + token * stride).view(F32) + first
+        tokens = _Clamped(start, stride // 4, self.code.lanes, last=self.product.tokens - 1 - token)
         return microkernel(self.code, tokens, self.panel, *self.tile, count, lambda _: None)

@@ -6,17 +6,20 @@ multiply-add scales it and takes the constant off, exactly. Where the instructio
 unsigned, the start also takes off zero * (the sum of the activations).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llvmlite import ir
 
+from ..codegen import jit
 from ..codegen.code import Code, Matrix, Word
 from ..codegen.values import F32, I8, I16, I32, Pointer, Type, Value, Variable, call
 from ..codegen.vector import reduce
-from ..target import Target
-from .formats import FORMATS, INTERLEAVED, INTERLEAVED_ROWS, Format
-from .panels import Product, Stack, emit_product
+from ..target import Target, host_byte_target
+from ..threads import Job
+from .formats import BLOCK_FORMATS, BlockFormat
+from .panels import Product, Shape, Stack, emit_product
 
 BLOCK = 32
 _BIAS, _BIAS_BITS = 1.5 * 2**23, 0x4B400000
@@ -30,12 +33,12 @@ _SCALE, _START, _EXTRA, _VALUES = range(4)
 
 
 @dataclass(frozen=True)
-class _Typed:
+class _BlockKernel:
     type: str
 
     @property
-    def format(self) -> Format:
-        return FORMATS[self.type]
+    def format(self) -> BlockFormat:
+        return BLOCK_FORMATS[self.type]
 
     def is_wide(self, target: Target) -> bool:
         """vpmaddubsw would saturate on weights of 8 bits, so both sides are then held in 16."""
@@ -47,12 +50,8 @@ class _Typed:
     def block_words(self, target: Target) -> int:
         return _VALUES + BLOCK // (2 if self.is_wide(target) else 4)
 
-    def tile_bytes(self, depth: int, target: Target) -> int:
-        """Of one tile of quantized activations."""
-        return depth // BLOCK * target.tile_rows * self.block_words(target) * 4
 
-
-class Quantizing(NamedTuple):
+class _QuantizeArguments(NamedTuple):
     x: Stack
     into: Word
     inner: Word
@@ -61,14 +60,14 @@ class Quantizing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quantize(_Typed):
+class Quantize(_BlockKernel):
     """A task is a tile of tokens. Those past the end repeat the last."""
 
     def __str__(self) -> str:
         return f"activations for {self.type} weights"
 
     def emit(self, code: Code) -> None:
-        arguments, height = code.arguments(Quantizing), code.target.tile_rows
+        arguments, height = code.arguments(_QuantizeArguments), code.target.tile_rows
         tiles, blocks = (arguments.tokens + height - 1) // height, arguments.depth // BLOCK
         words = self.block_words(code.target)
         for task in code.tasks():
@@ -105,13 +104,32 @@ class Quantize(_Typed):
 
 
 @dataclass(frozen=True)
-class IntegerProduct(_Typed):
-    """`x` is what `Quantize` wrote, and its row step is that of a tile."""
-
-    interleaved: bool
+class IntegerProduct(_BlockKernel):
+    """Its `x` is what `Quantize` wrote, with the stride from tile to tile as the row stride."""
 
     def __str__(self) -> str:
-        return f"matmul with {self.type} weights{', interleaved' * self.interleaved}"
+        return f"matmul with {self.type} weights"
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        return self.format.interleaved, self.format.block, self.format.block_bytes
+
+    def best_target(self) -> Target | None:
+        target = host_byte_target()
+        return target if target and target.lanes >= self.format.interleaved else None
+
+    def tile(self, target: Target) -> tuple[int, int]:
+        return target.tile_rows, target.tile_vectors
+
+    def prepare(
+        self, x: Stack, shape: Shape, target: Target, workspace: Callable[[int], int]
+    ) -> tuple[list[Job], Stack]:
+        outer, inner, tokens, depth = shape
+        tiles = -(-tokens // target.tile_rows)
+        size = depth // BLOCK * target.tile_rows * self.block_words(target) * 4
+        quantized = Stack(workspace(outer * inner * tiles * size), inner * tiles * size, tiles * size, size)
+        arguments = _QuantizeArguments(x, quantized.address, inner, tokens, depth)
+        return [Job(jit.load(Quantize(self.type), target), outer * inner * tiles, arguments)], quantized
 
     def emit(self, code: Code) -> None:
         product = code.arguments(Product)
@@ -132,33 +150,32 @@ def _instruction(name: str, element: Type, bits: int, *operands: Value) -> Value
 class _Multiplier:
     def __init__(self, code: Code, product: Product, source: IntegerProduct) -> None:
         self.code, self.product = code, product
-        self.format = INTERLEAVED[source.type] if source.interleaved else source.format
+        self.format = source.format
         self.signed, self.wide = source.is_signed(code.target), source.is_wide(code.target)
         self.block_words = source.block_words(code.target)
-        self.together = INTERLEAVED_ROWS if source.interleaved else 1
-        self.tile = code.target.tile_rows, code.target.tile_vectors
+        self.tile = source.tile(code.target)
         self.chunk, self.granule = _CHUNK, self.format.block
-        self.steps = self.format.group // (2 if self.wide else 4)
+        self.group_words = self.format.group // (2 if self.wide else 4)
         # A group's rows in the panel: its words, scale, -bias * scale and minimum.
-        self.group_rows = self.steps + 2 + self.format.has_minimum
+        self.group_rows = self.group_words + 2 + self.format.has_minimum
         self.panel = code.matrix(_CHUNK // self.format.group * self.group_rows, code.target.tile_columns, I32)
 
     def pack(self, weights: Pointer, top: Value, first: Value, count: Value) -> None:
-        code, own, product = self.code, self.format, self.product
-        block_stride = own.block_bytes * self.together
+        code, stored, product = self.code, self.format, self.product
+        block_stride = stored.block_bytes * stored.interleaved
         for column in code.range(0, code.target.tile_columns, code.lanes):
-            numbers = [top + column + lane for lane in range(0, code.lanes, self.together)]
+            numbers = [top + column + lane for lane in range(0, code.lanes, stored.interleaved)]
             rows = [
-                weights + number.min(product.rows - self.together) * product.weights.row_stride
+                weights + number.min(product.rows - stored.interleaved) * product.weights.row_stride
                 for number in numbers
             ]
-            for block in code.range(0, count // own.block):
-                offset = (first // own.block + block) * block_stride
-                into = self.panel.offset(block * (own.block // own.group * self.group_rows), column)
-                for number, group in enumerate(own.read([row + offset for row in rows])):
+            for block in code.range(0, count // stored.block):
+                offset = (first // stored.block + block) * block_stride
+                into = self.panel.offset(block * (stored.block // stored.group * self.group_rows), column)
+                for number, group in enumerate(stored.read([row + offset for row in rows])):
                     words = group.words
                     if self.signed:
-                        words = [_as(_as(word, I8) + -own.zero, I32) for word in words]
+                        words = [_as(_as(word, I8) + -stored.zero, I32) for word in words]
                     if self.wide:
                         halves = [_as(word, I16) << shift for word in words for shift in (8, 0)]
                         words = [_as(half.apply("ashr", 8), I32) for half in halves]
@@ -179,14 +196,14 @@ class _Multiplier:
                 panel = self.panel.offset((block * groups + group) * self.group_rows)
                 sums = self._sums(tokens, panel, group)
                 for vector, column in enumerate(columns):
-                    scale, offset = (panel[self.steps + i, column].bits_as(F32) for i in range(2))
-                    for own, line, kept in zip(tokens, sums, totals, strict=True):
+                    scale, offset = (panel[self.group_words + i, column].bits_as(F32) for i in range(2))
+                    for activations, line, kept in zip(tokens, sums, totals, strict=True):
                         scaled = line[vector].bits_as(F32).fma(scale, offset)
-                        total = scaled.fma(own.view(F32)[_SCALE], kept[vector])
+                        total = scaled.fma(activations.view(F32)[_SCALE], kept[vector])
                         if self.format.has_minimum:
-                            minimum = panel[self.steps + 2, column].bits_as(F32)
-                            total = minimum.fma(own.view(F32)[_EXTRA], total)
-                        kept[vector].set(self._in_turn(total))
+                            minimum = panel[self.group_words + 2, column].bits_as(F32)
+                            total = minimum.fma(activations.view(F32)[_EXTRA], total)
+                        kept[vector].set(self._keep_order(total))
         return [[total.get() for total in line] for line in totals]
 
     def _sums(self, tokens: list[Pointer], panel: Matrix, group: int) -> list[list[Value]]:
@@ -195,23 +212,23 @@ class _Multiplier:
         def summed(sums: list[list[Value]], steps: range) -> list[list[Value]]:
             for step in steps:
                 weights = [panel[step, vector * lanes] for vector in range(vectors)]
-                for own, line in zip(tokens, sums, strict=True):
-                    factor = own[_VALUES + group * self.steps + step].splat(lanes)
+                for activations, line in zip(tokens, sums, strict=True):
+                    factor = activations[_VALUES + group * self.group_words + step].splat(lanes)
                     line[:] = [
-                        self._in_turn(self._dot(*pair, factor)) for pair in zip(line, weights, strict=True)
+                        self._keep_order(self._dot(*pair, factor)) for pair in zip(line, weights, strict=True)
                     ]
             return sums
 
-        sums = [[own[_START + group].splat(lanes)] * vectors for own in tokens]
+        sums = [[activations[_START + group].splat(lanes)] * vectors for activations in tokens]
         if self.code.target.byte_dot != "vpmaddubsw" or self.wide:
-            return summed(sums, range(self.steps))
-        # So many steps fit in 16 bits.
+            return summed(sums, range(self.group_words))
+        # The sums of `run` words cannot overflow 16 bits, so they are widened only that often.
         run, zero = 1 << 7 - self.format.bits, _as(self.code.vector(0.0).bits_as(I32), I16)
-        for start in range(0, self.steps, run):
+        for start in range(0, self.group_words, run):
             narrow = summed([[zero] * vectors for _ in tokens], range(start, start + run))
             for line, parts in zip(sums, narrow, strict=True):
                 line[:] = [
-                    self._in_turn(
+                    self._keep_order(
                         total + _instruction("llvm.x86.avx2.pmadd.wd", I32, 256, part, part.like(1))
                     )
                     for total, part in zip(line, parts, strict=True)
@@ -221,7 +238,7 @@ class _Multiplier:
     def _dot(self, total: Value, weights: Value, factors: Value) -> Value:
         """In each lane, add the products of the parts of two words."""
         kind, bits = self.code.target.byte_dot, 32 * self.code.lanes
-        pair = [_as(own, I16 if self.wide else I8) for own in (weights, factors)]
+        pair = [_as(operand, I16 if self.wide else I8) for operand in (weights, factors)]
         if kind == "vpdpbusd":
             # LLVM has changed this one's operands from words to bytes, and upgrades the old form.
             return _instruction(f"llvm.x86.avx512.vpdpbusd.{bits}", I32, bits, total, weights, factors)
@@ -230,8 +247,8 @@ class _Multiplier:
         name = "llvm.x86.avx2.pmadd.wd" if self.wide else "llvm.x86.avx2.pmadd.ub.sw"
         return total + _instruction(name, total.element, bits, *pair)
 
-    def _in_turn(self, vector: Value) -> Value:
-        """With only 16 registers, LLVM's own order spills most operands. An empty asm keeps to ours."""
+    def _keep_order(self, vector: Value) -> Value:
+        """An empty asm stops LLVM from reordering: with 16 registers, its order spills most operands."""
         if self.code.lanes != 8:
             return vector
         kind = ir.FunctionType(vector.type, [vector.type])

@@ -31,7 +31,7 @@ def test_bfloat8_b_shares_an_exponent_among_16_and_rounds_ties_to_even():
     assert tiled.logical().flatten().tolist() == [64, 0, 2, -2, 3, 127, *[0] * 10, 0.5]
 
 
-@pytest.mark.parametrize("device", [Tile("float32"), Tile(), OnTorch("cpu")], ids=lambda own: own.name)
+@pytest.mark.parametrize("device", [Tile("float32"), Tile(), OnTorch("cpu")], ids=lambda device: device.name)
 @given(st.lists(st.sampled_from([1, 2, 5, 33]), min_size=4, max_size=4), st.permutations(range(4)))
 def test_any_layout_crosses_both_ways_and_any_view_is_the_hosts(device, shape, order):
     host = np.random.default_rng(0).integers(-100, 100, shape).astype(np.float32)
@@ -39,7 +39,7 @@ def test_any_layout_crosses_both_ways_and_any_view_is_the_hosts(device, shape, o
     into = np.full_like(view, np.nan)
     device.download(device.upload(view, described(view.shape)), into)
     assert np.array_equal(into, view)
-    window = Window(view.shape, tuple(step // 4 for step in view.strides), 0)
+    window = Window(view.shape, tuple(stride // 4 for stride in view.strides), 0)
     op = Op("VIEW", (described(shape),), described(view.shape), {"window": window})
     value = device.run(op, [device.upload(host, described(shape))])
     host[...] = 0
