@@ -97,7 +97,7 @@ def test_the_operators_describe_themselves_truthfully(kv_heads):
     inputs = [x.requires_grad_() for x in as_in_a_model(qkv(20, heads=5, kv_heads=kv_heads))]
     settings = (encode(KINDS), True, 0.2, None, None)
     out, lse = torch.ops.twinyoke.attend_for_backward(*inputs, *settings)
-    plain = [x.detach() for x in (out, out, lse, *inputs)]
+    plain = [out.detach(), None, *(x.detach() for x in (out, lse, *inputs))]
     for operator, tensors in [("attend_for_backward", inputs), ("attend_backward", plain)]:
         results = torch.library.opcheck(getattr(torch.ops.twinyoke, operator), (*tensors, *settings))
         assert set(results.values()) == {"SUCCESS"}

@@ -1,6 +1,5 @@
 """The kernels as operators that autograd and torch.compile can differentiate."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -17,50 +16,24 @@ from .problem import Problem, empty_lse, empty_output
 
 def run(problem: Problem) -> None:
     """For a whole problem. It replaces the output, and any lse."""
-    if problem.lse is not None:
-        problem.out, problem.lse = _WithLse.apply(problem.q, problem.k, problem.v, problem)  # type: ignore[no-untyped-call]
-        return
-    heads = encode([route.kind for route in problem.routes])
+    q, k, v, heads = problem.q, problem.k, problem.v, encode([route.kind for route in problem.routes])
     settings = (problem.causal, problem.scale, problem.key_mask, problem.softcap)
-    problem.out, _ = torch.ops.twinyoke.attend_for_backward(problem.q, problem.k, problem.v, heads, *settings)
+    problem.out, lse = torch.ops.twinyoke.attend_for_backward(q, k, v, heads, *settings)
+    problem.lse = None if problem.lse is None else lse
 
 
-class _WithLse(torch.autograd.Function):
-    """On the CPU, for a caller that uses the lse too."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        ctx.settings = problem.routes, problem.causal, problem.scale, problem.key_mask, problem.softcap
-        ctx.host, out, lse = host_target(), empty_output(q, v), empty_lse(q)
-        forward.run(dataclasses.replace(problem, q=q, k=k, v=v, out=out, states=None, lse=lse), ctx.host)
-        ctx.save_for_backward(q, k, v, out, lse)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        problem = Problem(q, k, v, out, *ctx.settings)
-        if torch.is_grad_enabled():
-            problem.out, problem.lse = empty_output(q, v), empty_lse(q)
-            return (*differentiable_gradients(problem, grad_out, grad_lse), None)
-        problem.lse = lse
-        return (*backward.run(problem, grad_out, ctx.host, grad_lse), None)
-
-
-def differentiable_gradients(problem: Problem, *grad_output: Tensor) -> list[Tensor | None]:
-    """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own.
-
-    `grad_output` has the gradients at the output, and at any lse.
-    """
+def differentiable_gradients(problem: Problem, grad_out: Tensor, grad_lse: Tensor | None) -> list[Any]:
+    """At q, k and v, for `create_graph=True`. No fused backward pass has a derivative of its own."""
     portable.announce("gradients of gradients are needed")
     # Views, so that a tensor given as both q and k gets each share of its gradient once.
     inputs = problem.q, problem.k, problem.v = [x.view_as(x) for x in (problem.q, problem.k, problem.v)]
+    problem.lse = None if grad_lse is None else empty_lse(problem.q)
     portable.run(problem)
-    outputs = [problem.out]
-    if problem.lse is not None and problem.lse.requires_grad:
-        outputs.append(problem.lse)
+    outputs, gradients = [problem.out], [grad_out]
+    if problem.lse is not None and grad_lse is not None and problem.lse.requires_grad:
+        outputs, gradients = [problem.out, problem.lse], [grad_out, grad_lse]
     wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad(outputs, wanted, grad_output[: len(outputs)], create_graph=True))
+    found = iter(torch.autograd.grad(outputs, wanted, gradients, create_graph=True))
     return [next(found) if x.requires_grad else None for x in inputs]
 
 
@@ -76,12 +49,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return problem.out, passes.forward(problem, for_backward=True)
 
 
-def _backward(grad_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any) -> Any:
     problem = problem_of(*arguments)
     problem.out = out
     if is_for_cpu_kernels(out.device) and (host := host_target()):
         problem.lse = lse
-        return backward.run(problem, grad_out, host)
+        return backward.run(problem, grad_out, host, grad_lse)
 
     from .gpu import passes
 
@@ -92,16 +65,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     q, k, v, heads, causal, scale, key_mask, ctx.softcap = inputs
     ctx.settings = (heads, causal, scale)
     ctx.save_for_backward(q, k, v, key_mask, *output)
-    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    if not is_for_cpu_kernels(q.device):  # Only the CPU's kernels take a gradient at the lse.
+        ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, key_mask, out, lse = ctx.saved_tensors
     arguments = (q, k, v, *ctx.settings, key_mask, ctx.softcap)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     if torch.is_grad_enabled():
-        found = differentiable_gradients(problem_of(*arguments), grad_out)
+        found = differentiable_gradients(problem_of(*arguments), grad_out, grad_lse)
     else:
-        found = torch.ops.twinyoke.attend_backward(grad_out, out, lse, *arguments)
+        found = torch.ops.twinyoke.attend_backward(grad_out, grad_lse, out, lse, *arguments)
     return (*found, *[None] * 5)
 
 
@@ -115,10 +91,10 @@ torch.library.register_autograd("twinyoke::attend_for_backward", _differentiate,
 
 torch.library.define(
     "twinyoke::attend_backward",
-    f"(Tensor grad_out, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 torch.library.impl("twinyoke::attend_backward", "default", _backward)
 torch.library.register_fake(
     "twinyoke::attend_backward",
-    lambda grad_out, out, lse, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
+    lambda grad_out, grad_lse, out, lse, q, k, v, *_: tuple(empty_output(x, x) for x in (q, k, v)),
 )

@@ -76,15 +76,10 @@ def _announce(faster: bool, reason: str) -> None:
 
 def run(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
+    is_grouped = q.shape[1] != k.shape[1]
+    options: dict[str, Any] = {"is_causal": problem.causal, "scale": problem.scale, "enable_gqa": is_grouped}
     with torch.autocast(q.device.type, enabled=False):
-        out = F.scaled_dot_product_attention(
-            _gate(q),
-            _gate(k),
-            _gate(v),
-            is_causal=problem.causal,
-            scale=problem.scale,
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
+        out = F.scaled_dot_product_attention(_gate(q), _gate(k), _gate(v), **options)
     if out.requires_grad:
         out = _TwiceDifferentiable.apply(out, q, k, v, problem.causal, problem.scale)  # type: ignore[no-untyped-call]
     if out.stride() == problem.out.stride():
@@ -116,4 +111,4 @@ class _TwiceDifferentiable(torch.autograd.Function):
             return grad_out, None, None, None, None, None
         q, k, v = ctx.saved_tensors
         problem = problem_of(q, k, v, encode([Full()] * q.shape[1]), *ctx.settings)
-        return grad_out, *differentiable_gradients(problem, grad_out), None, None
+        return grad_out, *differentiable_gradients(problem, grad_out, None), None, None

@@ -111,7 +111,7 @@ class HeadGroup:
             return torch.zeros_like(q), torch.zeros_like(block.k), torch.zeros_like(block.v)
         arguments = self._arguments(q, block)
         if _has_kernels(problem := problem_of(*arguments)):
-            dq, dk, dv = torch.ops.twinyoke.attend_backward(grad_out, *whole, *arguments)
+            dq, dk, dv = torch.ops.twinyoke.attend_backward(grad_out, None, *whole, *arguments)
         else:
             dq, dk, dv = _differentiate_portably(problem, whole, grad_out)
         return dq.to(q.dtype), self._collect(dk).to(q.dtype), self._collect(dv).to(q.dtype)
