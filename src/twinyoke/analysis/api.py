@@ -111,9 +111,8 @@ def _read(
 
     if include or define:
         raise ValueError("-I and -D are for C and C++, not for Python")
-    return numba_functions.read_function(
-        numba_functions.function_in(path, entry) if path else program, settings
-    )
+    function = numba_functions.function_in(path, entry) if path else program
+    return numba_functions.read_function(function, settings)
 
 
 def _notes(program: ProgramFacts, settings: Settings, assumed: set[OpClass]) -> list[str]:

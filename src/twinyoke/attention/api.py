@@ -133,9 +133,8 @@ def attend_checked(
     if not needs_gradients(q, k, v):
         out: Tensor = torch.ops.twinyoke.attend(q, k, v, encode(heads), causal, scale, key_mask, softcap)
         return out
-    problem = Problem(
-        q, k, v, empty_output(q, v), routes_of(heads, k.shape[1]), causal, scale, key_mask, softcap
-    )
+    routes = routes_of(heads, k.shape[1])
+    problem = Problem(q, k, v, empty_output(q, v), routes, causal, scale, key_mask, softcap)
     (trace if torch.compiler.is_compiling() else solve)(problem)
     return problem.out
 

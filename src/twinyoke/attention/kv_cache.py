@@ -74,14 +74,9 @@ class _Store:
         self.k[:, :, start:end] = k[:, self.kv_heads]
         self.v[:, :, start:end] = v[:, self.kv_heads]
         if mask is not None or self.mask is not None:
-            parts = ((self.mask, start), (mask, end - start))
-            self.mask = torch.cat(
-                [
-                    k.new_ones(len(k), count, dtype=torch.bool) if part is None else part
-                    for part, count in parts
-                ],
-                1,
-            )
+            past = k.new_ones(len(k), start, dtype=torch.bool) if self.mask is None else self.mask
+            new = k.new_ones(len(k), end - start, dtype=torch.bool) if mask is None else mask
+            self.mask = torch.cat([past, new], 1)
         self.length = end
 
     def trim(self, position: int) -> None:
@@ -95,14 +90,12 @@ class _Store:
         if self.mask is None:
             positions[:, : self.sinks] -= old - self.sinks
         else:  # Real tokens first. Where a row has too few, masked ones fill the places.
-            positions[:, : self.sinks] = (
-                (~self.mask[:, :old]).int().argsort(dim=1, stable=True)[:, : self.sinks]
-            )
+            real_first = (~self.mask[:, :old]).int().argsort(dim=1, stable=True)
+            positions[:, : self.sinks] = real_first[:, : self.sinks]
             self.mask = self.mask.gather(1, positions)
         rows = torch.arange(len(self.k), device=self.k.device)[:, None]
-        self._move(
-            self.k[rows, :, positions].transpose(1, 2), self.v[rows, :, positions].transpose(1, 2), kept
-        )
+        k, v = (x[rows, :, positions].transpose(1, 2) for x in (self.k, self.v))
+        self._move(k, v, kept)
         self.length, self.has_gap = kept, True
 
     def _move(self, k: Tensor, v: Tensor, needed: int) -> None:

@@ -113,14 +113,11 @@ def solve_tails(
 ) -> Solved:
     """The tails' attention alone, with one head for each of `routes`."""
     precision = torch.promote_types(q.dtype, torch.float32)
-    q, k, v, weight, bias = (
-        x.to(precision) for x in (q[:, [route.head for route in routes]], *tokens[:2], *affine)
-    )
+    heads = [route.head for route in routes]
+    q, k, v, weight, bias = (x.to(precision) for x in (q[:, heads], *tokens[:2], *affine))
     with torch.autocast(q.device.type, enabled=False):
-        log_q, log_k = (
-            q @ weight[0] + bias[0],
-            (k @ weight[1] + bias[1]).masked_fill_(tokens.is_absent, -math.inf),
-        )
+        log_q = q @ weight[0] + bias[0]
+        log_k = (k @ weight[1] + bias[1]).masked_fill_(tokens.is_absent, -math.inf)
     linear = routes_of([Linear("learned", weight.shape[3])] * len(routes), len(routes))
     return solved(Problem(log_q, log_k, v, empty_output(log_q, v), linear, causal, 1.0, states=states))
 

@@ -99,9 +99,8 @@ def _softmax(problem: Problem, kind: Head, q: Tensor, k: Tensor, v: Tensor) -> _
         blind = ~visible.any(2, keepdim=True)
         scores = scores.masked_fill(~(visible | blind)[:, None], -math.inf)
         lse = scores[..., :0] if problem.lse is None else scores.logsumexp(3, True) * LOG2_E
-        return (scores.softmax(3) @ v).masked_fill(blind[:, None], 0), lse.masked_fill(
-            blind[:, None], math.inf
-        )
+        out = (scores.softmax(3) @ v).masked_fill(blind[:, None], 0)
+        return out, lse.masked_fill(blind[:, None], math.inf)
 
     # Autograd would keep every block's weights, tokens x tokens in all: compute them again instead.
     # torch.func's transforms cannot do that.
@@ -159,9 +158,8 @@ def _linear(problem: Problem, kind: Linear, q: Tensor, k: Tensor, v: Tensor, sou
     v = F.pad(v, (0, 1), value=1.0)
 
     batch, groups, keys, features = log_k.shape
-    state = Sums(
-        v.new_zeros(batch, groups, v.shape[3], features), v.new_full((batch, groups, 1, features), FLOOR)
-    )
+    no_keys = v.new_full((batch, groups, 1, features), FLOOR)
+    state = Sums(v.new_zeros(batch, groups, v.shape[3], features), no_keys)
     if problem.states and kind in problem.states:
         stored = problem.states[kind]
         state = Sums(stored[:, :, :-1], stored[:, :, -1:].detach())

@@ -9,7 +9,7 @@ import scipy.linalg
 import torch
 
 from twinyoke import linalg
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 
 from .comparison import Benchmark, Implementation
 from .setting import Setting, relative_error

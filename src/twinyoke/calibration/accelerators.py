@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from twinyoke.devices.torch_device import DTYPES, Attached, TorchDevice, assumed_profile
+from twinyoke.devices.torch_device import DTYPES, Attached, TorchDevice, assumed_profile, profile_of
 from twinyoke.kernels.gpu.target import why_no_kernels
 from twinyoke.planning.cost import ITEM_BYTES, Work
-from twinyoke.planning.machine import Accelerator, DType, Engine, Host, Link
+from twinyoke.planning.machine import Accelerator, DType, Host, Link
 from twinyoke.planning.program import HOST
 from twinyoke.timing import median_seconds
 
@@ -23,9 +23,8 @@ _HALVES: tuple[DType, ...] = ("float16", "bfloat16")
 def memory_bandwidth(device: str) -> float:
     """Bytes read and written each second by a copy that no cache holds."""
     source, into = (torch.ones(32 << 20, device=device) for _ in range(2))
-    return typical(
-        [2 * source.nbytes / median_seconds(lambda: into.copy_(source)[0].item()) for _ in range(3)]
-    )
+    moved = 2 * source.nbytes
+    return typical([moved / median_seconds(lambda: into.copy_(source)[0].item()) for _ in range(3)])
 
 
 def measure_accelerator(
@@ -58,7 +57,7 @@ def measure_accelerator(
             rates.add(Work("matmul", dtype, 2 * 4096**3, 4096), median_seconds(lambda: (a @ a)[0, 0].item()))
 
     experiments = [
-        Experiment(partial(measure_tiles, tile, dtype), GROWTH * (tile > 256))
+        Experiment(partial(measure_tiles, tile, dtype), GROWTH if tile > 256 else 0)
         for dtype in dtypes
         for tile in fitting((256, 512, 1024, 2048), 2, dtype)
     ]
@@ -70,12 +69,5 @@ def measure_accelerator(
 
     streams = assumed.link.streams
     table = rates.table("matmul", "triangular", "factor", "softmax", "sdpa", "linear", "chunked")
-    return Accelerator(
-        name=name,
-        memory_bytes=memory,
-        memory_bandwidth=memory_bandwidth(name),
-        link=Link(bandwidth=streams * typical(bandwidths[max(bandwidths)]), latency=latency, streams=streams),
-        engines=(
-            Engine.model_validate({"name": "compute", "kind": "matrix", "launch": launch, "rates": table}),
-        ),
-    )
+    link = Link(bandwidth=streams * typical(bandwidths[max(bandwidths)]), latency=latency, streams=streams)
+    return profile_of(name, memory, memory_bandwidth(name), link, launch, table)

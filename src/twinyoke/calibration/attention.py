@@ -54,9 +54,8 @@ def gpu_attention_experiments(
     from twinyoke.attention.gpu import passes
 
     generator = torch.Generator(device).manual_seed(0)
-    q, k, v, out = torch.randn(
-        4, 1, heads, tokens, 64, generator=generator, dtype=torch.bfloat16, device=device
-    )
+    sizes = 4, 1, heads, tokens, 64
+    q, k, v, out = torch.randn(sizes, generator=generator, dtype=torch.bfloat16, device=device)
 
     def first(length: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         return q[:, :, :length], k[:, :, :length], v[:, :, :length], out[:, :, :length]

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from twinyoke import linalg
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.devices.torch_device import Attached
 from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers
 from twinyoke.planning.lowering import lower
@@ -43,9 +43,8 @@ def _runs(
     size, devices = tile * refinement, [device] if device else []
     places = Places(host, [attached.profile for attached in devices])
     graph = Factorization(size, dtype).graph("overlap", refinement, Workers(host.units, host.units))
-    program = lower(
-        graph, [0 if device and places.can(0, task.work) else HOST for task in graph.tasks], places
-    )
+    placement = [0 if device and places.can(0, task.work) else HOST for task in graph.tasks]
+    program = lower(graph, placement, places)
     source = _positive_definite(size + _SKEW, dtype).T
     source.copy()  # A virtual machine's first touch of a page is a cost that later runs do not have.
     return program, repeat(
@@ -89,7 +88,7 @@ def tile_experiments(rates: Rates, dtype: DType, host: Host) -> list[Experiment]
         add_tasks(rates, [pair for pair in alone if pair[0].name == "factor"], host.units)
 
     tiles = fitting((64, 128, 256, 512, 1024), refinement, dtype) or [64]
-    return [Experiment(partial(measure, tile), GROWTH * (tile > 128)) for tile in tiles]
+    return [Experiment(partial(measure, tile), GROWTH if tile > 128 else 0) for tile in tiles]
 
 
 def lapack_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
@@ -102,4 +101,4 @@ def lapack_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
 
     # No powers of two, whose rows collide in the cache.
     sizes = (12, 45, 90, 210, 450, 900, *((1800, 3600) if dtype == "float64" else ()))
-    return [Experiment(partial(measure, size), GROWTH * (size > 450)) for size in sizes]
+    return [Experiment(partial(measure, size), GROWTH if size > 450 else 0) for size in sizes]

@@ -47,9 +47,8 @@ def calibrate(
         host = _measure_host(threads, SECONDS * (0.6 if devices else 1), stage("the host"))
     finally:
         torch.set_num_threads(torch_threads)
-    accelerators = [
-        measure_accelerator(name, host, 0.4 * SECONDS / len(devices), stage(name)) for name in devices
-    ]
+    budget = 0.4 * SECONDS
+    accelerators = [measure_accelerator(name, host, budget / len(devices), stage(name)) for name in devices]
     source = f"Measured on {llvm.get_host_cpu_name()} with {threads} threads, {datetime.date.today()}."
     return Machine(format=FORMAT, name="local", source=source, host=host, accelerators=tuple(accelerators))
 

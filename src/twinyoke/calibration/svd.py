@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from twinyoke import linalg
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.planning.linalg.svd.shapes import SvdShape
 from twinyoke.planning.machine import SVD_CLASSES, DType
 from twinyoke.runtime import record
@@ -63,9 +63,8 @@ def lapack_svd_experiments(rates: Rates, dtype: DType) -> list[Experiment]:
             seconds = median_seconds(partial(linalg.svd, a, False, bool(vectors), plan="lapack"))
             rates.add(SvdShape(rows, columns, dtype, vectors, vectors).lapack_calls[0], seconds)
 
-    squares = [
-        Experiment(partial(measure, size, size), GROWTH * (size > 300)) for size in (20, 90, 300, 600, 1200)
-    ]
+    sizes = (20, 90, 300, 600, 1200)
+    squares = [Experiment(partial(measure, size, size), GROWTH if size > 300 else 0) for size in sizes]
     return [
         Experiment(partial(measure, 20, 10000)),
         Experiment(partial(measure, 200, 12000), GROWTH),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -54,24 +53,18 @@ def table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """Yields `update(stage, steps done, steps in all)`. A call with 0 steps done starts a new stage.
 
-    On a terminal, each stage gets a bar. Elsewhere it gets a line; and if `stage` has a remark after a colon,
-    another line every half minute.
+    On a terminal, each stage gets a bar. Elsewhere it gets a line.
     """
     console = open_console(stderr=True)
     label = rich.progress.TextColumn("{task.description}", markup=False)
     columns = (label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn())
     with rich.progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars:
-        last_remark = time.monotonic()
 
         def update(stage: str, done: int, steps: int) -> None:
-            nonlocal last_remark
             if done == 0:
                 bars.add_task(stage, total=steps)
                 if not console.is_terminal:
                     console.print(f"{stage} ...")
-            elif ":" in stage and not console.is_terminal and time.monotonic() > last_remark + 30:
-                console.print(f"{stage} ({done / steps:.0%} done)")
-                last_remark = time.monotonic()
             bars.update(bars.task_ids[-1], description=stage, completed=done)
 
         yield update

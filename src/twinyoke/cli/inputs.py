@@ -9,23 +9,21 @@ import typer
 
 from twinyoke.io.text import read_text
 
+
+def option(metavar: str, help: str, shown_default: str | bool = True, **limits: Any) -> Any:
+    """An option that takes a value. `shown_default` says in words what the help gives as its default."""
+    return typer.Option(metavar=metavar, help=help, show_default=shown_default, **limits)
+
+
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-DeviceName = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda:1.", show_default="a GPU, if any"),
-]
+DeviceName = Annotated[str | None, option("NAME", "A torch device, such as cpu or cuda:1.", "a GPU, if any")]
 DTypeName = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="float32, bfloat16 or float16.",
-        show_default="16 bits on a GPU, float32 elsewhere",
-    ),
+    str | None, option("NAME", "float32, bfloat16 or float16.", "16 bits on a GPU, float32 elsewhere")
 ]
-Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")]
-PromptFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A text file that holds the prompt.")]
-MaxNewTokens = Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")]
+Prompt = Annotated[str | None, option("TEXT", "The text to continue.")]
+PromptFile = Annotated[Path | None, option("FILE", "A text file that holds the prompt.")]
+MaxNewTokens = Annotated[int, option("N", "The most tokens to generate.", min=1)]
 Model = Annotated[str | None, typer.Option(help="lapack, recursive, iterative, blocked or overlap.")]
 Refinement = Annotated[int | None, typer.Option(help="Parts to cut the matrix's side into.")]
 SvdModel = Annotated[
@@ -40,6 +38,7 @@ MachineName = Annotated[
 LowestPrecision = Annotated[
     str | None, typer.Option(help="Let an engine that lacks the data's precision go down to this one.")
 ]
+Plot = Annotated[Path | None, typer.Option(help="Plot the result to a .png, .svg or .pdf file.")]
 Trace = Annotated[Path | None, typer.Option(help="Write a timeline as Chrome trace JSON, for Perfetto.")]
 
 

@@ -19,9 +19,8 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(
-                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            )
+            members = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**members)
         command(**values)
 
     vars(expanded)["__signature__"] = inspect.Signature(parameters)

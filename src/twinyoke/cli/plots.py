@@ -71,18 +71,16 @@ def plot_spectrum(path: Path, title: str, axis: str, values: list[float]) -> Non
 def plot_timelines(path: Path, title: str, schedules: dict[str, Schedule]) -> None:
     with new_figure(path, 9, 5) as figure:
         colours: dict[str, str] = {}
-        for axes, (name, schedule) in zip(
-            figure.subplots(len(schedules), sharex=True), schedules.items(), strict=True
-        ):
+        rows = figure.subplots(len(schedules), sharex=True)
+        for axes, (name, schedule) in zip(rows, schedules.items(), strict=True):
             lanes = list(schedule.program.lanes)
             for slot in schedule.slots:
                 step = schedule.program.steps[slot.step]
                 label = None if step.name in colours else step.name
                 colour = colours.setdefault(step.name, f"C{len(colours)}")
                 span = [(slot.start, slot.end - slot.start)]
-                axes.broken_barh(
-                    span, (lanes.index(str(step.lane)) - 0.4, 0.8), color=colour, linewidth=0, label=label
-                )
+                height = (lanes.index(str(step.lane)) - 0.4, 0.8)
+                axes.broken_barh(span, height, color=colour, linewidth=0, label=label)
             axes.set_yticks(range(len(lanes)), lanes)
             axes.set_title(name, fontsize="medium", loc="left")
         axes.set(xlabel="predicted seconds", xlim=0)

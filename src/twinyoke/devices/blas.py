@@ -2,12 +2,9 @@
 
 import ctypes
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-
-Array: TypeAlias = NDArray[Any]
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .blas import Array
+from twinyoke.arrays import Array
 
 
 class Device(Protocol):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from twinyoke.arrays import Array
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.values import Precision
 from twinyoke.kernels.cpu.linalg import dense
@@ -19,7 +20,6 @@ from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.cpu.threads import run_here
 
 from . import blas
-from .blas import Array
 from .device import NotPositiveDefinite
 
 log = logging.getLogger("twinyoke")
@@ -93,9 +93,8 @@ def update(c: Array, a: Array, b: Array, *, triangle: bool = False, any_shape: b
     """`any_shape` chooses among three kernels, which repays compiling them only if many products are thin."""
     if not has_kernels():
         with np.errstate(all="ignore"):
-            np.subtract(
-                c, a @ b.conj().T, out=c, where=np.tri(len(c), len(b), dtype=np.bool_) if triangle else True
-            )
+            wanted = np.tri(len(c), len(b), dtype=np.bool_) if triangle else True
+            np.subtract(c, a @ b.conj().T, out=c, where=wanted)
         return
     slope = 1
     if c.dtype.kind == "c":

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from twinyoke.arrays import Array
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.code import CACHE_LINE, round_up
 from twinyoke.kernels.cpu.linalg import chase, diamonds
@@ -16,7 +17,6 @@ from twinyoke.kernels.cpu.target import Target, host_target
 from twinyoke.kernels.cpu.threads import run_here
 
 from . import host, products
-from .blas import Array
 from .products import parts_of
 
 
@@ -32,9 +32,8 @@ def planes_of(a: Array) -> tuple[Array, ...]:
 
 @functools.cache
 def _kernel(source: Any, dtype: np.dtype[Any], *more: int) -> jit.Kernel:
-    return jit.load(
-        source(host.PRECISIONS[dtype.char.lower()], 2 if dtype.kind == "c" else 1, *more), _target()
-    )
+    parts = 2 if dtype.kind == "c" else 1
+    return jit.load(source(host.PRECISIONS[dtype.char.lower()], parts, *more), _target())
 
 
 def _lanes(real: Array) -> int:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from twinyoke.arrays import Array
 from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Rate
 from twinyoke.planning.profiles import local_machine
 from twinyoke.planning.report import check_count
 
 from . import products
-from .blas import Array
 from .device import NotPositiveDefinite
 
 if TYPE_CHECKING:
@@ -243,9 +243,8 @@ def abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
             return False
         return True
 
-    return {
-        op: tuple(dtype for dtype in DTYPES if works(op, dtype)) for op in ("matmul", "triangular", "factor")
-    }
+    ops = ("matmul", "triangular", "factor")
+    return {op: tuple(dtype for dtype in DTYPES if works(op, dtype)) for op in ops}
 
 
 @functools.cache
@@ -256,19 +255,17 @@ def assumed_profile(device: torch.device) -> Accelerator:
     shares = {"matmul": 1.0, "triangular": 0.3, "factor": 0.1}
 
     def rate(op: str, dtype: DType) -> Rate:
-        return {
-            256 if on_host else 2048: shares[op] * (double if dtype in ("float64", "complex128") else single)
-        }
+        peak = double if dtype in ("float64", "complex128") else single
+        return {256 if on_host else 2048: shares[op] * peak}
 
     rates = {
         op: {dtype: rate(op, dtype) for dtype in dtypes} for op, dtypes in abilities(device).items() if dtypes
     }
-    return Accelerator(
-        name=str(device),
-        memory_bytes=4e9,
-        memory_bandwidth=2e10 if on_host else 3e11,
-        link=Link(bandwidth=4e9 if on_host else 1e10, latency=5e-5, streams=1 if on_host else 4),
-        engines=(
-            Engine.model_validate({"name": "compute", "kind": "matrix", "launch": 5e-5, "rates": rates}),
-        ),
-    )
+    link = Link(bandwidth=4e9 if on_host else 1e10, latency=5e-5, streams=1 if on_host else 4)
+    return profile_of(str(device), 4e9, 2e10 if on_host else 3e11, link, 5e-5, rates)
+
+
+def profile_of(name: str, memory: float, speed: float, link: Link, launch: float, rates: Any) -> Accelerator:
+    """A device with one engine, and `memory` bytes that it reads at `speed` bytes a second."""
+    engine = Engine(name="compute", kind="matrix", launch=launch, rates=rates)
+    return Accelerator(name=name, memory_bytes=memory, memory_bandwidth=speed, link=link, engines=(engine,))

@@ -79,7 +79,8 @@ def svd(vectors: bool) -> Finding:
     from twinyoke.linalg.singular.routes import route_for
     from twinyoke.planning.linalg.svd.shapes import SvdShape
 
-    shape = SvdShape(_ORDER, _ORDER, "float64", _ORDER * vectors, _ORDER * vectors)
+    count = _ORDER if vectors else 0
+    shape = SvdShape(_ORDER, _ORDER, "float64", count, count)
     route = route_for(shape, Setup(None, None).resources)
     choice = (route.lapack or next(iter(route.programs.values()))[0]).choice
     status: Status = "slow" if route.lapack and route.notes else "ok"

@@ -22,9 +22,8 @@ def processor() -> Iterator[Finding]:
 
     memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB"
     yield Finding("cpu", "ok", f"{llvm.get_host_cpu_name()}, {os.cpu_count()} logical cores, {memory}")
-    features = dict.fromkeys(
-        name for target in host_targets(TARGETS + BYTE_TARGETS) for name in target.features
-    )
+    targets = host_targets(TARGETS + BYTE_TARGETS)
+    features = dict.fromkeys(name for target in targets for name in target.features)
     yield Finding("cpu features", "ok" if features else "slow", " ".join(features) or "none that kernels use")
 
 

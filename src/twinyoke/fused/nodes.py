@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -30,6 +30,10 @@ class NeedsMemory(Exception):
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[[Node, Operand], Node]:
+    return lambda x, other: apply(name, other, x) if swapped else apply(name, x, other)
 
 
 class Node:
@@ -73,35 +77,18 @@ class Node:
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
-    def __add__(self, other: Operand) -> Node:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Node:
-        return apply("sub", self, other)
-
-    def __mul__(self, other: Operand) -> Node:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Node:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Node:
-        return apply("div", other, self)
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __truediv__ = _operator("div")
+    __rtruediv__ = _operator("div", swapped=True)
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("lt", swapped=True)
+    __ge__ = _operator("le", swapped=True)
 
     def __neg__(self) -> Node:
         return apply("neg", self)
-
-    def __lt__(self, other: Operand) -> Node:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Node:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Node:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Node:
-        return apply("le", other, self)
 
 
 def leaf(tensor: Tensor) -> Node:

@@ -1,15 +1,13 @@
 """ggml's memory as NumPy arrays. Types that NumPy lacks are decoded to float32."""
 
 import ctypes
-from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
+
+from twinyoke.arrays import Array
 
 from .bindings import Ggml
 from .devices.device import Tensor, Window
-
-Array: TypeAlias = npt.NDArray[Any]
 
 NATIVE = {"f32": "float32", "f16": "float16", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"}
 WRITABLE = frozenset({*NATIVE, "bf16"})

@@ -97,9 +97,8 @@ class Backend:
         table.init_backend = self._callback(pointer, [pointer] * 2, self._start_stream)
         table.get_buffer_type = self._callback(pointer, [pointer], lambda _: self._buffer_type)
         table.supports_op = self._callback(c_bool, [pointer] * 2, self._supports_op, on_error=True)
-        table.supports_buft = self._callback(
-            c_bool, [pointer] * 2, functools.cache(self._supports_buffer_type)
-        )
+        supports_buffer_type = functools.cache(self._supports_buffer_type)
+        table.supports_buft = self._callback(c_bool, [pointer] * 2, supports_buffer_type)
         self._stream_table = structs.ggml_backend_i(
             get_name=self._get_name,
             free=self._callback(None, [pointer], self._streams.pop),

@@ -4,8 +4,8 @@ Each kind of op is timed when it is first met, for a tenth of a second on one th
 CPU backend is the host, and our kernel is an accelerator. The rates are by the number of tokens.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class _OpKind(NamedTuple):
 class HostCalibration:
     def __init__(self, ggml: Ggml, host: Host) -> None:
         self._ggml, self._host = ggml, host
-        self._profile = functools.cache(self._load_profile)
+        self._profile = cache(self._load_profile)
 
     def seconds(self, op: Op, threads: int) -> tuple[float, float]:
         """Predicted, for ggml's CPU and for us. The host must be able to run the op."""
@@ -61,21 +61,14 @@ class HostCalibration:
             tiny, full = make(bench, kind, True), make(bench, kind, False)
             nodes = [bench.allocated(node) for node in (tiny(1), *map(full, _TOKENS))]
             operations = [work_of(read_op(self._ggml, node)).operations for node in nodes[1:]]
-            calls = []
-            for node in nodes:
-                calls += [
-                    functools.partial(bench.compute, bench.graph(node)),
-                    functools.partial(self._run, node),
-                ]
-            cold, warm = _best_times(calls)
-        theirs, ours = (
-            {
-                tokens: count / max(seconds - overhead, seconds / 2)
-                for tokens, count, seconds in zip(_TOKENS, operations, times, strict=True)
-            }
-            for overhead, *times in (warm[::2], warm[1::2])
-        )
-        return kernel_profile(repr(kind), theirs, ours, call=cold[1])
+            pairs = [(partial(bench.compute, bench.graph(node)), partial(self._run, node)) for node in nodes]
+            cold, warm = _best_times([call for pair in pairs for call in pair])
+
+        def rates(overhead: float, *times: float) -> dict[int, float]:
+            runs = zip(_TOKENS, operations, times, strict=True)
+            return {tokens: count / max(seconds - overhead, seconds / 2) for tokens, count, seconds in runs}
+
+        return kernel_profile(repr(kind), rates(*warm[::2]), rates(*warm[1::2]), call=cold[1])
 
     def _run(self, node: int) -> None:
         self._host.repeat(fingerprint(node), lambda: read_op(self._ggml, node), 1)
@@ -126,6 +119,6 @@ def kernel_profile(name: str, theirs: dict[int, float], ours: dict[int, float], 
 
 def _best_times(calls: Sequence[Callable[[], None]]) -> tuple[list[float], list[float]]:
     """(cold, warm): after another call, whose data has evicted Python's from the caches, and after itself."""
-    samples = in_turns([functools.partial(seconds_of, call) for call in calls for _ in range(2)], _ROUNDS)
+    samples = in_turns([partial(seconds_of, call) for call in calls for _ in range(2)], _ROUNDS)
     best = [min(times) for times in samples]
     return best[::2], best[1::2]

@@ -50,10 +50,8 @@ def kernel_seconds(profile: Machine, op: Op, threads: int) -> tuple[float, float
     whole, ours = work_of(op), profile.accelerators[0]
     share = Work(whole.op, whole.dtype, whole.operations / threads, whole.size)
     fetched = sum(op.input(index).dense_bytes for index in ((0,) if op.name == "MUL_MAT" else (1, 2)))
-    return (
-        price(host_of(profile), share._replace(bytes=fetched)).seconds,
-        price(ours, share).seconds + transfer_seconds(ours.link, fetched),
-    )
+    theirs = price(host_of(profile), share._replace(bytes=fetched)).seconds
+    return theirs, price(ours, share).seconds + transfer_seconds(ours.link, fetched)
 
 
 def pays(theirs: float, ours: float) -> bool:

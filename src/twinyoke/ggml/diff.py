@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .arrays import Array
+from twinyoke.arrays import Array
+
 from .choices import Selection
 from .devices.host import Host
 from .model import BATCH, Model

@@ -14,9 +14,8 @@ def start(library: bytes) -> int:
     # Importing `signal` installs Python's Ctrl-C handler. Give a C program its default action back.
     if not sys.orig_argv and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    device, only, exclude = (
-        os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in ("DEVICE", "ONLY", "EXCEPT")
-    )
+    names = ("DEVICE", "ONLY", "EXCEPT")
+    device, only, exclude = (os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in names)
     try:
         backend = Backend(open_runner(device or "host", only, exclude, Ggml(os.fsdecode(library))), _stop)
     except (ValueError, OSError) as error:

@@ -2,9 +2,10 @@
 
 import codecs
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from twinyoke.timing import stopwatch
 
 from .model import Model
 
@@ -33,9 +34,9 @@ def generate(
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A token may end inside a character.
     with model.context(len(tokens) + max_new_tokens) as context:
         for _ in range(max_new_tokens):
-            runner.ran, start = set(), time.perf_counter()
+            runner.ran, elapsed = set(), stopwatch()
             logits = context.feed(tokens)[0]
-            passes.append(ForwardPass(len(tokens), time.perf_counter() - start, len(runner.ran)))
+            passes.append(ForwardPass(len(tokens), elapsed(), len(runner.ran)))
             if not math.isfinite(logits.max()):
                 raise ValueError("the logits are not finite: `twinyoke ggml diff` finds where that starts")
             tokens = [int(logits.argmax())]

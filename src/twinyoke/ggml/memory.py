@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from twinyoke.arrays import Array
+
 from . import arrays
-from .arrays import Array
 from .bindings import Ggml
 from .devices.device import Device, Op, Tensor, Window
 
@@ -145,6 +146,7 @@ class MirroredMemory:
         self.device.download(value, into)
 
     def _run_move(self, op: Op, inputs: list[Any]) -> Any:
+        """`watching.py` overrides this, to check the result."""
         return self.device.run(op, inputs)
 
 

@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
-from .arrays import Array
+from twinyoke.arrays import Array
+
 from .backend import Backend
 from .bindings import llama_cpp
 from .callbacks import guarded
@@ -102,6 +103,7 @@ class Model(ExitStack):
                 raise ValueError(f"{self.path} has an encoder, and the commands run decoder-only models")
             self.push(undo.pop_all())
         self.vocabulary = llama.llama_model_get_vocab(self.handle)
+        self._has_tokenizer = bool(llama.llama_vocab_type(self.vocabulary))
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(self.vocabulary)
         self.limit: int = llama.llama_model_n_ctx_train(self.handle)
         return self
@@ -115,7 +117,7 @@ class Model(ExitStack):
     def encode(self, text: str) -> list[int]:
         """A model with no tokenizer, such as one of random weights, takes the bytes as its tokens."""
         content = text.encode()
-        if not self.llama.llama_vocab_type(self.vocabulary):
+        if not self._has_tokenizer:
             return [byte % self.vocabulary_size for byte in content]
         tokens = (self.llama.llama_token * (len(content) + 8))()
         count = self.llama.llama_tokenize(
@@ -124,13 +126,10 @@ class Model(ExitStack):
         return list(tokens[: max(count, 0)])
 
     def is_end(self, token: int) -> bool:
-        return bool(
-            self.llama.llama_vocab_type(self.vocabulary)
-            and self.llama.llama_vocab_is_eog(self.vocabulary, token)
-        )
+        return self._has_tokenizer and bool(self.llama.llama_vocab_is_eog(self.vocabulary, token))
 
     def piece(self, token: int) -> bytes:
-        if not self.llama.llama_vocab_type(self.vocabulary):
+        if not self._has_tokenizer:
             return f" {token}".encode()
         size = -self.llama.llama_token_to_piece(self.vocabulary, token, None, 0, 0, False)
         buffer = ctypes.create_string_buffer(max(size, 0))

@@ -104,16 +104,10 @@ def report(model: Model, tokens: int) -> Report:
     for index, node in enumerate(computed):
         if not node.is_offloaded and node.reason:
             groups[node.op.name, node.reason].append(index)
-    rejected = [
-        Rejected(
-            op,
-            len(group),
-            reason,
-            computed[group[0]].op.output.name,
-            seconds - pass_seconds(costs, offloaded.union(group), link),
-        )
-        for (op, reason), group in groups.items()
-    ]
+    rejected = []
+    for (op, reason), group in groups.items():
+        saving = seconds - pass_seconds(costs, offloaded.union(group), link)
+        rejected.append(Rejected(op, len(group), reason, computed[group[0]].op.output.name, saving))
     places = [node.is_offloaded for node in computed]
     return Report(
         runner.device.name,
@@ -156,9 +150,7 @@ def _costs(runner: Runner, profile: Accelerator | None, seen: list[SeenNode]) ->
             else:  # With no kernel to time, the best guess is that one would match ggml's.
                 times = op_seconds(host, op), op_seconds(host, op)
         reads = [
-            Read(producers[name], name, tensor.dense_bytes)
-            for name, tensor in inputs.items()
-            if name in producers
+            Read(producers[name], name, x.dense_bytes) for name, x in inputs.items() if name in producers
         ]
         producers[op.output.name] = producers[(op.output.root or op.output).name] = len(costs)
         costs.append(NodeCost(*times, tuple(reads)))

@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from twinyoke.arrays import Array
+
 from . import arrays
-from .arrays import Array
 from .bindings import Ggml
 from .choices import Selection
 from .devices.device import Device, Op, Tensor
@@ -117,9 +118,8 @@ class WatchedMemory(MirroredMemory):
             return super()._upload(tensor, array)
         # The device gets a private copy with the same strides, so any change to it is the device's doing.
         span = sum((extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True))
-        private = np.ndarray(
-            array.shape, array.dtype, np.zeros(span + array.itemsize, np.uint8), 0, array.strides
-        )
+        buffer = np.zeros(span + array.itemsize, np.uint8)
+        private = np.ndarray(array.shape, array.dtype, buffer, 0, array.strides)
         private[...] = array
         value = super()._upload(tensor, private)
         if tensor.block == 1:
@@ -147,9 +147,8 @@ class WatchedMemory(MirroredMemory):
         expected = self.download_contiguous(op.input(0), inputs[0])
         shape, strides, offset = op.options["window"]
         size = expected.itemsize
-        part = np.ndarray(
-            shape, expected.dtype, expected, offset * size, [stride * size for stride in strides]
-        )
+        byte_strides = [stride * size for stride in strides]
+        part = np.ndarray(shape, expected.dtype, expected, offset * size, byte_strides)
         if op.name == "WRITE":
             part[...] = self.download_contiguous(op.input(1), inputs[1])
         value = super()._run_move(op, inputs)

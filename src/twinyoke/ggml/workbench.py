@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .arrays import NATIVE, Array, bf16_bits
+from twinyoke.arrays import Array
+
+from .arrays import NATIVE, bf16_bits
 from .bindings import Ggml
 from .nodes import read_tensor
 from .structs import IS_COMPUTED, SUCCESS, ggml_init_params, ggml_tensor
@@ -27,9 +29,8 @@ class Workbench(ExitStack):
         self.callback(ggml.free, self.context)
         self._cpu = ggml.backend_dev_init(ggml.cpu_device, None)
         self.callback(ggml.backend_free, self._cpu)
-        ggml.cpu_function("ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)(
-            self._cpu, self._threads
-        )
+        set_threads = ggml.cpu_function("ggml_backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)
+        set_threads(self._cpu, self._threads)
         return self
 
     def allocated(self, tensor: int, buffer_type: int | None = None) -> int:
@@ -45,9 +46,8 @@ class Workbench(ExitStack):
     def tensor(self, kind: str, values: Array, buffer_type: int | None = None) -> int:
         """`values` has four dimensions, and is quantized if need be."""
         ggml = self.ggml
-        tensor = self.allocated(
-            ggml.new_tensor_4d(self.context, ggml.types[kind], *values.shape[::-1]), buffer_type
-        )
+        described = ggml.new_tensor_4d(self.context, ggml.types[kind], *values.shape[::-1])
+        tensor = self.allocated(described, buffer_type)
         content: Any = np.ascontiguousarray(values, NATIVE.get(kind, "float32"))
         if kind == "bf16":
             content = bf16_bits(content)

@@ -124,9 +124,8 @@ def read_table(path: Path, config: Any) -> Labelled:
         separator = "\x1f"  # One column. With a separator that never occurs, commas are text.
     (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator, path)
     names = [_normalized(cell) for cell in header]
-    columns = sorted(
-        (i for i, name in enumerate(names) if name in _TEXTS), key=lambda i: _pair_position(names[i])
-    )
+    texts = (i for i, name in enumerate(names) if name in _TEXTS)
+    columns = sorted(texts, key=lambda i: _pair_position(names[i]))
     if len(columns) > 2 or not rows:
         raise ValueError(
             f"{path} must have one or two columns of text, and some rows: its header is {header}"

@@ -79,10 +79,7 @@ def _entries(lines: Iterator[str], count: int, width: int) -> Array:
 
 
 def _scattered(
-    shape: tuple[int, int],
-    places: Array,
-    values: Array,
-    mirror: Callable[[Array], Array] | None,
+    shape: tuple[int, int], places: Array, values: Array, mirror: Callable[[Array], Array] | None
 ) -> Array:
     """Repeated entries add up. An entry and its mirror image may both be listed, if they agree."""
     if not (inside := (places >= 1) & (places <= shape) & (places == np.floor(places))).all():

@@ -12,8 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import scipy.linalg
 
-from twinyoke.arrays import check_size, common_type, is_lazy
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size, common_type, is_lazy
 from twinyoke.planning.linalg.plan import Plan
 
 from . import operands

@@ -5,8 +5,7 @@ Each function scales its operands, so that no norm overflows or underflows where
 
 import numpy as np
 
-from twinyoke.arrays import is_lazy
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, is_lazy
 
 RANDOM_VECTORS = 32
 """Products with this many give a Frobenius norm to a few percent, for far less than a matrix product."""

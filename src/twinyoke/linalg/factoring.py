@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from twinyoke.arrays import check_size
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.linalg.tilings import Factorization
 

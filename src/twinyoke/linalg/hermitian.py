@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from twinyoke.arrays import is_lazy
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, is_lazy
 
 from .operands import require_finite
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from twinyoke.arrays import check_size, common_type, is_lazy, require_numbers
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size, common_type, is_lazy, require_numbers
 from twinyoke.planning.machine import DType
 
 NAMES: dict[str, DType] = {"f": "float32", "d": "float64", "F": "complex64", "D": "complex128"}

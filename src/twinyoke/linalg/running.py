@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.devices.torch_device import Attached, TorchDevice
 from twinyoke.planning.cost import CannotRun
 from twinyoke.planning.linalg.cholesky import CholeskyChoice, CholeskyPlanner, fastest

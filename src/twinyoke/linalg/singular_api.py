@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinyoke.arrays import check_size, common_type, is_lazy
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size, common_type, is_lazy
 from twinyoke.planning.linalg.plan import Plan
 from twinyoke.planning.linalg.svd.shapes import SvdShape
 from twinyoke.planning.report import check_count

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from twinyoke.arrays import check_size
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array, check_size
 from twinyoke.planning.linalg.tilings import VECTOR_SOLVES, Substitution
 
 from .factoring import routine

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
-from twinyoke.arrays import check_size
+from twinyoke.arrays import Array, check_size
 from twinyoke.devices import blas
-from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.cost import CannotRun
 from twinyoke.planning.linalg.tilings import VECTOR_SOLVES, Factorization, Substitution

@@ -12,8 +12,8 @@ from .families import family_of
 
 DEFAULT_KL = 0.01
 DEFAULT_CLASSIFIER_LOSS = 1.0
-_KL_ERRORS, _LOSS_ERRORS = 2, 1
-"""Safety margins, in standard errors. A probe's KL comes mostly from a few answers, and so needs more."""
+_MARGINS = 2, 1
+"""In standard errors, for KL and for loss. A probe's KL comes from a few answers, so it needs more."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,8 @@ class Budget:
     @staticmethod
     def of(conversion: Conversion) -> "Budget":
         """A language model's stored budget. A plan made with no KL budget is judged by the default one."""
-        max_kl = (
-            DEFAULT_KL if conversion.max_kl is None and conversion.max_work is None else conversion.max_kl
-        )
+        has_none = conversion.max_kl is None and conversion.max_work is None
+        max_kl = DEFAULT_KL if has_none else conversion.max_kl
         return Budget(max_kl, conversion.max_loss, conversion.max_work)
 
     def largest_kl(self, quality: Quality) -> tuple[float, str]:
@@ -42,16 +41,16 @@ class Budget:
 
     def spent(self, quality: Quality, *, with_margin: bool = False) -> float:
         """The largest share of any bound that is used, so a plan is within the budget up to 1."""
-        shares = [0.0]
+        shares, (kl_errors, loss_errors) = [0.0], _MARGINS if with_margin else (0, 0)
         if self.max_kl is not None:
             shares += [
-                share(mean.value + with_margin * _KL_ERRORS * mean.error, self.max_kl)
+                share(mean.value + kl_errors * mean.error, self.max_kl)
                 for name, mean in quality.divergences.items()
                 if name != TEXT or self.max_loss is None
             ]
         if self.max_loss is not None and quality.text:
             rise, error = quality.text.loss_rise
-            shares.append(share(rise + with_margin * _LOSS_ERRORS * error, math.log1p(self.max_loss / 100)))
+            shares.append(share(rise + loss_errors * error, math.log1p(self.max_loss / 100)))
         return max(shares)
 
     def outcome(self, quality: Quality, *, with_margin: bool = False) -> str:
@@ -85,9 +84,8 @@ def budget_for(config: Any, max_kl: float | None, max_loss: float | None, max_wo
             raise ValueError(f"{what} is for language models, not encoders")
         return Budget(max_loss=DEFAULT_CLASSIFIER_LOSS if max_loss is None else float(max_loss))
     if max_work is None:
-        return Budget(
-            DEFAULT_KL if max_kl is None else float(max_kl), None if max_loss is None else float(max_loss)
-        )
+        loss = None if max_loss is None else float(max_loss)
+        return Budget(DEFAULT_KL if max_kl is None else float(max_kl), loss)
     if max_loss is not None or max_kl is not None:
         raise ValueError(
             f"give a budget for the {'loss' if max_kl is None else 'KL'} or for the work, not both"

@@ -29,6 +29,9 @@ class PlannedLayer(CacheLayerMixin):
         self._checks_mask = checks_mask
         self._mask: Tensor | None = None
 
+    def serves(self, routes: tuple[Route, ...], growth: Growth | None) -> bool:
+        return self.kv_cache.routes == routes and self.kv_cache.growth == growth
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """`KVCache` sizes itself from the first tokens."""
 
@@ -55,9 +58,8 @@ class PlannedLayer(CacheLayerMixin):
                 known[:, : self._mask.shape[1]] = self._mask
             if not torch.equal(known, mask[:, :past]):
                 raise ValueError("the attention mask of tokens that are already in the cache must not change")
-        out = self.kv_cache.attend(
-            q, k, v, None if mask is None else mask[:, past:], scale, softcap, feature_map
-        )
+        new_mask = None if mask is None else mask[:, past:]
+        out = self.kv_cache.attend(q, k, v, new_mask, scale, softcap, feature_map)
         if self._checks_mask and mask is not None:
             self._mask = mask.clone()
         return out
@@ -103,10 +105,7 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Gro
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
     layer = cache.layers[index]
-    if not isinstance(layer, PlannedLayer) or (layer.kv_cache.routes, layer.kv_cache.growth) != (
-        routes,
-        growth,
-    ):
+    if not (isinstance(layer, PlannedLayer) and layer.serves(routes, growth)):
         if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
             kind = "an offloaded cache" if cache.offloading else type(cache).__name__
             raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")

@@ -108,9 +108,8 @@ class _Evaluation:
             self._samples = [*texts, *probe_samples(processor, texts, ALL_KINDS, "evaluate"), *questions]
         else:
             classifiers.check_classifies(stored.class_name, config)
-            self._feeder = Feeder(
-                processor, config, None if context is None else check_context(config, context)
-            )
+            limit = None if context is None else check_context(config, context)
+            self._feeder = Feeder(processor, config, limit)
             (chosen,) = deal(len(data.examples), [most or len(data.examples)], 1)
             self._data = data.pick(sorted(chosen))
             self._context = self._feeder.tokens(self._data.examples)

@@ -1,12 +1,13 @@
 """Continue a prompt with a model that is given by its name or folder."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import TextStreamer
+
+from twinyoke.timing import stopwatch
 
 from .evaluate.running import not_finite
 from .families import family_of
@@ -55,7 +56,7 @@ def generate(
         return scores
 
     is_sampled = temperature > _LOWEST_TEMPERATURE
-    start = time.perf_counter()
+    elapsed = stopwatch()
     output = model.generate(
         torch.tensor([tokens], device=model.device),
         attention_mask=torch.ones(1, len(tokens), dtype=torch.long, device=model.device),
@@ -66,7 +67,7 @@ def generate(
         do_sample=is_sampled,
         **({"temperature": temperature} if is_sampled else {}),
     )
-    seconds, new = time.perf_counter() - start, output[0, len(tokens) :]
+    seconds, new = elapsed(), output[0, len(tokens) :]
     text, dtype = tokenizer.decode(new, skip_special_tokens=True), str(model.dtype).removeprefix("torch.")
     return Generation(stored.name, text, len(tokens), len(new), seconds, str(model.device), dtype)
 

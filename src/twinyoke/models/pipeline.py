@@ -185,9 +185,8 @@ class _LanguageJob:
             scoring = few if budget.max_work is None else ROUNDS * few
             wanted, spare = [scoring, few if budget.max_loss is None else more], 2
         counts = [*wanted, *[few] * (spare + 1 if reports else spare)]
-        sets = cut(
-            tokenizer, data.sources, context, counts, optional=spare, shuffle=bool(training), name=data.name
-        )
+        shuffle = bool(training)
+        sets = cut(tokenizer, data.sources, context, counts, optional=spare, shuffle=shuffle, name=data.name)
         probe_samples(tokenizer, sets[1], ALL_KINDS, "check")  # Refuses a context that is too short.
         unseen = [samples for samples in sets[len(wanted) :] if samples] or [sets[1]]
         questions = question_samples(tokenizer, data.questions, token_limit(config))
@@ -262,17 +261,14 @@ class _ClassifierJob:
     def confirm(
         self, model: PreTrainedModel, selection: Selection, attempt: int, progress: Progress
     ) -> Confirmation:
-        plan, data = (
-            selection.candidates.plan(selection.number),
-            self.unseen[min(attempt, len(self.unseen) - 1)],
-        )
+        plan = selection.candidates.plan(selection.number)
+        data = self.unseen[min(attempt, len(self.unseen) - 1)]
         variants = {"before": None, "after": plan}
         figures = classifiers.measure(model, variants, self.feeder, data.examples, data.labels, progress)
         changed = figures["after"].changed
         progress.tell(f"In confirming, {changed:.1%} of the predictions change")
-        conversion = Conversion(
-            context=self.context, max_loss=self.max_loss, checked_loss=round(100 * changed, 3)
-        )
+        percent = round(100 * changed, 3)
+        conversion = Conversion(context=self.context, max_loss=self.max_loss, checked_loss=percent)
         plan = dataclasses.replace(plan, conversion=conversion)
         report = classifier_report(model, plan, self.feeder.tokens(data.examples), figures)
         return Confirmation(plan, classifier_search.spent_by(changed, self.max_loss), report)

@@ -21,12 +21,7 @@ from .integration import install, plan_of
 from .learned import read_weights, set_aside, write_weights
 
 
-def save(
-    model: PreTrainedModel,
-    folder: str | os.PathLike[str],
-    *,
-    tokenizer: Any = None,
-) -> None:
+def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
 
     With its tokenizer or image processor, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
@@ -90,11 +85,8 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     model = load_stock(str(folder), **options)
     for field, found in _identity(model):
         if found != (wanted := getattr(made_for, field)):
-            cause = (
-                "its weights differ"
-                if field == "fingerprint"
-                else f"{field} is {wanted} there and {found} here"
-            )
+            difference = f"{field} is {wanted} there and {found} here"
+            cause = "its weights differ" if field == "fingerprint" else difference
             raise ValueError(f"the plan {path} was made for another model: {cause}")
     if weights:
         plan = dataclasses.replace(plan, learned=read_weights(Path(folder), weights, model))

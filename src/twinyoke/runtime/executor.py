@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from twinyoke.arrays import Array
 from twinyoke.devices import host
-from twinyoke.devices.blas import Array
 from twinyoke.devices.device import Device
 from twinyoke.planning.graph import Region
 from twinyoke.planning.program import HOST, Program, Step

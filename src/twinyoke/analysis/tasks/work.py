@@ -113,7 +113,6 @@ class Works:
         for work in (work for inner in item.items for work in self._routines(inner)):
             key = work.op, work.dtype, round(work.size)
             other = merged.get(key, work._replace(operations=0.0, bytes=0.0))
-            merged[key] = work._replace(
-                operations=work.operations + other.operations, bytes=work.bytes + other.bytes
-            )
+            operations = work.operations + other.operations
+            merged[key] = work._replace(operations=operations, bytes=work.bytes + other.bytes)
         return list(merged.values())

@@ -227,9 +227,8 @@ def _logic(opcode: str, a: Condition, b: Condition) -> Condition:
     if opcode == "xor":
         return _logic("or", _logic("and", a, negated(b)), _logic("and", negated(a), b))
     deciders = [condition.decider for condition in (a, b) if condition.decider]
-    return Condition(
-        a.yes.intersect(b.yes), affine.union([a.no, b.no]), opaque(*deciders) if deciders else None
-    )
+    decider = opaque(*deciders) if deciders else None
+    return Condition(a.yes.intersect(b.yes), affine.union([a.no, b.no]), decider)
 
 
 def _on_addresses(opcode: str, a: Value, b: Value) -> Value:

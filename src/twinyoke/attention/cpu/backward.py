@@ -51,7 +51,7 @@ def run(
         pairs, features = table([route[:2] for route in routes]), kind.feature_count(dim)
         back, forth, norm_weight = projections(kind, dim, abs(problem.scale))
         scanning = linear_backward.Arguments(
-            *shared, pairs.address, batch, queries * problem.causal, features,
+            *shared, pairs.address, batch, queries if problem.causal else 0, features,
             forth.address, back.address, -1.0 if problem.scale < 0 else 1.0, norm_weight,
         )  # fmt: skip
         for for_keys in (True, False):

@@ -169,9 +169,8 @@ class Launch:
 
         def absorb(first_key: int, tokens: int, span: int, segments: int, slot: int) -> None:
             if segments:
-                work = linear.Pass(
-                    1, 0, first_key, tokens, span, segments, given, 0, 0, _states(slots[slot:])
-                )
+                into = _states(slots[slot:])
+                work = linear.Pass(1, 0, first_key, tokens, span, segments, given, 0, 0, into)
                 self.state_jobs.append(job(work, False))
 
         start = problem.states.get(kind) if problem.states else None
@@ -255,8 +254,5 @@ def projections(kind: Linear, dim: int, scale: float) -> tuple[Table, Table, flo
     if kind.feature_map == "favor":
         padded[:features, :dim] = directions(features, dim, kind.seed) * LOG2_E
     q_scale, k_scale = input_scales(scale)
-    return (
-        table(padded * q_scale, np.float32),
-        table(padded.T * k_scale, np.float32),
-        k_scale**2 / 2 * LOG2_E,
-    )
+    for_queries, for_keys = table(padded * q_scale, np.float32), table(padded.T * k_scale, np.float32)
+    return for_queries, for_keys, k_scale**2 / 2 * LOG2_E

@@ -41,9 +41,8 @@ class Chain:
         with torch.enable_grad():
             log_q, state = self._features_and_state(q, local)
             remote = self._read(log_q, others)
-        far_q, at_others = torch.autograd.grad(
-            remote.sums, (q, sums), gradient_at_sums(remote, whole, grad_out)
-        )
+        at_remote = gradient_at_sums(remote, whole, grad_out)
+        far_q, at_others = torch.autograd.grad(remote.sums, (q, sums), at_remote)
         # A gradient has the opposite exponent to its state. Every state that it comes from holds this
         # rank's keys, so the factor below is at most 1.
         at_state = self._sum_of_others(Sums(at_others, -others.exponent), -1)

@@ -78,6 +78,5 @@ class Ring:
         is_end = self.heads.causal and after == 0
         tokens = self._piece((ranks.rank - hops) % ranks.count, lap, hops)
         arriving = local.buffer(tokens.stop - tokens.start)
-        return _Visit(lap, hops, arriving), ranks.start(
-            [] if is_end else [(after, leaving)], [(before, arriving)]
-        )
+        sends = [] if is_end else [(after, leaving)]
+        return _Visit(lap, hops, arriving), ranks.start(sends, [(before, arriving)])

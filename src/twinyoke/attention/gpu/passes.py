@@ -20,10 +20,8 @@ def _launches(problem: Problem) -> tuple[list[LinearLaunches], list[SoftmaxLaunc
     if problem.key_mask is not None:
         problem = dataclasses.replace(problem, key_mask=problem.key_mask.contiguous())
     softmax, linear = head_tables(problem.routes, problem.causal, problem.q.device)
-    return (
-        [LinearLaunches(problem, heads) for heads in linear],
-        [SoftmaxLaunches(problem, softmax)] if softmax else [],
-    )
+    launches = [LinearLaunches(problem, heads) for heads in linear]
+    return launches, [SoftmaxLaunches(problem, softmax)] if softmax else []
 
 
 def forward(problem: Problem, for_backward: bool = False) -> Tensor:

@@ -70,16 +70,7 @@ class SoftmaxLaunches:
         if shares > 1:
             parts = lse.new_empty(shares * self.batches, *out.shape[1:])
             lse = lse.new_empty(parts.shape[:3])
-        arguments = (
-            self.given,
-            heads.bands,
-            heads.bounds,
-            strided(parts),
-            lse,
-            *self.lengths,
-            tiles,
-            shares,
-        )
+        arguments = self.given, heads.bands, heads.bounds, strided(parts), lse, *self.lengths, tiles, shares
         job: Job = [partial(launch, decode.decode, units * shares, tile, *arguments)]
         if shares > 1:
             programs = len(heads.bands) * self.batches * self.queries

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..display import print_json
-from ..inputs import AsJson, LowestPrecision, MachineName, check_outputs, lowered
+from ..inputs import AsJson, LowestPrecision, MachineName, Plot, check_outputs, lowered
 from .display import print_analysis
 
 _BUDGET = re.compile(r"(?:accelerators?=)?(\d{1,6})|(?:memory=)?(\d+\.?\d*(?:e\d+)?)([kmgt]?)(i?)(b?)")
@@ -32,9 +32,7 @@ def analyze(
         int | None, typer.Option(help="Parts to unfold recursion over halves into.")
     ] = None,
     time_limit: Annotated[float, typer.Option(help="Seconds after which the search stops.")] = 10.0,
-    plot: Annotated[
-        Path | None, typer.Option(help="Plot the task graph to a .png, .svg or .pdf file.")
-    ] = None,
+    plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict what an accelerator would buy a program, and for which of its parts."""

@@ -10,7 +10,7 @@ import typer
 
 from ..display import note, print_json
 from ..exits import FAULT_FOUND
-from ..inputs import AsJson, MaxNewTokens, Prompt, PromptFile, read_prompt
+from ..inputs import AsJson, MaxNewTokens, Prompt, PromptFile, option, read_prompt
 from .display import device_title, print_diff, print_report
 
 if TYPE_CHECKING:
@@ -22,26 +22,16 @@ class Offload:
     """A model, and what part of it goes to which device."""
 
     model: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="A model for llama.cpp.")]
-    device: Annotated[
-        str, typer.Option(metavar="NAME", help="host, tile, a torch device such as cuda, or a Python file.")
-    ] = "host"
-    only: Annotated[
-        str | None, typer.Option(metavar="OPS", help="Offload only these, as in MUL_MAT,ADD.")
-    ] = None
-    exclude: Annotated[str | None, typer.Option("--except", metavar="OPS", help="Offload all but these.")] = (
-        None
+    device: Annotated[str, option("NAME", "host, tile, a torch device such as cuda, or a Python file.")] = (
+        "host"
     )
+    only: Annotated[str | None, option("OPS", "Offload only these, as in MUL_MAT,ADD.")] = None
+    exclude: Annotated[str | None, typer.Option("--except", metavar="OPS", help="All but these.")] = None
     layers: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", min=0, max=9999, help="Layers to offload, as llama.cpp's -ngl.", show_default="all"
-        ),
+        int | None, option("N", "Layers to offload, as llama.cpp's -ngl.", "all", min=0, max=9999)
     ] = None
     threads: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", min=1, max=512, help="Threads on the CPU.", show_default="one for each core"
-        ),
+        int | None, option("N", "Threads on the CPU.", "one for each core", min=1, max=512)
     ] = None
 
     def open_runner(self) -> "Runner":
@@ -109,9 +99,7 @@ def _note_speed(stage: str, tokens: int, seconds: float, ops: int) -> None:
 
 def report(
     offload: Offload,
-    tokens: Annotated[
-        int, typer.Option(metavar="N", min=1, max=512, help="In the pass; 1 is a decode step.")
-    ] = 128,
+    tokens: Annotated[int, option("N", "In the pass; 1 is a decode step.", min=1, max=512)] = 128,
     as_json: AsJson = False,
 ) -> None:
     """For one forward pass: the ops taken and rejected, the splits, the bytes moved, and what to add next."""
@@ -125,9 +113,7 @@ def report(
 
 def diff(
     offload: Offload,
-    prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The text to feed.", show_default="three sentences")
-    ] = None,
+    prompt: Annotated[str | None, option("TEXT", "The text to feed.", "three sentences")] = None,
     prompt_file: PromptFile = None,
     as_json: AsJson = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..inputs import AsJson, LowestPrecision, Trace
+from ..inputs import AsJson, LowestPrecision, Trace, option
 
 MatrixFile = Annotated[
     Path, typer.Argument(metavar="A", help="A positive definite matrix: .npy, .mtx or .csv.")
@@ -15,8 +15,7 @@ Triangle = Annotated[str | None, typer.Option(help="Read only A's lower or upper
 Header = Annotated[bool | None, typer.Option(help="Whether a table's first row of numbers is a header.")]
 Index = Annotated[bool, typer.Option("--index", help="A table's first column numbers the rows: skip it.")]
 Scheduler = Annotated[
-    str | None,
-    typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, whose workers read .npy or .zarr."),
+    str | None, option("ADDRESS", "Run on this Dask cluster, whose workers read .npy or .zarr.")
 ]
 
 

@@ -25,9 +25,7 @@ def pca(
     header: Header = None,
     index: Index = False,
     model: inputs.SvdModel = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Plot the variances to a .png, .svg or .pdf file.")
-    ] = None,
+    plot: inputs.Plot = None,
     options: RunOptions,
 ) -> None:
     """Find the principal components of a table."""

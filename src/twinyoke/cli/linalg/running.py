@@ -1,6 +1,5 @@
 """Call `twinyoke.linalg` as a command's options say, with progress bars, and collect what ran."""
 
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -10,6 +9,7 @@ from twinyoke.devices import TorchDevice
 from twinyoke.linalg import Plan
 from twinyoke.runtime import record
 from twinyoke.runtime.cluster.extra import require_installed
+from twinyoke.timing import timed
 
 from ..display import progress_bars
 from ..inputs import lowered
@@ -65,9 +65,7 @@ def run(
             update(work, max(1, round(100 * share)), 100)
 
         with record(progress) as recording:
-            start = time.perf_counter()
-            result = function()
-            seconds = time.perf_counter() - start
+            seconds, result = timed(function)
     if trace:
         recording.save_trace(trace)
     runs = [{key: getattr(recorded, key) for key in _RUN_KEYS} for recorded in recording.runs]

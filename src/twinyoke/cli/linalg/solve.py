@@ -41,6 +41,5 @@ def solve(
         residual = solve_residual(a, b, x)
         write_matrix(out, x)
     report |= {"n": len(a), "dtype": str(x.dtype), "residual": residual, "out": str(out)}
-    print_solution(
-        report, "|b - A x| / (|A| |x|), at worst", f"the solution of shape {x.shape}", options.as_json
-    )
+    written = f"the solution of shape {x.shape}"
+    print_solution(report, "|b - A x| / (|A| |x|), at worst", written, options.as_json)

@@ -31,7 +31,7 @@ def svd(
     depth: inputs.Depth = None,
     refinement: inputs.Strips = None,
     scheduler: Scheduler = None,
-    plot: Annotated[Path | None, typer.Option(help="Plot the values to a .png, .svg or .pdf file.")] = None,
+    plot: inputs.Plot = None,
     options: RunOptions,
 ) -> None:
     """Find the singular values of a matrix, and its vectors: A = U diag(s) Vh."""

@@ -10,7 +10,7 @@ import typer
 
 from ..display import duration, note, print_json, progress_bars, show, table
 from ..exits import FAULT_FOUND
-from ..inputs import AsJson, DeviceName, DTypeName
+from ..inputs import AsJson, DeviceName, DTypeName, option
 
 if TYPE_CHECKING:
     from twinyoke.bench.comparison import Result
@@ -30,9 +30,7 @@ def bench(
         list[Family] | None,
         typer.Argument(help="The families to run.", case_sensitive=False, show_default="all"),
     ] = None,
-    rounds: Annotated[
-        int, typer.Option(metavar="N", min=2, max=1000, help="Times that each implementation is timed.")
-    ] = 3,
+    rounds: Annotated[int, option("N", "Times that each implementation is timed.", min=2, max=1000)] = 3,
     torch_compile: Annotated[
         bool,
         typer.Option("--torch-compile", help="Add the peers that torch compiles, which can take minutes."),
@@ -73,9 +71,8 @@ def _print_results(report: dict[str, Any], results: list[Result], families: list
         verdict = "" if result.verdict == "faster" else f" {result.verdict}"
         speed = f"{result.speedup:.2f}x{verdict}" if peer else ""
         theirs = [peer.name, shown(peer.seconds)] if peer else ["", ""]
-        rows.append(
-            [result.work, *theirs, shown(result.ours.seconds), speed, shown(result.ours.first_seconds)]
-        )
+        ours = shown(result.ours.seconds)
+        rows.append([result.work, *theirs, ours, speed, shown(result.ours.first_seconds)])
     place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
     show(f"Measured in {report['dtype']} on {place}, with {report['kernels']} kernels.")
     if Family.linalg in families:

@@ -6,50 +6,39 @@ from typing import Annotated
 import typer
 
 from ..display import note
-from ..inputs import AsJson
+from ..inputs import AsJson, option
 from .data_options import ModelAndData, ShowHeads
 from .report import print_report
 
 
 def convert(
     inputs: ModelAndData,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the converted model.")],
+    out: Annotated[Path, option("DIR", "A new or empty folder for the converted model.")],
     context: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Tokens in your inputs.", show_default="4096, or the model's limit"),
+        int | None, option("N", "Tokens in your inputs.", "4096, or the model's limit")
     ] = None,
     max_kl: Annotated[
         float | None,
-        typer.Option(
-            metavar="NATS",
-            help="How far predictions may be from the original's, on text and on each probe.",
-            show_default="0.01",
-        ),
+        option("NATS", "How far predictions may be from the original's, on text and on each probe.", "0.01"),
     ] = None,
     lossless: Annotated[
         bool, typer.Option("--lossless", help="Keep every head exact. It needs no text, and takes seconds.")
     ] = False,
     max_loss: Annotated[
         float | None,
-        typer.Option(
-            metavar="PERCENT",
-            help="Hold the text to this rise in perplexity instead; or, for a classifier, how many "
+        option(
+            "PERCENT",
+            "Hold the text to this rise in perplexity instead; or, for a classifier, how many "
             "predictions may change (by default 1).",
         ),
     ] = None,
     max_work: Annotated[
-        float | None,
-        typer.Option(
-            metavar="PERCENT", help="Instead of a quality budget: the most attention scores to compute."
-        ),
+        float | None, option("PERCENT", "Instead of a quality budget: the most attention scores to compute.")
     ] = None,
     distill: Annotated[
-        float | None,
-        typer.Option(metavar="MINUTES", help="Train linear heads and tails this long. Run again to resume."),
+        float | None, option("MINUTES", "Train linear heads and tails this long. Run again to resume.")
     ] = None,
-    rank: Annotated[
-        int, typer.Option(metavar="N", help="With --distill, train adapters of this rank too.")
-    ] = 0,
+    rank: Annotated[int, option("N", "With --distill, train adapters of this rank too.")] = 0,
     show_heads: ShowHeads = False,
     as_json: AsJson = False,
 ) -> None:

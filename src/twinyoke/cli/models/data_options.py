@@ -10,15 +10,13 @@ from twinyoke.io.documents import read_documents
 from twinyoke.io.labelled import read_images, read_table
 from twinyoke.io.questions import read_questions
 
-from ..inputs import DeviceName, DTypeName, ModelName
+from ..inputs import DeviceName, DTypeName, ModelName, option
 
 if TYPE_CHECKING:
     from twinyoke.models.loading import StoredModel
     from twinyoke.models.pipeline import Data
 
-ShowHeads = Annotated[
-    bool, typer.Option("--head-map", help="End the report with a map of every head's kind.")
-]
+ShowHeads = Annotated[bool, typer.Option("--head-map", help="End the report with a map of the heads' kinds.")]
 
 
 @dataclass(frozen=True)
@@ -26,26 +24,15 @@ class ModelAndData:
     name: ModelName
     text: Annotated[
         list[Path] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Text like your inputs: a file, JSON Lines of texts or chats, or a folder. Repeatable.",
-        ),
+        option("PATH", "Text like yours: a file, JSON Lines of texts or chats, or a folder. Repeatable."),
     ] = None
     questions: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Records of a context, a question and an answer. Repeatable."),
+        list[Path] | None, option("FILE", "Records of a context, a question and an answer. Repeatable.")
     ] = None
-    table: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For a BERT: a TSV or CSV of texts like yours.")
-    ] = None
-    images: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For a ViT: a folder of images like yours.")
-    ] = None
+    table: Annotated[Path | None, option("FILE", "For a BERT: a TSV or CSV of texts like yours.")] = None
+    images: Annotated[Path | None, option("DIR", "For a ViT: a folder of images like yours.")] = None
     image_size: Annotated[
-        int | None,
-        typer.Option(
-            metavar="PIXELS", min=1, max=4096, help="The side of a ViT's input.", show_default="the model's"
-        ),
+        int | None, option("PIXELS", "The side of a ViT's input.", "the model's", min=1, max=4096)
     ] = None
     device: DeviceName = None
     dtype: DTypeName = None
@@ -81,9 +68,9 @@ class ModelAndData:
         family, values = family_of(stored.config), vars(self) | {"context": context}
         fitting = ["text", "questions", "context"] if family.causal else ["table", "context"]
         fitting = ["images", "image_size"] if family.takes == "images" else fitting
-        for option in ("text", "questions", "table", "images", "context", "image_size"):
-            if values[option] is not None and option not in fitting:
-                flag = option.replace("_", "-")
+        for name in ("text", "questions", "table", "images", "context", "image_size"):
+            if values[name] is not None and name not in fitting:
+                flag = name.replace("_", "-")
                 raise ValueError(f"--{flag} is not for {self.name}, whose data is given by --{fitting[0]}")
         if not family.causal and values[fitting[0]] is not None:
             check_classifies(stored.class_name, stored.config)

@@ -4,16 +4,14 @@ from typing import Annotated
 
 import typer
 
-from ..inputs import AsJson
+from ..inputs import AsJson, option
 from .data_options import ModelAndData, ShowHeads
 from .report import print_report
 
 
 def evaluate(
     inputs: ModelAndData,
-    context: Annotated[
-        int | None, typer.Option(metavar="N", help="Tokens in each sample.", show_default="as converted")
-    ] = None,
+    context: Annotated[int | None, option("N", "Tokens in each sample.", "as converted")] = None,
     samples: Annotated[
         int,
         typer.Option(
@@ -25,10 +23,7 @@ def evaluate(
             help="The most samples to take from all over the text; but one from each --text.",
         ),
     ] = 2,
-    examples: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="The most images or rows to take.", show_default="all"),
-    ] = None,
+    examples: Annotated[int | None, option("N", "The most images or rows to take.", "all", min=1)] = None,
     show_heads: ShowHeads = False,
     as_json: AsJson = False,
 ) -> None:

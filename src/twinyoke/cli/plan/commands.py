@@ -51,9 +51,8 @@ def attention(
     if causal:
         summary += f", {chosen.outer_product_share:.0%} of the outer products on the vector engine"
     lines = {"best share of outer products" if causal else "": points}
-    save_files(
-        report, options, summary, Curves("window heads", lines, chosen.window_heads, logarithmic=False)
-    )
+    curves = Curves("window heads", lines, chosen.window_heads, logarithmic=False)
+    save_files(report, options, summary, curves)
     print_plan(report, options.as_json, summary, columns, rows)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from ..display import duration, print_json, show, show_notes, table
-from ..inputs import AsJson, LowestPrecision, MachineName, Trace, check_outputs, lowered
+from ..inputs import AsJson, LowestPrecision, MachineName, Plot, Trace, check_outputs, lowered
 
 if TYPE_CHECKING:
     from twinyoke.planning.report import Report
@@ -22,7 +22,7 @@ TensorType = Annotated[str | None, typer.Option(help="Default: the best that the
 class PlanOptions:
     machine: MachineName = "local"
     lowest_precision: LowestPrecision = None
-    plot: Annotated[Path | None, typer.Option(help="Plot the times to a .png, .svg or .pdf file.")] = None
+    plot: Plot = None
     trace: Trace = None
     as_json: AsJson = False
 
@@ -78,15 +78,9 @@ def print_plan(
     """`more` has further keys for the JSON."""
     machine, chosen = report.machine, report.chosen
     if as_json:
-        about = {
-            "work": report.work,
-            "machine": machine.name,
-            "source": machine.source,
-            "figures": "predicted",
-        }
-        print_json(
-            {**about, "chosen": chosen, "candidates": report.candidates, "notes": report.notes, **more}
-        )
+        about = {"work": report.work, "machine": machine.name, "source": machine.source}
+        choice = {"chosen": chosen, "candidates": report.candidates, "notes": report.notes}
+        print_json({**about, "figures": "predicted", **choice, **more})
         return
     show(f"Predicted for {machine.name}: {report.work}", f"Profile: {machine.source}")
     show(table(columns, rows), min_width=max(16 * len(columns), 120))

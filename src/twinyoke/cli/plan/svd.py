@@ -49,9 +49,8 @@ def svd(
 
     def best_by(setting: str) -> dict[Any, SvdCandidate]:
         """The fastest candidate for each value of the setting, in the values' order."""
-        return dict(
-            sorted({getattr(candidate, setting): candidate for candidate in reversed(staged)}.items())
-        )
+        fastest = {getattr(candidate, setting): candidate for candidate in reversed(staged)}
+        return dict(sorted(fastest.items()))
 
     by_band, stages = best_by("band"), list(staged[0].stages if staged else ())
     rows, lines = [], {name: list[tuple[int, float]]() for name in [*stages, "total"]}

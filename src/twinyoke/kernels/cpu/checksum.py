@@ -27,9 +27,6 @@ def _mix(state: Value, word: Value) -> Value:
 class Checksum:
     """A task sums one piece."""
 
-    def __str__(self) -> str:
-        return "checksums"
-
     def emit(self, code: Code) -> None:
         args = code.arguments(Arguments)
         block, places = 4 * SUM_WORDS, range(0, SUM_WORDS, code.lanes)

@@ -10,7 +10,7 @@ from uuid import uuid4
 import dask.array as da
 import numpy as np
 
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.io.matrix_files import computed_type, errors_naming, npy_header, read_matrix
 from twinyoke.runtime.cluster.extra import require_installed
 from twinyoke.runtime.recording import log
@@ -35,9 +35,8 @@ def read_lazily(path: Path, **table_options: Any) -> da.Array:
     dtype, status = computed_type(np.empty(0, stored), path), path.stat()
     read = functools.partial(_npy_chunk, path.resolve(), status.st_size, dtype)
     name = f"read-{path.resolve()}-{status.st_mtime_ns}"
-    return da.map_blocks(
-        read, chunks=tile_chunks(shape, dtype), meta=np.empty((0,) * len(shape), dtype), token=name
-    )
+    meta = np.empty((0,) * len(shape), dtype)
+    return da.map_blocks(read, chunks=tile_chunks(shape, dtype), meta=meta, token=name)
 
 
 def tile_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], ...]:
@@ -77,9 +76,8 @@ def _read_zarr(path: Path) -> da.Array:
             group[axis] *= max(1, min(wanted // group[axis], tile_size // math.prod(group)))
         chunks = da.core.normalize_chunks(tuple(group), stored.shape)
     read = functools.partial(_zarr_chunk, stored, path, dtype)
-    return da.map_blocks(
-        read, chunks=chunks, meta=np.empty((0,) * stored.ndim, dtype), token=f"read-{uuid4()}"
-    )
+    meta = np.empty((0,) * stored.ndim, dtype)
+    return da.map_blocks(read, chunks=chunks, meta=meta, token=f"read-{uuid4()}")
 
 
 def _zarr_chunk(stored: Any, path: Path, dtype: np.dtype[Any], block_info: Any) -> Array:

@@ -13,9 +13,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from twinyoke.arrays import check_size, common_type
+from twinyoke.arrays import Array, check_size, common_type
 from twinyoke.devices import householder
-from twinyoke.devices.blas import Array
 from twinyoke.devices.host import has_kernels
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.cost import ITEM_BYTES, real_type

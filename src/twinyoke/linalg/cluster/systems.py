@@ -6,9 +6,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from twinyoke.arrays import common_type
+from twinyoke.arrays import Array, common_type
 from twinyoke.devices import host
-from twinyoke.devices.blas import Array
 from twinyoke.devices.device import NotPositiveDefinite
 from twinyoke.planning.cost import ITEM_BYTES
 from twinyoke.planning.graph import Span, Task

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinyoke.arrays import Array
 from twinyoke.devices import blas
-from twinyoke.devices.blas import Array
 
 _DOUBLE = np.dtype(np.float64)
 _LAPACK_LEAF = 25

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from twinyoke.arrays import MAX_ELEMENTS
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import MAX_ELEMENTS, Array
 from twinyoke.planning.linalg.svd.shapes import SvdShape
 
 from ..running import announce

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.planning.graph import Span
 from twinyoke.planning.linalg.svd.dividing import middle
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinyoke.arrays import Array
 from twinyoke.devices import householder
-from twinyoke.devices.blas import Array
 from twinyoke.devices.products import parts_of
 from twinyoke.planning.graph import Region
 from twinyoke.planning.linalg.svd.dividing import Dividing

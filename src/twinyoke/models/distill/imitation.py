@@ -45,10 +45,8 @@ class TrialMap(FeatureMap):
         is_linear = [route.kind.kernel == "linear" for route in routes]
         weight, bias = self.linear.affine(routes) if all(is_linear) else super().affine(routes)
         if any(is_linear) and not all(is_linear):
-            chosen, other = (
-                torch.tensor(is_linear, device=bias.device)[:, None, None],
-                self.linear.affine(routes),
-            )
+            chosen = torch.tensor(is_linear, device=bias.device)[:, None, None]
+            other = self.linear.affine(routes)
             weight, bias = other[0].where(chosen, weight), other[1].where(chosen, bias)
         # What all features share sets the tail's weight, and so gets larger steps.
         weight, bias = weight + weight.mean(3, keepdim=True), bias + bias.mean(3, keepdim=True)
@@ -152,9 +150,8 @@ def _errors(original: Solved, window: Solved | None, tail: Solved) -> tuple[Tens
         return error(tail.out) / (error(target.mean(2, keepdim=True).expand_as(target)) + floor), floor * 0
     odds, wanted, has_tail = _shares(original, window, tail)
     alone = window.out.float()
-    share_loss = F.binary_cross_entropy_with_logits(
-        odds[0, :, has_tail], wanted[0, :, has_tail], reduction="none"
-    )
+    target = wanted[0, :, has_tail]
+    share_loss = F.binary_cross_entropy_with_logits(odds[0, :, has_tail], target, reduction="none")
     return error(alone.lerp(tail.out, odds.sigmoid()[..., None])) / (error(alone) + floor), share_loss.mean(1)
 
 

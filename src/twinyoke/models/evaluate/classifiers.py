@@ -1,7 +1,6 @@
 """Measure a classifier under several plans, in turns."""
 
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from twinyoke.headplan.plan import ModelPlan
+from twinyoke.timing import stopwatch
 
 from ..integration import plan_restored, switch_to
 from ..progress import Progress
@@ -77,9 +77,9 @@ def measure(
                 switch_to(model, plan)
                 if not times[name]:  # Keep compiling out of the timing.
                     logits_for(model, inputs)
-                start = time.perf_counter()
+                elapsed = stopwatch()
                 predictions[name].append(logits_for(model, inputs).argmax(1).cpu())
-                times[name].append((time.perf_counter() - start) / len(batch))
+                times[name].append(elapsed() / len(batch))
                 progress.advance(len(batch) * context)
 
     def figures(name: str) -> Figures:

@@ -1,7 +1,6 @@
 """Measure a language model under several plans, in turns: speed, memory and quality."""
 
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from twinyoke.headplan.plan import ModelPlan
+from twinyoke.timing import stopwatch
 
 from ..cache import cache_bytes
 from ..integration import plan_restored, switch_to
@@ -59,6 +59,10 @@ class _Runs:
     weight_bytes: int = 0
     scores: list[Tensor] = field(default_factory=list)
 
+    def figures(self, samples: Sequence[Sample]) -> Figures:
+        seconds = min(self.prefills), statistics.median(self.steps)
+        return Figures(*seconds, self.cache_bytes, self.weight_bytes, summarise(samples, self.scores))
+
 
 @torch.no_grad()
 def measure(
@@ -68,8 +72,8 @@ def measure(
     progress: Progress,
 ) -> dict[str, Figures]:
     """Each variant is compared with the first. None is the stock model; variants with one plan run once."""
-    plans = list(dict.fromkeys(_identity(plan) for plan in variants.values()))
     by_identity = {_identity(plan): plan for plan in variants.values()}
+    plans = list(by_identity)
     runs = [_Runs() for _ in plans]
     progress.expect_only(len(plans) * sum(len(sample.tokens) for sample in samples))
     with plan_restored(model), evaluating(model):
@@ -77,23 +81,13 @@ def measure(
             hidden = []
             for identity, record in zip(plans, runs, strict=True):
                 switch_to(model, by_identity[identity])
-                hidden.append(
-                    judged_hidden(model, sample) if sample.branches else _timed(model, sample, record)
-                )
+                states = judged_hidden(model, sample) if sample.branches else _timed(model, sample, record)
+                hidden.append(states)
                 progress.advance(len(sample.tokens))
             for record, scores in zip(runs, compare(model, sample, hidden[0], hidden), strict=True):
                 record.scores.append(scores)
 
-    figures = [
-        Figures(
-            min(record.prefills),
-            statistics.median(record.steps),
-            record.cache_bytes,
-            record.weight_bytes,
-            summarise(samples, record.scores),
-        )
-        for record in runs
-    ]
+    figures = [record.figures(samples) for record in runs]
     return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
 
 
@@ -106,10 +100,10 @@ def _timed(model: Any, sample: Sample, record: _Runs) -> Tensor:
     parts: list[Tensor] = []
     cache: Any = None
     for tokens in (sample.tokens[:-DECODE_STEPS], *sample.tokens[-DECODE_STEPS:].split(1)):
-        start = time.perf_counter()
+        elapsed = stopwatch()
         hidden, cache = continue_cache(model, tokens, cache)
         logits_of(model, hidden[-1])[0].item()  # This also waits for the device.
-        (record.steps if parts else record.prefills).append(time.perf_counter() - start)
+        (record.steps if parts else record.prefills).append(elapsed())
         parts.append(hidden)
     record.cache_bytes = cache_bytes(cache)
     record.weight_bytes = sum(weight.nbytes for weight in model.parameters())

@@ -90,9 +90,8 @@ def compare(model: Any, sample: Sample, original: Tensor, variants: Sequence[Ten
             found = wanted if hidden is original else logits_of(model, hidden[rows]).log_softmax(1)
             loss, top = -found.gather(1, targets[rows])[:, 0], found.max(1).indices
             kl = (wanted - found).mul_(probabilities).sum(1)
-            scores.append(
-                torch.stack([kl, top == likeliest, loss, loss - original_loss, top == targets[rows, 0]], 1)
-            )
+            columns = [kl, top == likeliest, loss, loss - original_loss, top == targets[rows, 0]]
+            scores.append(torch.stack(columns, 1))
         parts.append(torch.stack(scores).cpu())
     result = torch.cat(parts, 1)
     if not result.isfinite().all():

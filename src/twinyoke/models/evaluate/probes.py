@@ -44,15 +44,12 @@ def probe_samples(
     count = min(math.ceil((tokens or PROBE_TOKENS) / len(texts[0].tokens)), MOST_SAMPLES)
     names = random.Random(seed).sample(list(kinds), len(kinds))
     # A sample has few kinds and many items of each, so that every fact has look-alikes.
-    return [
-        probe_sample(
-            tokenizer,
-            _mixed(texts[number % len(texts) :: count]),
-            {name: kinds[name] for name in names[number % len(names) :: count]},
-            f"{seed}/{number}",
-        )
-        for number in range(count)
-    ]
+    samples = []
+    for number in range(count):
+        filler = _mixed(texts[number % len(texts) :: count])
+        chosen = {name: kinds[name] for name in names[number % len(names) :: count]}
+        samples.append(probe_sample(tokenizer, filler, chosen, f"{seed}/{number}"))
+    return samples
 
 
 def _mixed(texts: Sequence[Sample]) -> Sample:

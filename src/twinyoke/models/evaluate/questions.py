@@ -37,9 +37,8 @@ def _encoded(tokenizer: Any, question: Question, limit: int) -> tuple[list[int],
         prompt = f"{question.context}\n\nQuestion: {question.question}\nAnswer:"
     opening = [] if is_chat else opening_tokens(tokenizer)
     answer = question.answer.strip() if is_chat else f" {question.answer.strip()}"
-    asked, whole = (
-        opening + encode(tokenizer, text, is_rendered_chat=is_chat) for text in (prompt, prompt + answer)
-    )
+    texts = (prompt, prompt + answer)
+    asked, whole = (opening + encode(tokenizer, text, is_rendered_chat=is_chat) for text in texts)
     if len(whole) > limit:
         raise ValueError(f"{too_long}: it has {len(whole)}")
     return whole, min(common_prefix(asked, whole), len(whole) - 1)

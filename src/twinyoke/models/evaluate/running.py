@@ -45,9 +45,8 @@ def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tenso
     """The last hidden states of `tokens`, and the cache with them in it."""
     # transformers has renamed the argument within the range of releases that we support.
     name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
-    output = model.base_model(
-        tokens[None].to(model.device), use_cache=True, return_dict=True, **{name: cache}
-    )
+    batch = tokens[None].to(model.device)
+    output = model.base_model(batch, use_cache=True, return_dict=True, **{name: cache})
     return output[0][0], output[1]
 
 

@@ -91,9 +91,8 @@ class LanguageSearch:
         self._originals: dict[int, Tensor] = {}
         if budget.max_work is not None:
             least = next(iter(windows_for(self.context)), Full())
-            share = work_share(
-                model, ModelPlan(tuple((least,) * len(x) for x in self._exact.layers)), self.context
-            )
+            cheapest = ModelPlan(tuple((least,) * len(x) for x in self._exact.layers))
+            share = work_share(model, cheapest, self.context)
             if 100 * share > budget.max_work:
                 raise ValueError(
                     f"no plan does as little as {budget.max_work:g}% of the work at {self.context} tokens: "

@@ -94,13 +94,7 @@ def sensitivity(model: Any, sample: Sample, options: Sequence[Head], advance: Ad
     return by_option(loss, model, options, advance, total) / scale
 
 
-def slopes(
-    model: Any,
-    sample: Sample,
-    original: Tensor,
-    options: Sequence[Head],
-    advance: Advance,
-) -> Tensor:
+def slopes(model: Any, sample: Sample, original: Tensor, options: Sequence[Head], advance: Advance) -> Tensor:
     """Under the model's plan: the first-order change in the distance that `sensitivity` estimates, if a head
     had an option and not option 0. `original` is the original's `final_hidden`."""
     weights, scale = _token_weights(sample), len(sample.tokens)

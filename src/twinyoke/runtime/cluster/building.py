@@ -18,7 +18,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task as DaskTask
 from dask.task_spec import TaskRef
 
-from twinyoke.devices.blas import Array
+from twinyoke.arrays import Array
 from twinyoke.planning.cost import ITEM_BYTES, PRODUCTS, price
 from twinyoke.planning.graph import Region, Span, Task
 from twinyoke.planning.machine import SVD_CLASSES, DType

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinyoke.arrays import Array
 from twinyoke.devices import host
-from twinyoke.devices.blas import Array
 from twinyoke.devices.torch_device import Attached, TorchDevice, present
 from twinyoke.planning.cost import PRODUCTS, CannotRun
 from twinyoke.planning.graph import Graph, Region, Task

@@ -83,7 +83,7 @@ class BandedKeys(KeyChoice):
     def mask(self, tile: Value, block: KeyBlock, sight: Sight, maxima: list[Variable]) -> None:
         code, loop, span = self.code, self.loop, self.behind + self.ahead
         slack = self._position_in(block, tile) + self.ahead - sight.low  # The first query's last row.
-        for row in code.range(0, round_up(sight.count, 2)):
+        for row in code.range(0, round_up(sight.size, 2)):
             # A key that is not real is put out of every query's reach.
             room = code.lane_numbers((loop.real[sight.low + row] > 0.0).select(slack - row, -loop.width))
             for maximum, column in zip(maxima, loop.columns, strict=True):

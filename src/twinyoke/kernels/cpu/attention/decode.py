@@ -41,9 +41,6 @@ class Decode:
     sizes: Sizes
     capped: bool
 
-    def __str__(self) -> str:
-        return f"the softmax decode step ({self.sizes})"
-
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self)
         for task in code.tasks():
@@ -97,9 +94,8 @@ class _Emitter:
             with code.when((first < sinks_end) | (first + KEY_BLOCK > window_start)):
                 count = (operands.keys - first).min(KEY_BLOCK)
                 sequence.read_keys(first, count, KEY_BLOCK, self.keys, self.values, self.real)
-                self.lookahead = Lookahead(
-                    code, [sequence.k, sequence.v], first + stride, first + stride + KEY_BLOCK
-                )
+                cache = [sequence.k, sequence.v]
+                self.lookahead = Lookahead(code, cache, first + stride, first + stride + KEY_BLOCK)
                 for head in code.range(0, heads):
                     band = Band.read(code, arguments.bands, first_band + head)
                     end = self.sinks_end[head]
@@ -108,9 +104,8 @@ class _Emitter:
                             row = head * operands.queries + query
                             self.visit(row, partials.offset(row), first, position + query, band, end)
 
-        with code.when(
-            (code.pointer(arguments.finished, I64) + unit).take_next().equals(arguments.shares - 1)
-        ):
+        finished_before = (code.pointer(arguments.finished, I64) + unit).take_next()
+        with code.when(finished_before.equals(arguments.shares - 1)):
             for head in code.range(0, heads):
                 query_head = Band.read(code, arguments.bands, first_band + head).head
                 for query in code.range(0, operands.queries):

@@ -59,9 +59,6 @@ class Dots:
 
     sizes: Sizes
 
-    def __str__(self) -> str:
-        return f"the start of attention's backward pass ({self.sizes})"
-
     def emit(self, code: Code) -> None:
         (operands, grad_output, heads), width = code.arguments(DotsArguments), self.sizes.value_dim
         pair = code.matrix(2, width, F32)

@@ -21,7 +21,7 @@ from ..codegen.code import Code, Matrix, Word
 from ..codegen.rows import Lookahead, Rows, Strided
 from ..codegen.values import F32, I32, I64, Index, Value, Variable
 from ..codegen.vector import LOG2_E, exp2, fill, lane_sums, reciprocal_or_zero, reduce, row_dots, store_rows
-from ..matmul.microkernel import multiply
+from ..matmul.microkernel import adding_to, multiply
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 HEADROOM = 30.0
@@ -79,9 +79,6 @@ class Linear:
     feature_map: Features
     recurrent: bool
 
-    def __str__(self) -> str:
-        return f"{'the linear decode step' if self.recurrent else 'linear attention'} ({self.sizes})"
-
     def emit(self, code: Code) -> None:
         emitter = emitter_for(code, self)
         for task in code.tasks():
@@ -124,12 +121,13 @@ class _Emitter:
         for column in self.columns:
             exists = code.lane_numbers(column) < arguments.work.given.columns.to(I32)
             padding[0, column] = exists.select(code.vector(0.0), -math.inf)
-        self.projections = Projections(
-            Matrix(code.pointer(arguments.query_projection, F32), dim, code.lanes),
-            Matrix(code.pointer(arguments.key_projection, F32), self.features, code.lanes),
-            padding,
-            padding,
-        )
+        self.projections = self.projections_at(0, padding, padding)
+
+    def projections_at(self, offset: Index, query_bias: Matrix, key_bias: Matrix) -> Projections:
+        code, arguments = self.code, self.arguments
+        queries = Matrix(code.pointer(arguments.query_projection, F32) + offset, self.sizes.dim, code.lanes)
+        keys = Matrix(code.pointer(arguments.key_projection, F32) + offset, self.features, code.lanes)
+        return Projections(queries, keys, query_bias, key_bias)
 
     def step(self, sequence: Sequence, heads: tuple[Value, Value], token: Value, limit: Value) -> Value:
         """Process at least one and at most `limit` tokens, and return how many."""
@@ -217,9 +215,8 @@ class _Chunked(_Emitter):
         count = Variable(limit)
         key = work.first_key + token
         following = key + self.chunk
-        self.lookahead = Lookahead(
-            code, [sequence.k, sequence.v], following, following + work.use_keys * self.chunk
-        )
+        stop = following + work.use_keys * self.chunk
+        self.lookahead = Lookahead(code, [sequence.k, sequence.v], following, stop)
         with code.when(work.use_keys > 0):
             sequence.read_keys(key, limit, self.chunk, self.keys, self.values, self.real)
             self.key_exponents()
@@ -244,10 +241,8 @@ class _Chunked(_Emitter):
         for first in code.range(0, self.chunk, code.lanes):
             bias = code.vector(0.0)
             if self.projected:
-                bias -= (
-                    lane_sums([self.squares(first + i) for i in range(code.lanes)])
-                    * self.arguments.norm_weight
-                )
+                norms = lane_sums([self.squares(first + i) for i in range(code.lanes)])
+                bias -= norms * self.arguments.norm_weight
             self.key_bias[0, first] = (self.real.load(first, code.lanes) > 0.0).select(bias, -math.inf)
 
         def finish(row: Index, column: int, exponent: Value) -> None:
@@ -290,6 +285,9 @@ class _Chunked(_Emitter):
                 self.key_features[row, column] = self.feature(exponent, self.keys, row, column)
         return count.get()
 
+    def prefetch_queries(self) -> None:
+        self.query_lookahead.advance(2)
+
     def map_queries(self) -> None:
         """Fill `query_features` with a, and `totals` with z . a."""
         code = self.code
@@ -305,14 +303,7 @@ class _Chunked(_Emitter):
 
         if self.projected:
             shape = (self.features, self.chunk, self.sizes.dim)
-            multiply(
-                code,
-                self.projections.queries,
-                self.queries,
-                shape,
-                finish,
-                lambda: self.query_lookahead.advance(2),
-            )
+            multiply(code, self.projections.queries, self.queries, shape, finish, self.prefetch_queries)
         else:
             for row in code.range(0, self.features):
                 for column in self.tile_columns:
@@ -332,9 +323,7 @@ class _Chunked(_Emitter):
             self.sums[row, column] = product
 
         shape = (self.sizes.value_dim, self.chunk, self.features)
-        multiply(
-            self.code, self.state, self.query_features, shape, finish, lambda: self.query_lookahead.advance(2)
-        )
+        multiply(self.code, self.state, self.query_features, shape, finish, self.prefetch_queries)
 
     def attend_within(self, count: Value) -> None:
         """Add what each query gets from the keys of this chunk up to its own."""
@@ -347,31 +336,17 @@ class _Chunked(_Emitter):
             total = totals[column // code.lanes]
             total.set(total + score)
 
-        def add(row: Index, column: int, product: Value) -> None:
-            self.sums[row, column] = self.sums[row, column] + product
-
         # Rows from `count` on still hold exponents. Only queries that will be dropped see them.
-        multiply(
-            code, self.key_features, self.query_features, (self.chunk, self.chunk, self.features), keep_causal
-        )
+        shape = (self.chunk, self.chunk, self.features)
+        multiply(code, self.key_features, self.query_features, shape, keep_causal)
+        add = adding_to(self.sums)
         multiply(code, self.values.T, self.scores, (self.sizes.value_dim, self.chunk, count), add)
         for total, column in zip(totals, self.tile_columns, strict=True):
             self.totals[0, column] = total
 
     def absorb(self, count: Value) -> None:
-        code = self.code
-
-        def add(row: Index, column: int, product: Value) -> None:
-            self.state[row, column] = self.state[row, column] + product
-
-        multiply(
-            code,
-            self.values.T,
-            self.key_features,
-            (self.sizes.value_dim, self.features, count),
-            add,
-            self.lookahead.advance,
-        )
+        code, add, shape = self.code, adding_to(self.state), (self.sizes.value_dim, self.features, count)
+        multiply(code, self.values.T, self.key_features, shape, add, self.lookahead.advance)
         totals = [Variable(code.vector(0.0)) for _ in self.columns]
         for row in code.range(0, count):
             for total, column in zip(totals, self.columns, strict=True):

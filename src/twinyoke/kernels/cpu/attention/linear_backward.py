@@ -20,7 +20,7 @@ from ..codegen.code import Code, Matrix, Word
 from ..codegen.rows import Lookahead, Rows
 from ..codegen.values import F32, I32, I64, Index, Value, Variable
 from ..codegen.vector import exp2, fill, reduce, store_rows, transpose
-from ..matmul.microkernel import multiply
+from ..matmul.microkernel import adding_to, multiply
 from .grad_output import Gradients, GradOutput, Queries, gradient_rows
 from .linear import HEADROOM, Features, plain_exponent
 from .operands import FLOOR, Operands, Sequence, Sizes
@@ -57,9 +57,6 @@ class LinearBackward:
     @property
     def projected(self) -> bool:
         return self.feature_map == "favor"
-
-    def __str__(self) -> str:
-        return f"linear attention's gradients at its {'keys' if self.for_keys else 'queries'} ({self.sizes})"
 
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self)
@@ -162,10 +159,8 @@ class _Emitter:
                         squares = code.vector(0.0)
                         for column in range(0, dim if self.source.projected else 0, code.lanes):
                             squares = side.inputs[row, column].fma(side.inputs[row, column], squares)
-                        bias, last = (
-                            -reduce(squares, Value.__add__) * self.arguments.norm_weight,
-                            code.real(1.0),
-                        )
+                        bias = -reduce(squares, Value.__add__) * self.arguments.norm_weight
+                        last = code.real(1.0)
                     else:
                         bias, last = -self.queries.lse[token], -self.queries.dots[token]
                     side.biases[row] = bias
@@ -253,9 +248,7 @@ class _Emitter:
         def keep(row: Index, column: int, product: Value) -> None:
             sums[row, column] = product
 
-        def add(row: Index, column: int, product: Value) -> None:
-            sums[row, column] = sums[row, column] + product
-
+        add = adding_to(sums)
         multiply(code, targets.payloads, self.state, (self.chunk, self.features, self.depth), keep)
         with code.when(has_sources):
             width = self.sizes.value_dim + code.lanes
@@ -279,9 +272,8 @@ class _Emitter:
             )
 
         if self.source.projected:
-            multiply(
-                code, sums, self.back_projection, (self.chunk, self.sizes.dim, self.features), project_back
-            )
+            shape = (self.chunk, self.sizes.dim, self.features)
+            multiply(code, sums, self.back_projection, shape, project_back)
         self.write(self.dk if targets.is_keys else self.dq, first, count)
 
     def differentiate_values(self, first: Value, count: Value, has_sources: Value) -> None:
@@ -290,9 +282,7 @@ class _Emitter:
         def keep(row: Index, column: int, product: Value) -> None:
             sums[row, column] = product
 
-        def add(row: Index, column: int, product: Value) -> None:
-            sums[row, column] = sums[row, column] + product
-
+        add = adding_to(sums)
         transpose(code, self.targets.features, self.chunk, self.features, store_rows(self.transposed))
         multiply(code, self.state, self.transposed, (value_dim, self.chunk, self.features), keep)
         with code.when(has_sources):

@@ -5,6 +5,7 @@ which keys are in sight and whether anything is added to them. Most visits then 
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,9 +38,8 @@ class Mask(NamedTuple):
         values, width = self.values, code.target.tile_columns
         start = code.pointer(values.address, I16) + matrix // self.heads * values.batch_stride
         start += matrix % self.heads * values.head_stride
-        return [
-            start + (tile * width + row).min(self.queries - 1) * values.row_stride for row in range(width)
-        ]
+        last = self.queries - 1
+        return [start + (tile * width + row).min(last) * values.row_stride for row in range(width)]
 
     def note(self, code: Code, matrix: Value, tile: Value, block: Value) -> Pointer:
         width, size = code.target.tile_columns, MaskedKeys.block_size(code.target)
@@ -51,9 +51,6 @@ class Mask(NamedTuple):
 @dataclass(frozen=True)
 class Survey:
     """A task is a tile of queries in one of the mask's matrices."""
-
-    def __str__(self) -> str:
-        return "the survey of an attention mask"
 
     def emit(self, code: Code) -> None:
         mask, size = code.arguments(Mask), MaskedKeys.block_size(code.target)
@@ -73,9 +70,9 @@ class Survey:
                         any_bits, shown = first, first.apply("xor", _HIDDEN)
                         for other in others:
                             any_bits, shown = any_bits | other, shown | other.apply("xor", _HIDDEN)
-                        with code.when(~reduce(shown, Value.__or__).equals(0)):
+                        with code.when(~reduce(shown, operator.or_).equals(0)):
                             has_gap = (high > 0) & (high < key)
-                            adds.set((has_gap | ~reduce(any_bits, Value.__or__).equals(0)).select(1, adds))
+                            adds.set((has_gap | ~reduce(any_bits, operator.or_).equals(0)).select(1, adds))
                             low.set(low.min(key))
                             high.set(key + code.lanes)
                     with code.when(whole < count):
@@ -144,7 +141,7 @@ class MaskedKeys(KeyChoice):
             block = KeyBlock(first, (keys - first).min(self.loop.block), keys, tiles)
             reached = Variable(code.integer(0))
             for tile in code.range(0, tiles):
-                reached.set((self.sight(tile, block).count > 0).select(tile + 1, reached))
+                reached.set((self.sight(tile, block).size > 0).select(tile + 1, reached))
             with code.when(reached > 0):
                 yield block._replace(tiles=reached.get())
 
@@ -155,10 +152,10 @@ class MaskedKeys(KeyChoice):
     def mask(self, tile: Value, block: KeyBlock, sight: Sight, maxima: list[Variable]) -> None:
         scores = self.loop.scores
         with self.code.when(~sight.is_plain):
-            self._add_mask(self.first_tile + tile, block.first + sight.low, sight.count)
+            self._add_mask(self.first_tile + tile, block.first + sight.low, sight.size)
         for maximum, column in zip(maxima, self.loop.columns, strict=True):
-            scores[sight.count, column] = self.code.vector(-math.inf)
-            for row in self.code.range(0, sight.count):
+            scores[sight.size, column] = self.code.vector(-math.inf)
+            for row in self.code.range(0, sight.size):
                 maximum.set(maximum.max(scores[row, column]))
 
     def _add_mask(self, tile: Value, first: Value, count: Value) -> None:

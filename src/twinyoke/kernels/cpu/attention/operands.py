@@ -52,9 +52,6 @@ class Sizes:
     def padded(size: int) -> int:
         return int(round_up(size, 16))
 
-    def __str__(self) -> str:
-        return f"{self.dtype}, head size {self.dim}"
-
 
 class Sequence:
     """One row of the batch, and one of its key/value heads."""

@@ -62,10 +62,10 @@ class KeyBlock(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """The keys of a block that a tile sees: `count` of them from the even row `low`. None if count <= 0."""
+    """The keys of a block that a tile sees: `size` of them from the even row `low`. None if size <= 0."""
 
     low: Value
-    count: Value
+    size: Value
     is_plain: Value
     """Whether every query sees all of them, with their scores unchanged."""
 
@@ -99,7 +99,7 @@ class KeyChoice(ABC):
     def mask(self, tile: Value, block: KeyBlock, sight: Sight, maxima: list[Variable]) -> None:
         """Make the loop's scores final, with -inf for hidden keys, and raise `maxima` to them.
 
-        Rows are exponentiated in pairs, so an odd count is followed by a row that must be hidden.
+        Rows are exponentiated in pairs, so an odd size is followed by a row that must be hidden.
         """
 
 
@@ -110,9 +110,6 @@ class Softmax:
     """Its dtype is that of the keys."""
     value_dtype: DType
     capped: bool
-
-    def __str__(self) -> str:
-        return f"softmax attention ({self.sizes})"
 
     def emit(self, code: Code) -> None:
         loop = FlashLoop(code, self)
@@ -180,7 +177,7 @@ class FlashLoop:
             ]
             for tile in code.range(0, block.tiles):
                 sight = self.choice.sight(tile, block)
-                with code.when(sight.count > 0):
+                with code.when(sight.size > 0):
                     self.visit(tile, block, sight, all_real)
 
         start_tiles(tiles)
@@ -225,20 +222,20 @@ class FlashLoop:
         code = self.code
         old = [self.maxima[tile, column] for column in self.columns]
         maxima = [Variable(value) for value in old]
-        self.score(tile, sight.low, sight.count, maxima)
+        self.score(tile, sight.low, sight.size, maxima)
         # The microkernel scores whole tiles of rows, so the maxima may include keys that are out of sight.
-        whole_tiles = (sight.count % code.target.tile_rows).equals(0)
+        whole_tiles = (sight.size % code.target.tile_rows).equals(0)
         with code.when(~(sight.is_plain & whole_tiles & all_real)):
             for maximum, value in zip(maxima, old, strict=True):
                 maximum.set(value)
             self.choice.mask(tile, block, sight, maxima)
         new = [maximum.get() for maximum in maxima]
         decay = [exp2(before - after) for before, after in zip(old, new, strict=True)]
-        totals = self.exponentiate(sight.count, new)
+        totals = self.exponentiate(sight.size, new)
         for i, column in enumerate(self.columns):
             self.maxima[tile, column] = new[i]
             self.totals[tile, column] = self.totals[tile, column].fma(decay[i], totals[i])
-        self.accumulate(tile, sight.low, sight.count, decay)
+        self.accumulate(tile, sight.low, sight.size, decay)
 
     def score(self, tile: Value, low: Value, count: Value, maxima: list[Variable]) -> None:
         code, depth = self.code, self.sizes.dim // self.packing
@@ -248,10 +245,8 @@ class FlashLoop:
             maximum = maxima[column // code.lanes]
             maximum.set(maximum.max(score))
 
-        queries = self.queries.offset(tile * depth)
-        multiply(
-            code, self.key_operand.offset(low), queries, (count, self.width, depth), finish, self.prefetch
-        )
+        keys, queries = self.key_operand.offset(low), self.queries.offset(tile * depth)
+        multiply(code, keys, queries, (count, self.width, depth), finish, self.prefetch)
 
     def exponentiate(self, count: Value, maxima: list[Value]) -> list[Variable]:
         code = self.code
@@ -275,11 +270,5 @@ class FlashLoop:
             sums[row, column] = sums[row, column].fma(decay[column // self.code.lanes], product)
 
         shape = (self.sizes.value_dim, self.width, (count + (self.packing - 1)) // self.packing)
-        multiply(
-            self.code,
-            self.value_operand.offset(low // self.packing).T,
-            self.weights,
-            shape,
-            finish,
-            self.prefetch,
-        )
+        values = self.value_operand.offset(low // self.packing).T
+        multiply(self.code, values, self.weights, shape, finish, self.prefetch)

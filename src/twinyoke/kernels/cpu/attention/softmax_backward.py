@@ -13,7 +13,7 @@ from ..codegen.code import Code, Matrix, Word
 from ..codegen.rows import Lookahead, Rows
 from ..codegen.values import I32, Index, Value
 from ..codegen.vector import exp2, fill, store_rows, transpose
-from ..matmul.microkernel import Finish, multiply
+from ..matmul.microkernel import adding_to, multiply
 from .band import Band
 from .grad_output import Gradients, GradOutput, Queries, gradient_rows
 from .operands import Operands, Sequence, Sizes
@@ -37,20 +37,10 @@ class SoftmaxBackward:
     sizes: Sizes
     capped: bool
 
-    def __str__(self) -> str:
-        return f"the gradients of softmax attention ({self.sizes})"
-
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self)
         for task in code.tasks():
             emitter.task(task)
-
-
-def _adding_to(sums: Matrix) -> Finish:
-    def finish(row: Index, column: int, product: Value) -> None:
-        sums[row, column] = sums[row, column] + product
-
-    return finish
 
 
 class _Emitter:
@@ -144,30 +134,18 @@ class _Emitter:
             low = (position + top - self.behind).max(0) // width * width
             high = (position + top + height + self.ahead).min(count)
             with code.when(low < high):
-                shape = height, self.sizes.dim, high - low
-                multiply(
-                    code,
-                    self.ds.offset(top, low),
-                    self.keys.offset(low),
-                    shape,
-                    _adding_to(self.dq.offset(top)),
-                    unroll=True,
-                )
+                shape, add = (height, self.sizes.dim, high - low), adding_to(self.dq.offset(top))
+                multiply(code, self.ds.offset(top, low), self.keys.offset(low), shape, add, unroll=True)
 
     def meet(self, key: Value, position: Value, low: Value, rows: Value) -> None:
-        code, scoring, (dim, value_dim) = (
-            self.code,
-            self.arguments.scoring,
-            (self.sizes.dim, self.sizes.value_dim),
-        )
+        code, scoring = self.code, self.arguments.scoring
+        dim, value_dim = self.sizes.dim, self.sizes.value_dim
         q, g, ds, tile = self.q.offset(low), self.g.offset(low), self.ds.offset(low, key), key // self.width
         # How far each key is past the first that the first query sees. Masked ones are out of reach.
-        places = [
-            (self.real.load(key + column, code.lanes) > 0.0).select(
-                code.lane_numbers(key + column - (position + low - self.behind)), -1
-            )
-            for column in range(0, self.width, code.lanes)
-        ]
+        places = []
+        for column in range(0, self.width, code.lanes):
+            distance = code.lane_numbers(key + column - (position + low - self.behind))
+            places.append((self.real.load(key + column, code.lanes) > 0.0).select(distance, -1))
         reach = (self.behind + self.ahead).to(I32)
 
         def weigh(row: Index, column: int, dots: Value) -> None:
@@ -185,5 +163,5 @@ class _Emitter:
         multiply(code, q, self.k.offset(tile * dim), (rows, self.width, dim), weigh, self.lookahead.advance)
         multiply(code, g, self.v.offset(tile * value_dim), (rows, self.width, value_dim), differentiate)
         dk, dv = self.dk.offset(tile * dim), self.dv.offset(tile * value_dim)
-        multiply(code, g.T, self.weights, (value_dim, self.width, rows), _adding_to(dv), unroll=True)
-        multiply(code, q.T, ds, (dim, self.width, rows), _adding_to(dk), unroll=True)
+        multiply(code, g.T, self.weights, (value_dim, self.width, rows), adding_to(dv), unroll=True)
+        multiply(code, q.T, ds, (dim, self.width, rows), adding_to(dk), unroll=True)

@@ -29,9 +29,6 @@ class Tail:
     features: int
     recurrent: bool
 
-    def __str__(self) -> str:
-        return f"{'the decode step of tails' if self.recurrent else 'tails'} ({self.sizes})"
-
     def emit(self, code: Code) -> None:
         source = linear.Linear(self.sizes, self.features, "favor", self.recurrent)
         emitter = linear.emitter_for(code, source)
@@ -40,12 +37,7 @@ class Tail:
             unit = task // shared.work.segments
             group, size = unit % shared.groups, self.features * self.sizes.dim
             biases = Matrix(code.pointer(arguments.biases, F32), self.features, code.lanes).offset(2 * group)
-            features = linear.Projections(
-                Matrix(code.pointer(shared.query_projection, F32) + group * size, self.sizes.dim, code.lanes),
-                Matrix(code.pointer(shared.key_projection, F32) + group * size, self.features, code.lanes),
-                biases,
-                biases.offset(1),
-            )
+            features = emitter.projections_at(group * size, biases, biases.offset(1))
             delay = code.pointer(arguments.delays, I64) + 2 * group
             place = unit // shared.groups, emitter.head(group, 1)
             emitter.task(task, features, _Late(code, shared.operands, self.sizes, *place, delay))

@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Source(Protocol):
-    """A frozen dataclass of all that a kernel is specialised on. Its repr names the code on disk."""
+    """A frozen dataclass of all that a kernel is specialised on. Its repr names it on disk and in logs."""
 
     def emit(self, code: Code) -> None: ...
 
@@ -51,9 +51,8 @@ def load(source: Source, target: Target) -> Kernel:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         triple = llvm.get_process_triple()
-        name = repr(
-            (source, target, triple, llvm.get_host_cpu_name(), llvmlite.__version__, sources_digest())
-        )
+        cpu = llvm.get_host_cpu_name()
+        name = repr((source, target, triple, cpu, llvmlite.__version__, sources_digest()))
         path = cache_folder() / "kernels" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.bin"
         machine_code = _read(path)
         if machine_code is None:

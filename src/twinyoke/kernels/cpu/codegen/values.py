@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from llvmlite import ir
@@ -29,6 +29,19 @@ def call(builder: ir.IRBuilder, name: str, result: Type, arguments: Sequence[ir.
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result, [a.type for a in arguments]), name)
     return Value(builder, builder.call(function, arguments))
+
+
+def _arithmetic(integer: str, real: str | None = None) -> Callable[[Value, Operand], Value]:
+    """An operator that emits the LLVM instruction `integer`; or for floats `real`, if that is given."""
+    return lambda x, other: x.apply(real if real and x.is_float else integer, other)
+
+
+def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
+    def compare(x: Value, other: Operand) -> Value:
+        emit = x.builder.fcmp_ordered if x.is_float else x.builder.icmp_signed
+        return x._new(emit(symbol, *x._match(other)))
+
+    return compare
 
 
 class Value:
@@ -75,41 +88,31 @@ class Value:
         right = self.like(other)
         return right.like(self).raw, right.raw
 
-    def _binary(self, other: Operand, integer: str, real: str | None = None) -> Value:
-        emit = getattr(self.builder, real if real and self.is_float else integer)
-        return self._new(emit(*self._match(other)))
+    def apply(self, instruction: str, other: Operand) -> Value:
+        """Any binary LLVM instruction."""
+        return self._new(getattr(self.builder, instruction)(*self._match(other)))
 
-    def _compare(self, operator: str, other: Operand) -> Value:
-        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
-        return self._new(emit(operator, *self._match(other)))
-
-    def __add__(self, other: Operand) -> Value:
-        return self._binary(other, "add", "fadd")
-
-    def __sub__(self, other: Operand) -> Value:
-        return self._binary(other, "sub", "fsub")
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __sub__ = _arithmetic("sub", "fsub")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__ = _arithmetic("fdiv")
+    __floordiv__ = _arithmetic("udiv")  # For operands that are not negative, as is %.
+    __mod__ = _arithmetic("urem")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")  # It shifts zeros in.
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> Value:
-        return self._binary(other, "mul", "fmul")
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self._binary(other, "fdiv")
-
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
-
-    def __floordiv__(self, other: Index) -> Value:
-        """For operands that are not negative, as is `%`."""
-        return self._binary(other, "udiv")
-
-    def __mod__(self, other: Index) -> Value:
-        return self._binary(other, "urem")
 
     def __neg__(self) -> Value:
         return self._new(self.builder.fneg(self.raw)) if self.is_float else 0 - self
@@ -117,40 +120,8 @@ class Value:
     def __abs__(self) -> Value:
         return self.intrinsic("fabs") if self.is_float else self.max(-self)
 
-    def apply(self, instruction: str, other: Operand) -> Value:
-        """A binary LLVM instruction that has no operator here."""
-        return self._binary(other, instruction)
-
-    def __and__(self, other: Index) -> Value:
-        return self._binary(other, "and_")
-
-    def __or__(self, other: Index) -> Value:
-        return self._binary(other, "or_")
-
     def __invert__(self) -> Value:
-        return self._binary(-1, "xor")
-
-    def __lshift__(self, other: Index) -> Value:
-        return self._binary(other, "shl")
-
-    def __rshift__(self, other: Index) -> Value:
-        """Shifts zeros in."""
-        return self._binary(other, "lshr")
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare("<", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._compare("<=", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._compare(">=", other)
-
-    def equals(self, other: Operand) -> Value:
-        return self._compare("==", other)
+        return self.apply("xor", -1)
 
     def within(self, high: Index) -> Value:
         """0 <= self <= high, in one unsigned comparison."""
@@ -239,9 +210,8 @@ class Pointer:
 
     def __add__(self, offset: Index) -> Pointer:
         index = offset.raw if isinstance(offset, Value) else I64(offset)
-        return Pointer(
-            self.builder, self.builder.gep(self.raw, [index], source_etype=self.element), self.element
-        )
+        raw = self.builder.gep(self.raw, [index], source_etype=self.element)
+        return Pointer(self.builder, raw, self.element)
 
     def view(self, element: Type) -> Pointer:
         return Pointer(self.builder, self.raw, element)

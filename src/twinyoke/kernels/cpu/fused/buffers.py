@@ -93,10 +93,8 @@ def table_of(
         columns = sizes.tile_columns if "tile" in role else layout.widths[op]
         columns = 3 if role == "row" else columns // (2 if "pairs" in role else 1) + _SPARE_COLUMNS
         words += [end, columns]
-        end += round_up(
-            columns * round_up(sizes.tile_rows, 2 * ROW_MULTIPLE) * (8 if operator.is_double else 4),
-            CACHE_LINE,
-        )
+        rows = round_up(sizes.tile_rows, 2 * ROW_MULTIPLE)
+        end += round_up(columns * rows * (8 if operator.is_double else 4), CACHE_LINE)
     words += [stride for strides in layout.strides for stride in strides[-2:]]
     for dimension in reversed(range(len(layout.batch))):
         words += [layout.batch[dimension], *(strides[dimension] for strides in layout.strides)]

@@ -86,12 +86,10 @@ class _Emitter:
             for i, offset in enumerate(offsets):
                 offset.set(offset + item % line[0] * line[1 + i])
             item.set(item // line[0])
-        self.tensors = [
-            Matrix(code.pointer(address, STORED[dtype]) + offset.get(), strides[0], self.lanes, strides[1])
-            for address, dtype, offset, strides in zip(
-                self.addresses, self.dtypes, offsets, self.strides, strict=True
-            )
-        ]
+        self.tensors: list[Matrix] = []
+        for i, (row_stride, column_stride) in enumerate(self.strides):
+            start = code.pointer(self.addresses[i], STORED[self.dtypes[i]]) + offsets[i].get()
+            self.tensors.append(Matrix(start, row_stride, self.lanes, column_stride))
 
     def blocks(self, tensor: float) -> Blocks:
         return Blocks(self.code, self.elements, self.dtypes[int(tensor)], self.tensors[int(tensor)])

@@ -17,7 +17,7 @@ from llvmlite import ir
 from ..codegen.code import CACHE_LINE, Code, Word
 from ..codegen.values import I64, Index, Precision, Value, Variable
 from ..codegen.vector import reduce
-from .planar import Field, Number, Planes, Running, type_name
+from .planar import Field, Number, Planes, Running
 
 MAX_GROUP = 16
 COUNTER_STRIDE = CACHE_LINE // 8
@@ -52,9 +52,6 @@ class Chase:
     parts: int
     vectors: int
     """In a row of a block. The last may reach past it."""
-
-    def __str__(self) -> str:
-        return f"bulge chasing ({type_name(self.precision, self.parts)}, {self.vectors} vectors wide)"
 
     def emit(self, code: Code) -> None:
         args = code.arguments(ChaseArguments)

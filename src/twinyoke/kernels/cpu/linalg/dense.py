@@ -62,9 +62,6 @@ class Solve:
 
     precision: Precision
 
-    def __str__(self) -> str:
-        return f"triangular solves ({self.precision})"
-
     def emit(self, code: Code) -> None:
         args = code.arguments(SolveArguments)
         x, source = (view.matrix(code, self.precision) for view in args[:2])
@@ -100,9 +97,6 @@ class Factor:
     """
 
     precision: Precision
-
-    def __str__(self) -> str:
-        return f"Cholesky factors ({self.precision})"
 
     def emit(self, code: Code) -> None:
         args = code.arguments(FactorArguments)
@@ -160,9 +154,6 @@ class Copy:
 
     source: Precision
     into: Precision
-
-    def __str__(self) -> str:
-        return f"copies ({self.source} to {self.into})"
 
     def emit(self, code: Code) -> None:
         args = code.arguments(CopyArguments)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..codegen.code import CACHE_LINE, Code, Word, round_up
 from ..codegen.values import Index, Precision, byte_size
-from .planar import Field, Number, Planes, Running, type_name
+from .planar import Field, Number, Planes, Running
 
 MAX_BAND = 256
 _STACKED = 8
@@ -37,9 +37,6 @@ class DiamondArguments(NamedTuple):
 class Diamonds:
     precision: Precision
     parts: int
-
-    def __str__(self) -> str:
-        return f"back-transformation ({type_name(self.precision, self.parts)})"
 
     def emit(self, code: Code) -> None:
         args, field = code.arguments(DiamondArguments), Field(code, self.precision, self.parts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..codegen.code import Code, Word
 from ..codegen.values import Index, Precision, Value, Variable
 from ..codegen.vector import reduce
-from .planar import Field, Number, Planes, Running, type_name
+from .planar import Field, Number, Planes, Running
 
 ROW_MULTIPLE = 4
 
@@ -32,9 +32,6 @@ class Panel:
 
     precision: Precision
     parts: int
-
-    def __str__(self) -> str:
-        return f"Householder panels ({type_name(self.precision, self.parts)})"
 
     def emit(self, code: Code) -> None:
         args, field = code.arguments(PanelArguments), Field(code, self.precision, self.parts)

@@ -16,10 +16,6 @@ from ..codegen.values import ELEMENTS, F32, Index, Pointer, Precision, Value, Va
 from ..codegen.vector import reduce
 
 
-def type_name(precision: Precision, parts: int) -> str:
-    return f"complex {precision}" if parts == 2 else precision
-
-
 class Number:
     """A scalar or a vector: one part if it is real, and two if it is complex."""
 

@@ -17,9 +17,6 @@ from .panels import Product, Shape, Stack, emit_product
 class FloatProduct:
     dtype: DType
 
-    def __str__(self) -> str:
-        return f"matmul with {self.dtype} weights"
-
     @property
     def block(self) -> tuple[int, int, int]:
         return 1, 1, byte_size(STORED_AS[self.dtype])

@@ -149,9 +149,8 @@ def _q6_k(rows: Sequence[Pointer]) -> Iterator[Group]:
         low = _nibbles(_words(rows, 64 * half + 32 * (quarter % 2) + 16 * part), quarter // 2)
         high = _words(rows, 128 + 32 * half + 16 * part)
         words = [a | (((b >> 2 * quarter) & 0x03030303) << 4) for a, b in zip(low, high, strict=True)]
-        yield Group(
-            words, block_scale * _real((scales[index // 4] << 24 - 8 * (index % 4)).apply("ashr", 24))
-        )
+        signed_byte = (scales[index // 4] << 24 - 8 * (index % 4)).apply("ashr", 24)
+        yield Group(words, block_scale * _real(signed_byte))
 
 
 BLOCK_FORMATS = {

@@ -63,17 +63,13 @@ class _QuantizeArguments(NamedTuple):
 class Quantize(_BlockKernel):
     """A task is a tile of tokens. Those past the end repeat the last."""
 
-    def __str__(self) -> str:
-        return f"activations for {self.type} weights"
-
     def emit(self, code: Code) -> None:
         arguments, height = code.arguments(_QuantizeArguments), code.target.tile_rows
         tiles, blocks = (arguments.tokens + height - 1) // height, arguments.depth // BLOCK
         words = self.block_words(code.target)
         for task in code.tasks():
-            matrix = arguments.x.matrix(
-                code, task // tiles // arguments.inner, task // tiles % arguments.inner
-            )
+            outer = task // tiles // arguments.inner
+            matrix = arguments.x.matrix(code, outer, task // tiles % arguments.inner)
             into = code.pointer(arguments.into, I32) + task * blocks * (height * words)
             tokens = [(task % tiles * height + row).min(arguments.tokens - 1) for row in range(height)]
             rows = [(matrix + token * arguments.x.row_stride).view(F32) for token in tokens]
@@ -106,9 +102,6 @@ class Quantize(_BlockKernel):
 @dataclass(frozen=True)
 class IntegerProduct(_BlockKernel):
     """Its `x` is what `Quantize` wrote, with the stride from tile to tile as the row stride."""
-
-    def __str__(self) -> str:
-        return f"matmul with {self.type} weights"
 
     @property
     def block(self) -> tuple[int, int, int]:
@@ -214,9 +207,8 @@ class _Multiplier:
                 weights = [panel[step, vector * lanes] for vector in range(vectors)]
                 for activations, line in zip(tokens, sums, strict=True):
                     factor = activations[_VALUES + group * self.group_words + step].splat(lanes)
-                    line[:] = [
-                        self._keep_order(self._dot(*pair, factor)) for pair in zip(line, weights, strict=True)
-                    ]
+                    for vector, part in enumerate(weights):
+                        line[vector] = self._keep_order(self._dot(line[vector], part, factor))
             return sums
 
         sums = [[activations[_START + group].splat(lanes)] * vectors for activations in tokens]
@@ -227,12 +219,9 @@ class _Multiplier:
         for start in range(0, self.group_words, run):
             narrow = summed([[zero] * vectors for _ in tokens], range(start, start + run))
             for line, parts in zip(sums, narrow, strict=True):
-                line[:] = [
-                    self._keep_order(
-                        total + _instruction("llvm.x86.avx2.pmadd.wd", I32, 256, part, part.like(1))
-                    )
-                    for total, part in zip(line, parts, strict=True)
-                ]
+                for vector, part in enumerate(parts):
+                    widened = _instruction("llvm.x86.avx2.pmadd.wd", I32, 256, part, part.like(1))
+                    line[vector] = self._keep_order(line[vector] + widened)
         return sums
 
     def _dot(self, total: Value, weights: Value, factors: Value) -> Value:

@@ -76,6 +76,13 @@ def microkernel(
     return [[total.get() for total in row] for row in sums]
 
 
+def adding_to(sums: Matrix) -> Finish:
+    def finish(row: Index, column: int, product: Value) -> None:
+        sums[row, column] = sums[row, column] + product
+
+    return finish
+
+
 def multiply(
     code: Code,
     a: Matrix,

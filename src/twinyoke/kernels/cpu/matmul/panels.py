@@ -78,9 +78,8 @@ def emit_product(code: Code, product: Product, multiplier: Multiplier) -> None:
         outer, inner = matrix // product.inner, matrix % product.inner
         weights = product.weights.matrix(code, outer // product.outer_sharing, inner // product.inner_sharing)
         x = product.x.matrix(code, outer, inner)
-        out = Matrix(
-            product.out.matrix(code, outer, inner).view(F32) + top, product.out.row_stride // 4, code.lanes
-        )
+        result = product.out.matrix(code, outer, inner).view(F32) + top
+        out = Matrix(result, product.out.row_stride // 4, code.lanes)
         columns = (product.rows - top).min(width)
         stop = (start + product.span).min(product.tokens)
         for first in code.range(0, product.depth, chunk):

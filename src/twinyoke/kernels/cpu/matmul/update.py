@@ -74,9 +74,6 @@ class Update:
 
     precision: Precision
 
-    def __str__(self) -> str:
-        return f"matrix products ({self.precision})"
-
     def emit(self, code: Code) -> None:
         args, c, a, b = _operands(code, self.precision)
         element = c.start.element
@@ -132,9 +129,6 @@ class Narrow:
 
     precision: Precision
 
-    def __str__(self) -> str:
-        return f"products of few columns ({self.precision})"
-
     def emit(self, code: Code) -> None:
         args, c, a, b = _operands(code, self.precision)
         a, element = by_rows(a), c.start.element
@@ -175,9 +169,6 @@ class Short:
     """
 
     precision: Precision
-
-    def __str__(self) -> str:
-        return f"products of few rows ({self.precision})"
 
     def emit(self, code: Code) -> None:
         args, c, a, b = _operands(code, self.precision)
