@@ -1,4 +1,4 @@
-"""Make Triton's interpreter compute as a GPU does, and check every address.
+"""Make Triton's interpreter compute as a GPU does, check every address, and run faster.
 
 As it comes, it multiplies bfloat16 as if the bits were integers, truncates where a GPU rounds, keeps all of
 a TF32 operand's bits, and lets NaN win a maximum. Import this only with TRITON_INTERPRET=1.
@@ -74,7 +74,33 @@ def _patch_lang(function, stock=interpreter._patch_lang):
     return scope
 
 
+def _remembered_block_type(self, element, shape, stock=tl.block_type.__init__, known={}):  # noqa: B006
+    """Triton builds several types for every op, which takes longer than the op."""
+    key = element.name, *[getattr(extent, "value", extent) for extent in shape]
+    if key not in known:
+        stock(self, element, shape)
+        known[key] = dict(vars(self))
+    vars(self).update(known[key])
+
+
+def _remembered_tensor(self, handle, type, stock=tl.tensor.__init__, known={}):  # noqa: B006
+    if type.name not in known:
+        stock(self, None, type)
+        known[type.name] = dict(vars(self))
+    vars(self).update(known[type.name], handle=handle)
+
+
+def _numpy_dtype(type, stock=interpreter._get_np_dtype, known={}):  # noqa: B006
+    return known[type.name] if type.name in known else known.setdefault(type.name, stock(type))
+
+
+def _equal_types(self, other, stock=tl.dtype.__eq__):
+    return self is other or stock(self, other)
+
+
 def install():
+    tl.block_type.__init__, tl.tensor.__init__ = _remembered_block_type, _remembered_tensor
+    interpreter._get_np_dtype, tl.dtype.__eq__ = _numpy_dtype, _equal_types
     InterpreterBuilder.cast_impl = _cast
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
