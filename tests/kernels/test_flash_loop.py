@@ -1,16 +1,39 @@
 """One flash loop serves `attend` and ggml, so a mask that spells out a window must give that window."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 
-from twinyoke.attention import Window, attend
+from twinyoke.attention import Window, attend, dispatch
 from twinyoke.attention.reference import attend_reference
+from twinyoke.ggml.devices import host
 from twinyoke.ggml.devices.device import Op, Tensor
-from twinyoke.ggml.devices.host import Host
+from twinyoke.kernels.cpu.codegen.values import F32, I32
+from twinyoke.kernels.cpu.matmul import microkernel
+from twinyoke.kernels.cpu.target import host_target
 
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@pytest.fixture(autouse=True, params=["as it is", "with bf16 dots"])
+def cpu(request, monkeypatch, tmp_path):
+    """The loop has a branch for a bf16 dot instruction. Emulating that runs the branch on any CPU."""
+
+    def multiply_add(code, a, b, total):
+        if a.element != I32:
+            return a.fma(b, total)
+        total = (a & -0x10000).bits_as(F32).fma((b & -0x10000).bits_as(F32), total)
+        return (a << 16).bits_as(F32).fma((b << 16).bits_as(F32), total)
+
+    if request.param == "with bf16 dots":
+        monkeypatch.setenv("TWINYOKE_CACHE", str(tmp_path))
+        monkeypatch.setattr(microkernel, "_multiply_add", multiply_add)
+        for module in (host, dispatch):
+            monkeypatch.setattr(
+                module, "host_target", lambda: dataclasses.replace(host_target(), bf16_dot="emulated")
+            )
 
 
 def described(x):
@@ -24,7 +47,7 @@ def under_mask(q, k, v, window):
     out = torch.full((len(q), q.shape[2], q.shape[1], v.shape[3]), math.nan)
     inputs = (*map(described, (q, k, v, mask)), None, None)
     op = Op("FLASH_ATTN_EXT", inputs, described(out), {"scale": 0.2, "max_bias": 0.0, "softcap": 0.0})
-    Host().repeat(0, lambda: op, 2)
+    host.Host().repeat(0, lambda: op, 2)
     return out.transpose(1, 2)
 
 
