@@ -30,7 +30,8 @@ ANY_TARGET := $(addprefix tests/kernels/test_,ahead_of_time jit simd streams) \
 	$(addprefix tests/attention/test_,api kinds module processes)
 
 test-avx2: setup
-	TWINYOKE_CPU=avx2 $(PYTEST) -m "not gpu" -k "not example" $(ANY_TARGET:%=--ignore %.py) \
+	TWINYOKE_CPU=avx2 $(PYTEST) -m "not gpu" $(ANY_TARGET:%=--ignore %.py) \
+		--deselect tests/attention/test_distributed.py::test_the_example \
 		tests/kernels tests/attention tests/devices tests/ggml/test_host_device.py \
 		tests/fused/test_results.py tests/linalg/test_svd_results.py
 

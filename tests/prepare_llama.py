@@ -6,6 +6,7 @@ folder, where each part is built again only if something that it depends on has 
 """
 
 import hashlib
+import inspect
 import os
 import platform
 import shutil
@@ -101,13 +102,14 @@ def toolchain():
 
 
 def part(name, step, *folders, settings):
-    """The name of each cached folder is a hash of its inputs, so a change reaches all the later parts."""
+    """A cached folder is named by a hash of its step and inputs, so a change reaches the later parts."""
 
     def announce_and_run(folder):
         print(f"llama.cpp: {step.__name__}", flush=True)
         step(folder, *folders)
 
-    return cached_folder(f"llama-{name}", (*map(str, folders), settings), announce_and_run)
+    inputs = inspect.getsource(step), *map(str, folders), settings
+    return cached_folder(f"llama-{name}", inputs, announce_and_run)
 
 
 def main():
@@ -118,7 +120,7 @@ def main():
     python = part("python", install_bindings, unpacked, native, settings=(IMPORTED, abi))
     # A snapshot's folder is named after the model's commit.
     snapshot = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    settings = QUANTIZED, version("transformers")
+    settings = QUANTIZED, [version(name) for name in ("transformers", "torch", "numpy")]
     models = part("models", convert, snapshot, source, native, python, settings=settings)
 
     shutil.rmtree(LINKS, ignore_errors=True)

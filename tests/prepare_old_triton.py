@@ -1,5 +1,6 @@
 """Install the oldest Triton supported in the user's cache folder, and print its folder, for PYTHONPATH."""
 
+import inspect
 import subprocess
 import sys
 import sysconfig
@@ -15,4 +16,5 @@ def install(folder):
 
 
 if __name__ == "__main__":
-    print(cached_folder("old-triton", (REQUIREMENT, sysconfig.get_config_var("SOABI")), install))
+    inputs = REQUIREMENT, sysconfig.get_config_var("SOABI"), inspect.getsource(install)
+    print(cached_folder("old-triton", inputs, install))

@@ -7,6 +7,7 @@ import pytest
 import scipy.special
 from with_llama import EXAMPLE, smollm2
 
+from twinyoke.ggml.calibration import HostCalibration, _OpKind, kernel_profile
 from twinyoke.ggml.model import Model
 from twinyoke.ggml.registration import open_runner
 from twinyoke.ggml.report import report
@@ -103,10 +104,20 @@ def test_weights_and_the_cache_stay_on_the_device(tiny, device):
     assert (step.downloads, step.bytes_down) == (2, (128 + 256) * 4)  # The last norm and the logits.
 
 
-def test_the_host_takes_prefill_and_leaves_decode_with_a_reason():
+def test_the_host_takes_prefill_and_leaves_decode_with_a_reason(monkeypatch):
+    """With given rates, since measured ones would depend on what else the machine is doing."""
+    profile = kernel_profile("given", {1: 5e10, 64: 6e10}, {1: 1e10, 64: 2e11}, 2e-5)
+    monkeypatch.setattr(HostCalibration, "_load_profile", lambda self, kind: profile)
     with Model(smollm2("q8_0"), open_runner("host"), threads=2) as model:
         prefill, decode = report(model, 512), report(model, 1)
     assert {row.op: row.count for row in prefill.taken}["MUL_MAT"] > 100
     assert "FLASH_ATTN_EXT" in {row.op for row in [*prefill.taken, *prefill.rejected]}
     assert "no gain" in next(row.reason for row in decode.rejected if row.op == "MUL_MAT")
     assert prefill.bytes_up == prefill.bytes_down == 0
+
+
+def test_the_host_measures_both_kernels_at_every_size():
+    profile = open_runner("host").calibration._measure(_OpKind(("q8_0",)))
+    for processor in profile.processors:
+        rates = processor.engines[0].rates["matmul"]["float32"]
+        assert list(rates) == [1, 4, 16, 64, 256] and all(1e6 < rate < 1e14 for rate in rates.values())
