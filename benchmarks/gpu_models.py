@@ -59,7 +59,7 @@ def gpt_neo(length):
 
 
 def vit(rows, columns):
-    """`apply` takes only decoders, so the heads go in through transformers' AttentionInterface."""
+    """Windows alone, through transformers' AttentionInterface. `apply` would keep the class token global."""
     heads = [Window(2 * rows * columns + 2)] * HEADS
 
     def attention(module, q, k, v, attention_mask, **_):

@@ -40,5 +40,5 @@ def brute_force(problem):
     return min(
         change(chosen, held)
         for chosen, held in sets
-        if sum(size for users, size in problem.shares.items() if users & held) <= problem.memory
+        if sum(size for users, size in problem.shared_bytes.items() if users & held) <= problem.memory
     )

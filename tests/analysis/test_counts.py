@@ -135,7 +135,7 @@ def test_intricate_subscripts_give_exact_operations_and_the_most_bytes(monkeypat
             raise api.TooIntricate
         return program(*arguments, coarse)
 
-    monkeypatch.setattr(api, "Program", only_coarse)
+    monkeypatch.setattr(api, "ProgramFacts", only_coarse)
     result = analyze(KERNELS, entry="cholesky", values={"n": 50})
     assert result.total.flops == exact.total.flops and result.total.bytes_read == 8 * 50 * 50
     assert not result.exact and "too intricate" in result.notes[-1]

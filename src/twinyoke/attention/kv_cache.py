@@ -172,7 +172,7 @@ class KVCache:
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
         scale: float, softcap: float | None, feature_map: FeatureMap | None,
     ) -> Tensor:  # fmt: skip
-        """For new tokens that all have the kinds in use."""
+        """Attend from new tokens over which no head's kind changes."""
         out, lse = empty_output(q, v), empty_lse(q) if self._has_learned else None
         # With no past, the new tokens are all there is, and one launch serves every head.
         if fresh := self._linear_routes if self.tokens else self._windowed:

@@ -35,7 +35,7 @@ def present() -> list[str]:
 
 
 def usable_device(device: str | torch.device) -> torch.device:
-    """With its index, once a tensor has been there and back."""
+    """Test the device by copying a tensor back from it, and return it with its index."""
     import torch
 
     try:

@@ -102,7 +102,8 @@ class Recorder:
             return None
         array, offset = address
         if isinstance(offset, Integer) and not is_float and 0 < (array.size or 0) <= _LARGEST_SHAPE:
-            self.nonaffine |= affine.symbols(offset)  # It may hold sizes, which unrolling would reveal.
+            # A small integer array may hold sizes, so the loops that index it are unrolled.
+            self.nonaffine |= affine.symbols(offset)
         else:
             array.is_bulk |= not isinstance(offset, int)
         if writes and not isinstance(offset, int):

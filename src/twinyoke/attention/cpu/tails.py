@@ -37,7 +37,7 @@ def run(problem: Problem, weight: Tensor, bias: Tensor, steps: int, target: Targ
     biases[..., :features] = bias.numpy()[:, :, 0].swapaxes(0, 1) * LOG2_E
     heads, bounds, delays = _tables(problem.routes)
     tables = [table(array, np.float32) for array in (weights[0].swapaxes(1, 2), weights[1], biases)]
-    if target.lanes >= 16:  # In a long chunk, the products among its tokens would outweigh all others.
+    if target.lanes >= 16:  # A narrow tile, since the work within a chunk is quadratic in its length.
         target = replace(target, tile_vectors=1, tile_rows=target.tile_rows * target.tile_vectors)
 
     def job(work: linear.Pass, recurrent: bool) -> Job:

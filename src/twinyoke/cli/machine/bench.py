@@ -33,7 +33,7 @@ def bench(
     rounds: Annotated[int, option("N", "Times that each implementation is timed.", min=2, max=1000)] = 3,
     torch_compile: Annotated[
         bool,
-        typer.Option("--torch-compile", help="Add the peers that torch compiles, which can take minutes."),
+        typer.Option("--torch-compile", help="Add the baselines that torch compiles. It can take minutes."),
     ] = False,
     device: DeviceName = None,
     dtype: DTypeName = None,
@@ -67,10 +67,10 @@ def _print_results(report: dict[str, Any], results: list[Result], families: list
 
     rows = []
     for result in results:
-        peer = next((peer for peer in result.peers if peer.name == result.best_peer), None)
+        best = next((timing for timing in result.peers if timing.name == result.best_peer), None)
         verdict = "" if result.verdict == "faster" else f" {result.verdict}"
-        speed = f"{result.speedup:.2f}x{verdict}" if peer else ""
-        theirs = [peer.name, shown(peer.seconds)] if peer else ["", ""]
+        speed = f"{result.speedup:.2f}x{verdict}" if best else ""
+        theirs = [best.name, shown(best.seconds)] if best else ["", ""]
         ours = shown(result.ours.seconds)
         rows.append([result.work, *theirs, ours, speed, shown(result.ours.first_seconds)])
     place = f"{report['threads']} threads" if report["device"] == "cpu" else report["device"]
@@ -78,7 +78,7 @@ def _print_results(report: dict[str, Any], results: list[Result], families: list
     if Family.linalg in families:
         threads, profile = report["blas_threads"], report["profile"]
         show(f"Linear algebra: float64, {threads} threads, planned with the {profile} profile.")
-    columns = ["work", "fastest peer", "its time", "ours", "our speed", "our first call"]
+    columns = ["work", "fastest baseline", "its time", "ours", "our speed", "our first call"]
     show(table(columns, rows), min_width=0 if sys.stdout.isatty() else 120)
     show("A first call is checked against a reference, and is the only one that includes compiling.")
     for result in results:
@@ -86,4 +86,4 @@ def _print_results(report: dict[str, Any], results: list[Result], families: list
             if side.fault:
                 show(f"{result.work}: {side.name} was not timed, because {side.fault}.")
     if not report["torch_compile"] and {Family.attention, Family.fused} & set(families):
-        show("--torch-compile adds torch.compile and flex_attention, which can be stronger peers.")
+        show("--torch-compile adds torch.compile and flex_attention, which can be stronger baselines.")

@@ -98,11 +98,8 @@ def match_heads(
                 tokens = learned.leaving(routes, k, v, None, k.shape[2])
                 with torch.enable_grad():
                     tail = learned.solve_tails(q, routes, tokens, feature_map.affine(routes), True)
-                    if (
-                        window
-                        and is_first
-                        and not any(earlier.kernel == "softmax" for earlier in trained[:number])
-                    ):
+                    follows_a_window = any(earlier.kernel == "softmax" for earlier in trained[:number])
+                    if window and is_first and not follows_a_window:
                         _start_at_the_right_share(feature_map, original, window, tail)
                         continue
                     error, share_loss = _errors(original, window, tail)
@@ -150,8 +147,8 @@ def _errors(original: Solved, window: Solved | None, tail: Solved) -> tuple[Tens
         return error(tail.out) / (error(target.mean(2, keepdim=True).expand_as(target)) + floor), floor * 0
     odds, wanted, has_tail = _shares(original, window, tail)
     alone = window.out.float()
-    target = wanted[0, :, has_tail]
-    share_loss = F.binary_cross_entropy_with_logits(odds[0, :, has_tail], target, reduction="none")
+    shares = wanted[0, :, has_tail]
+    share_loss = F.binary_cross_entropy_with_logits(odds[0, :, has_tail], shares, reduction="none")
     return error(alone.lerp(tail.out, odds.sigmoid()[..., None])) / (error(alone) + floor), share_loss.mean(1)
 
 

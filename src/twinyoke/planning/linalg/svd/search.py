@@ -136,7 +136,8 @@ class SvdPlanner(Planner):
 
     def _seconds(self, stage: SvdStage, count: int) -> float:
         if isinstance(stage, Unbanding) and not count:
-            stage = dataclasses.replace(stage, band=min(32, stage.band))  # Its groups are much the same.
+            # Wider bands give similar groups of reflectors, so they reuse the prediction for 32.
+            stage = dataclasses.replace(stage, band=min(32, stage.band))
         if (stage, count) not in self._predicted:
             places, workers = self.places(count), self.workers(count, stage.dtype)
             try:
