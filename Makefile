@@ -55,8 +55,9 @@ test-git-install: setup
 llama: setup
 	$(BIN)/python tests/prepare_llama.py
 
+# One file has half of the work here, so the processes share its tests.
 test-llama: llama
-	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) -m llama tests/ggml
+	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) --dist worksteal -m llama tests/ggml
 
 # It installs nothing: PYTHON must already have a CUDA build of torch. See docs/operators/gpu.md.
 gpu-check:
