@@ -50,6 +50,6 @@ class Replayer:
 
     def _reserve(self, name: str, size: int) -> int:
         if name not in self._memory or self._memory[name].size < size + CACHE_LINE:
-            self._kept.clear()  # They hold the old address.
+            self._kept.clear()  # The launches kept point into the buffer that is being replaced.
             self._memory[name] = np.empty(size + size // 4 + CACHE_LINE, np.uint8)
         return int(round_up(self._memory[name].ctypes.data, CACHE_LINE))

@@ -265,7 +265,7 @@ class _Emitter:
             targets.biases[row] = reduce(total, Value.__add__) * (-2 * self.arguments.norm_weight)
 
         def project_back(row: Index, column: int, product: Value) -> None:
-            if targets.is_keys:  # Its squared norm lowers every exponent.
+            if targets.is_keys:  # Add the gradient of FAVOR+'s term -|k|^2 / 2.
                 product = targets.inputs[row, column].fma(targets.biases[row], product)
             self.result[row, column] = (
                 product * (1.0 if targets.is_keys else self.arguments.query_sign) * math.log(2)

@@ -51,7 +51,7 @@ class Chase:
     precision: Precision
     parts: int
     vectors: int
-    """In a row of a block. The last may reach past it."""
+    """SIMD vectors in a row of a block. The last may overrun the row."""
 
     def emit(self, code: Code) -> None:
         args = code.arguments(ChaseArguments)

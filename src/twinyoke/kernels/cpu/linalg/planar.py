@@ -115,7 +115,7 @@ class Field:
         self._negligible = float(limits.tiny / limits.eps)
 
     def planes(self, address: Value, gap: Index) -> Planes:
-        """With a gap of 1, and offsets times `parts`, scalars are those of a NumPy array."""
+        """For NumPy's interleaved complex numbers, pass a gap of 1 and multiply offsets by `parts`."""
         start = self.code.pointer(address, self.element)
         return Planes(tuple(start + part * gap for part in range(self.parts)), self.lanes)
 

@@ -64,7 +64,7 @@ class Results(NamedTuple):
     out: Strided | None = None
     """Their values. (Triton's tuples keep the name `values` for themselves.)"""
     gradient: Strided | None = None
-    """At the readers' q or k."""
+    """Output: dq or dk, for whichever side reads the state."""
     lse: Any = None
     """Only a forward sweep gives it."""
     end: End = None
