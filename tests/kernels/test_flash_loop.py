@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import emulated
 import pytest
 import torch
 
@@ -10,7 +11,6 @@ from twinyoke.attention import Window, attend, dispatch
 from twinyoke.attention.reference import attend_reference
 from twinyoke.ggml.devices import host
 from twinyoke.ggml.devices.device import Op, Tensor
-from twinyoke.kernels.cpu.codegen.values import F32, I32
 from twinyoke.kernels.cpu.matmul import microkernel
 from twinyoke.kernels.cpu.target import host_target
 
@@ -21,15 +21,9 @@ TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 def cpu(request, monkeypatch, tmp_path):
     """The loop has a branch for a bf16 dot instruction. Emulating that runs the branch on any CPU."""
 
-    def multiply_add(code, a, b, total):
-        if a.element != I32:
-            return a.fma(b, total)
-        total = (a & -0x10000).bits_as(F32).fma((b & -0x10000).bits_as(F32), total)
-        return (a << 16).bits_as(F32).fma((b << 16).bits_as(F32), total)
-
     if request.param == "with bf16 dots":
         monkeypatch.setenv("TWINYOKE_CACHE", str(tmp_path))
-        monkeypatch.setattr(microkernel, "_multiply_add", multiply_add)
+        monkeypatch.setattr(microkernel, "_multiply_add", emulated.multiply_add)
         for module in (host, dispatch):
             monkeypatch.setattr(
                 module, "host_target", lambda: dataclasses.replace(host_target(), bf16_dot="emulated")

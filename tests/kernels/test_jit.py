@@ -1,5 +1,6 @@
 import os
 
+import emulated
 import fusing
 import llvmlite.binding as llvm
 import pytest
@@ -21,10 +22,17 @@ from twinyoke.kernels.cpu.checksum import Checksum
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.fused.kernel import Fused
 from twinyoke.kernels.cpu.linalg import chase, dense, diamonds, panel
-from twinyoke.kernels.cpu.matmul import update
+from twinyoke.kernels.cpu.matmul import bfloat, int8, update
 from twinyoke.kernels.cpu.matmul.floating import FloatProduct
 from twinyoke.kernels.cpu.matmul.formats import BLOCK_FORMATS
 from twinyoke.kernels.cpu.matmul.integer import IntegerProduct, Quantize
+from twinyoke.kernels.cpu.matmul.streaming import StreamingProduct
+from twinyoke.kernels.cpu.step import rows
+from twinyoke.kernels.cpu.step.decode import PagedDecode
+from twinyoke.kernels.cpu.step.driver import Driver
+from twinyoke.kernels.cpu.step.pages import Append, PageFormat
+from twinyoke.kernels.cpu.step.prefill import PagedPrefill
+from twinyoke.kernels.cpu.step.spans import LayerShape
 from twinyoke.kernels.cpu.target import BYTE_TARGETS, TARGETS, host_target
 
 CALL = """
@@ -83,6 +91,25 @@ def test_every_integer_kernel_compiles_for_every_target(target):
             assert_compiles(IntegerProduct(name), target)
 
 
+def step_sources(page):
+    shape, x = LayerShape(page, 4, 2, True), rows.Place(0)
+    steps = [
+        rows.Loop(2, 21, rows.Apply(name, (x,)), x) for name in ("silu", "gelu", "gelu_tanh", "cos", "rsqrt")
+    ]
+    steps += [rows.Lookup(0, 0, "float16", 21, 0), Append(page, 2, 0, 0, 0, 0)]
+    steps += [rows.Quantize(0, 1, 48, 2, 0)] if page.is_int8 else []
+    return PagedPrefill(shape), PagedDecode(shape), rows.RowProgram((None,), tuple(steps))
+
+
+@pytest.mark.parametrize(
+    "target", emulated.INT8_TARGETS, ids=lambda target: f"{target.name} {target.byte_dot}"
+)
+def test_every_int8_kernel_compiles_for_every_target(target):
+    products = int8.Int8Product(48, 1, True), int8.Int8Product(48, 2, False), int8.Pack("float16", 48)
+    for source in (*products, *step_sources(PageFormat(16, True))):
+        assert_compiles(source, target)
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_every_kernel_compiles_for_every_target(target):
     bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
@@ -104,6 +131,11 @@ def test_every_kernel_compiles_for_every_target(target):
         diamonds.Diamonds("float64", 2),
         Checksum(),
         FloatProduct("float16"),
+        StreamingProduct("bfloat16", False, 70),
+        StreamingProduct("float16", True, 70),
+        *([bfloat.BFloatProduct("float32"), bfloat.RoundActivations()] if target.bf16_dot else []),
+        *step_sources(PageFormat(16, False)),
+        Driver(),
         Survey(),
         Dots(half),
         SoftmaxBackward(bf16, True),

@@ -19,6 +19,12 @@ from twinyoke.models.integration import plan_of
 from twinyoke.models.search import language, sensitivity
 
 
+@pytest.fixture(autouse=True)
+def _windows_are_offered(monkeypatch):
+    """Contexts here are too short for them to pay. test_formats.py tests that rule."""
+    monkeypatch.setattr(language, "_LEAST_SAVING", 0)
+
+
 def diffuse():
     """Its heads lose little to a window, so a budget of 0.01 buys some and not all."""
     return tiny_model(initializer_range=0.06)

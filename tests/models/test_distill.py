@@ -231,7 +231,7 @@ def test_missing_or_damaged_learned_weights(tmp_path):
 
 def test_format_2_stays_readable():
     folder = Path(__file__).with_name("format_2")
-    plan, _, digest = read_plan(folder / "twinyoke.json")
+    plan, _, (digest, _) = read_plan(folder / "twinyoke.json")
     assert plan.layers == LAYERS and plan.conversion.distilled.rank == 1
     assert plan.grows_after is None
     tensors = tensors_of(read_weights(folder, digest, tiny_model()))

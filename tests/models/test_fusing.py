@@ -13,10 +13,22 @@ from twinyoke.attention import Full, Window
 from twinyoke.fused import packing, running
 from twinyoke.fused.catalogue import mlp_seconds
 from twinyoke.models import apply, fusing, load, save
+from twinyoke.models.engine import serving
+from twinyoke.models.engine.graph import CannotCapture
 from twinyoke.models.integration import remove
 from twinyoke.planning.machine import Accelerator
 from twinyoke.planning.profiles import assumed_machine
 from twinyoke.runtime import record
+
+
+@pytest.fixture(autouse=True)
+def _uncaptured(monkeypatch):
+    """Blocks are fused in the calls that the captured model does not take."""
+
+    def refuse(*_):
+        raise CannotCapture("the test says so")
+
+    monkeypatch.setattr(serving, "capture", refuse)
 
 
 @pytest.fixture

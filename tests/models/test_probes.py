@@ -16,11 +16,13 @@ from twinyoke.io.documents import Chat
 from twinyoke.io.questions import Question
 from twinyoke.models import apply
 from twinyoke.models.evaluate.corpus import cut
-from twinyoke.models.evaluate.metrics import Mean, compare, judged_hidden, summarise
+from twinyoke.models.evaluate.metrics import Mean, compare, summarise
 from twinyoke.models.evaluate.probe_kinds import ALL_KINDS, SCORING_KINDS
 from twinyoke.models.evaluate.probes import probe_sample, probe_samples
 from twinyoke.models.evaluate.questions import question_samples
 from twinyoke.models.evaluate.sample import Answer, Sample
+from twinyoke.models.evaluate.variant import Variant
+from twinyoke.models.integration import plan_of
 
 
 class Numbers:
@@ -30,6 +32,10 @@ class Numbers:
 
     def encode(self, text, add_special_tokens=True, **options):
         return [0] * add_special_tokens + [int(word) if word.isdigit() else 1 for word in text.split()]
+
+
+def predictions(model, sample):
+    return Variant(model, plan_of(model)).predictions(sample)
 
 
 def numbers(first, count):
@@ -135,7 +141,7 @@ def test_the_metrics_follow_their_definitions(family):
     kl = (p.exp() * (p - q)).sum(1)
     answers = (Answer("a", slice(200, 203)), Answer("b", slice(250, 251)), Answer("a", slice(290, 300)))
     samples = [Sample.of_text(tokens[0]), Sample(tokens[0], torch.zeros(300, dtype=torch.bool), answers)]
-    scores = [compare(model, x, judged_hidden(original, x), [judged_hidden(model, x)])[0] for x in samples]
+    scores = [compare(x, predictions(original, x), [predictions(model, x)])[0] for x in samples]
     quality = summarise(samples, scores)
 
     losses = [side(tokens, labels=tokens).loss.item() for side in (original, model)]
@@ -156,8 +162,8 @@ def test_an_answer_is_right_if_greedy_decoding_gives_all_of_it():
     tokens[-1] += 1
     answers = (Answer("a", slice(20, 24)), Answer("a", slice(25, 30)))
     sample = Sample(tokens, torch.zeros(30, dtype=torch.bool), answers)
-    hidden = judged_hidden(model, sample)
-    assert summarise([sample], compare(model, sample, hidden, [hidden])).probes["a"][2:] == (1, 2)
+    found = predictions(model, sample)
+    assert summarise([sample], compare(sample, found, [found])).probes["a"][2:] == (1, 2)
 
 
 def test_an_answers_tokens_count_as_one_draw():
@@ -176,7 +182,9 @@ def test_questions_on_one_context_read_it_once_and_answer_as_if_alone(tokenizer,
     assert [tokenizer().decode(shared.tokens[place]).strip() for _, place in shared.answers] == [
         a for _, a in pairs
     ]
-    assert_near(judged_hidden(model, shared), torch.cat([judged_hidden(model, x) for x in alone]), 1e-4)
+    assert_near(
+        predictions(model, shared).hidden, torch.cat([predictions(model, x).hidden for x in alone]), 1e-4
+    )
 
 
 @pytest.mark.parametrize("length", [3000, 50_000])

@@ -44,9 +44,9 @@ def test_loading_in_another_dtype(folder, dtype):
 
 
 def test_format_1_stays_readable():
-    plan, _, weights = read_plan(FORMAT_1)
+    plan, _, digests = read_plan(FORMAT_1)
     assert plan == ModelPlan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
-    assert weights is None
+    assert digests == (None, None)
 
 
 def test_format_3_stays_readable():
@@ -88,11 +88,11 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: text[:100], "not JSON"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "not a JSON object"),
-        (lambda text: text.replace('"format": 3', '"format": 4'), "format 4.*upgrade"),
+        (lambda text: text.replace('"format": 4', '"format": 5'), "format 5.*upgrade"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 0}), "grows_after: .* greater than 0"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": True}), "grows_after: .* integer"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 9, "format": 2}), "needs format 3"),
-        (lambda text: text.replace('"format": 3,', ""), "format: Field required"),
+        (lambda text: text.replace('"format": 4,', ""), "format: Field required"),
         (lambda text: text.replace('"size": 5', '"size": -5'), "layer 0, head 0: Window's size"),
         (lambda text: text.replace('"size": 5', '"size": "5"'), "must be an integer"),
         (lambda text: text.replace('"sinks": 2', '"sink": 2'), "'sink'"),

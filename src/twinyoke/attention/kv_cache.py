@@ -21,6 +21,12 @@ ROLLBACK = 32
 """Tokens kept beyond a window, so that speculative decoding can take as many back."""
 
 
+def too_far_back(tokens: int) -> ValueError:
+    return ValueError(
+        f"cannot take back {tokens} tokens: Window heads keep only {ROLLBACK} beyond their window"
+    )
+
+
 def _spare(tokens: int) -> int:
     """Room left after `tokens`, so that most decode steps copy nothing but their own token."""
     return max(32, tokens // 32)
@@ -61,6 +67,9 @@ class _Store:
         if not self.learned_routes:
             self.tails = {}
 
+    def reads(self, route: Route) -> bool:
+        return any(head == route.head for head, _ in self._readers)
+
     def behind(self, position: int) -> int:
         """How many keys before `position` must be kept, besides the sinks."""
         return self._growth.keys_behind(self._behind, position) if self._growth else self._behind
@@ -83,8 +92,12 @@ class _Store:
         """Drop the tokens between the sinks and the window, once the spare room is used up."""
         recent = self.behind(position) + ROLLBACK
         kept = self.sinks + recent
-        if self.length < kept + _spare(kept):
-            return
+        if self.length >= kept + _spare(kept):
+            self.keep_only(recent)
+
+    def keep_only(self, recent: int) -> None:
+        """Keep the sinks, and that many of the last tokens."""
+        kept = self.sinks + recent
         old = self.length - recent
         positions = torch.arange(old - self.sinks, self.length, device=self.k.device).repeat(len(self.k), 1)
         if self.mask is None:
@@ -102,6 +115,10 @@ class _Store:
         self.k, self.v = (x.new_empty(*x.shape[:2], needed + _spare(needed), x.shape[3]) for x in (k, v))
         self.k[:, :, : k.shape[2]] = k
         self.v[:, :, : v.shape[2]] = v
+
+
+def _form_of(k: Tensor, v: Tensor) -> tuple[object, ...]:
+    return *k.shape[:2], k.shape[3], v.shape[3], k.dtype, k.device
 
 
 class KVCache:
@@ -137,7 +154,7 @@ class KVCache:
         scale: float, softcap: float | None, feature_map: FeatureMap | None = None,
     ) -> Tensor:  # fmt: skip
         """Attend from new tokens to themselves and the past. The arguments hold only new tokens."""
-        form = (*k.shape[:2], k.shape[3], v.shape[3], k.dtype, k.device)
+        form = _form_of(k, v)
         if self.tokens == 0:
             self._form, self._stores, self._states = form, self._new_stores(k, v), {}
             self._use(self._kinds, 0)
@@ -193,6 +210,21 @@ class KVCache:
         self.tokens += k.shape[2]
         return out
 
+    def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
+        """Start from the keys and values of all past tokens. No head may have a state.
+
+        For each key/value head, those before `first_kept` are only placeholders, except for its sinks.
+        """
+        self._form, self._stores = _form_of(k, v), self._new_stores(k, v)
+        self.tokens = k.shape[2]
+        self._use(self._kinds, 0)
+        for store in self._stores:
+            store.append(k, v, mask)
+            if (
+                first := max(first_kept[route.kv_head] for route in self.routes if store.reads(route))
+            ) > store.sinks:
+                store.keep_only(self.tokens - first)
+
     def _new_stores(self, k: Tensor, v: Tensor) -> list[_Store]:
         readers = list(self.routes)
         if growth := self.growth:  # A head with a state turns exact, and then reads the keys themselves.
@@ -220,9 +252,7 @@ class KVCache:
             if not (self.can_forget or (self.growth and left >= self.growth.after)):
                 raise ValueError("tokens cannot be taken back out of a Linear head's state, or a tail's")
             if any(s.has_gap and s.length - s.sinks - tokens < s.behind(left) for s in self._stores):
-                raise ValueError(
-                    f"cannot take back {tokens} tokens: Window heads keep only {ROLLBACK} beyond their window"
-                )
+                raise too_far_back(tokens)
         for store in self._stores:
             store.length = max(0, store.length - tokens)
             store.mask = None if store.mask is None else store.mask[:, : store.length]

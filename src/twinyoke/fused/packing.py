@@ -30,7 +30,7 @@ def packed(weight: Tensor, copy: Callable[[Tensor], Tensor], keep: bool, target:
     if not keep or once.shape[:-2].numel() > 1 or span > _MOST_SPREAD * once.numel():
         return copy(once).expand(weight.shape)
     storage, key = once.untyped_storage(), (once.storage_offset(), once.shape, once.stride(), once.dtype)
-    sums = _checksums(once.data_ptr(), span * once.itemsize, target)
+    sums = checksums(once.data_ptr(), span * once.itemsize, target)
     with _lock:
         views = _kept.setdefault(storage, {})
         known, result = views.pop(key, (None, None))
@@ -44,7 +44,7 @@ def packed(weight: Tensor, copy: Callable[[Tensor], Tensor], keep: bool, target:
     return result.expand(weight.shape)  # type: ignore[no-any-return]
 
 
-def _checksums(address: int, size: int, target: Target) -> bytes:
+def checksums(address: int, size: int, target: Target) -> bytes:
     pieces = -(-size // checksum.PIECE_BYTES)
     sums = np.empty((pieces, checksum.SUM_WORDS), np.int32)
     job = threads.Job(jit.load(checksum.Checksum(), target), pieces, (address, size, sums.ctypes.data))

@@ -5,16 +5,17 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from twinyoke.files import read_record
 
+from .formats import Format
 from .kinds import KINDS, Head
 
 PLAN_FILE = "twinyoke.json"
-FORMAT = 3
+FORMAT = 4
 MAX_PLAN_BYTES = 16 << 20
 
 
@@ -61,10 +62,14 @@ class ModelPlan:
     """Torch modules by name, which are stored beside the plan file: see `models.learned`."""
     grows_after: int | None = None
     """Past this many tokens, windows grow with the input: see `growth`. With None they never do."""
+    formats: Mapping[str, Format] = field(default_factory=dict)
+    """By the name of a module. Those that are not listed are exact."""
+    smoothing: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """NumPy arrays by the same names, which are stored beside the plan file: see `formats`."""
 
     @property
     def is_exact(self) -> bool:
-        return all(kind.is_exact for layer in self.layers for kind in layer)
+        return not self.formats and all(kind.is_exact for layer in self.layers for kind in layer)
 
     def without_tails(self) -> "ModelPlan":
         layers = tuple(tuple(kind.without_tail() for kind in layer) for layer in self.layers)
@@ -72,12 +77,21 @@ class ModelPlan:
 
 
 class _File(_Record):
-    format: Literal[1, 2, 3]
+    format: Literal[1, 2, 3, 4]
     model: Identity
     conversion: Conversion | None = None
     grows_after: int | None = Field(default=None, gt=0)
     weights: str | None = None
+    smoothing: str | None = None
+    formats: dict[str, Format] = {}
     layers: list[list[dict[str, Any]]]
+
+
+class Digests(NamedTuple):
+    """The SHA-256 of each file that is stored beside the plan file, if the plan has it."""
+
+    weights: str | None = None
+    smoothing: str | None = None
 
 
 def head_to_json(kind: Head) -> dict[str, Any]:
@@ -85,7 +99,7 @@ def head_to_json(kind: Head) -> dict[str, Any]:
     return {"kind": names[type(kind)], **kind.stored_fields()}
 
 
-def plan_text(plan: ModelPlan, identity: Identity, weights: str | None = None) -> str:
+def plan_text(plan: ModelPlan, identity: Identity, digests: Digests) -> str:
     """JSON with one head on a line."""
     layers = (
         ",\n".join(f"      {json.dumps(head_to_json(kind))}" for kind in layer) for layer in plan.layers
@@ -95,14 +109,16 @@ def plan_text(plan: ModelPlan, identity: Identity, weights: str | None = None) -
         "model": json.dumps(identity.model_dump()),
         "conversion": json.dumps(plan.conversion and plan.conversion.model_dump(exclude_defaults=True)),
         "grows_after": json.dumps(plan.grows_after),
-        "weights": json.dumps(weights),
+        "weights": json.dumps(digests.weights),
+        "smoothing": json.dumps(digests.smoothing),
+        "formats": json.dumps(dict(plan.formats), indent=2).replace("\n", "\n  "),
         "layers": "[\n" + ",\n".join(f"    [\n{layer}\n    ]" for layer in layers) + "\n  ]",
     }
     return "{\n" + ",\n".join(f'  "{name}": {text}' for name, text in fields.items()) + "\n}\n"
 
 
-def read_plan(path: Path) -> tuple[ModelPlan, Identity, str | None]:
-    """Also the SHA-256 of the learned weights, which the plan does not hold yet."""
+def read_plan(path: Path) -> tuple[ModelPlan, Identity, Digests]:
+    """The plan does not hold its learned weights and smoothing constants yet."""
 
     def damaged(cause: object) -> ValueError:
         return ValueError(f"the plan {path} is not valid: {cause}")
@@ -112,6 +128,8 @@ def read_plan(path: Path) -> tuple[ModelPlan, Identity, str | None]:
         raise damaged(f"it does not list {file.model.layers} layers of {file.model.heads} heads")
     if file.grows_after and file.format < 3:
         raise damaged(f"grows_after needs format 3, and it has format {file.format}")
+    if file.formats and file.format < 4:
+        raise damaged(f"formats needs format 4, and it has format {file.format}")
 
     def head(layer: int, number: int) -> Head:
         fields = dict(file.layers[layer][number])
@@ -124,4 +142,5 @@ def read_plan(path: Path) -> tuple[ModelPlan, Identity, str | None]:
             raise damaged(f"layer {layer}, head {number}: {error}") from None
 
     layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
-    return ModelPlan(layers, file.conversion, grows_after=file.grows_after), file.model, file.weights
+    plan = ModelPlan(layers, file.conversion, grows_after=file.grows_after, formats=file.formats)
+    return plan, file.model, Digests(file.weights, file.smoothing)

@@ -1,6 +1,7 @@
-"""A transformers cache layer that keeps only what a layer's heads need."""
+"""transformers cache layers that keep only what a layer's heads need."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,27 +14,32 @@ from twinyoke.headplan.growth import Growth
 from twinyoke.headplan.routes import Route
 
 
-class PlannedLayer(CacheLayerMixin):
-    """Heads keep different lengths, which one tensor cannot hold. So `update` only passes the new tokens
-    through, and the attention function gives them to `attend`."""
+class ConvertedLayer(CacheLayerMixin):
+    """One tensor cannot hold heads of different lengths, so `update` only passes the new tokens through."""
 
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, routes: tuple[Route, ...], growth: Growth | None, checks_mask: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.kv_cache = KVCache(routes, growth)
         self.is_initialized = True
-        self.is_croppable = self.kv_cache.can_forget
         self.claimed = False
-        self._checks_mask = checks_mask
-        self._mask: Tensor | None = None
 
-    def serves(self, routes: tuple[Route, ...], growth: Growth | None) -> bool:
-        return self.kv_cache.routes == routes and self.kv_cache.growth == growth
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """Spare room included."""
+
+    @abstractmethod
+    def forget(self, count: int) -> None:
+        """Take back the last `count` tokens."""
+
+    @abstractmethod
+    def planned(self) -> "PlannedLayer":
+        """The same past, in the form that the model's own `forward` continues."""
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """`KVCache` sizes itself from the first tokens."""
+        """A layer sizes itself from the first tokens."""
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -44,6 +50,41 @@ class PlannedLayer(CacheLayerMixin):
             )
         self.claimed = False
         return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers: a negative number is how many to remove, a positive one how many to keep."""
+        count = int(tokens_to_remove)
+        self.forget(max(0, self.get_seq_length() - count) if count > 0 else -count)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)  # type: ignore[attr-defined]
+
+
+class PlannedLayer(ConvertedLayer):
+    """The attention function gives the new tokens to `attend`."""
+
+    def __init__(self, routes: tuple[Route, ...], growth: Growth | None, checks_mask: bool) -> None:
+        super().__init__()
+        self.kv_cache = KVCache(routes, growth)
+        self.is_croppable = self.kv_cache.can_forget
+        self._checks_mask = checks_mask
+        self._mask: Tensor | None = None
+
+    def serves(self, routes: tuple[Route, ...], growth: Growth | None) -> bool:
+        return self.kv_cache.routes == routes and self.kv_cache.growth == growth
+
+    def planned(self) -> "PlannedLayer":
+        return self
+
+    def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
+        self.kv_cache.restore(k, v, mask, first_kept)
+        self._mask = mask if self._checks_mask else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
@@ -64,27 +105,20 @@ class PlannedLayer(CacheLayerMixin):
             self._mask = mask.clone()
         return out
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.kv_cache.tokens + query_length, 0
-
     def get_seq_length(self) -> int:
         return self.kv_cache.tokens
 
-    def get_max_length(self) -> int:
-        return -1
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.kv_cache.tensors())
 
     def reset(self) -> None:
         self.kv_cache, self._mask = KVCache(self.kv_cache.routes, self.kv_cache.growth), None
 
-    def crop(self, tokens_to_remove: int) -> None:
-        """As in transformers: a negative number is how many to remove, a positive one how many to keep."""
-        count = int(tokens_to_remove)
-        self.kv_cache.forget(max(0, self.kv_cache.tokens - count) if count > 0 else -count)
+    def forget(self, count: int) -> None:
+        self.kv_cache.forget(count)
         if self._mask is not None:
             self._mask = self._mask[:, : self.kv_cache.tokens]
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._rearrange(lambda x: x[torch.as_tensor(indices, device=x.device)])
@@ -104,6 +138,8 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Gro
         cache.layers.append(cache.layer_class_to_replicate())
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
+    if index == 0:
+        cache.layers[:] = [x.planned() if isinstance(x, ConvertedLayer) else x for x in cache.layers]
     layer = cache.layers[index]
     if not (isinstance(layer, PlannedLayer) and layer.serves(routes, growth)):
         if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
@@ -121,5 +157,5 @@ def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Gro
 def cache_bytes(cache: Cache) -> int:
     """The bytes that a cache holds, spare room included."""
     layers: list[Any] = list(cache.layers)
-    tensors = [x.kv_cache.tensors() if isinstance(x, PlannedLayer) else [x.keys, x.values] for x in layers]
-    return sum(tensor.nbytes for of_layer in tensors for tensor in of_layer if tensor is not None)
+    parts = [[x] if isinstance(x, ConvertedLayer) else [x.keys, x.values] for x in layers]
+    return sum(part.nbytes for of_layer in parts for part in of_layer if part is not None)

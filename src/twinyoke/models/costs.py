@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from twinyoke.headplan.growth import Growth, Run, confine
 from twinyoke.headplan.kinds import Full, Head
 from twinyoke.headplan.plan import ModelPlan
-from twinyoke.planning.cost import CannotRun, price
+from twinyoke.planning.cost import CannotRun, Work, price
 from twinyoke.planning.head_split import HeadShape, scores
 from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
@@ -57,6 +57,14 @@ def work_share(model: PreTrainedModel, plan: ModelPlan, context: int) -> float:
     """The plan's attention scores, as a share of the original's. Windows count as they have grown."""
     original = ModelPlan(tuple((Full(),) * len(layer) for layer in plan.layers))
     return float(_scores(model, plan, context).sum() / _scores(model, original, context).sum())
+
+
+def host_seconds(work: Work) -> float:
+    """Predicted, on one core. A CPU without rates for the work gets assumed ones."""
+    try:
+        return price(host_of(local_machine()), work).seconds
+    except CannotRun:
+        return price(host_of(assumed_machine()), work).seconds
 
 
 def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) -> NDArray[np.float64]:

@@ -17,23 +17,13 @@ from twinyoke.planning.machine import Machine
 from twinyoke.planning.profiles import local_machine
 from twinyoke.runtime import recording
 
+from . import subclassing
+
 _CALLS = 60
 """About how many torch calls a block makes, each of which is traced."""
 
 
-class _Fusing(nn.Module):
-    """A mixin for a block's class. Setting `forward` on the instance would make a reference cycle."""
-
-    stock_class: type[nn.Module]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-@functools.cache
-def _fusing(stock: Any) -> type[nn.Module]:
-    """The fusing subclass of `stock`. It keeps the class's name, by which transformers finds blocks."""
-
+def _members(stock: Any) -> dict[str, Any]:
     @functools.wraps(stock.forward)
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs["hidden_states"]
@@ -43,23 +33,11 @@ def _fusing(stock: Any) -> type[nn.Module]:
         trace = Trace(functools.partial(running.run, keep_packed=False), _note_op)
         return api.call(trace, lambda: stock.forward(block, *args, **kwargs))
 
-    members = {"forward": forward, "stock_class": stock, "__module__": stock.__module__}
-    return type(stock.__name__, (_Fusing, stock), members)
-
-
-def _blank(stock: Any) -> nn.Module:
-    return object.__new__(_fusing(stock))
+    return {"forward": forward}
 
 
 def install(block: nn.Module) -> None:
-    remove(block)
-    stock: Any = type(block)
-    block.__class__ = _fusing(stock)
-
-
-def remove(block: nn.Module) -> None:
-    if isinstance(block, _Fusing):
-        block.__class__ = block.stock_class  # type: ignore[assignment]
+    subclassing.install(block, _members)
 
 
 def _note_op(op: str, reason: str) -> None:
@@ -80,13 +58,13 @@ def _should_fuse(block: nn.Module, x: Tensor) -> bool:
             vars(block)["twinyoke_size"] = sum(weight.numel() for weight in block.parameters())
         shape = (x.shape[:-1].numel(), x.shape[-1], max(2, vars(block)["twinyoke_size"] // (3 * x.shape[-1])))
         fuses, why = _plan(shape, x.dtype, x.device, torch.get_num_threads(), local_machine())
-        if fuses and (name := _watched_part(block)):
+        if fuses and (name := watched_part(block)):
             fuses, why = False, f"{name} has hooks, is wrapped or is compiled"
     recording.note(f"blocks are {'fused' if fuses else 'not fused'}, because {why}", logging.DEBUG)
     return fuses
 
 
-def _watched_part(block: nn.Module) -> str | None:
+def watched_part(block: nn.Module) -> str | None:
     """The name of a submodule that has foreign hooks, is wrapped or is compiled, if there is one.
 
     Such code may free or overwrite a weight once its module returns, before a fused kernel has read it.

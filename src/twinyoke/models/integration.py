@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
@@ -22,8 +22,9 @@ from twinyoke.headplan.plan import ModelPlan
 from twinyoke.headplan.routes import Route, per_head, routes_of
 from twinyoke.kernels.gpu.target import is_capturing
 
-from . import fusing, learned
+from . import fusing, learned, subclassing
 from .cache import PlannedLayer, claim_layer
+from .engine import serving
 from .families import family_of, head_counts, head_size, layers_of
 
 IMPLEMENTATION = "twinyoke"
@@ -102,6 +103,8 @@ def install(model: PreTrainedModel, plan: ModelPlan) -> None:
         fusing.install(layer.block)
         if family.stand_in:
             module.__class__ = family.stand_in
+    if family.causal and isinstance(model, GenerationMixin):
+        serving.install(model, plan)
 
 
 def growth_of(plan: ModelPlan, local_window: int | None) -> Growth | None:
@@ -120,8 +123,9 @@ def _check_feature_maps(config: Any, plan: ModelPlan) -> None:
 def remove(model: PreTrainedModel) -> None:
     """Give `model` its stock attention and blocks back."""
     learned.detach(model)
+    serving.remove(model)
     for layer in layers_of(model):
-        fusing.remove(layer.block)
+        subclassing.remove(layer.block)
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
     for module, plan in plans:
         if plan:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from transformers import PreTrainedModel
 
-from twinyoke.headplan.kinds import Full
 from twinyoke.headplan.plan import Conversion, Distilled, ModelPlan
 from twinyoke.io.questions import Question
 
@@ -37,7 +36,7 @@ from .integration import install, plan_restored
 from .progress import Progress
 from .search import classifiers as classifier_search
 from .search.candidates import Candidates, exact_plan
-from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in, windows_for
+from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in
 from .search.trials import step_back
 
 SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
@@ -201,7 +200,7 @@ class _LanguageJob:
             progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
             return Selection(*distill(search, self.tokenizer, self.texts, self.training, progress))
         if self.budget.max_work is None:
-            candidates = search.score([Full(), *windows_for(search.context)], {})
+            candidates = search.score_windows_and_formats()
         else:
             candidates = search.refine(self.budget.max_work)
         return Selection(candidates, search.select(candidates)[0])

@@ -2,23 +2,38 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedModel,
+)
 from transformers.utils.hub import cached_file
 
 from twinyoke.files import temporary_sibling
-from twinyoke.headplan.plan import PLAN_FILE, Identity, plan_text, read_plan
+from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, plan_text, read_plan
+from twinyoke.kernels.cpu.target import host_target
 
+from . import mapped
 from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .learned import read_weights, set_aside, write_weights
+from .smoothing import read_smoothing, write_smoothing
+
+_REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+"""With these, `from_pretrained` lists the weights that it could not load, and `_checked` refuses them."""
 
 
 def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -38,8 +53,8 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: A
             model.save_pretrained(staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        weights = write_weights(plan.learned, staging)
-        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model), weights), encoding="utf-8")
+        digests = Digests(write_weights(plan.learned, staging), write_smoothing(plan, staging))
+        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model), digests), encoding="utf-8")
         # Neither call touches a folder that has gained files in the meantime.
         if destination.exists():
             shutil.copymode(destination, staging)
@@ -78,20 +93,56 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     if not path.is_file():
         cause = f"it has no {PLAN_FILE}" if Path(folder).is_dir() else "there is no such folder"
         raise FileNotFoundError(f"{folder} is not a converted model: {cause}")
-    plan, made_for, weights = read_plan(path)
+    plan, made_for, digests = read_plan(path)
     if options.get("dtype") is None and options.get("torch_dtype") is None:
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
         options["dtype"] = default_dtype(_first_device(options.get("device_map")), stored)
-    model = load_stock(str(folder), **options)
+    model = (_can_map(options) and _load_mapped(str(folder))) or load_stock(str(folder), **options)
     for field, found in _identity(model):
         if found != (wanted := getattr(made_for, field)):
             difference = f"{field} is {wanted} there and {found} here"
             cause = "its weights differ" if field == "fingerprint" else difference
             raise ValueError(f"the plan {path} was made for another model: {cause}")
-    if weights:
-        plan = dataclasses.replace(plan, learned=read_weights(Path(folder), weights, model))
+    if digests.weights:
+        plan = dataclasses.replace(plan, learned=read_weights(Path(folder), digests.weights, model))
+    if digests.smoothing:
+        plan = dataclasses.replace(plan, smoothing=read_smoothing(Path(folder), digests.smoothing))
     install(model, plan)
     return model
+
+
+def _can_map(options: dict[str, Any]) -> bool:
+    """Whether the options ask for no more than float32 on the CPU."""
+    others = options.keys() - {"dtype", "device_map"} or str(options.get("device_map") or "cpu") != "cpu"
+    is_plain = torch.get_default_device().type == "cpu" and not torch.is_inference_mode_enabled()
+    return (
+        options.get("dtype") in (torch.float32, "float32") and not others and is_plain and bool(host_target())
+    )
+
+
+def _load_mapped(name: str) -> PreTrainedModel | None:
+    """A language model whose matrices stay in their files. None if the folder does not allow that."""
+    folder, config = Path(name), AutoConfig.from_pretrained(name, trust_remote_code=False)
+    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    if not files[0].is_file() and index.is_file():
+        files = [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    if _class_of(name) is not AutoModelForCausalLM or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    if not all(file.is_file() for file in files) or getattr(config, "quantization_config", None):
+        return None
+    has_settings = (folder / "generation_config.json").is_file()
+    settings = (
+        GenerationConfig.from_pretrained(name) if has_settings else GenerationConfig.from_model_config(config)
+    )
+    with _reading_weights(name):
+        state, sources = mapped.map_files(files)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    loaded = model_class.from_pretrained(
+        None, config=config, state_dict=state, generation_config=settings, dtype=torch.float32, **_REPORTING
+    )
+    model = _checked(name, *loaded)
+    model.name_or_path = model.config.name_or_path = name
+    return model if mapped.adopt(model, sources) else None
 
 
 def default_dtype(device: torch.device, stored: torch.dtype | None) -> torch.dtype:
@@ -127,16 +178,22 @@ def _class_of(name: str) -> Any:
 
 def load_stock(name: str, **options: Any) -> PreTrainedModel:
     """From safetensors only: pickles can run code."""
-    try:
+    with _reading_weights(name):
         loaded: Any = _class_of(name).from_pretrained(
-            name,
-            **{"use_safetensors": True, **options},
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
+            name, **{"use_safetensors": True, **options}, **_REPORTING
         )
+    return _checked(name, *loaded)
+
+
+@contextmanager
+def _reading_weights(name: str) -> Iterator[None]:
+    try:
+        yield
     except SafetensorError as error:
         raise ValueError(f"the weights of {name} are damaged: {error}") from None
-    model, found = loaded
+
+
+def _checked(name: str, model: Any, found: dict[str, Any]) -> PreTrainedModel:
     # transformers fills these with random numbers.
     if unusable := {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}:
         raise ValueError(
@@ -166,7 +223,7 @@ def _identity(model: PreTrainedModel) -> Identity:
     layers = layers_of(model)
     heads, kv_heads = head_counts(model.config)
     # Signs survive a change of dtype, and embeddings are left alone by quantisation.
-    sample = next(model.get_input_embeddings().parameters()).detach()
+    sample = mapped.stored(next(model.get_input_embeddings().parameters()))
     signs = sample[:: max(1, len(sample) // 256)].cpu().signbit().numpy()
     return Identity(
         model_type=model.config.model_type,

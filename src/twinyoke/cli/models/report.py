@@ -60,7 +60,7 @@ def _verdict(report: Report, is_language: bool) -> str:
 
 
 def _is_exact(report: Report) -> bool:
-    return all(head["kind"] == "full" for layer in report["plan"] for head in layer)
+    return not report["formats"] and all(head["kind"] == "full" for layer in report["plan"] for head in layer)
 
 
 def _columns(report: Report) -> dict[str, Report]:
@@ -120,8 +120,10 @@ def _notes(report: Report, is_language: bool) -> list[str]:
     if "plan" not in report:
         return lines
     conversion = report["conversion"] or {}
+    if is_language:
+        lines.append(f"Numbers that ran: {report['after']['numbers']}.")
     if conversion and _is_exact(report):
-        lines.append("No cheaper plan was found that keeps the budget, so every head is exact.")
+        lines.append("No cheaper plan was found that keeps the budget, so the plan is exact.")
     else:
         kinds = Counter(
             head["kind"] + (" with a tail (+)" if "tail" in head else "")

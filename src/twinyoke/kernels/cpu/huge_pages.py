@@ -1,9 +1,14 @@
-"""Make large, fresh outputs cheaper to write."""
+"""Make large buffers cheaper to fill and to stream through."""
 
 import ctypes
 import functools
 import mmap
 import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .codegen.code import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 
@@ -19,3 +24,12 @@ def prefer_huge_pages(address: int, size: int) -> None:
     length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
     if sys.platform == "linux" and length > 0:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def aligned_zeros(size: int) -> NDArray[np.uint8]:
+    """Bytes that start on a cache line; or if there are enough of them, on a huge page."""
+    alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else CACHE_LINE
+    memory = np.zeros(size + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
+    prefer_huge_pages(memory.ctypes.data + start, size)
+    return memory[start : start + size]

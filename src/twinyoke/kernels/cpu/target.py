@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import llvmlite.binding as llvm
@@ -82,3 +82,15 @@ def host_byte_target() -> Target | None:
     targets = host_targets(BYTE_TARGETS)
     named = [target for target in targets if target.name == os.environ.get("TWINYOKE_CPU", "").lower()]
     return next(iter(named or targets), None)
+
+
+@functools.cache
+def host_int8_target() -> Target | None:
+    """`host_target`, with its vector width and tiles, plus the best instruction that multiplies bytes."""
+    floats, integers = host_target(), host_byte_target()
+    if floats is None or integers is None:
+        return None
+    if integers.lanes < floats.lanes:
+        return replace(floats, byte_dot="vpmaddubsw")
+    features = tuple(dict.fromkeys(floats.features + integers.features))
+    return replace(floats, features=features, byte_dot=integers.byte_dot)

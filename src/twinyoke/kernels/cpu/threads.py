@@ -72,7 +72,7 @@ def run(jobs: Sequence[Job], threads: int) -> None:
 
 
 def packed(record: tuple[Any, ...]) -> bytes:
-    words = _flatten(record)
+    words = flatten(record)
     return struct.pack("".join(["d" if type(word) is float else "q" for word in words]), *words)
 
 
@@ -101,11 +101,11 @@ def run_here(kernel: Kernel, words: Sequence[int]) -> None:
     _spare_memory.append(memory)
 
 
-def _flatten(record: tuple[Any, ...]) -> list[Any]:
+def flatten(record: tuple[Any, ...]) -> list[Any]:
     words = []
     for field in record:
         if isinstance(field, tuple):
-            words += _flatten(field)
+            words += flatten(field)
         else:
             words.append(field)
     return words

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from twinyoke.headplan.plan import ModelPlan
 from twinyoke.timing import stopwatch
 
-from ..cache import cache_bytes
-from ..integration import plan_restored, switch_to
+from ..integration import plan_restored
 from ..progress import Progress
-from .metrics import Quality, compare, judged_hidden, summarise
+from .metrics import Quality, compare, summarise
 from .probe_kinds import ALL_KINDS, PASS_KEYS
-from .running import continue_cache, evaluating, logits_of
+from .running import evaluating
 from .sample import Sample
+from .variant import Predictions, Variant
 
 DECODE_STEPS = 8
 """The last tokens of each sample are fed one at a time."""
@@ -32,6 +32,8 @@ class Figures:
     """The median step at the end of that context."""
     cache_bytes: int
     weight_bytes: int
+    numbers: str
+    """The number formats that ran, in words."""
     quality: Quality
 
     def as_json(self) -> dict[str, Any]:
@@ -53,6 +55,7 @@ class Figures:
 class _Runs:
     """The measurements of one variant."""
 
+    variant: Variant
     prefills: list[float] = field(default_factory=list)
     steps: list[float] = field(default_factory=list)
     cache_bytes: int = 0
@@ -61,7 +64,8 @@ class _Runs:
 
     def figures(self, samples: Sequence[Sample]) -> Figures:
         seconds = min(self.prefills), statistics.median(self.steps)
-        return Figures(*seconds, self.cache_bytes, self.weight_bytes, summarise(samples, self.scores))
+        sizes = self.cache_bytes, self.weight_bytes
+        return Figures(*seconds, *sizes, self.variant.numbers, summarise(samples, self.scores))
 
 
 @torch.no_grad()
@@ -74,17 +78,17 @@ def measure(
     """Each variant is compared with the first. None is the stock model; variants with one plan run once."""
     by_identity = {_identity(plan): plan for plan in variants.values()}
     plans = list(by_identity)
-    runs = [_Runs() for _ in plans]
     progress.expect_only(len(plans) * sum(len(sample.tokens) for sample in samples))
     with plan_restored(model), evaluating(model):
+        runs = [_Runs(Variant(model, plan)) for plan in by_identity.values()]
         for sample in samples:
-            hidden = []
-            for identity, record in zip(plans, runs, strict=True):
-                switch_to(model, by_identity[identity])
-                states = judged_hidden(model, sample) if sample.branches else _timed(model, sample, record)
-                hidden.append(states)
+            found = []
+            for record in runs:
+                found.append(
+                    record.variant.predictions(sample) if sample.branches else _timed(sample, record)
+                )
                 progress.advance(len(sample.tokens))
-            for record, scores in zip(runs, compare(model, sample, hidden[0], hidden), strict=True):
+            for record, scores in zip(runs, compare(sample, found[0], found), strict=True):
                 record.scores.append(scores)
 
     figures = [record.figures(samples) for record in runs]
@@ -92,19 +96,19 @@ def measure(
 
 
 def _identity(plan: ModelPlan | None) -> object:
-    return plan and (plan.layers, tuple(map(id, plan.learned.values())))
+    return plan and (plan.layers, tuple(plan.formats.items()), tuple(map(id, plan.learned.values())))
 
 
-def _timed(model: Any, sample: Sample, record: _Runs) -> Tensor:
-    """The same result as `judged_hidden`, from a prefill and some decode steps whose times are recorded."""
+def _timed(sample: Sample, record: _Runs) -> Predictions:
+    """As `Variant.predictions`, from a prefill and some decode steps whose times are recorded."""
     parts: list[Tensor] = []
-    cache: Any = None
+    variant, cache = record.variant, None
+    variant.activate()
     for tokens in (sample.tokens[:-DECODE_STEPS], *sample.tokens[-DECODE_STEPS:].split(1)):
         elapsed = stopwatch()
-        hidden, cache = continue_cache(model, tokens, cache)
-        logits_of(model, hidden[-1])[0].item()  # This also waits for the device.
+        hidden, cache = variant.extend(tokens, cache)
+        variant.logits_of(hidden[-1:])[0, 0].item()  # This also waits for the device.
         (record.steps if parts else record.prefills).append(elapsed())
         parts.append(hidden)
-    record.cache_bytes = cache_bytes(cache)
-    record.weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    return torch.cat(parts)[sample.judged - 1]
+    record.weight_bytes, record.cache_bytes = variant.memory(cache)
+    return Predictions(torch.cat(parts)[sample.judged - 1], variant.logits_of)

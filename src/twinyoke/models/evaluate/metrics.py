@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .running import LOGIT_ROWS, final_hidden, logits_of, not_finite
+from .running import LOGIT_ROWS, not_finite
 from .sample import Sample
+from .variant import Predictions
 
 TEXT = "text"
 """The name of the text's result among the probes'."""
@@ -72,22 +73,16 @@ class Quality:
 
 
 @torch.no_grad()
-def judged_hidden(model: Any, sample: Sample) -> Tensor:
-    """The hidden states that predict the sample's judged tokens."""
-    return final_hidden(model, sample)[sample.judged - 1]
-
-
-@torch.no_grad()
-def compare(model: Any, sample: Sample, original: Tensor, variants: Sequence[Tensor]) -> Tensor:
-    """From `judged_hidden`s to the scores that `summarise` takes, as [variants, judged tokens, scores]."""
-    targets, parts = sample.tokens[sample.judged, None].to(original.device), []
+def compare(sample: Sample, original: Predictions, variants: Sequence[Predictions]) -> Tensor:
+    """The scores that `summarise` takes, as [variants, judged tokens, scores]."""
+    targets, parts = sample.tokens[sample.judged, None].to(original.hidden.device), []
     for start in range(0, len(targets), LOGIT_ROWS):
         rows = slice(start, start + LOGIT_ROWS)
-        wanted = logits_of(model, original[rows]).log_softmax(1)
+        wanted = original.logits_of(original.hidden[rows]).log_softmax(1)
         probabilities, likeliest = wanted.exp(), wanted.max(1).indices
         original_loss, scores = -wanted.gather(1, targets[rows])[:, 0], []
-        for hidden in variants:
-            found = wanted if hidden is original else logits_of(model, hidden[rows]).log_softmax(1)
+        for variant in variants:
+            found = wanted if variant is original else variant.logits_of(variant.hidden[rows]).log_softmax(1)
             loss, top = -found.gather(1, targets[rows])[:, 0], found.max(1).indices
             kl = (wanted - found).mul_(probabilities).sum(1)
             columns = [kl, top == likeliest, loss, loss - original_loss, top == targets[rows, 0]]
@@ -95,7 +90,7 @@ def compare(model: Any, sample: Sample, original: Tensor, variants: Sequence[Ten
         parts.append(torch.stack(scores).cpu())
     result = torch.cat(parts, 1)
     if not result.isfinite().all():
-        raise not_finite("loss", original.dtype)
+        raise not_finite("loss", original.hidden.dtype)
     return result
 
 

@@ -45,6 +45,7 @@ def describe(model: PreTrainedModel, plan: ModelPlan | None, context: int | None
         "work_share": work_share(model, plan, context or 1),
         "grows_after": plan.grows_after,
         "conversion": plan.conversion and plan.conversion.model_dump(exclude_defaults=True),
+        "formats": dict(plan.formats),
         "plan": [[head_to_json(kind) for kind in layer] for layer in plan.layers],
     }
 

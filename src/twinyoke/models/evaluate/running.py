@@ -1,8 +1,9 @@
 """Run a language model on one sample, without ever holding the logits of a whole context."""
 
 import copy
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +14,9 @@ from .sample import Sample
 
 LOGIT_ROWS = 128
 """Logits are made for this many tokens at a time."""
+
+Extend = Callable[[Tensor, Any], tuple[Tensor, Any]]
+"""As `continue_cache`, for one model."""
 
 
 @contextmanager
@@ -50,12 +54,15 @@ def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tenso
     return output[0][0], output[1]
 
 
-def final_hidden(model: Any, sample: Sample) -> Tensor:
-    """[tokens, hidden size]. Row t predicts token t + 1."""
+def final_hidden(model: Any, sample: Sample, extend: Extend | None = None) -> Tensor:
+    """[tokens, hidden size]. Row t predicts token t + 1. `extend` replaces the model's own code."""
     if len(sample.branches) < 2 or not sample.branches[0]:
         parts = sample.tokens.tensor_split(sample.branches[1:])
+        if extend:
+            return torch.cat([extend(part, None)[0] for part in parts])
         options = {"use_cache": False, "return_dict": True}
         return torch.cat([model.base_model(part[None].to(model.device), **options)[0][0] for part in parts])
+    extend = extend or functools.partial(continue_cache, model)
     trunk, *branches = sample.tokens.tensor_split(sample.branches)
-    hidden, cache = continue_cache(model, trunk)
-    return torch.cat([hidden, *(continue_cache(model, part, copy.deepcopy(cache))[0] for part in branches)])
+    hidden, cache = extend(trunk, None)
+    return torch.cat([hidden, *(extend(part, copy.deepcopy(cache))[0] for part in branches)])

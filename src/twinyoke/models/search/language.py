@@ -14,18 +14,22 @@ from transformers import PreTrainedModel
 from twinyoke.headplan.kinds import Full, Head, Window
 from twinyoke.headplan.plan import ModelPlan
 
-from ..budget import Budget
+from ..budget import DEFAULT_KL, Budget
 from ..costs import work_share
-from ..evaluate.metrics import Quality, compare, judged_hidden, summarise
+from ..engine.graph import CannotCapture
+from ..evaluate.metrics import Quality, compare, summarise
 from ..evaluate.probe_kinds import ALL_KINDS, SCORING_KINDS
 from ..evaluate.probes import probe_samples
 from ..evaluate.running import final_hidden, not_finite
 from ..evaluate.sample import Sample
+from ..evaluate.variant import Predictions, Variant
 from ..integration import install
 from ..learned import Learned
 from ..progress import Progress
 from . import sensitivity
 from .candidates import Candidates, exact_plan, head_choices
+from .formats import FormatPrices
+from .rounding import Rounding, calibrate
 from .sensitivity import SCORING_WORK
 from .trials import AIM, search
 
@@ -43,6 +47,14 @@ _LEAST_SENSITIVITY = 0.3
 """Refining never lowers a sensitivity below this share of it: a gradient is right only for small changes."""
 _WORST_OVER_MEAN = 20.0
 """The worst kind of probe, with its margin, loses 10 to 30 times the estimate. This aims the first trial."""
+_ROUNDING_WORST_OVER_MEAN = 4.0
+"""The same for number formats, whose errors fall on all tokens alike."""
+_WINDOWS_SAVE = 0.2
+"""The share of attention's time that windows save at the default budget. It grows as the budget's root."""
+_LEAST_SAVING = 0.05
+"""The share of the whole time that windows must be able to save, to be worth scoring."""
+_SHORT_TOKENS = 1024
+"""Enough for calibrating, and for scoring number formats alone."""
 
 
 def texts_in(tokens: int, context: int, least: int = 1) -> int:
@@ -88,7 +100,7 @@ class LanguageSearch:
         # Text loses far less KL than the worst probe, so with only a KL budget, trials skip it.
         if budget.max_loss is not None or budget.max_work is not None:
             self._check += check
-        self._originals: dict[int, Tensor] = {}
+        self._originals: dict[int, Predictions] = {}
         if budget.max_work is not None:
             least = next(iter(windows_for(self.context)), Full())
             cheapest = ModelPlan(tuple((least,) * len(x) for x in self._exact.layers))
@@ -99,12 +111,42 @@ class LanguageSearch:
                     f"the least is {math.ceil(1000 * share) / 10}%"
                 )
 
+    def score_windows_and_formats(self) -> Candidates:
+        """Offer whatever can pay for this model, context and device."""
+        model, options = self.model, [Full(), *windows_for(self.context)]
+        install(model, self._exact)
+        try:
+            prices = FormatPrices(model, self.context)
+        except CannotCapture as reason:
+            self._progress.tell(f"Int8 is not tried, because {reason}")
+            return self.score(options, {})
+        texts = self._texts
+        short = [Sample.of_text(text.tokens[:_SHORT_TOKENS]) for text in texts]
+        saving = min(1.0, _WINDOWS_SAVE * math.sqrt(self._bounds()[0] / DEFAULT_KL))
+        if saving * prices.attention_share < _LEAST_SAVING:
+            self._progress.tell(
+                f"Windows are not tried: attention is {prices.attention_share:.0%} of the time"
+            )
+            options, texts = options[:1], short
+        self._progress.expect(_tokens_in(short))
+        self._progress.start("Calibrating")
+        smoothing = calibrate(model, prices.graph, short)
+        self._progress.advance(_tokens_in(short))
+        rounding = Rounding(model, prices.graph, smoothing)
+        on_probes, on_text = self._sensitivity(options, {}, "", texts, rounding)
+        heads = head_choices(model, options, (on_probes + on_text * self._text_weight()) / 2, self.context)
+        heads = dataclasses.replace(heads, costs=heads.costs / prices.attention_speedup)
+        formats = prices.choices(rounding, smoothing, _ROUNDING_WORST_OVER_MEAN / _WORST_OVER_MEAN)
+        return Candidates(self._exact, (heads, *formats))
+
     def score(self, options: Sequence[Head], feature_maps: Learned, version: str = "") -> Candidates:
         """Score heads on probes and text together. The text is weighted by how tight its bound is."""
         on_probes, on_text = self._sensitivity(options, feature_maps, version, self._texts)
+        return self._candidates(options, (on_probes + on_text * self._text_weight()) / 2, feature_maps)
+
+    def _text_weight(self) -> float:
         probe_bound, text_bound = self._bounds()
-        table = (on_probes + on_text * (probe_bound / max(text_bound, 1e-9))) / 2
-        return self._candidates(options, table, feature_maps)
+        return probe_bound / max(text_bound, 1e-9)
 
     def refine(self, max_work: float) -> Candidates:
         """A work budget fixes the plan's place on the frontier, so heads can be scored again under it."""
@@ -124,7 +166,7 @@ class LanguageSearch:
                     original = final_hidden(model, sample)
                 self._progress.advance(len(sample.tokens))
                 install(model, candidates.plan(number))
-                found.append(sensitivity.slopes(model, sample, original, options, self._advance))
+                found.append(sensitivity.slopes(model, sample, original, options, self._advance(sample)))
             chosen = torch.tensor(candidates.frontier.choices(number)[: alone.shape[:2].numel()])
             together += sensitivity.interplay(alone, torch.stack(found).mean(0), chosen.view(alone.shape[:2]))
             # The mean over the plans so far, the original included, keeps the plan from swinging.
@@ -145,6 +187,8 @@ class LanguageSearch:
         def trial(number: int) -> float:
             plan = candidates.plan(number)
             cost = f"{work_share(self.model, plan, self.context):.0%} of the attention scores"
+            if plan.formats:
+                cost += f" and fewer bits in {len(plan.formats)} places"
             self._progress.expect_trial(_tokens_in(self._check))
             self._progress.start(f"Trying a plan with {cost}")
             quality = self._measure(plan, version)
@@ -166,27 +210,33 @@ class LanguageSearch:
             return 1.0, 1.0
         return max_kl, max_kl if max_loss is None else math.log1p(max_loss / 100)
 
-    def _scoring_probes(self, texts: Sequence[Sample], seed: str) -> list[Sample]:
-        return probe_samples(self._tokenizer, texts, SCORING_KINDS, seed, SCORING_TOKENS)
-
-    def _advance(self, share: float) -> None:
-        self._progress.advance(share * SCORING_WORK * self.context)
+    def _advance(self, sample: Sample) -> sensitivity.Advance:
+        return lambda share: self._progress.advance(share * SCORING_WORK * len(sample.tokens))
 
     def _sensitivity(
-        self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample]
-    ) -> tuple[Tensor, Tensor]:
-        """The sensitivity on probes, and that on text."""
+        self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample],
+        rounding: Rounding | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The sensitivity on probes, and that on text. `rounding` gets the weighted mean of its own two."""
 
-        def scored(sample: Sample) -> Tensor:
-            compute = functools.partial(sensitivity.sensitivity, self.model, sample, options, self._advance)
-            return self.remember(f"sensitivity/{version}/{_digest(sample.tokens)}", compute)
+        def scored(sample: Sample, weight: float) -> Tensor:
+            arguments = self.model, sample, options, self._advance(sample)
+            if rounding is None:
+                name = f"sensitivity/{version}/{_digest(sample.tokens)}"
+                return self.remember(name, functools.partial(sensitivity.sensitivity, *arguments))
+            with rounding.summing(weight / sensitivity.gradient_scale(sample)):
+                return sensitivity.sensitivity(*arguments, rounding.add_attention)
 
-        sets = self._scoring_probes(texts, "scoring"), texts
+        tokens = SCORING_TOKENS * len(texts[0].tokens) // self.context
+        sets = probe_samples(self._tokenizer, texts, SCORING_KINDS, "scoring", tokens), texts
         trial = _tokens_in(self._check) if self._budget.max_work is None else 0
         self._progress.expect(SCORING_WORK * sum(map(_tokens_in, sets)) + trial, trial=trial)
-        self._progress.start("Scoring each head")
+        self._progress.start("Scoring each head" if len(options) > 1 else "Scoring each layer")
         install(self.model, dataclasses.replace(self._exact, learned=feature_maps))
-        on_probes, on_text = (torch.stack([scored(sample) for sample in samples]).mean(0) for samples in sets)
+        on_probes, on_text = (
+            torch.stack([scored(sample, weight / 2 / len(samples)) for sample in samples]).mean(0)
+            for samples, weight in zip(sets, (1.0, self._text_weight()), strict=True)
+        )
         if on_text[..., 1:].isnan().all() and len(options) > 1:
             raise not_finite("gradient", self.model.dtype)
         return on_probes, on_text
@@ -196,15 +246,19 @@ class LanguageSearch:
         return Candidates(dataclasses.replace(self._exact, learned=learned), (heads,))
 
     def _measure(self, plan: ModelPlan, version: str) -> Quality:
+        exact, variant = (
+            functools.cache(functools.partial(Variant, self.model, x)) for x in (self._exact, plan)
+        )
+
         def scores(index: int, sample: Sample) -> Tensor:
             if index not in self._originals:
-                install(self.model, self._exact)
-                self._originals[index] = judged_hidden(self.model, sample)
+                self._originals[index] = exact().predictions(sample)
                 self._progress.advance(len(sample.tokens))
-            install(self.model, plan)
-            hidden = judged_hidden(self.model, sample)
+            if plan.formats and variant().engine is None:
+                raise ValueError(f"int8 cannot be measured: {variant().numbers}. Convert with --lossless")
+            predictions = variant().predictions(sample)
             self._progress.advance(len(sample.tokens))
-            return compare(self.model, sample, self._originals[index], [hidden])[0]
+            return compare(sample, self._originals[index], [predictions])[0]
 
         found: list[Tensor] = []
         for index, sample in enumerate(self._check):

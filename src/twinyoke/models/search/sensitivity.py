@@ -10,6 +10,7 @@ term would be for a d of that length in a random direction, |g|^2 |d|^2 / dim.
 That estimate takes each head alone. Heads also cover for each other, which `interplay` measures under a plan.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -35,6 +36,13 @@ Advance: TypeAlias = Callable[[float], None]
 """A progress callback, which gets each share of the work as it is done."""
 Total: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From g and d, each [batch, heads, tokens, dim], to one number for each head."""
+Operands: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, Callable[..., float]], None]
+"""Gets a layer's number, its q, k and v, and a function from other operands to the layer's total for them."""
+
+
+def gradient_scale(sample: Sample) -> int:
+    """What the loss is multiplied by, which keeps 16-bit gradients from underflowing."""
+    return len(sample.tokens)
 
 
 def _token_weights(sample: Sample) -> Tensor:
@@ -74,10 +82,12 @@ def _weighted_loss(
     return loss
 
 
-def sensitivity(model: Any, sample: Sample, options: Sequence[Head], advance: Advance) -> Tensor:
+def sensitivity(
+    model: Any, sample: Sample, options: Sequence[Head], advance: Advance, operands: Operands | None = None
+) -> Tensor:
     """Each option's estimated mean KL, in nats, as [layers, heads, options]. The heads must be exact."""
     chance, weights = torch.Generator().manual_seed(int(sample.tokens.sum())), _token_weights(sample)
-    scale = len(sample.tokens)  # It keeps 16-bit gradients from underflowing.
+    scale = gradient_scale(sample)
 
     def random_gradient(positions: Tensor, logits: Tensor) -> Tensor:
         p = (_made_unsure(logits, logits) if sample.answers else logits).softmax(1)
@@ -91,13 +101,13 @@ def sensitivity(model: Any, sample: Sample, options: Sequence[Head], advance: Ad
         return result
 
     loss = _weighted_loss(model, sample, weights, random_gradient)
-    return by_option(loss, model, options, advance, total) / scale
+    return by_option(loss, model, options, advance, total, operands) / scale
 
 
 def slopes(model: Any, sample: Sample, original: Tensor, options: Sequence[Head], advance: Advance) -> Tensor:
     """Under the model's plan: the first-order change in the distance that `sensitivity` estimates, if a head
     had an option and not option 0. `original` is the original's `final_hidden`."""
-    weights, scale = _token_weights(sample), len(sample.tokens)
+    weights, scale = _token_weights(sample), gradient_scale(sample)
 
     def gradient(positions: Tensor, logits: Tensor) -> Tensor:
         wanted = logits_of(model, original[positions - 1])
@@ -121,13 +131,20 @@ def interplay(alone: Tensor, slopes: Tensor, chosen: Tensor) -> Tensor:
     return slopes - 2 * alone.minimum(present) ** 0.75 * alone.maximum(present) ** 0.25
 
 
-def by_option(loss: Loss, model: Any, options: Sequence[Head], advance: Advance, total: Total) -> Tensor:
+def by_option(
+    loss: Loss,
+    model: Any,
+    options: Sequence[Head],
+    advance: Advance,
+    total: Total,
+    operands: Operands | None = None,
+) -> Tensor:
     """[layers, heads, options]. `model` has a plan and frozen weights."""
     layers = layers_of(model)
     calls, gradient = blockwise.forward(loss, layers)
     advance(_FORWARD_SHARE)
     results = []
-    for layer in reversed(layers):
+    for index, layer in reversed(list(enumerate(layers))):
         recorder = _Recorder(options, layer.local_window)
         layer.attention.twinyoke.attend = recorder
         try:
@@ -136,6 +153,8 @@ def by_option(loss: Loss, model: Any, options: Sequence[Head], advance: Advance,
         finally:
             layer.attention.twinyoke.attend = attend_layer
         results.append(recorder.totals(at_heads, total).cpu().double())
+        if operands:
+            recorder.offer(functools.partial(operands, index), at_heads, total)
         advance((1 - _FORWARD_SHARE) / len(layers))
     return torch.stack(results[::-1])
 
@@ -151,16 +170,25 @@ class _Recorder:
         self._options = [confine(option, local_window) for option in options]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, heads: Sequence[Head], *settings: Any) -> Tensor:
-        self._heads, self._inputs, self._settings = set(heads), (q, k, v), settings
+        self._heads, self._inputs, self._settings = heads, (q, k, v), settings
         self.out = attend_layer(q, k, v, heads, *self._settings)
         return self.out
+
+    @torch.no_grad()
+    def offer(self, receive: Callable[..., None], gradient: Tensor, total: Total) -> None:
+        def total_for(q: Tensor, k: Tensor, v: Tensor) -> float:
+            return float(
+                total(gradient, attend_layer(q, k, v, self._heads, *self._settings) - self.out).sum()
+            )
+
+        receive(*(x.detach() for x in self._inputs), total_for)
 
     @torch.no_grad()
     def totals(self, gradient: Tensor, total: Total) -> Tensor:
         gradient, out = gradient.float(), self.out.float()
         result = gradient.new_zeros(out.shape[1], len(self._options))
         for number, option in enumerate(self._options):
-            if {option} != self._heads:
+            if {option} != set(self._heads):
                 q, k, v = self._inputs
                 change = attend_layer(q, k, v, [option] * out.shape[1], *self._settings).float() - out
                 result[:, number] = total(gradient, change)

@@ -11,9 +11,9 @@ from .frontier import Frontier
 TRIALS = 3
 """The most plans to measure if one passes. Three times as many are tried before giving up."""
 AIM = 0.8
-"""The share of the budget to aim at. Halving the loss costs only a few percent of attention's time."""
-CLOSE_ENOUGH = 0.08
-"""A saving, as a share of the exact plan's cost, that is not worth another trial."""
+"""The share of the budget to aim at. Halving the loss costs only a few percent of the time."""
+CLOSE_ENOUGH = 0.06
+"""A saving, as a share of the cost of the best plan so far, that is not worth another trial."""
 _LONGEST_STEP = 32.0
 _STEPS_BACK = 3
 
@@ -23,7 +23,9 @@ def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]
     passed, failed, trials = 0, len(frontier.cost), 0
     while failed - passed > 1 and trials < (TRIALS if passed else 3 * TRIALS):
         number = min(max(1, frontier.last_within(estimate)), failed - 1)
-        if number <= passed or (passed and frontier.cost[passed] - frontier.cost[number] < CLOSE_ENOUGH):
+        if number <= passed or (
+            passed and frontier.cost[number] > (1 - CLOSE_ENOUGH) * frontier.cost[passed]
+        ):
             break
         spent, trials = spent_by(number), trials + 1
         passed, failed = (number, failed) if spent <= 1 else (passed, number)

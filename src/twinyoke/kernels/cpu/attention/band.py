@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..codegen.code import Code, Word, round_up
-from ..codegen.values import I32, I64, Index, Value, Variable
+from ..codegen.values import I32, Index, Value, Variable
 from ..target import Target
 from .operands import Sequence
 from .softmax import FlashLoop, KeyBlock, KeyChoice, Sight
@@ -23,8 +23,7 @@ class Band(NamedTuple):
 
     @staticmethod
     def read(code: Code, table: Value, index: Index) -> "Band":
-        row = code.pointer(table, I64) + index * len(Band._fields)
-        return Band(*(row[field] for field in range(len(Band._fields))))
+        return code.entry(Band, table, index)
 
 
 def tiling_for(band: Band, target: Target) -> Target:

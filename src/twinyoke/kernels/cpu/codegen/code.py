@@ -6,7 +6,7 @@ specialise, while `for i in code.range(n)` and `with code.when(c)` become loops 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
@@ -14,7 +14,21 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
 from llvmlite import ir
 
 from ..target import Target
-from .values import ADDRESS, F32, F64, I32, I64, Index, Operand, Pointer, Type, Value, Variable, byte_size
+from .values import (
+    ADDRESS,
+    F32,
+    F64,
+    I32,
+    I64,
+    Index,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    byte_size,
+    call,
+)
 
 CACHE_LINE = 64
 
@@ -106,11 +120,19 @@ class Code:
             fields.append(word.bits_as(F64).to(F32) if kind is float else word)
         return record(*fields)
 
+    def entry(self, record: type[Record], table: Value, index: Index) -> Record:
+        """Read a record of words from the int64 table at the address `table`."""
+        count = len(get_type_hints(record))
+        start = self.pointer(table, I64) + index * count
+        fields: list[Any] = [start[field] for field in range(count)]
+        return record(*fields)
+
     def finish(self) -> str:
         """End the kernel and return its IR. A thread that finds no task left joins the next kernel."""
         with self.when(self._header.following_kernel > 0):
-            following = self.builder.inttoptr(self._header.following_kernel.raw, self._function.type)
-            self.builder.call(following, [self.pointer(self._header.following_arguments, I64).raw])
+            self.call_kernel(
+                self._header.following_kernel, self.pointer(self._header.following_arguments, I64)
+            )
         self.builder.ret_void()
         size = ir.Function(self.module, ir.FunctionType(I64, []), "scratch_bytes")
         size.attributes.add("nounwind")
@@ -133,6 +155,13 @@ class Code:
 
     def pointer(self, address: Value, element: Type) -> Pointer:
         return Pointer(self.builder, self.builder.inttoptr(address.raw, ADDRESS), element)
+
+    def table(self, numbers: Sequence[float]) -> Pointer:
+        """Constant floats, stored with the machine code."""
+        kind = ir.ArrayType(F32, len(numbers))
+        stored = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+        stored.global_constant, stored.linkage, stored.initializer = True, "private", kind(list(numbers))
+        return self.pointer(Value(self.builder, self.builder.ptrtoint(stored, I64)), F32)
 
     def scratch(self, count: int, element: Type = F32) -> Pointer:
         """Uninitialised memory that belongs to this thread."""
@@ -175,6 +204,16 @@ class Code:
         for _ in self.repeat_while(lambda: task < count):
             yield task.get()
             task.set(queue.take_next())
+
+    def call_kernel(self, address: Value, arguments: Pointer) -> None:
+        self.builder.call(self.builder.inttoptr(address.raw, self._function.type), [arguments.raw])
+
+    def pause(self) -> None:
+        """Tell the core that this thread is spinning, so that its sibling gets the time."""
+        if "neon" in self.target.features:
+            call(self.builder, "llvm.aarch64.hint", ir.VoidType(), [I32(1)])
+        else:
+            call(self.builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
 
     def call_if_given(self, address: Value) -> None:
         """A C function of no arguments, unless its address is zero."""

@@ -80,6 +80,25 @@ def log1p(x: Value) -> Value:
     return (rounded.equals(1.0) | x.equals(math.inf)).select(x, log(rounded) * (x / (rounded - 1.0)))
 
 
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2) for |x| < 2^30, to float32's precision. It works in float64."""
+    shift = 1.5 * 2**52  # Adding it rounds to an integer.
+    turns = x.to(F64).fma(1 / (2 * math.pi), quarter_turns / 4)
+    fraction = turns - ((turns + shift) - shift)
+    folded = (abs(fraction) > 0.25).select((fraction > 0.0).select(0.5 - fraction, -0.5 - fraction), fraction)
+    angle = folded * (2 * math.pi)
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+    return (angle * _polynomial(angle * angle, series)).to(x.element)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1)
+
+
 def erf(x: Value) -> Value:
     """To float32's precision only: its series near 0, and formula 7.1.26 of Abramowitz and Stegun beyond."""
     terms = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]

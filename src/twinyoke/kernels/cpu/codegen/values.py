@@ -166,6 +166,11 @@ class Value:
         """The same bits, read as another element type of the same width."""
         return self._new(self.builder.bitcast(self.raw, self._shaped(element)))
 
+    def regrouped(self, element: Type) -> Value:
+        """The same bits of an integer vector, in lanes of another width."""
+        count = (self.lanes or 1) * self.element.width // element.width
+        return self._new(self.builder.bitcast(self.raw, ir.VectorType(element, count)))
+
     def splat(self, lanes: int) -> Value:
         blank = ir.Constant(ir.VectorType(self.type, lanes), ir.Undefined)
         first = self._new(self.builder.insert_element(blank, self.raw, I32(0)))

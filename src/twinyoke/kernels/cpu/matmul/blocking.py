@@ -1,6 +1,8 @@
 """What the drivers' loops share: cutting the depth, and walking a register tile."""
 
-from ..codegen.code import CACHE_LINE, Matrix, round_up
+from collections.abc import Iterator
+
+from ..codegen.code import CACHE_LINE, Code, Matrix, round_up
 from ..codegen.values import Index, Value, byte_size
 
 
@@ -12,6 +14,16 @@ def chunk_size(depth: Value, limit: Index, multiple: int) -> Value:
     chunks = (depth + limit - 1) // limit
     size: Value = round_up((depth + chunks - 1) // chunks, multiple)
     return size
+
+
+def row_tiles(code: Code, start: Index, stop: Value, height: int) -> Iterator[tuple[Value, int]]:
+    """(first row, rows) of tiles that cover start to stop. Each height of the last has its own code."""
+    whole = stop - (stop - start) % height
+    for first in code.range(start, whole, height):
+        yield first, height
+    for rows in range(1, height):
+        with code.when((stop - whole).equals(rows)):
+            yield whole, rows
 
 
 def by_place(sums: list[list[Value]], lanes: int) -> dict[tuple[int, int], Value]:

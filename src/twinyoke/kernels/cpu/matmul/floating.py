@@ -16,6 +16,8 @@ from .panels import Product, Shape, Stack, emit_product
 @dataclass(frozen=True)
 class FloatProduct:
     dtype: DType
+    transposed: bool = False
+    """Whether the weight is stored as [depth, row], as GPT-2's are. Its row stride is then the depth's."""
 
     @property
     def block(self) -> tuple[int, int, int]:
@@ -34,7 +36,7 @@ class FloatProduct:
 
     def emit(self, code: Code) -> None:
         product = code.arguments(Product)
-        emit_product(code, product, _Multiplier(code, product, self.dtype))
+        emit_product(code, product, _Multiplier(code, product, self))
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,16 @@ class _Clamped(Matrix):
 class _Multiplier:
     chunk, granule = 512, 16
 
-    def __init__(self, code: Code, product: Product, dtype: DType) -> None:
-        self.code, self.product, self.dtype = code, product, dtype
+    def __init__(self, code: Code, product: Product, source: FloatProduct) -> None:
+        self.code, self.product, self.dtype, self.transposed = code, product, source.dtype, source.transposed
         self.tile = code.target.long_tile
         self.panel = code.matrix(self.chunk, self.tile[1] * code.lanes)
 
     def pack(self, weights: Pointer, top: Value, first: Value, count: Value) -> None:
         code, product, element = self.code, self.product, STORED_AS[self.dtype]
         stride = product.weights.row_stride // byte_size(element)
-        source = Matrix(weights.view(element), stride, code.lanes).offset(top, first)
+        stored = Matrix(weights.view(element), stride, code.lanes)
+        source = (stored.T if self.transposed else stored).offset(top, first)
         rows = (product.rows - top).min(self.panel.row_stride)
         pack(code, source, self.panel, rows, count, lambda stored: widened(stored, self.dtype))
 

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from ..codegen import jit
 from ..codegen.code import Code, Matrix, Word
-from ..codegen.values import F32, I8, I16, I32, Pointer, Type, Value, Variable, call
+from ..codegen.values import F32, I8, I16, I32, Pointer, Value, Variable
 from ..codegen.vector import reduce
 from ..target import Target, host_byte_target
 from ..threads import Job
+from .dots import add_dots, keep_order, short_dots
 from .formats import BLOCK_FORMATS, BlockFormat
 from .panels import Product, Shape, Stack, emit_product
 
@@ -129,17 +128,6 @@ class IntegerProduct(_BlockKernel):
         emit_product(code, product, _Multiplier(code, product, self))
 
 
-def _as(vector: Value, element: Type) -> Value:
-    """The same bits, in lanes of another width."""
-    count = (vector.lanes or 1) * vector.element.width // element.width
-    return Value(vector.builder, vector.builder.bitcast(vector.raw, ir.VectorType(element, count)))
-
-
-def _instruction(name: str, element: Type, bits: int, *operands: Value) -> Value:
-    result = ir.VectorType(element, bits // element.width)
-    return call(operands[0].builder, name, result, [operand.raw for operand in operands])
-
-
 class _Multiplier:
     def __init__(self, code: Code, product: Product, source: IntegerProduct) -> None:
         self.code, self.product = code, product
@@ -168,10 +156,10 @@ class _Multiplier:
                 for number, group in enumerate(stored.read([row + offset for row in rows])):
                     words = group.words
                     if self.signed:
-                        words = [_as(_as(word, I8) + -stored.zero, I32) for word in words]
+                        words = [(word.regrouped(I8) + -stored.zero).regrouped(I32) for word in words]
                     if self.wide:
-                        halves = [_as(word, I16) << shift for word in words for shift in (8, 0)]
-                        words = [_as(half.apply("ashr", 8), I32) for half in halves]
+                        halves = [word.regrouped(I16) << shift for word in words for shift in (8, 0)]
+                        words = [half.apply("ashr", 8).regrouped(I32) for half in halves]
                     extras = [group.scale, group.scale * -_BIAS, group.minimum]
                     for row, vector in enumerate([*words, *extras][: self.group_rows]):
                         assert vector is not None
@@ -196,7 +184,7 @@ class _Multiplier:
                         if self.format.has_minimum:
                             minimum = panel[self.group_words + 2, column].bits_as(F32)
                             total = minimum.fma(activations.view(F32)[_EXTRA], total)
-                        kept[vector].set(self._keep_order(total))
+                        kept[vector].set(keep_order(total))
         return [[total.get() for total in line] for line in totals]
 
     def _sums(self, tokens: list[Pointer], panel: Matrix, group: int) -> list[list[Value]]:
@@ -208,37 +196,22 @@ class _Multiplier:
                 for activations, line in zip(tokens, sums, strict=True):
                     factor = activations[_VALUES + group * self.group_words + step].splat(lanes)
                     for vector, part in enumerate(weights):
-                        line[vector] = self._keep_order(self._dot(line[vector], part, factor))
+                        line[vector] = keep_order(self._dot(line[vector], part, factor))
             return sums
 
         sums = [[activations[_START + group].splat(lanes)] * vectors for activations in tokens]
         if self.code.target.byte_dot != "vpmaddubsw" or self.wide:
             return summed(sums, range(self.group_words))
         # The sums of `run` words cannot overflow 16 bits, so they are widened only that often.
-        run, zero = 1 << 7 - self.format.bits, _as(self.code.vector(0.0).bits_as(I32), I16)
+        run, zero = 1 << 7 - self.format.bits, self.code.vector(0.0).bits_as(I32).regrouped(I16)
         for start in range(0, self.group_words, run):
             narrow = summed([[zero] * vectors for _ in tokens], range(start, start + run))
             for line, parts in zip(sums, narrow, strict=True):
                 for vector, part in enumerate(parts):
-                    widened = _instruction("llvm.x86.avx2.pmadd.wd", I32, 256, part, part.like(1))
-                    line[vector] = self._keep_order(line[vector] + widened)
+                    line[vector] = keep_order(line[vector] + short_dots(part, part.like(1)))
         return sums
 
     def _dot(self, total: Value, weights: Value, factors: Value) -> Value:
-        """In each lane, add the products of the parts of two words."""
-        kind, bits = self.code.target.byte_dot, 32 * self.code.lanes
-        pair = [_as(operand, I16 if self.wide else I8) for operand in (weights, factors)]
-        if kind == "vpdpbusd":
-            # LLVM has changed this one's operands from words to bytes, and upgrades the old form.
-            return _instruction(f"llvm.x86.avx512.vpdpbusd.{bits}", I32, bits, total, weights, factors)
-        if kind == "sdot":
-            return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, bits, total, *pair)
-        name = "llvm.x86.avx2.pmadd.wd" if self.wide else "llvm.x86.avx2.pmadd.ub.sw"
-        return total + _instruction(name, total.element, bits, *pair)
-
-    def _keep_order(self, vector: Value) -> Value:
-        """An empty asm stops LLVM from reordering: with 16 registers, its order spills most operands."""
-        if self.code.lanes != 8:
-            return vector
-        kind = ir.FunctionType(vector.type, [vector.type])
-        return Value(vector.builder, vector.builder.asm(kind, "", "=x,0", [vector.raw], side_effect=True))
+        if self.wide:
+            return total + short_dots(weights.regrouped(I16), factors.regrouped(I16))
+        return add_dots(self.code.target, total, weights, factors)

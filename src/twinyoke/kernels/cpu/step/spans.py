@@ -1,0 +1,109 @@
+"""What the two paged attention kernels share: their arguments, and which keys a query sees."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codegen.code import Code, Word
+from ..codegen.rows import Strided
+from ..codegen.values import I8, I64, Index, Value, Variable
+from ..codegen.vector import LOG2_E, tanh
+from ..target import Target
+from .pages import PAGE, Home, PageFormat
+
+FAR = 1 << 30
+"""Further back than any key."""
+
+
+class Span(NamedTuple):
+    """Consecutive queries of one sequence, over which no head's window changes."""
+
+    row: Word
+    """Of the first, in the buffers of queries and of results."""
+    count: Word
+    position: Word
+    table: Word
+    """The address of the sequence's page table."""
+    mask: Word
+    """The address of a byte for each token of its pages: 1 if it is real, else 0."""
+    first_real: Word
+    windows: Word
+    """The address of a `Window` for each query head of the model."""
+
+
+class Window(NamedTuple):
+    """The query at position i sees keys i - behind to i, and the first `sinks` real ones."""
+
+    behind: Word
+    sinks: Word
+
+
+class Arguments(NamedTuple):
+    spans: Word
+    queries: Word
+    query_stride: Word
+    """Words from row to row. A row has `PageFormat.query_words` for each head."""
+    out: Strided
+    first_head: Word
+    """The number of this layer's first query head in the model."""
+    homes: Word
+    """The address of a `Home` for each of this layer's key/value heads."""
+    pools: Word
+    scale: float
+    softcap: float
+
+    def capped(self, scores: Value) -> Value:
+        """Both are in units of log 2."""
+        return tanh(scores * (1.0 / (self.softcap * LOG2_E))) * (self.softcap * LOG2_E)
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    format: PageFormat
+    heads: int
+    kv_heads: int
+    is_capped: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads for each key/value head."""
+        return self.heads // self.kv_heads
+
+
+def weight_limit(target: Target) -> int:
+    """Attention weights are rounded so that each group of a run sums to at most this, plus 4 from rounding.
+
+    Their products with values of up to 127 then fit 16 bits. `sdot` takes only signed bytes.
+    """
+    return 127 if target.byte_dot == "sdot" else 254
+
+
+class Sequence:
+    """One span's view of one key/value head."""
+
+    def __init__(self, code: Code, arguments: Arguments, span: Span, kv_head: Value) -> None:
+        self._code, self._arguments, self._span = code, arguments, span
+        self._home = code.entry(Home, arguments.homes, kv_head)
+        self.mask = code.pointer(span.mask, I8)
+        self.end = span.position + span.count
+        self.first_page, self.last_page = span.first_real // PAGE, (self.end - 1) // PAGE
+
+    def address(self, page: Value) -> Value:
+        """For a page that was dropped it is invalid, and only fit to prefetch."""
+        table = self._code.pointer(self._span.table, I64) + self._home.pool
+        address: Value = table[page.min(self.last_page) * self._arguments.pools] + self._home.offset
+        return address
+
+    def reach(self, head: Index) -> tuple[Value, Value]:
+        """How far behind a query head sees, and the position that follows its sinks."""
+        code = self._code
+        window = code.entry(Window, self._span.windows, self._arguments.first_head + head)
+        key, found = Variable(self._span.first_real), Variable(code.integer(0))
+        for _ in code.repeat_while(lambda: (found < window.sinks) & (key < self.end)):
+            found.set(found + self.mask[key.get()].to(I64))
+            key.set(key + 1)
+        return window.behind, (window.sinks > 0).select(key, 0)
+
+
+def sees_page(first_key: Value, position: Value, behind: Value, sinks_end: Value) -> Value:
+    """Whether a page that is not in the future matters to the query at `position`, or to any later one."""
+    return (first_key < sinks_end) | (first_key + PAGE > position - behind)

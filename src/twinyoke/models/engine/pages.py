@@ -1,0 +1,231 @@
+"""The KV cache of a captured model: pages that sequences share until one of them writes.
+
+`kernels/cpu/step/pages.py` has a page's format. Pages that a window has left are dropped, so its memory is
+bounded.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinyoke.attention.kv_cache import ROLLBACK, too_far_back
+from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.kinds.head import MAX_TOKENS
+from twinyoke.headplan.routes import Route
+from twinyoke.kernels.cpu.huge_pages import aligned_zeros
+from twinyoke.kernels.cpu.matmul import rotation
+from twinyoke.kernels.cpu.step.pages import PAGE, Home
+from twinyoke.kernels.cpu.step.spans import FAR, LayerShape, Window
+from twinyoke.kernels.cpu.target import Target
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    routes: tuple[Route, ...]
+    growth: Growth | None
+    shape: LayerShape
+    head_size: int
+    smoothing: bytes = field(repr=False)
+    """float32 [key/value heads, head size], as bytes so that layers compare."""
+
+    @property
+    def query_factors(self) -> NDArray[np.float32]:
+        return rotation.factors(np.frombuffer(self.smoothing, np.float32).reshape(-1, self.head_size))[0]
+
+    @property
+    def key_factors(self) -> NDArray[np.float32]:
+        return rotation.factors(np.frombuffer(self.smoothing, np.float32).reshape(-1, self.head_size))[1]
+
+
+class Need(NamedTuple):
+    """The tokens that a pool keeps."""
+
+    behind: int
+    sinks: int
+    growth: Growth | None
+
+    def first_key(self, position: int) -> int:
+        """The earliest that a query from `position` on may read, besides the sinks."""
+        return position - (self.growth.keys_behind(self.behind, position) if self.growth else self.behind)
+
+
+class CacheLayout:
+    """Where each head's pages lie, and what each head sees."""
+
+    def __init__(self, layers: list[CachedLayer], target: Target) -> None:
+        self.layers, self.target = layers, target
+        self.block_bytes: dict[Need, int] = {}
+        """By pool."""
+        self.homes = [
+            np.array([self._add(layer, head) for head in range(layer.shape.kv_heads)]) for layer in layers
+        ]
+        self.first_heads = np.cumsum([0] + [layer.shape.heads for layer in layers]).tolist()
+        self._windows: dict[int, tuple[NDArray[np.int64], int]] = {}
+
+    def _add(self, layer: CachedLayer, kv_head: int) -> Home:
+        reaches = [route.kind.reach(True, MAX_TOKENS) for route in layer.routes if route.kv_head == kv_head]
+        behind, _, sinks = map(max, zip(*reaches, strict=True))
+        need = Need(behind, sinks, layer.growth) if behind < MAX_TOKENS else Need(MAX_TOKENS, 0, None)
+        offset = self.block_bytes.get(need, 0)
+        self.block_bytes[need] = offset + layer.shape.format.size
+        return Home(list(self.block_bytes).index(need), offset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_windows": {}}
+
+    def windows_at(self, position: int) -> tuple[int, int]:
+        """The address of the `Window`s of the query at `position`, and where they next change."""
+        growth = self.layers[0].growth
+        start, stop = growth.step_at(position) if growth else (0, MAX_TOKENS)
+        if start not in self._windows:
+            kinds = [
+                x.growth.kind_at(r.kind, start) if x.growth else r.kind for x in self.layers for r in x.routes
+            ]
+            table = np.array([Window(*kind.reach(True, FAR)[::2]) for kind in kinds], np.int64)
+            self._windows.setdefault(start, (table, table.ctypes.data))
+        return self._windows[start][1], stop
+
+
+class PagedCache:
+    """All layers' past, for a batch of sequences. Positions count padding."""
+
+    def __init__(self, layout: CacheLayout, batch: int) -> None:
+        self.layout, self.tokens = layout, 0
+        self._needs = list(layout.block_bytes)
+        self.blocks: NDArray[np.object_] = np.empty((batch, 0, len(self._needs)), object)
+        """[sequence, page, pool]: arrays of bytes, or None."""
+        self.table = np.zeros(self.blocks.shape, np.int64)
+        """Their addresses."""
+        self.mask = np.zeros((batch, 0), np.uint8)
+        self._is_shared = np.zeros(batch, bool)
+        """Whether another sequence may read the page that a sequence would write next."""
+        self._dropped = [0] * len(self._needs)
+        """For each pool, the position before which pages may be gone."""
+        self.is_padded = False
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def fork(self) -> PagedCache:
+        """A copy, which shares all the pages."""
+        self._is_shared[:] = True
+        twin = object.__new__(PagedCache)
+        vars(twin).update({name: x if name == "layout" else copy.copy(x) for name, x in vars(self).items()})
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> PagedCache:
+        return self.fork()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        address = np.vectorize(lambda block: 0 if block is None else block.ctypes.data, [np.int64])
+        self.table = np.ascontiguousarray(address(self.blocks))
+
+    def select(self, sequences: NDArray[np.int64]) -> None:
+        """Pick, reorder or repeat sequences."""
+        self.blocks, self.table, self.mask = (
+            self.blocks[sequences],
+            self.table[sequences],
+            self.mask[sequences],
+        )
+        self._is_shared = (self._is_shared | (np.bincount(sequences, minlength=len(self._is_shared)) > 1))[
+            sequences
+        ]
+
+    def reserve(self, count: int, mask: NDArray[Any] | None) -> None:
+        """Make room for `count` more tokens, whose `mask` is [sequence, count]."""
+        start, stop = self.tokens, self.tokens + count
+        present, pages = -(-start // PAGE), -(-stop // PAGE)
+        if pages > self.table.shape[1]:
+            self._grow(2 * pages)
+        if self._is_shared.any():
+            for sequence in np.flatnonzero(self._is_shared).tolist() if start % PAGE else ():
+                originals = list(self.blocks[sequence, present - 1])
+                self._allocate(sequence, present - 1, present)
+                for block, original in zip(self.blocks[sequence, present - 1], originals, strict=True):
+                    block[:] = original
+            self._is_shared[:] = False
+        for sequence in range(len(self)) if pages > present else ():
+            self._allocate(sequence, present, pages)
+        self.mask[:, start:stop] = 1 if mask is None else mask
+        self.is_padded |= mask is not None and not mask.all()
+
+    def _grow(self, pages: int) -> None:
+        more = pages - self.table.shape[1]
+        self.blocks = np.concatenate([self.blocks, np.empty((len(self), more, len(self._needs)), object)], 1)
+        self.table = np.pad(self.table, ((0, 0), (0, more), (0, 0)))
+        self.mask = np.pad(self.mask, ((0, 0), (0, more * PAGE)))
+
+    def _allocate(self, sequence: int, first: int, stop: int) -> None:
+        for pool, (need, size) in enumerate(self.layout.block_bytes.items()):
+            # Pages that are never dropped share an allocation, which huge pages can hold.
+            together = stop - first if need.behind == MAX_TOKENS else 1
+            for start in range(first, stop, together):
+                for page, block in enumerate(aligned_zeros(together * size).reshape(together, size), start):
+                    self.blocks[sequence, page, pool], self.table[sequence, page, pool] = (
+                        block,
+                        block.ctypes.data,
+                    )
+
+    def first_real(self, sequence: int, stop: int) -> int:
+        """The first position before `stop` that is not padding; or else `stop`."""
+        if not self.is_padded:
+            return 0
+        first = int(self.mask[sequence, :stop].argmax())
+        return first if self.mask[sequence, first] else stop
+
+    def advance(self, count: int) -> None:
+        """The reserved tokens have been written. Drop the pages that no later query will read."""
+        self.tokens += count
+        for pool, need in enumerate(self._needs):
+            gone, stop = self._dropped[pool] // PAGE, (need.first_key(self.tokens) - ROLLBACK) // PAGE
+            if stop <= gone:
+                continue
+            self._dropped[pool] = stop * PAGE
+            for sequence in range(len(self)):
+                sinks = np.flatnonzero(self.mask[sequence, : self.tokens])[: need.sinks] // PAGE
+                # Until a sequence has all its sinks, every token from the first real one on may yet lie among
+                # them.
+                kept = (
+                    range(sinks[0], sinks[-1] + 1 if len(sinks) == need.sinks else stop) if len(sinks) else ()
+                )
+                for page in (page for page in range(gone, stop) if page not in kept):
+                    self.blocks[sequence, page, pool], self.table[sequence, page, pool] = None, 0
+
+    def forget(self, count: int) -> None:
+        """Take back the last `count` tokens, or raise and change nothing."""
+        left = max(0, self.tokens - count)
+        pairs = zip(self._needs, self._dropped, strict=True)
+        if left and any(dropped and need.first_key(left) < dropped for need, dropped in pairs):
+            raise too_far_back(count)
+        pages = -(-left // PAGE)
+        self.blocks[:, pages:], self.table[:, pages:] = None, 0
+        self._is_shared |= (
+            left // PAGE < self.tokens // PAGE
+        )  # A full page may be shared, whatever the flag says.
+        self.tokens = left
+
+    def read(self, index: int) -> tuple[NDArray[np.float32], NDArray[np.float32], list[int]]:
+        """A layer's [sequence, head, token, dim] keys and values, and each head's first kept position."""
+        layer, homes, pages = self.layout.layers[index], self.layout.homes[index], -(-self.tokens // PAGE)
+        page_format = layer.shape.format
+        stored = np.zeros((len(self), len(homes), pages, page_format.size), np.uint8)
+        for sequence, head, page in np.ndindex(stored.shape[:3]):
+            pool, offset = homes[head]
+            if (block := self.blocks[sequence, page, pool]) is not None:
+                stored[sequence, head, page] = block[offset : offset + page_format.size]
+        keys, values = (
+            x.reshape(*x.shape[:2], -1, page_format.dim)[:, :, : self.tokens, : layer.head_size]
+            for x in page_format.read(stored, self.layout.target)
+        )
+        keys = keys / layer.key_factors[:, None] if page_format.is_int8 else keys
+        return keys, values, [self._dropped[pool] for pool, _ in homes]
+
+    @property
+    def nbytes(self) -> int:
+        return sum({id(block): block.nbytes for block in self.blocks.flat if block is not None}.values())

@@ -1,0 +1,126 @@
+"""The weights of a captured model's products: float ones where they lie, int8 ones packed once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from twinyoke.attention.cpu.forward import DTYPES
+from twinyoke.headplan.formats import BF16, PASSES, Format
+from twinyoke.kernels.cpu.codegen.code import CACHE_LINE, round_up
+from twinyoke.kernels.cpu.codegen.rows import Strided
+from twinyoke.kernels.cpu.huge_pages import aligned_zeros
+from twinyoke.kernels.cpu.matmul import bfloat, rotation
+from twinyoke.kernels.cpu.matmul.floating import FloatProduct
+from twinyoke.kernels.cpu.matmul.int8 import MAX_DEPTH, Int8Weight
+from twinyoke.kernels.cpu.matmul.panels import Stack
+from twinyoke.kernels.cpu.matmul.streaming import MAX_TOKENS, float_job
+from twinyoke.kernels.cpu.matmul.weight import Weight, matmul_jobs
+from twinyoke.kernels.cpu.target import Target
+from twinyoke.kernels.cpu.threads import Job
+
+from ..mapped import release, stored
+from .graph import CannotCapture, Product, Projection
+
+
+@dataclass(frozen=True)
+class FloatWeights:
+    weights: list[Weight]
+    rounded: list[Weight]
+    """The same for the bfloat16 kernel, or none. For few tokens that kernel would be no faster."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(cast(torch.Tensor, weight.keep).nbytes for weight in self.weights)
+
+    def jobs(
+        self, x: Stack, tokens: int, out: Stack, threads: int, workspace: Callable[[int], int]
+    ) -> list[Job]:
+        jobs = []
+        for number, weight in enumerate(self.weights):
+            if self.rounded and tokens > MAX_TOKENS:
+                shape = 1, 1, tokens, weight.shape[3]
+                *rounding, product = matmul_jobs(x, shape, self.rounded[number], out, threads, workspace)
+                jobs += [product] if number else [*rounding, product]
+            else:
+                jobs.append(float_job(weight, x, tokens, out, threads))
+            # An `OutputOffset` must stay one.
+            out = out._replace(address=type(out.address)(out.address + 4 * weight.shape[2]))
+        return jobs
+
+
+@dataclass(frozen=True)
+class Int8Weights:
+    weight: Int8Weight
+    passes: int
+    factors: NDArray[np.float32]
+    """What the input is multiplied by."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.memory.nbytes
+
+    def jobs(
+        self, x: Stack, tokens: int, out: Stack, threads: int, workspace: Callable[[int], int]
+    ) -> list[Job]:
+        return [self.weight.job(x.address, tokens, self.passes, out.address, out.row_stride // 4, threads)]
+
+
+def weights_of(
+    products: list[Product], formats: Mapping[str, Format], smoothing: Mapping[str, Any], target: Target
+) -> dict[Product, FloatWeights | Int8Weights]:
+    """Packed weights share one allocation, in the order of their use, so that huge pages can hold them."""
+    sizes = {
+        product: round_up(Int8Weight.size(product.size, product.x.size, target), CACHE_LINE)
+        for product in products
+        if formats.get(product.name) in PASSES
+    }
+    memory, start = aligned_zeros(sum(sizes.values())), 0
+    weights: dict[Product, FloatWeights | Int8Weights] = {}
+    for product in products:
+        if product in sizes:
+            weight = Int8Weight(product.size, product.x.size, target, memory[start : start + sizes[product]])
+            constants = smoothing.get(product.name, np.ones(weight.depth))
+            weights[product] = _packed(product, weight, constants, PASSES[formats[product.name]])
+            start += sizes[product]
+        else:
+            exact = [_in_place(projection, target) for projection in product.projections]
+            is_rounded = formats.get(product.name) == BF16 and takes_bf16(product, target)
+            weights[product] = FloatWeights(exact, [_for_bf16(weight) for weight in exact if is_rounded])
+    return weights
+
+
+def takes_bf16(product: Product, target: Target) -> bool:
+    is_plain = product.x.size % bfloat.RUN == 0 and not any(x.transposed for x in product.projections)
+    return is_plain and target.bf16_dot is not None
+
+
+def _for_bf16(weight: Weight) -> Weight:
+    return replace(weight, format=bfloat.BFloatProduct(cast(FloatProduct, weight.format).dtype))
+
+
+def _in_place(projection: Projection, target: Target) -> Weight:
+    tensor = stored(projection.weight)
+    if tensor.stride(1) != 1:
+        raise CannotCapture(f"the weight of {projection.name} is not contiguous")
+    shape = 1, 1, projection.outputs, tensor.shape[not projection.transposed]
+    data = Stack(tensor.data_ptr(), 0, 0, tensor.stride(0) * tensor.itemsize)
+    return Weight(FloatProduct(DTYPES[tensor.dtype], projection.transposed), target, shape, data, tensor)
+
+
+def _packed(product: Product, weight: Int8Weight, smoothing: Any, passes: int) -> Int8Weights:
+    if weight.depth > MAX_DEPTH:
+        raise CannotCapture(f"{product.name} has more than {MAX_DEPTH} inputs, which would overflow in int8")
+    for_input, for_weights = rotation.factors(smoothing)
+    first_row = 0
+    for projection in product.projections:
+        tensor = stored(projection.weight)
+        rows = tensor.T if projection.transposed else tensor
+        source = Strided(rows.data_ptr(), 0, 0, rows.stride(0), rows.stride(1), weight.depth)
+        weight.pack(first_row, len(rows), source, DTYPES[rows.dtype], for_weights, torch.get_num_threads())
+        release(projection.weight)
+        first_row += len(rows)
+    return Int8Weights(weight, passes, for_input)

@@ -1,0 +1,225 @@
+"""A captured model under one plan. It cuts each call into chunks, and runs each chunk in one launch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from twinyoke.headplan.formats import INT8_ATTENTION
+from twinyoke.headplan.growth import Growth, confine
+from twinyoke.headplan.plan import ModelPlan
+from twinyoke.headplan.routes import routes_of
+from twinyoke.kernels.cpu.codegen.code import round_up
+from twinyoke.kernels.cpu.step.pages import PAGE, PageFormat, Token
+from twinyoke.kernels.cpu.step.prefill import MAX_QUERIES
+from twinyoke.kernels.cpu.step.spans import LayerShape, Span
+from twinyoke.kernels.cpu.target import Target
+
+from .graph import Attention, Graph, View
+from .lowering import TOKEN_PLACES, Stage, lower
+from .pages import CachedLayer, CacheLayout, PagedCache
+from .products import Int8Weights, weights_of
+from .schedule import DECODE_SPANS, PREFILL_SPANS, ChunkSize, Extent, Observer, Schedule, Workspace
+
+CHUNK = 256
+"""Tokens in a launch. Their activations stay in the CPU's cache, and each weight is read once."""
+_MOST_DECODED = 8
+"""Up to this many queries, the decode kernel for each is faster than a mostly empty tile."""
+_KEPT_SCHEDULES = 8
+_HIDDEN = "hidden"
+
+Result: TypeAlias = Literal["logits", "hidden", "logits of hidden"]
+"""Hidden states are the input of the output layer."""
+
+
+class Engine:
+    """Any number of threads may call it at once. It assumes that the model's tensors stay where they are."""
+
+    def __init__(
+        self, graph: Graph, plan: ModelPlan, local_windows: list[int | None], target: Target
+    ) -> None:
+        self.graph, self.plan, self.target = graph, plan, target
+        pairs = zip(graph.attentions, local_windows, strict=True)
+        self.layout = CacheLayout([self._cached_layer(*pair) for pair in pairs], target)
+        self.weights = weights_of(graph.products, plan.formats, plan.smoothing, target)
+        self._stages: dict[Result, list[Stage]] = {}
+        self._idle: list[_Runner] = []
+        self.numbers = self._numbers_in_words()
+
+    def _cached_layer(self, node: Attention, local_window: int | None) -> CachedLayer:
+        plan, (heads, size), kv_heads = self.plan, node.q.shape, node.k.shape[0]
+        routes = routes_of([confine(kind, local_window) for kind in plan.layers[node.layer]], kv_heads)
+        growth = None if plan.grows_after is None else Growth(plan.grows_after, local_window)
+        page = PageFormat(round_up(size, 16), plan.formats.get(node.name) == INT8_ATTENTION)
+        smoothing = plan.smoothing.get(node.name) if page.is_int8 else None
+        constants = np.ones((kv_heads, size)) if smoothing is None else smoothing
+        shape = LayerShape(page, heads, kv_heads, bool(node.softcap))
+        return CachedLayer(routes, growth, shape, size, constants.astype(np.float32).tobytes())
+
+    def _numbers_in_words(self) -> str:
+        formats, layers = self.plan.formats, self.layout.layers
+        if not formats:
+            return "all in float32"
+        counts = Counter(
+            formats[product.name] if isinstance(weights, Int8Weights) or weights.rounded else "float32"
+            for product, weights in self.weights.items()
+        )
+        products = ", ".join(f"{count} in {name}" for name, count in counts.most_common())
+        int8_layers = sum(layer.shape.format.is_int8 for layer in layers)
+        return f"products: {products}; attention: {int8_layers} of {len(layers)} layers in int8"
+
+    def _view(self, result: Result) -> View:
+        return self.graph.head.x if result == "hidden" else self.graph.logits
+
+    def stages(self, result: Result) -> list[Stage]:
+        if result not in self._stages:
+            graph = self.graph
+            given = {node.whole(): node.name for node in (graph.tokens, graph.positions)}
+            given = {graph.head.x: _HIDDEN} if result == "logits of hidden" else given
+            stages = lower(graph.nodes, given, self._view(result), self.weights, self.layout, self.target)
+            self._stages.setdefault(result, stages)
+        return self._stages[result]
+
+    @contextmanager
+    def _runner(self) -> Iterator[_Runner]:
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = _Runner(self.graph.head.x.size)
+        try:
+            yield runner
+        finally:
+            self._idle.append(runner)
+
+    def accepts(self, tokens: NDArray[np.int64], positions: NDArray[np.int64]) -> bool:
+        """Whether they are within the embeddings. The kernels do not check."""
+        pairs = (tokens, self.graph.tokens), (positions, self.graph.positions)
+        return all(x.view(np.uint64).max() < node.limit for x, node in pairs)
+
+    def run(
+        self, tokens: NDArray[Any], positions: NDArray[Any], mask: NDArray[Any] | None, cache: PagedCache,
+        result: Result = "logits", keep: int = 0, observe: Observer | None = None,
+    ) -> torch.Tensor:  # fmt: skip
+        """The result for the last `keep` tokens, or for all. The arrays are [batch, new tokens].
+
+        After an error the cache is as it was.
+        """
+        batch, count = tokens.shape
+        keep = min(keep or count, count)
+        output = torch.empty(batch, keep, self._view(result).size, dtype=torch.float32, device="cpu")
+        length = count if count <= CHUNK else round_up(-(-count // -(-count // CHUNK)), PAGE)
+        together = CHUNK // count or 1  # Sequences share a chunk only if it holds them whole.
+        before, rows = cache.fork() if length < count else None, output.numpy()
+        try:
+            with self._runner() as runner:
+                for start in range(0, count, length):
+                    part = slice(start, min(count, start + length))
+                    cache.reserve(part.stop - start, None if mask is None else mask[:, part])
+                    unwanted = min(max(start, count - keep), part.stop) - start
+                    for first in range(0, batch, together):
+                        sequences = range(first, min(batch, first + together))
+                        size = runner.fill(tokens[:, part], positions[:, part], sequences, unwanted, cache)
+                        into = rows[first:].reshape(-1, rows.shape[2])[max(0, start - (count - keep)) :]
+                        runner.schedule(self, result, size).run(into, observe)
+                    cache.advance(part.stop - start)
+        except BaseException:
+            vars(cache).update(vars(before or cache))
+            raise
+        return output
+
+    def logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
+        """For [tokens, hidden size]."""
+        output = torch.empty(len(hidden), self.graph.logits.size, dtype=torch.float32, device="cpu")
+        with self._runner() as runner:
+            for part, into in zip(hidden.split(CHUNK), output.split(CHUNK), strict=True):
+                runner.inputs[_HIDDEN][: len(part)] = part.numpy()
+                size = ChunkSize(Extent(len(part)), Extent(len(part)), torch.get_num_threads())
+                runner.schedule(self, "logits of hidden", size).run(into.numpy())
+        return output
+
+
+class _Runner:
+    """The memory and the schedules of one call at a time."""
+
+    def __init__(self, hidden_size: int) -> None:
+        self.inputs: dict[str, NDArray[Any]] = {
+            "tokens": np.zeros(CHUNK, np.float32),
+            "positions": np.zeros(CHUNK, np.float32),
+            _HIDDEN: np.zeros((CHUNK, hidden_size), np.float32),
+            TOKEN_PLACES: np.zeros((CHUNK, len(Token._fields)), np.int64),
+            PREFILL_SPANS: np.zeros((CHUNK, len(Span._fields)), np.int64),
+            DECODE_SPANS: np.zeros((CHUNK, len(Span._fields)), np.int64),
+        }
+        self._workspace = Workspace()
+        self._schedules: dict[tuple[Result, ChunkSize], Schedule] = {}
+
+    def schedule(self, engine: Engine, result: Result, size: ChunkSize) -> Schedule:
+        schedule = self._schedules.pop((result, size), None)
+        if schedule is None:
+            schedule = Schedule(
+                engine.stages(result), size, engine.weights, engine.layout, self.inputs, self._workspace
+            )
+            if schedule.has_moved_workspace:
+                self._schedules.clear()
+            elif len(self._schedules) >= _KEPT_SCHEDULES:
+                del self._schedules[next(iter(self._schedules))]
+        self._schedules[result, size] = schedule
+        return schedule
+
+    def fill(
+        self,
+        tokens: NDArray[Any],
+        positions: NDArray[Any],
+        sequences: range,
+        unwanted: int,
+        cache: PagedCache,
+    ) -> ChunkSize:
+        """Write a chunk's inputs. No result is wanted for the first `unwanted` tokens of each sequence."""
+        past, count, inputs = cache.tokens, tokens.shape[1], self.inputs
+        table, masks = cache.table.ctypes.data, cache.mask.ctypes.data
+        table_stride, page_stride = cache.table.shape[1] * cache.table.shape[2] * 8, cache.table.shape[2] * 8
+        places: list[Token] = []
+        spans: dict[str, list[Span]] = {PREFILL_SPANS: [], DECODE_SPANS: []}
+        extents = []
+        for start, stop in ((unwanted, count), (0, unwanted)):
+            for sequence in sequences if start < stop else ():
+                row, pages = len(places), table + sequence * table_stride
+                inputs["tokens"][row : row + stop - start] = tokens[sequence, start:stop]
+                inputs["positions"][row : row + stop - start] = positions[sequence, start:stop]
+                flags = enumerate(cache.mask[sequence, past + start : past + stop].tolist(), past + start)
+                places += [
+                    Token(pages + at // PAGE * page_stride, at % PAGE, is_real) for at, is_real in flags
+                ]
+                common = (
+                    pages,
+                    masks + sequence * cache.mask.shape[1],
+                    cache.first_real(sequence, past + count),
+                )
+                for name, position, size, windows in _spans(cache.layout, past + start, past + stop):
+                    spans[name].append(Span(row + position - past - start, size, position, *common, windows))
+            extents.append(Extent(len(places), len(spans[PREFILL_SPANS]), len(spans[DECODE_SPANS])))
+        inputs[TOKEN_PLACES][: len(places)] = places
+        for name, records in spans.items():
+            if records:
+                inputs[name][: len(records)] = records
+        return ChunkSize(extents[1], extents[0], torch.get_num_threads())
+
+
+def _spans(layout: CacheLayout, start: int, stop: int) -> list[tuple[str, int, int, int]]:
+    """(kernel, position, count, windows) for the queries from `start` to `stop`. The costliest come first."""
+    spans = []
+    while start < stop:
+        windows, change = layout.windows_at(start)
+        count = min(stop, change, start + MAX_QUERIES) - start
+        if count <= _MOST_DECODED:
+            spans += [(DECODE_SPANS, position, 1, windows) for position in range(start, start + count)]
+        else:
+            spans.append((PREFILL_SPANS, start, count, windows))
+        start += count
+    return spans[::-1]
