@@ -107,7 +107,7 @@ def step_sources(page):
 def test_every_int8_kernel_compiles_for_every_target(target):
     products = int8.Int8Product(48, 1, True), int8.Int8Product(48, 2, False), int8.Pack("float16", 48)
     for source in (*products, *step_sources(PageFormat(16, True))):
-        assert_compiles(source, target)
+        assert_compiles(source, source.tiling(target) if isinstance(source, PagedPrefill) else target)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)

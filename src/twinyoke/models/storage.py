@@ -54,7 +54,7 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: A
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         digests = Digests(write_weights(plan.learned, staging), write_smoothing(plan, staging))
-        (staging / PLAN_FILE).write_text(plan_text(plan, _identity(model), digests), encoding="utf-8")
+        (staging / PLAN_FILE).write_text(plan_text(plan, identity_of(model), digests), encoding="utf-8")
         # Neither call touches a folder that has gained files in the meantime.
         if destination.exists():
             shutil.copymode(destination, staging)
@@ -98,7 +98,7 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
         options["dtype"] = default_dtype(_first_device(options.get("device_map")), stored)
     model = (_can_map(options) and _load_mapped(str(folder))) or load_stock(str(folder), **options)
-    for field, found in _identity(model):
+    for field, found in identity_of(model):
         if found != (wanted := getattr(made_for, field)):
             difference = f"{field} is {wanted} there and {found} here"
             cause = "its weights differ" if field == "fingerprint" else difference
@@ -219,7 +219,7 @@ def narrow_exactly(model: PreTrainedModel, dtype: torch.dtype) -> None:
             torch.nn.Module.to(model, dtype)
 
 
-def _identity(model: PreTrainedModel) -> Identity:
+def identity_of(model: PreTrainedModel) -> Identity:
     layers = layers_of(model)
     heads, kv_heads = head_counts(model.config)
     # Signs survive a change of dtype, and embeddings are left alone by quantisation.

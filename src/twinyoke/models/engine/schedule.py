@@ -137,7 +137,8 @@ class Schedule:
             float(node.scale), float(node.softcap),
         )  # fmt: skip
         if extent.prefill_spans:
-            kernel = jit.load(PagedPrefill(layer.shape), cache.target)
+            source = PagedPrefill(layer.shape)
+            kernel = jit.load(source, source.tiling(cache.target))
             jobs.append(Job(kernel, extent.prefill_spans * layer.shape.heads, arguments))
         if units := extent.decode_spans * layer.shape.kv_heads:
             # With few heads each is cut into equal shares, which keeps the threads level whatever the

@@ -77,6 +77,8 @@ def _members(stock: Any) -> dict[str, Any]:
         finally:
             _checked.reset(token)
 
+    # transformers asks for it at every step, and working it out takes 2% of a small model's step.
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return {"forward": forward, "generate": generate}
 
 

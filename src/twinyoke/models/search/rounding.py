@@ -30,6 +30,7 @@ _BF16_NOISE = 2 * 2.7e-6
 """As a share of an element's square; doubled, for weights that may need rounding too."""
 _WITH_ROUNDED_WEIGHTS = 1.5
 """Rounding the attention weights adds about half to the error of rounding queries, keys and values."""
+_SAMPLED_ROWS = 4096
 _FLOOR = 0.25
 """A channel that is quiet in calibration may not stay so. This share of a typical mean square is added."""
 
@@ -41,10 +42,14 @@ def _rows(projection: Projection) -> Tensor:
 
 
 def _mean_squares(x: Tensor) -> Tensor:
-    """Over the tokens of [..., tokens, channels]. Large ones, such as the first, count as typical ones."""
+    """Over the rows of [..., rows, channels]. Large ones, such as the first token's, count as typical."""
     squares = x.detach().square()
-    sizes = squares.sum(-1, keepdim=True)
-    return (squares * (sizes.median(-2, keepdim=True).values / sizes).clamp(max=1).nan_to_num()).mean(-2)
+    means = torch.ones_like(squares[..., :1, :])
+    for _ in range(2):  # The second time, no single channel decides a row's size.
+        sizes = (squares / means).nan_to_num().sum(-1, keepdim=True)
+        weights = (sizes.median(-2, keepdim=True).values / sizes).clamp(max=1).nan_to_num()
+        means = (squares * weights).mean(-2, keepdim=True)
+    return means[..., 0, :]
 
 
 def _with_floor(squares: Tensor, other_side: Tensor) -> Tensor:
@@ -118,7 +123,8 @@ def calibrate(model: Any, graph: Graph, samples: Sequence[Sample]) -> Smoothing:
         queries, keys = inputs[node.name]
         smoothing[node.name] = _balance(_with_floor(queries, keys), _with_floor(keys, queries))
     for product in graph.products:
-        columns: Any = sum(torch.linalg.vector_norm(_rows(x), dim=0).square() for x in product.projections)
+        step = -(-product.size // _SAMPLED_ROWS)
+        columns = _mean_squares(torch.cat([_rows(x)[::step] for x in product.projections]))
         smoothing[product.name] = _balance(_with_floor(inputs[product.name], columns), columns.double())
     return smoothing
 

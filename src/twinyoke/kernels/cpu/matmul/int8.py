@@ -10,6 +10,7 @@ stream through memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ MAX_DEPTH = 1 << 17
 FEW_TOKENS = 16
 """Up to this many, memory sets the pace."""
 _PACKED_ROWS = 16
-_AHEAD = 3072
+_AHEAD = 1536
 """How many bytes ahead a single tile of tokens prefetches."""
 
 
@@ -128,13 +129,8 @@ class Int8Product:
             advance = (tiles + (run_bytes // lines - 1)) // tiles
             for panel in code.range(first_panel, panels.min(first_panel + arguments.panels_per_task)):
                 weights = code.pointer(arguments.weights, I8) + panel * panel_bytes
-                ahead = Variable(tiles.equals(1).select(code.integer(_AHEAD), panel_bytes))
-
-                def prefetch(_: Value, weights: Pointer = weights, ahead: Variable = ahead) -> None:
-                    for line in range(lines):
-                        (weights + (ahead + advance * line)).prefetch()
-                    ahead.set(ahead + advance * lines)
-
+                distance = tiles.equals(1).select(code.integer(_AHEAD), panel_bytes)
+                prefetch = _prefetcher(weights + distance, lines, advance)
                 out = Matrix(
                     code.pointer(arguments.out, F32) + panel * columns, arguments.out_stride, code.lanes
                 )
@@ -144,7 +140,9 @@ class Int8Product:
                     tile = self._tile(code, x.offset(token * self.passes), weights, count, prefetch)
                     _store(code, tile, out.offset(token), present, staging)
 
-    def _tile(self, code: Code, x: Matrix, weights: Pointer, tokens: int, prefetch) -> list[list[Value]]:  # type: ignore[no-untyped-def]
+    def _tile(
+        self, code: Code, x: Matrix, weights: Pointer, tokens: int, prefetch: Callable[[Value], None]
+    ) -> list[list[Value]]:
         words, lanes, vectors = self.width // 4, code.lanes, _tile(code.target)[1]
         panel = Matrix(weights.view(I32), vectors * lanes, lanes)
 
@@ -165,6 +163,18 @@ class Int8Product:
                 ]
             tile.append([total * panel[words, i * lanes].bits_as(F32) for i, total in enumerate(totals)])
         return tile
+
+
+def _prefetcher(start: Pointer, lines: int, advance: Value) -> Callable[[Value], None]:
+    """Each call prefetches the next `lines` addresses, which lie `advance` bytes apart."""
+    offset = Variable(advance.like(0))
+
+    def prefetch(_: Value) -> None:
+        for line in range(lines):
+            (start + (offset + advance * line)).prefetch()
+        offset.set(offset + advance * lines)
+
+    return prefetch
 
 
 def _store(code: Code, tile: list[list[Value]], out: Matrix, columns: Value, staging: Matrix) -> None:

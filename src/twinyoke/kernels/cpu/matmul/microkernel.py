@@ -76,6 +76,10 @@ def microkernel(
     return [[total.get() for total in row] for row in sums]
 
 
+def storing_in(result: Matrix) -> Finish:
+    return lambda row, column, product: result.__setitem__((row, column), product)
+
+
 def adding_to(sums: Matrix) -> Finish:
     def finish(row: Index, column: int, product: Value) -> None:
         sums[row, column] = sums[row, column] + product

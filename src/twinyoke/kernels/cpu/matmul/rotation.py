@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..codegen.code import Code, Matrix, round_up
 from ..codegen.values import Pointer, Value
-from .microkernel import multiply
+from .microkernel import multiply, storing_in
 
 _MOST_ODD = 45
 """The DCT takes m multiplications for each element."""
@@ -75,9 +75,7 @@ def rotate(code: Code, x: Pointer, width: int) -> Pointer:
     source, result = Matrix(x, power, lanes), Matrix(code.scratch(width), power, lanes)
     columns = min(power, code.target.tile_columns)
     for left in code.range(0, power, columns):
-        into = result.offset(0, left)
-        store = lambda row, column, vector, into=into: into.__setitem__((row, column), vector)  # noqa: E731
-        multiply(code, dct, source.offset(0, left), (odd, columns, odd), store)
+        multiply(code, dct, source.offset(0, left), (odd, columns, odd), storing_in(result.offset(0, left)))
     return result.start
 
 

@@ -159,7 +159,10 @@ class _Emitter:
         words, unit = self.dim // self.format.packing, code.real(self.arguments.scale * LOG2_E)
         if is_int8:
             unit = unit * query.scalar(0, self.format.query_words(code.target) - 1).bits_as(F32)
-        start: Start = lambda _, __, run: query.scalar(0, words + run).splat(lanes)  # noqa: E731
+
+        def start(_: int, __: int, run: Index) -> Value:
+            return query.scalar(0, words + run).splat(lanes)
+
         statistics = partial.at(0, self.dim)
         old = statistics[0]
         maximum, scores = old.splat(lanes), []

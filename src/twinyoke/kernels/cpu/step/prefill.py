@@ -9,8 +9,7 @@ and page. So no query's result depends on another query.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..attention.operands import FLOOR, Sizes, TileMover
 from ..codegen.code import CACHE_LINE, Code, Matrix
@@ -20,6 +19,7 @@ from ..codegen.vector import LOG2_E, exp2, fill, reduce
 from ..matmul.dots import RUN, Start, byte_microkernel
 from ..matmul.microkernel import Finish, multiply
 from ..matmul.quantize import ROUNDER, ROUNDER_BITS, TINY
+from ..target import Target
 from .pages import PAGE, Page
 from .spans import FAR, Arguments, LayerShape, Sequence, Span, sees_page, weight_limit
 
@@ -30,6 +30,14 @@ MAX_QUERIES = 64
 @dataclass(frozen=True)
 class PagedPrefill:
     shape: LayerShape
+
+    def tiling(self, target: Target) -> Target:
+        """The register tile to compile it for. Its rows divide a page and a head."""
+        if not self.shape.format.is_int8:
+            return target
+        if target.byte_dot == "vpmaddubsw":  # It holds each sum in 16 bits and in 32.
+            return replace(target, tile_rows=8, tile_vectors=1)
+        return replace(target, tile_rows=8 if target.lanes == 16 else 4)
 
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self.shape)
@@ -120,7 +128,7 @@ class _Emitter:
         for column, before, maximum, unit in zip(self.columns, old, maxima, units, strict=True):
             self.maxima[tile, column] = after = maximum.get()
             decays.append(decay := exp2((before - after) * unit))
-            total, step = self.exponentiate(column, lambda x, a=after, u=unit: (x - a) * u, page)  # type: ignore[misc]
+            total, step = self.exponentiate(column, after, unit, page)
             self.totals[tile, column] = self.totals[tile, column].fma(decay, total)
             steps.append(step)
         sums = self.sums.offset(tile * self.format.dim)
@@ -148,8 +156,10 @@ class _Emitter:
             maximum = maxima[column // code.lanes]
             maximum.set(score.max(maximum))
 
+        def start(_: int, vector: int, run: Index) -> Value:
+            return queries[words + run, vector * code.lanes]
+
         if self.format.is_int8:
-            start: Start = lambda _, vector, run: queries[words + run, vector * code.lanes]  # noqa: E731
             self.multiply_bytes(page.keys.T, queries, PAGE, words, finish, start)
         else:
             multiply(code, page.keys.T, queries, (PAGE, self.width, words), finish)
@@ -158,8 +168,7 @@ class _Emitter:
         self, a: Matrix, b: Matrix, rows: int, words: int, finish: Finish, start: Start | None
     ) -> None:
         """With starts, `b` is the signed side."""
-        code = self.code
-        height = 8 if code.lanes == 16 and code.target.byte_dot == "vpdpbusd" else 4
+        code, height = self.code, self.code.target.tile_rows
         for top in code.range(0, rows, height):
             tile = byte_microkernel(
                 code,
@@ -187,16 +196,14 @@ class _Emitter:
                 self.scores[row, column] = score
                 maximum.set(score.max(maximum))
 
-    def exponentiate(
-        self, column: int, exponent: Callable[[Value], Value], page: Page
-    ) -> tuple[Value, Value]:
+    def exponentiate(self, column: int, maximum: Value, unit: Value, page: Page) -> tuple[Value, Value]:
         """Turn a vector's scores into weights. Returns their sum, and the scale of their bytes."""
         code, is_int8 = self.code, self.format.is_int8
         total, largest = Variable(code.vector(0.0)), Variable(code.vector(TINY))
         for first in code.range(0, PAGE, 4 * RUN):
             groups = [code.vector(-0.0)] * 2
             for index in range(4 * RUN):
-                weight = exp2(exponent(self.scores[first + index, column]), coarse=is_int8)
+                weight = exp2((self.scores[first + index, column] - maximum) * unit, coarse=is_int8)
                 total.set(total + weight)
                 if is_int8:
                     weight = weight * page.value_scales[first + index]

@@ -1,0 +1,208 @@
+"""A converted model against the fastest other ways to run that model on a CPU, in turns.
+
+    make llama && .venv/bin/python benchmarks/peers.py FOLDER --gguf Q8_0.gguf --tokens 512 --tokens 8192 \\
+        --openvino ENVIRONMENT/bin/python EXPORTED \\
+        --llama-bench "ik_llama.cpp" "PATH/llama-bench -fa 1 -rtr 1"
+
+OpenVINO needs an environment of its own, with openvino-genai and without openvino-telemetry. EXPORTED is from
+`optimum-cli export openvino --weight-format int8`. Ours is timed through `load(FOLDER).generate`. A peer that
+is far behind the fastest after one round runs no more.
+
+`speed` compares with the peers, `batch` decodes 8 sequences, `lossless` compares exact numbers with stock
+transformers, and `memory` loads the model in a new process.
+"""
+
+import statistics
+import time
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from harness import data_file, duration, in_new_process, row, speed_row, start, verdict
+from options import parse_parts, parser
+from peak import byte_limits
+from peer_engines import DECODED, LlamaBench, OpenVino
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from twinyoke.attention import Full
+from twinyoke.kernels.cpu.target import host_int8_target
+from twinyoke.models import apply, load
+from twinyoke.models.cache import cache_bytes
+from twinyoke.models.costs import work_share
+from twinyoke.models.integration import plan_of
+from twinyoke.runtime import record
+from twinyoke.timing import in_turns
+
+LLAMA = Path(__file__).parents[1] / "build/llama"
+HAS_VNNI = host_int8_target().byte_dot != "vpmaddubsw"
+TARGETS = {512: ((1.3, 1), (2, 1.15)), 2048: ((1.3, 1), (2, 1.15)), 8192: ((1.6, 2), (2.5, 2.5))}
+"""By length: for prefill and decode, on AVX2 alone and with VNNI."""
+JUDGED = 256
+"""KL is over this many last tokens."""
+FAR_BEHIND = 1.4
+
+
+class Clock:
+    """A streamer. It gets the prompt, and then each token."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, _):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def generation(model, tokens):
+    """Seconds to the first token, and the mean seconds for each later one."""
+    model.generation_config.eos_token_id, clock = None, Clock()
+    tokens, before = torch.atleast_2d(tokens), time.perf_counter()
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=DECODED + 1, streamer=clock)
+    return clock.times[1] - before, statistics.mean(b - a for a, b in pairwise(clock.times[1:]))
+
+
+def medians(runs):
+    return [statistics.median(seconds) for seconds in zip(*runs, strict=True)]
+
+
+@torch.no_grad()
+def last_logits(model, tokens):
+    return model(tokens[None], logits_to_keep=JUDGED).logits[0]
+
+
+def kl(original, logits):
+    p, q = original.log_softmax(1), torch.as_tensor(logits[-JUDGED:]).log_softmax(1)
+    return f"KL {(p.exp() * (p - q)).sum(1).mean():.4f}"
+
+
+def limits(model, count):
+    """The seconds of a prefill at the dot instruction's rate, and of a decode step at memory's."""
+    config, (products, reading) = model.config, byte_limits()
+    blocks = sum(weight.numel() for weight in model.model.layers.parameters())
+    layers, size = config.num_hidden_layers, config.head_dim
+    attention = layers * config.num_attention_heads * size * count * work_share(model, plan_of(model), count)
+    step = blocks + model.lm_head.weight.numel() + 2 * layers * config.num_key_value_heads * size * count
+    return count * (blocks + attention) / products, step / reading
+
+
+def speed(options, model, book):
+    peers = [
+        LlamaBench("llama.cpp, Q8_0", str(LLAMA / "native/bin/llama-bench"), options.gguf, LLAMA / "python")
+    ]
+    peers += [LlamaBench(name, command, options.gguf) for name, command in options.llama_bench]
+    peers += [OpenVino(*options.openvino)] if options.openvino else []
+    for count in options.tokens:
+        tokens = book[:count]
+        # Our exact kernels stand in for the original: budget.py shows that they predict the same.
+        original = last_logits(apply(load(options.folder), Full()), tokens)
+        quality = kl(original, last_logits(model, tokens))
+        runs = {peer: [peer.run(tokens)] for peer in peers}
+        fastest = [min(first[step] for (first,) in runs.values()) for step in range(2)]
+        near = [
+            peer
+            for peer in peers
+            if any(runs[peer][0][step] < FAR_BEHIND * fastest[step] for step in range(2))
+        ]
+        calls = [partial(generation, model, tokens), *(partial(peer.run, tokens) for peer in near)]
+        ours, *later = in_turns(calls, options.rounds if count <= 512 else (options.rounds + 1) // 2)
+        runs |= dict(zip(near, later, strict=True))
+        for peer in peers:
+            logits = peer.logits(tokens) if count <= 2048 else None
+            times = " and ".join(map(duration, medians(runs[peer])))
+            note = "KL not measured" if logits is None else kl(original, logits)
+            row(f"{count} tokens: prefill and decode", peer.name, times, "", "", "", note)
+        goals = TARGETS.get(count, [(None, None)] * 2)[HAS_VNNI]
+        for step, limit in enumerate(limits(model, count)):
+            best, seconds = min(peers, key=lambda peer: medians(runs[peer])[step]), medians(ours)[step]
+            note = f"{quality}; {limit / seconds:.0%} of the limit"
+            work = f"{('prefill of', 'decode after')[step]} {count}"
+            speed_row(work, best.name, medians(runs[best])[step], seconds, goals[step], note)
+
+
+def batch(options, model, book):
+    sides = [partial(generation, model, book[: count * 128].view(count, 128)) for count in (1, 8)]
+    one, eight = (medians(runs)[1] for runs in in_turns(sides, options.rounds))
+    speed_row(
+        "decode of 8 sequences after 128, a token", "one sequence", one, eight / 8, 4 if HAS_VNNI else 3
+    )
+
+
+def lossless(options, _, book):
+    models = (
+        AutoModelForCausalLM.from_pretrained(options.folder, dtype="float32"),
+        apply(load(options.folder), Full()),
+    )
+    quality = kl(*(last_logits(model, book[:512]) for model in models))
+    stock, ours = map(
+        medians, in_turns([partial(generation, model, book[:128]) for model in models], options.rounds)
+    )
+    speed_row("lossless: decode after 128", "stock transformers", stock[1], ours[1], 2, quality)
+
+
+_LOAD = """
+import torch
+from twinyoke.models import load
+elapsed, tokens = stopwatch(), torch.ones(1, int(sys.argv[2]), dtype=torch.long)
+model = load(sys.argv[1])
+model.generate(tokens[:, :1], max_new_tokens=1)
+print(elapsed())
+model.generate(tokens, max_new_tokens=4)
+print(memory("VmHWM"))
+"""
+
+
+def memory(options, model, book):
+    count = min(options.tokens)
+    seconds, peak = in_new_process(_LOAD, options.folder, count)
+    with torch.no_grad():
+        cache = cache_bytes(model(book[None, :count], logits_to_keep=1)[1])
+    allowed = 1.25 * model.num_parameters() + cache + 500e6
+    row(
+        "load and a first token",
+        "",
+        "",
+        duration(seconds),
+        "",
+        verdict("10 s", seconds > 10),
+        "after the imports",
+    )
+    goal = verdict(f"{allowed / 1e6:.0f} MB", peak > allowed)
+    row(
+        f"peak memory at {count} tokens",
+        "",
+        "",
+        f"{peak / 1e6:.0f} MB",
+        "",
+        goal,
+        f"the cache is {cache / 1e6:.0f} MB",
+    )
+
+
+def main(options):
+    start()
+    text = data_file("books/moby_dick.txt").read_text("utf-8")[100_000:200_000]
+    book = torch.tensor(AutoTokenizer.from_pretrained(options.folder).encode(text, verbose=False))
+    model = load(options.folder)
+    with record() as recording:
+        generation(model, book[:64])
+    row("; ".join(recording.notes[-1:]), "", "", "", "", "", host_int8_target().byte_dot)
+    for part in options.parts:
+        part(options, model, book)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("folder", help="what `twinyoke convert` wrote")
+    arguments.add_argument(
+        "--gguf", default=LLAMA / "models/smollm2-q8_0.gguf", help="the same model in Q8_0"
+    )
+    arguments.add_argument("--tokens", type=int, action="append", help="a prompt's length; repeatable")
+    arguments.add_argument("--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
+    arguments.add_argument("--openvino", nargs=2, metavar=("PYTHON", "EXPORTED"))
+    arguments.add_argument("--rounds", type=int, default=5, help="long prompts get half as many")
+    parsed = parse_parts(arguments, speed, batch, lossless, memory)
+    parsed.tokens = parsed.tokens or [512, 8192]
+    main(parsed)
