@@ -22,12 +22,13 @@ folder, threads, decoded, tokens, out = sys.argv[1], int(sys.argv[2]), int(sys.a
 ids = np.load(tokens)
 if out:
     request = ov.Core().compile_model(f"{folder}/openvino_model.xml", "CPU").create_infer_request()
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-    np.save(out, request.infer(inputs | {"beam_idx": np.zeros(1, np.int32)})["logits"][0])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": np.zeros(1, np.int32)}
+    np.save(out, request.infer(inputs | {"position_ids": np.arange(ids.size)[None]})["logits"][0])
 else:
     pipeline = genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, ENABLE_HYPER_THREADING=True)
     options = {"max_new_tokens": decoded + 1, "ignore_eos": True, "do_sample": False}
-    pipeline.generate(ov.Tensor(ids[:, :-65:-1].copy()), **options)  # Other tokens, which its cache cannot reuse.
+    # The warm-up has other tokens, which its prefix cache cannot reuse.
+    pipeline.generate(ov.Tensor(ids[:, :-65:-1].copy()), **options)
     metrics = pipeline.generate(ov.Tensor(ids), **options).perf_metrics
     print(json.dumps([metrics.get_ttft().mean / 1e3, metrics.get_tpot().mean / 1e3]))
 """
@@ -70,7 +71,7 @@ class OpenVino:
 
 
 class LlamaBench:
-    """It times random tokens, and samples none. `bindings` is a folder with llama-cpp-python for that build."""
+    """It times random tokens, and samples none. `bindings` is a folder with llama-cpp-python."""
 
     def __init__(self, name, command, gguf, bindings=None):
         self.name, self._command, self._gguf, self._bindings = name, shlex.split(command), gguf, bindings

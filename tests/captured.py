@@ -16,7 +16,7 @@ from twinyoke.models.search.rounding import calibrate
 from twinyoke.runtime import record
 
 INT8_ERROR = 0.06
-"""Of a tiny model's logits. Each int8 product loses 0.013, and its large random weights amplify that."""
+"""Of a tiny model's logits. Each int8 product loses 0.01, and its large random weights amplify that."""
 
 
 def in_int8(model=None, heads=Full(), products="w8a8", attention="int8", calibration=None):  # noqa: B008

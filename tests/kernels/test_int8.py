@@ -11,7 +11,7 @@ from twinyoke.kernels.cpu.huge_pages import aligned_zeros
 from twinyoke.kernels.cpu.matmul import quantize, rotation
 from twinyoke.kernels.cpu.matmul.bfloat import BFloatProduct
 from twinyoke.kernels.cpu.matmul.floating import FloatProduct
-from twinyoke.kernels.cpu.matmul.int8 import Int8Weight
+from twinyoke.kernels.cpu.matmul.int8 import Int8Weight, activation_words, block_size
 from twinyoke.kernels.cpu.matmul.panels import Stack
 from twinyoke.kernels.cpu.matmul.streaming import float_job
 from twinyoke.kernels.cpu.matmul.weight import Weight, matmul
@@ -34,9 +34,9 @@ def product(x, w, passes=1, smoothing=None, target=None, threads=2):
     weight = Int8Weight(len(w), depth, target, aligned_zeros(Int8Weight.size(len(w), depth, target)))
     weight.pack(0, len(w), Strided(w.ctypes.data, 0, 0, depth, 1, depth), "float32", for_weights, threads)
     scaled = np.pad(x * for_input, ((0, 0), (0, width - depth)))
-    rounded = np.empty((tokens, passes * quantize.row_words(target, width)), np.int32)
+    rounded = np.empty((tokens, passes * activation_words(target, width, block_size(width))), np.int32)
     out = np.full((tokens + 1, len(w) + 3), np.nan, np.float32)
-    program = rows.RowProgram((None, None), (rows.Quantize(0, 1, width, passes, 1),))
+    program = rows.RowProgram((None, None), (rows.Quantize(0, 1, width, block_size(width), passes, 1),))
     slots = [rows.Slot(array.ctypes.data, array.strides[0]) for array in (scaled, rounded)]
     first = Job(jit.load(program, target), tokens, (rows.Arguments(tokens, 1), *slots))
     second = weight.job(rounded.ctypes.data, tokens, passes, out.ctypes.data, out.shape[1], threads)
@@ -57,9 +57,12 @@ def reference(x, w):
     for values, factors, side in zip(
         (x, w), rotation.factors(np.ones(depth)), (quantize.ACTIVATIONS, quantize.WEIGHTS), strict=True
     ):
-        rotated = (values * factors) @ matrix
-        scale = quantize.reference_scale(rotated, side)
-        sides.append(np.round(rotated / scale) * scale)
+        blocks = ((values * factors) @ matrix).reshape(len(values), -1, block_size(matrix.shape[1]))
+        scale = quantize.reference_scale(blocks, side)
+        if side == quantize.WEIGHTS:  # Up to a bfloat16.
+            fraction, exponent = np.frexp(scale)
+            scale = np.ldexp(np.ceil(fraction * 256) / 256, exponent)
+        sides.append((np.round(blocks / scale) * scale).reshape(len(values), -1))
     return sides[0] @ sides[1].T
 
 
@@ -76,8 +79,8 @@ def test_a_product_is_its_reference(tokens, count, depth, threads):
 
 def test_rounding_loses_what_the_search_assumes_and_two_passes_only_the_weights_part():
     x, w = normal(40, 576), normal(100, 576, seed=1)
-    assert 0.011 < error(product(x, w), x, w) < 0.014
-    assert 0.006 < error(product(x, w, passes=2), x, w) < 0.009
+    assert 0.0095 < error(product(x, w), x, w) < 0.0115
+    assert 0.006 < error(product(x, w, passes=2), x, w) < 0.007
     assert np.linalg.norm(product(x, w) - reference(x, w)) < 3e-4 * np.linalg.norm(reference(x, w))
 
 

@@ -97,7 +97,7 @@ def step_sources(page):
         rows.Loop(2, 21, rows.Apply(name, (x,)), x) for name in ("silu", "gelu", "gelu_tanh", "cos", "rsqrt")
     ]
     steps += [rows.Lookup(0, 0, "float16", 21, 0), Append(page, 2, 0, 0, 0, 0)]
-    steps += [rows.Quantize(0, 1, 48, 2, 0)] if page.is_int8 else []
+    steps += [rows.Quantize(0, 1, 48, 16, 2, 0)] if page.is_int8 else []
     return PagedPrefill(shape), PagedDecode(shape), rows.RowProgram((None,), tuple(steps))
 
 

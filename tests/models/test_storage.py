@@ -54,6 +54,16 @@ def test_format_3_stays_readable():
     assert read_plan(FORMAT_3)[0] == ModelPlan(PLAN, conversion, grows_after=256)
 
 
+@torch.no_grad()
+def test_format_4_stays_readable_and_runs():
+    model, (plan, _, _) = tiny_model(), read_plan(FORMAT_3.with_name("plan_format_4.json"))
+    assert plan.layers[1][3] == Window(9) and plan.formats["lm_head"] == "w8a16"
+    install(model, plan)
+    with record() as recording:
+        model(random_tokens(1, 5))
+    assert all(words in recording.notes[-1] for words in ("1 in w8a8", "1 in w8a16", "1 of 2 layers in int8"))
+
+
 def test_the_growth_and_the_budget_are_saved(tmp_path):
     model, (plan, _, _) = tiny_model(), read_plan(FORMAT_3)
     install(model, plan)
@@ -93,6 +103,14 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: json.dumps(json.loads(text) | {"grows_after": True}), "grows_after: .* integer"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 9, "format": 2}), "needs format 3"),
         (lambda text: text.replace('"format": 4,', ""), "format: Field required"),
+        (
+            lambda text: json.dumps(json.loads(text) | {"formats": {"lm_head": "w4"}}),
+            "formats.lm_head: .*'w8a8'",
+        ),
+        (
+            lambda text: json.dumps(json.loads(text) | {"formats": {"a": "int8"}, "format": 3}),
+            "needs format 4",
+        ),
         (lambda text: text.replace('"size": 5', '"size": -5'), "layer 0, head 0: Window's size"),
         (lambda text: text.replace('"size": 5', '"size": "5"'), "must be an integer"),
         (lambda text: text.replace('"sinks": 2', '"sink": 2'), "'sink'"),

@@ -30,7 +30,7 @@ def convert(
     rank: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Give `model` the cheapest per-head plan found that keeps its quality, in place, and return it.
+    """Give `model` the fastest plan found that keeps its quality, in place, and return it.
 
     For a language model, `text` is a string, or a list of strings and of chats (lists of messages), with at
     least twice `context` tokens in all. On inputs of that length, the mean KL divergence from the original's
@@ -45,7 +45,9 @@ def convert(
     images or their paths, and then `tokenizer` is the image processor. At most `max_loss` percent of the
     predictions change (by default 1).
 
-    With `lossless`, every head stays exact. Nothing needs checking then, so only `model` is used.
+    On a CPU in float32, a language model's plan also chooses number formats, unless it has `max_work` or
+    `distill`. With `lossless`, heads and numbers stay exact. Nothing needs checking then, so only `model` is
+    used.
 
     Quality is checked on data that scoring did not use. No weight changes, and after an error the model
     is as it was.

@@ -9,6 +9,7 @@ from transformers import TextStreamer
 
 from twinyoke.timing import stopwatch
 
+from .engine.serving import numbers_that_ran
 from .evaluate.running import not_finite
 from .families import family_of
 from .integration import plan_of
@@ -28,6 +29,8 @@ class Generation:
     seconds: float
     device: str
     dtype: str
+    numbers: str
+    """The number formats that ran, in words."""
 
 
 def generate(
@@ -69,7 +72,8 @@ def generate(
     )
     seconds, new = elapsed(), output[0, len(tokens) :]
     text, dtype = tokenizer.decode(new, skip_special_tokens=True), str(model.dtype).removeprefix("torch.")
-    return Generation(stored.name, text, len(tokens), len(new), seconds, str(model.device), dtype)
+    how = str(model.device), dtype, numbers_that_ran(model)
+    return Generation(stored.name, text, len(tokens), len(new), seconds, *how)
 
 
 def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:

@@ -194,7 +194,7 @@ class _LanguageJob:
     def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
         scoring, check = self.texts[:2]
         unseen_tokens = PROBE_TOKENS + sum(len(sample.tokens) for sample in self.unseen[0] + self.questions)
-        progress.expect((3 if self.reports else 2) * unseen_tokens)  # A pass for each variant.
+        progress.expect(2 * unseen_tokens + self.reports * len(check[0].tokens))  # A pass for each variant.
         search = LanguageSearch(model, self.tokenizer, scoring, check, self.questions, self.budget, progress)
         if self.training:
             progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
@@ -213,7 +213,7 @@ class _LanguageJob:
         samples = [*texts, *probe_samples(self.tokenizer, texts, ALL_KINDS, f"unseen {attempt}")]
         # Without a report the stock model need not be timed, so our exact kernels are the baseline.
         variants = variants_of(plan) if self.reports else {"before": exact_plan(model), "after": plan}
-        figures = language.measure(model, variants, [*samples, *self.questions], progress)
+        figures = language.measure(model, variants, [*samples, *self.questions], progress, "exact")
         quality, context = figures["after"].quality, len(texts[0].tokens)
         progress.tell(f"In confirming, {self.budget.outcome(quality)}")
         distilled = selection.distilled

@@ -22,7 +22,8 @@ def convert(
         option("NATS", "How far predictions may be from the original's, on text and on each probe.", "0.01"),
     ] = None,
     lossless: Annotated[
-        bool, typer.Option("--lossless", help="Keep every head exact. It needs no text, and takes seconds.")
+        bool,
+        typer.Option("--lossless", help="Keep heads and numbers exact. It needs no text, and takes seconds."),
     ] = False,
     max_loss: Annotated[
         float | None,
@@ -42,7 +43,7 @@ def convert(
     show_heads: ShowHeads = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find the cheapest attention plan within a quality budget, and save the model with it."""
+    """Find the fastest plan within a quality budget, and save the model with it."""
     stored, data = inputs.open(context, needs_data=not lossless)
 
     from twinyoke.models.folders import convert_folder

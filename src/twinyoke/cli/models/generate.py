@@ -41,4 +41,4 @@ def generate(
     if as_json:
         print_json(result)
     tokens = f"{result.prompt_tokens} prompt tokens and {result.new_tokens} new ones"
-    note(f"{tokens} in {result.seconds:.1f} s ({result.device}, {result.dtype})")
+    note(f"{tokens} in {result.seconds:.1f} s ({result.device}; {result.numbers})")

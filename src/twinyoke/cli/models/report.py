@@ -89,6 +89,7 @@ def _language_table(report: Report) -> Table:
                 f"{probe['right']}/{probe['asked']}" + ("" if is_original else f", {probe['kl']:.4f}")
                 for probe in figures["probes"].values()
             ),
+            *[""] * (len(original["probes"]) - len(figures["probes"])),
         ]
 
     names = ["prefill", "decode, a token", "memory: weights + cache", "KL on text", "top-1 agreement"]

@@ -22,7 +22,7 @@ from .running import Engine
 
 _PREFILL, _SAMPLED_OUTPUTS = 9, 8
 _EXACT, _INT8_PRODUCT, _INT8_ATTENTION = 2e-3, 0.1, 0.25
-"""Relative errors that only a fault gives. An int8 product's is about 0.013."""
+"""Relative errors that only a fault gives. An int8 product's is about 0.01."""
 
 
 def check(model: Any, engine: Engine) -> None:

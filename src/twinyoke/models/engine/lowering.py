@@ -16,7 +16,7 @@ import numpy as np
 from twinyoke.attention.cpu.forward import DTYPES
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.code import round_up
-from twinyoke.kernels.cpu.matmul.quantize import row_words
+from twinyoke.kernels.cpu.matmul.int8 import activation_words, block_size
 from twinyoke.kernels.cpu.matmul.rotation import rotated_width
 from twinyoke.kernels.cpu.step import rows
 from twinyoke.kernels.cpu.step.pages import Append
@@ -161,9 +161,10 @@ class _Lowering:
         weights, view = self.weights[product], product.x
         if isinstance(weights, Int8Weights):
             width = rotated_width(view.size)
-            x = Buffer(weights.passes * row_words(self.target, width))
+            block = block_size(width)
+            x = Buffer(weights.passes * activation_words(self.target, width, block))
             scaled = program.padded(view, width, program.scratch(width), weights.factors)
-            program.steps.append(rows.Quantize(scaled, 1, width, weights.passes, program.slot(x)))
+            program.steps.append(rows.Quantize(scaled, 1, width, block, weights.passes, program.slot(x)))
         elif view.node in self.buffers and view == view.node.whole():
             x = self.buffers[view.node]
         else:
@@ -179,7 +180,7 @@ class _Lowering:
         if page.is_int8:
             factors = layer.query_factors.repeat(layer.shape.group, 0)
             scaled = program.padded(attention.q, page.dim, program.scratch(heads * page.dim), factors)
-            program.steps.append(rows.Quantize(scaled, heads, page.dim, 1, program.slot(queries)))
+            program.steps.append(rows.Quantize(scaled, heads, page.dim, page.dim, 1, program.slot(queries)))
         else:
             program.padded(attention.q, page.dim, program.slot(queries))
         key_factors = layer.key_factors if page.is_int8 else None

@@ -15,7 +15,7 @@ from twinyoke.kernels.cpu.codegen.rows import Strided
 from twinyoke.kernels.cpu.huge_pages import aligned_zeros
 from twinyoke.kernels.cpu.matmul import bfloat, rotation
 from twinyoke.kernels.cpu.matmul.floating import FloatProduct
-from twinyoke.kernels.cpu.matmul.int8 import MAX_DEPTH, Int8Weight
+from twinyoke.kernels.cpu.matmul.int8 import Int8Weight
 from twinyoke.kernels.cpu.matmul.panels import Stack
 from twinyoke.kernels.cpu.matmul.streaming import MAX_TOKENS, float_job
 from twinyoke.kernels.cpu.matmul.weight import Weight, matmul_jobs
@@ -112,8 +112,6 @@ def _in_place(projection: Projection, target: Target) -> Weight:
 
 
 def _packed(product: Product, weight: Int8Weight, smoothing: Any, passes: int) -> Int8Weights:
-    if weight.depth > MAX_DEPTH:
-        raise CannotCapture(f"{product.name} has more than {MAX_DEPTH} inputs, which would overflow in int8")
     for_input, for_weights = rotation.factors(smoothing)
     first_row = 0
     for projection in product.projections:

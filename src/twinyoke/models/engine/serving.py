@@ -42,6 +42,12 @@ def remove(model: Any) -> None:
     vars(model).pop(_ATTRIBUTE, None)
 
 
+def numbers_that_ran(model: Any) -> str:
+    """In words, for the model's last call."""
+    server = vars(model).get(_ATTRIBUTE)
+    return server.ran if server and server.ran else f"all in {str(model.dtype).removeprefix('torch.')}"
+
+
 def _rounded_weights(model: Any, plan: ModelPlan) -> dict[str, Tensor]:
     """Every matrix of a module that may be part of an int8 product."""
     if not plan.formats or model.device.type != "cpu":
@@ -114,12 +120,15 @@ class _Server:
         self._plan, self._values = plan, values
         self._captured: _Captured | None = None
         self._told: set[str] = set()
+        self.ran = ""
+        """The numbers of the last call, if it was captured."""
 
     def __reduce__(self) -> Any:
         """A copy of the model has its own tensors, so it is captured anew."""
         return _Server, (self._plan, self._values)
 
     def decline(self, reason: str) -> None:
+        self.ran = ""
         if self._plan.formats:
             self._warn(
                 f"the model runs on its original weights, uncaptured and not in int8, because {reason}"
@@ -141,6 +150,7 @@ class _Server:
         engine = self._engine(model, is_step=cache is not None and call.tokens.shape[1] == 1)
         pages = pages_for(cache, engine.layout, len(call.tokens))
         call = _completed(call, pages, engine, use_cache)
+        self.ran = engine.numbers
         recording.note(f"the captured model runs: {engine.numbers}", logging.DEBUG)
         if use_cache:
             logits = engine.run(call.tokens, call.positions, call.mask, pages, keep=call.keep)

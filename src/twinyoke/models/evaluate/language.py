@@ -45,8 +45,8 @@ class Figures:
             "kl": text.kl.value,
             "agreement": text.agreement,
             "perplexity": text.perplexity,
-            "keys_found": probes[PASS_KEYS].right,
-            "keys_asked": probes[PASS_KEYS].asked,
+            "keys_found": probes[PASS_KEYS].right if probes else None,
+            "keys_asked": probes[PASS_KEYS].asked if probes else None,
             "probes": {name: probes[name]._asdict() | {"kl": probes[name].kl.value} for name in order},
         }
 
@@ -74,24 +74,33 @@ def measure(
     variants: Mapping[str, ModelPlan | None],
     samples: Sequence[Sample],
     progress: Progress,
+    text_only: str | None = None,
 ) -> dict[str, Figures]:
-    """Each variant is compared with the first. None is the stock model; variants with one plan run once."""
+    """Each variant is compared with the first. None is the stock model; variants with one plan run once.
+
+    The variant named `text_only` is not given the probes, unless another has its plan.
+    """
     by_identity = {_identity(plan): plan for plan in variants.values()}
     plans = list(by_identity)
-    progress.expect_only(len(plans) * sum(len(sample.tokens) for sample in samples))
+    probed = {_identity(plan) for name, plan in variants.items() if name != text_only}
+    given = [[x for x in samples if identity in probed or not x.branches] for identity in plans]
+    progress.expect_only(sum(len(sample.tokens) for part in given for sample in part))
     with plan_restored(model), evaluating(model):
         runs = [_Runs(Variant(model, plan)) for plan in by_identity.values()]
         for sample in samples:
-            found = []
-            for record in runs:
+            found, taking = (
+                [],
+                [x for x, key in zip(runs, plans, strict=True) if key in probed or not sample.branches],
+            )
+            for record in taking:
                 found.append(
                     record.variant.predictions(sample) if sample.branches else _timed(sample, record)
                 )
                 progress.advance(len(sample.tokens))
-            for record, scores in zip(runs, compare(sample, found[0], found), strict=True):
+            for record, scores in zip(taking, compare(sample, found[0], found), strict=True):
                 record.scores.append(scores)
 
-    figures = [record.figures(samples) for record in runs]
+    figures = [record.figures(part) for record, part in zip(runs, given, strict=True)]
     return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
 
 

@@ -20,7 +20,7 @@ from ..engine.products import takes_bf16
 from .candidates import Choices
 from .rounding import Rounding, Smoothing
 
-_ANSWER_SHARE = 1 / 16
+_ANSWER_SHARE = 1 / 8
 """The tokens that are decoded, as a share of the context."""
 _SPEEDUPS = {"vpmaddubsw": (2.3, 1.5), "vpdpbusd": (3.5, 2.3), "sdot": (3.5, 2.3)}
 """Of int8 over float32, for products and for attention. The first pair is measured on Zen 3; the others are

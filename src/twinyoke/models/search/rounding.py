@@ -24,13 +24,13 @@ from ..evaluate.sample import Sample
 from ..families import layers_of
 from ..integration import attend_layer
 
-_WEIGHT_NOISE, _ACTIVATION_NOISE = (1 / (12 * steps**2) for steps in (38, 28))
+_WEIGHT_NOISE, _ACTIVATION_NOISE = (1 / (12 * steps**2) for steps in (45, 35))
 """As a share of a row's mean square. `quantize.py`'s limits leave about that many steps in one RMS."""
 _BF16_NOISE = 2 * 2.7e-6
 """As a share of an element's square; doubled, for weights that may need rounding too."""
 _WITH_ROUNDED_WEIGHTS = 1.5
 """Rounding the attention weights adds about half to the error of rounding queries, keys and values."""
-_SAMPLED_ROWS = 4096
+_SAMPLED_ROWS = 1024
 _FLOOR = 0.25
 """A channel that is quiet in calibration may not stay so. This share of a typical mean square is added."""
 
@@ -172,7 +172,8 @@ class Rounding:
             self.products[self._places[product]],
             torch.from_numpy(self._smoothing[product.name]),
         )
-        energies = (x.detach() / smoothing).square_().sum(-1)
+        inputs = x.detach()  # A hook that held `x` itself would keep the block's graph alive.
+        energies = (inputs / smoothing).square_().sum(-1)
 
         def at_output(gradient: Tensor) -> None:
             variance = (gradient.square() @ self._row_energies[projection.name] * energies).sum()
@@ -180,7 +181,7 @@ class Rounding:
 
         def at_input(gradient: Tensor) -> None:
             variance = ((gradient * smoothing).square_().mean(-1) * energies).sum()
-            sums[0] += self._weight * _BF16_NOISE * float((gradient * x.detach()).square_().sum()) / 2
+            sums[0] += self._weight * _BF16_NOISE * float((gradient * inputs).square_().sum()) / 2
             sums[2] += self._weight * _ACTIVATION_NOISE * float(variance) / 2
 
         output.register_hook(at_output)

@@ -1,11 +1,13 @@
-"""Products with weights that are rotated, rounded to bytes with one scale a row, and packed once.
+"""Products with weights that are rotated, rounded to bytes and packed once.
 
-The inner loop is dot instructions alone, which `integer.py`'s scale for each 32 weights does not allow.
-Activations are rotated alike and get one scale a token. In two passes, a second row of bytes holds what
-rounding the first has lost, which gives about 15 bits for twice the arithmetic and the same weights.
+Activations are rotated alike. Rotated rows are nearly Gaussian, so a scale for each block of about 128
+elements loses no more than `integer.py`'s for each 32, and the inner loop is dot instructions alone. One
+scale for a whole row would save 4% of the time with AVX2, but has nearly twice the noise. In two passes, a
+second row of bytes holds what rounding the first has lost, which gives about 15 bits for twice the
+arithmetic.
 
-Weights lie in panels, [word of the depth, row], in the order in which they are read. So a decode step is one
-stream through memory.
+Weights lie in panels, in the order in which they are read, so a decode step is one stream through memory. A
+panel has its bfloat16 scales as [block, row], and then its bytes as [word of the depth, row].
 """
 
 from __future__ import annotations
@@ -20,21 +22,40 @@ from numpy.typing import NDArray
 from ..codegen import jit
 from ..codegen.code import CACHE_LINE, Code, Matrix, Word, round_up
 from ..codegen.rows import DType, Rows, Strided
-from ..codegen.values import F32, I8, I32, Index, Pointer, Value, Variable
+from ..codegen.values import F32, I8, I16, I32, Index, Pointer, Value, Variable
+from ..codegen.vector import from_bf16
 from ..target import Target
 from ..threads import Job, run, token_span
 from .blocking import prefetch_tile, row_tiles
-from .dots import RUN, byte_microkernel
-from .quantize import WEIGHTS, quantize, quantize_activations, row_words
+from .dots import byte_microkernel
+from .quantize import RUN_BYTES, WEIGHTS, quantize, quantize_activations, row_words
 from .rotation import rotate, rotated_width
 
-MAX_DEPTH = 1 << 17
-"""Past this, a 32-bit sum could overflow."""
 FEW_TOKENS = 16
 """Up to this many, memory sets the pace."""
+_LARGEST_BLOCK = 144
 _PACKED_ROWS = 16
 _AHEAD = 1536
 """How many bytes ahead a single tile of tokens prefetches."""
+
+
+def block_size(width: int) -> int:
+    """How many elements of a row share a scale. `width` is a `rotated_width`."""
+    return max(size for size in range(RUN_BYTES, _LARGEST_BLOCK + 1, RUN_BYTES) if width % size == 0)
+
+
+def activation_words(target: Target, width: int, block: int) -> int:
+    """The size of one pass's row of activations."""
+    return width // block * row_words(target, block)
+
+
+def write_activations(code: Code, x: Pointer, width: int, block: int, into: Pointer, passes: int) -> None:
+    """Rotate and round one token, which has been multiplied by its `rotation.factors`. Overwrites `x`."""
+    rotated, words = rotate(code, x, width), activation_words(code.target, width, block)
+    for number in range(passes):
+        for index in code.range(0, width // block):
+            start = into.view(I32) + (index * row_words(code.target, block) + number * words)
+            quantize_activations(code, rotated + index * block, block, start, keep_rest=number + 1 < passes)
 
 
 def _tile(target: Target) -> tuple[int, int]:
@@ -44,16 +65,28 @@ def _tile(target: Target) -> tuple[int, int]:
     return target.long_tile
 
 
-def panel_rows(target: Target) -> int:
-    return _tile(target)[1] * target.lanes
+@dataclass(frozen=True)
+class _Panels:
+    width: int
+    target: Target
 
+    @property
+    def rows(self) -> int:
+        return _tile(self.target)[1] * self.target.lanes
 
-def write_activations(code: Code, x: Pointer, width: int, into: Pointer, passes: int) -> None:
-    """Rotate and round one token, which has been multiplied by its `rotation.factors`. Overwrites `x`."""
-    rotated = rotate(code, x, width)
-    for number in range(passes):
-        row = into.view(I32) + number * row_words(code.target, width)
-        quantize_activations(code, rotated, width, row, keep_rest=number + 1 < passes)
+    @property
+    def scale_bytes(self) -> int:
+        return int(round_up(2 * self.rows * (self.width // block_size(self.width)), CACHE_LINE))
+
+    @property
+    def size(self) -> int:
+        """Of one, in bytes."""
+        return self.scale_bytes + self.rows * self.width
+
+    def at(self, start: Pointer) -> tuple[Matrix, Matrix]:
+        """The scales and the words of the panel whose first byte is at `start`."""
+        parts = start.view(I16), (start + self.scale_bytes).view(I32)
+        return Matrix(parts[0], self.rows, self.target.lanes), Matrix(parts[1], self.rows, self.target.lanes)
 
 
 class _PackArguments(NamedTuple):
@@ -72,22 +105,25 @@ class Pack:
     width: int
 
     def emit(self, code: Code) -> None:
-        arguments, width, panel = code.arguments(_PackArguments), self.width, panel_rows(code.target)
-        source = Rows.of(code, arguments.source, self.dtype, width, 0, 0)
-        floats, words = code.scratch(width), code.scratch(width // 4, I32)
+        arguments, width, block = code.arguments(_PackArguments), self.width, block_size(self.width)
+        source, panels = Rows.of(code, arguments.source, self.dtype, width, 0, 0), _Panels(width, code.target)
+        floats, rounded = code.scratch(width), code.scratch(block // 4, I32)
         factors = code.pointer(arguments.factors, F32)
         for task in code.tasks():
             for row in code.range(task * _PACKED_ROWS, arguments.rows.min((task + 1) * _PACKED_ROWS)):
                 source.read(row, floats)
                 for first in code.range(0, width, code.lanes):
                     floats[first] = floats.load(first, code.lanes) * factors.load(first, code.lanes)
-                scale = quantize(code, rotate(code, floats, width), width, words, WEIGHTS)
-                place = arguments.first_row + row
-                column = code.pointer(arguments.into, I32) + place // panel * (panel * (width // 4 + 1))
-                column += place % panel
-                for word in code.range(0, width // 4):
-                    column[word * panel] = words[word]
-                column.view(F32)[width // 4 * panel] = scale
+                rotated, place = rotate(code, floats, width), arguments.first_row + row
+                scales, words = panels.at(
+                    code.pointer(arguments.into, I8) + place // panels.rows * panels.size
+                )
+                for index in code.range(0, width // block):
+                    scale = quantize(code, rotated + index * block, block, rounded, WEIGHTS, in_bf16=True)
+                    scales[index, place % panels.rows] = (scale.bits_as(I32) >> 16).to(I16)
+                    column = words.offset(index * (block // 4), place % panels.rows)
+                    for word in range(block // 4):
+                        column[word, 0] = rounded[word]
 
 
 class _Arguments(NamedTuple):
@@ -105,7 +141,7 @@ class _Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Int8Product:
-    """A task is some consecutive panels, and a span of tokens. A panel ends with its rows' scales."""
+    """A task is some consecutive panels, and a span of tokens."""
 
     width: int
     passes: int
@@ -113,56 +149,65 @@ class Int8Product:
     """For few tokens: the inner loop prefetches every line of the weights that come next."""
 
     def emit(self, code: Code) -> None:
-        arguments, columns = code.arguments(_Arguments), panel_rows(code.target)
-        height = _tile(code.target)[0] // self.passes
-        panel_bytes, run_bytes = (self.width + 4) * columns, 4 * RUN * columns
-        panels = (arguments.rows + columns - 1) // columns
+        arguments, panels = code.arguments(_Arguments), _Panels(self.width, code.target)
+        height, columns = _tile(code.target)[0] // self.passes, panels.rows
+        count = (arguments.rows + columns - 1) // columns
         spans = (arguments.tokens + arguments.span - 1) // arguments.span
-        x = Matrix(code.pointer(arguments.x, I32), row_words(code.target, self.width), code.lanes)
-        staging = code.matrix(height, columns)
+        row_stride = activation_words(code.target, self.width, block_size(self.width))
+        x, sums = Matrix(code.pointer(arguments.x, I32), row_stride, code.lanes), code.matrix(height, columns)
+        run_bytes = RUN_BYTES * columns
+        lines = run_bytes // CACHE_LINE if self.is_streaming else 1
         for task in code.tasks():
             first_panel, start = task // spans * arguments.panels_per_task, task % spans * arguments.span
             stop = arguments.tokens.min(start + arguments.span)
-            tiles = (stop - start + height - 1) // height
             # The tiles share out the prefetching of the next panel, so that memory works all the time.
-            lines = run_bytes // CACHE_LINE if self.is_streaming else 1
+            tiles = (stop - start + height - 1) // height
             advance = (tiles + (run_bytes // lines - 1)) // tiles
-            for panel in code.range(first_panel, panels.min(first_panel + arguments.panels_per_task)):
-                weights = code.pointer(arguments.weights, I8) + panel * panel_bytes
-                distance = tiles.equals(1).select(code.integer(_AHEAD), panel_bytes)
+            distance = tiles.equals(1).select(code.integer(_AHEAD + panels.scale_bytes), panels.size)
+            for panel in code.range(first_panel, count.min(first_panel + arguments.panels_per_task)):
+                weights = code.pointer(arguments.weights, I8) + panel * panels.size
                 prefetch = _prefetcher(weights + distance, lines, advance)
-                out = Matrix(
-                    code.pointer(arguments.out, F32) + panel * columns, arguments.out_stride, code.lanes
-                )
-                present = (arguments.rows - panel * columns).min(columns)
-                for token, count in row_tiles(code, start, stop, height):
-                    prefetch_tile(out.offset(token), count, columns)
-                    tile = self._tile(code, x.offset(token * self.passes), weights, count, prefetch)
-                    _store(code, tile, out.offset(token), present, staging)
+                corner = code.pointer(arguments.out, F32) + panel * columns
+                out = Matrix(corner, arguments.out_stride, code.lanes)
+                for token, tokens in row_tiles(code, start, stop, height):
+                    prefetch_tile(out.offset(token), tokens, columns)
+                    self._multiply(code, x.offset(token * self.passes), weights, sums, tokens, prefetch)
+                    _store(
+                        code, sums, out.offset(token), tokens, (arguments.rows - panel * columns).min(columns)
+                    )
 
-    def _tile(
-        self, code: Code, x: Matrix, weights: Pointer, tokens: int, prefetch: Callable[[Value], None]
-    ) -> list[list[Value]]:
-        words, lanes, vectors = self.width // 4, code.lanes, _tile(code.target)[1]
-        panel = Matrix(weights.view(I32), vectors * lanes, lanes)
-
-        def start(row: int, _: int, run: Index) -> Value:
-            return x.scalar(row, words + run).splat(lanes)
-
-        rows = tokens * self.passes
-        sums = byte_microkernel(
-            code, x, panel, rows, vectors, words, a_is_signed=True, start=start, meanwhile=prefetch
-        )
-        tile = []
+    def _multiply(
+        self,
+        code: Code,
+        x: Matrix,
+        panel: Pointer,
+        sums: Matrix,
+        tokens: int,
+        prefetch: Callable[[Value], None],
+    ) -> None:
+        block, lanes, (_, vectors) = block_size(self.width), code.lanes, _tile(code.target)
+        (scales, weights), size = _Panels(self.width, code.target).at(panel), row_words(code.target, block)
         for token in range(tokens):
-            totals = [code.vector(-0.0)] * vectors
-            for row in range(token * self.passes, (token + 1) * self.passes):
-                scale = x.at(row, row_words(code.target, self.width) - 1).view(F32)[0]
-                totals = [
-                    a.convert("sitofp", F32).fma(scale, b) for a, b in zip(sums[row], totals, strict=True)
-                ]
-            tile.append([total * panel[words, i * lanes].bits_as(F32) for i, total in enumerate(totals)])
-        return tile
+            for vector in range(vectors):
+                sums[token, vector * lanes] = code.vector(0.0)
+        for index in code.range(0, self.width // block):
+            part = x.offset(0, index * size)
+
+            def start(row: int, _: int, run: Index, part: Matrix = part) -> Value:
+                return part.scalar(row, block // 4 + run).splat(lanes)
+
+            dots = byte_microkernel(
+                code, part, weights.offset(index * (block // 4)), tokens * self.passes, vectors, block // 4,
+                a_is_signed=True, start=start, meanwhile=prefetch,
+            )  # fmt: skip
+            for vector in range(vectors):
+                weight_scale = from_bf16(scales[index, vector * lanes])
+                for token in range(tokens):
+                    total = code.vector(-0.0)
+                    for row in range(token * self.passes, (token + 1) * self.passes):
+                        scale = part.at(row, size - 1).view(F32)[0]
+                        total = dots[row][vector].convert("sitofp", F32).fma(scale, total)
+                    sums[token, vector * lanes] = total.fma(weight_scale, sums[token, vector * lanes])
 
 
 def _prefetcher(start: Pointer, lines: int, advance: Value) -> Callable[[Value], None]:
@@ -177,18 +222,18 @@ def _prefetcher(start: Pointer, lines: int, advance: Value) -> Callable[[Value],
     return prefetch
 
 
-def _store(code: Code, tile: list[list[Value]], out: Matrix, columns: Value, staging: Matrix) -> None:
-    """The last panel may have fewer `columns` than the tile, and then goes through `staging`."""
-    with code.either(columns.equals(staging.row_stride)) as (whole, partial):
-        for branch, into in ((whole, out), (partial, staging)):
-            with branch:
-                for row, line in enumerate(tile):
-                    for vector, total in enumerate(line):
-                        into[row, vector * code.lanes] = total
-                if into is staging:
-                    for token in code.range(0, len(tile)):
-                        for column in code.range(0, columns):
-                            out[token, column] = staging.scalar(token, column)
+def _store(code: Code, sums: Matrix, out: Matrix, tokens: int, columns: Value) -> None:
+    """The last panel may have fewer `columns` than the tile."""
+    assert isinstance(sums.row_stride, int)
+    with code.either(columns.equals(sums.row_stride)) as (whole, partial):
+        with whole:
+            for token in range(tokens):
+                for first in range(0, sums.row_stride, code.lanes):
+                    out[token, first] = sums[token, first]
+        with partial:
+            for row in code.range(0, tokens):
+                for column in code.range(0, columns):
+                    out[row, column] = sums.scalar(row, column)
 
 
 @dataclass(frozen=True)
@@ -202,7 +247,8 @@ class Int8Weight:
 
     @staticmethod
     def size(rows: int, depth: int, target: Target) -> int:
-        return int(round_up(rows, panel_rows(target))) * (rotated_width(depth) + 4)
+        panels = _Panels(rotated_width(depth), target)
+        return -(-rows // panels.rows) * panels.size
 
     def pack(
         self,
@@ -221,12 +267,14 @@ class Int8Weight:
 
     def job(self, x: int, tokens: int, passes: int, out: int, out_stride: int, threads: int) -> Job:
         """out = x @ weight^T. At the address `x` are the rows of `write_activations`, with no gaps."""
-        panels, is_streaming = -(-self.rows // panel_rows(self.target)), tokens <= FEW_TOKENS
-        if is_streaming:  # Long tasks, since each starts with nothing prefetched.
+        width, is_streaming = rotated_width(self.depth), tokens <= FEW_TOKENS
+        columns = _Panels(width, self.target).rows
+        panels = -(-self.rows // columns)
+        if is_streaming:  # Tasks of about 2 MB, since each starts with nothing prefetched.
             per_task, span = -(-panels // (threads * max(1, self.memory.size // threads >> 21))), tokens
         else:
-            per_task = max(1, min(panels // (8 * threads), 128 // panel_rows(self.target)))
+            per_task = max(1, min(panels // (8 * threads), 128 // columns))
             span = token_span(tokens, 12, tokens, -(-panels // (4 * per_task)), threads)
-        kernel = jit.load(Int8Product(rotated_width(self.depth), passes, is_streaming), self.target)
+        kernel = jit.load(Int8Product(width, passes, is_streaming), self.target)
         arguments = _Arguments(self.memory.ctypes.data, self.rows, x, tokens, out, out_stride, per_task, span)
         return Job(kernel, -(-panels // per_task) * -(-tokens // span), arguments, self)

@@ -1,4 +1,4 @@
-"""Round a row of floats to bytes with one scale, within the limits that keep `dots.py` exact.
+"""Round some floats to bytes with one scale, within the limits that keep `dots.py` exact.
 
 A run's 16 bytes fall into two groups of 8, one for each 16-bit sum. By Cauchy-Schwarz that sum fits if the
 two sides' groups have norms of at most 200.5 and 162.5. `vpmaddubsw` also saturates unless each pair of
@@ -6,6 +6,7 @@ signed bytes sums to at most 128. Rows that are nearly Gaussian lose under half 
 apply on every CPU, so that a plan's quality does not depend on the CPU.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -64,8 +65,8 @@ def group_sums(run: Value) -> Value:
     return run + run.shuffle(run, [1, 0, 3, 2])
 
 
-def _scale(code: Code, x: Pointer, width: int, side: Side) -> tuple[Value, Value]:
-    """The scale and its inverse. The scale is NaN if the row is not finite."""
+def _scale(code: Code, x: Pointer, width: int, side: Side) -> Value:
+    """NaN if the row is not finite."""
     peaks = Variable(code.real(0.0).splat(RUN_BYTES).bits_as(I32))
     for first in code.range(0, width, RUN_BYTES):
         run = x.load(first, RUN_BYTES)
@@ -81,12 +82,18 @@ def _scale(code: Code, x: Pointer, width: int, side: Side) -> tuple[Value, Value
             run = x.load(first, RUN_BYTES) * inverse
             squares.set(squares.max(group_sums(run * run).bits_as(I32)))
         scale = scale * (reduce(squares.get(), Value.max).bits_as(F32).sqrt() * (1 / side.norm)).max(1.0)
-    return scale, 1.0 / scale
+    return scale
 
 
-def quantize(code: Code, x: Pointer, width: int, into: Pointer, side: Side) -> Value:
-    """Write the bytes of weights, keys or values, and return their scale. `width` is whole runs."""
-    scale, inverse = _scale(code, x, width, side)
+def quantize(code: Code, x: Pointer, width: int, into: Pointer, side: Side, in_bf16: bool = False) -> Value:
+    """Write the bytes of weights, keys or values, and return their scale. `width` is whole runs.
+
+    With `in_bf16`, the scale is rounded up to a bfloat16.
+    """
+    scale = _scale(code, x, width, side)
+    if in_bf16:
+        scale = scale.equals(scale).select(((scale.bits_as(I32) + 0xFFFF) & -0x10000).bits_as(F32), math.nan)
+    inverse = 1.0 / scale
     rounder = ROUNDER + (zero_point(code.target) if side == WEIGHTS else 0)
     for first in code.range(0, width, RUN_BYTES):
         into.view(I8)[first] = x.load(first, RUN_BYTES).fma(inverse, rounder).bits_as(I32).to(I8)
@@ -95,7 +102,8 @@ def quantize(code: Code, x: Pointer, width: int, into: Pointer, side: Side) -> V
 
 def quantize_activations(code: Code, x: Pointer, width: int, into: Pointer, keep_rest: bool = False) -> None:
     """Write a row of `row_words`. With `keep_rest`, `x` is left holding what rounding has lost."""
-    scale, inverse = _scale(code, x, width, ACTIVATIONS)
+    scale = _scale(code, x, width, ACTIVATIONS)
+    inverse = 1.0 / scale
     kind, starts = code.target.byte_dot, into.view(I32) + width // 4
     total = Variable(code.real(0.0).splat(RUN_BYTES).bits_as(I32))
     for number in code.range(0, width // RUN_BYTES):

@@ -1,8 +1,8 @@
 """An orthogonal transform of a whole row, which spreads its outliers over all its elements.
 
-Applied to both sides of a product, it leaves the result unchanged, and makes both sides nearly Gaussian. One
-scale for a whole row then loses little. A row of m * 2^k elements, m odd, is taken as a matrix [m, 2^k]. Its
-rows get a Hadamard transform, and its columns a DCT-IV.
+Applied to both sides of a product, it leaves the result unchanged, and makes both sides nearly Gaussian. A
+scale for many elements then loses little. A row of m * 2^k elements, m odd, is taken as a matrix [m, 2^k].
+Its rows get a Hadamard transform, and its columns a DCT-IV.
 """
 
 import numpy as np

@@ -18,8 +18,7 @@ from ..codegen.code import Code, Word
 from ..codegen.rows import STORED_AS, DType, widened
 from ..codegen.values import F32, I8, I64, Index, Pointer, Value, Variable
 from ..codegen.vector import reduce
-from ..matmul.int8 import write_activations
-from ..matmul.quantize import row_words
+from ..matmul.int8 import activation_words, write_activations
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -155,14 +154,16 @@ class Quantize:
     source: int
     groups: int
     width: int
+    block: int
+    """Elements that share a scale."""
     passes: int
     into: int
 
     def emit(self, code: Code, slots: list[Pointer]) -> None:
-        size = self.passes * row_words(code.target, self.width)
+        size = self.passes * activation_words(code.target, self.width, self.block)
         for group in code.range(0, self.groups):
             x, into = slots[self.source] + group * self.width, slots[self.into] + group * size
-            write_activations(code, x, self.width, into, self.passes)
+            write_activations(code, x, self.width, self.block, into, self.passes)
 
 
 class Arguments(NamedTuple):
