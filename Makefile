@@ -33,7 +33,7 @@ test-avx2: setup
 	TWINYOKE_CPU=avx2 $(PYTEST) -m "not gpu" $(ANY_TARGET:%=--ignore %.py) \
 		--deselect tests/attention/test_distributed.py::test_the_example \
 		tests/kernels tests/attention tests/devices tests/ggml/test_host_device.py \
-		tests/fused/test_results.py tests/linalg/test_svd_results.py
+		tests/fused/test_results.py tests/linalg/test_svd_results.py tests/models/test_captured.py
 
 # Every Triton kernel is compiled for two GPUs, which takes minutes unless the user's cache has it.
 test-triton: setup

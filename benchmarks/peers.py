@@ -81,10 +81,11 @@ def kl(original, logits):
 def limits(model, count):
     """The seconds of a prefill at the dot instruction's rate, and of a decode step at memory's."""
     config, (products, reading) = model.config, byte_limits()
-    blocks = sum(weight.numel() for weight in model.model.layers.parameters())
+    output_layer = config.vocab_size * config.hidden_size
+    blocks = model.num_parameters() - output_layer * (1 if config.tie_word_embeddings else 2)
     layers, size = config.num_hidden_layers, config.head_dim
     attention = layers * config.num_attention_heads * size * count * work_share(model, plan_of(model), count)
-    step = blocks + model.lm_head.weight.numel() + 2 * layers * config.num_key_value_heads * size * count
+    step = blocks + output_layer + 2 * layers * config.num_key_value_heads * size * count
     return count * (blocks + attention) / products, step / reading
 
 

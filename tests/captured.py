@@ -3,10 +3,12 @@
 import dataclasses
 from contextlib import contextmanager
 
+import pytest
 import torch
 from tiny import tiny_model
 
 from twinyoke.attention import Full
+from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.models import apply
 from twinyoke.models.engine.capture import graph_of
 from twinyoke.models.evaluate.running import evaluating
@@ -15,6 +17,7 @@ from twinyoke.models.integration import install, plan_of
 from twinyoke.models.search.rounding import calibrate
 from twinyoke.runtime import record
 
+needs_int8 = pytest.mark.skipif(host_int8_target() is None, reason="this CPU cannot multiply bytes")
 INT8_ERROR = 0.06
 """Of a tiny model's logits. Each int8 product loses 0.01, and its large random weights amplify that."""
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import emulated
 import pytest
 import torch
-from captured import INT8_ERROR, all_captured, in_int8, in_portions, uncaptured
+from captured import INT8_ERROR, all_captured, in_int8, in_portions, needs_int8, uncaptured
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near
@@ -24,6 +24,7 @@ from twinyoke.models.cache import cache_bytes
 from twinyoke.models.engine import capture, running
 from twinyoke.models.integration import install, plan_of
 
+pytestmark = needs_int8
 HEADS = [Window(5, sinks=2), Full(), Window(70, sinks=1), Window(9)]
 both_numbers = pytest.mark.parametrize("is_int8", [False, True], ids=["exact", "int8"])
 

@@ -16,13 +16,14 @@ from twinyoke.models.costs import work_share
 from twinyoke.models.evaluate import classifiers, probes
 from twinyoke.models.evaluate.metrics import Mean, ProbeQuality, Quality, TextQuality
 from twinyoke.models.integration import plan_of
-from twinyoke.models.search import language, sensitivity
+from twinyoke.models.search import language, sensitivity, trials
 
 
 @pytest.fixture(autouse=True)
 def _windows_are_offered(monkeypatch):
     """Contexts here are too short for them to pay. test_formats.py tests that rule."""
     monkeypatch.setattr(language, "_LEAST_SAVING", 0)
+    monkeypatch.setattr(trials, "CLOSE_ENOUGH", 0)
 
 
 def diffuse():

@@ -5,11 +5,10 @@ from collections import Counter
 
 import pytest
 import torch
-from captured import all_captured
+from captured import all_captured, needs_int8
 from tiny import random_tokens, text, tiny_model, tiny_tokenizer
 
 from twinyoke.attention import Full
-from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.models import apply, convert, load, save
 from twinyoke.models.engine.capture import graph_of
 from twinyoke.models.evaluate.metrics import compare, summarise
@@ -20,7 +19,7 @@ from twinyoke.models.integration import plan_of
 from twinyoke.models.search import sensitivity
 from twinyoke.models.search.rounding import Rounding, calibrate
 
-pytestmark = pytest.mark.skipif(host_int8_target() is None, reason="this CPU cannot multiply bytes")
+pytestmark = needs_int8
 
 
 def converted(model=None, **options):

@@ -3,22 +3,27 @@
 import copy
 import dataclasses
 import gc
+import pickle
+import shutil
 import weakref
 
+import numpy as np
 import pytest
 import torch
-from captured import INT8_ERROR, all_captured, in_int8, in_portions, uncaptured
+from captured import INT8_ERROR, all_captured, in_int8, in_portions, needs_int8, uncaptured
 from support import assert_near
 from tiny import random_tokens, tiny_model
 from transformers.models.llama import modeling_llama
 
-from twinyoke.attention import Full, Linear
+from twinyoke.attention import Full, Linear, Window
 from twinyoke.kernels.cpu.step import rows
-from twinyoke.models import apply, load, save
-from twinyoke.models.engine import lowering
+from twinyoke.models import apply, load, save, storage
+from twinyoke.models.engine import capture, guard, lowering, products
 from twinyoke.models.integration import install, plan_of, remove
-from twinyoke.models.mapped import MappedParameter
+from twinyoke.models.mapped import source_of, unread
 from twinyoke.runtime import record
+
+pytestmark = needs_int8
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +40,7 @@ def notes_of(call):
 
 def test_it_says_which_numbers_ran_and_warns_once_when_int8_does_not(caplog):
     model, tokens = in_int8(products="w8a16"), random_tokens(1, 20)
-    assert "products: 9 in w8a16; attention: 2 of 2 layers in int8" in notes_of(lambda: model(tokens))[1]
+    assert "9 in w8a16; attention in int8 in 2 of 2 layers" in notes_of(lambda: model(tokens))[1]
     for _ in range(2):
         assert torch.equal(uncaptured(model, tokens), uncaptured(apply(tiny_model(), Full()), tokens))
     assert caplog.text.count("on its original weights, uncaptured and not in int8, because gradients") == 1
@@ -55,6 +60,9 @@ class Doubling(torch.nn.Module):
             lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Softplus()),
             "no kernel computes aten.softplus",
         ),
+        (lambda model: setattr(model, "lm_head", torch.nn.Identity()), "not the output layer"),
+        (lambda model: model.model.layers.pop(-1), "its layers are not those"),
+        (lambda model: apply(model.model, Window(3)), "its layers are not those"),
         (lambda model: model.double(), "computes in float64"),
         (lambda model: model.train(), "training mode"),
         (lambda model: apply(model, Linear()), "linear heads"),
@@ -101,6 +109,7 @@ CHANGES = {
     "one element through NumPy": lambda model: _up(model).weight.detach().numpy().__setitem__((30, 30), 50.0),
     "new data": lambda model: setattr(_up(model).weight, "data", -_up(model).weight.data),
     "a new parameter": lambda model: setattr(_up(model), "weight", torch.nn.Parameter(-_up(model).weight)),
+    "pruned": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data[:300]),
     "load_state_dict": lambda model: model.load_state_dict(tiny_model(seed=1).state_dict()),
 }
 
@@ -118,7 +127,7 @@ def test_a_changed_weight_takes_effect(change, origin, tmp_path):
     output, notes = notes_of(lambda: model(tokens))
     assert_near(output.logits, uncaptured(model, tokens))
     assert "the captured model runs: all in float32" in notes
-    assert ("not in int8, because the weight of model." in notes) == (origin != "exact")
+    assert ("not in int8, because the weight of" in notes) == (origin != "exact")
 
 
 @pytest.mark.parametrize("change", ["in place", "through data"])
@@ -133,6 +142,7 @@ def test_a_weight_that_changes_between_steps_takes_effect(change):
     "change",
     [
         lambda model, _: model.model.norm.weight.data.mul_(-2),
+        lambda _, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: -x),
         lambda model, _: setattr(model.model.norm, "variance_epsilon", 5.0),
         lambda model, _: setattr(model.model.layers[0].self_attn, "scaling", 0.01),
         lambda model, _: setattr(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq * 3),
@@ -149,6 +159,41 @@ def test_other_changes_are_captured_anew(change, monkeypatch):
         after = model(tokens).logits
     assert_near(after, uncaptured(model, tokens))
     assert not torch.allclose(after, before, atol=0.01)
+
+
+def test_a_one_token_prompt_sees_a_small_change_and_saving_keeps_what_then_runs(tmp_path):
+    model, prompt = in_int8(), torch.tensor([[5]])
+    token = model.generate(prompt, max_new_tokens=1)[0, 1]
+    model.lm_head.weight.data[token] = 0
+    assert model.generate(prompt, max_new_tokens=1)[0, 1] != token
+    save(model, tmp_path)
+    assert_near(load(tmp_path)(prompt).logits, model(prompt).logits)
+
+
+def test_capturing_again_packs_nothing_and_moving_the_model_frees_the_old_weights(monkeypatch):
+    model, tokens = in_int8(), random_tokens(1, 9)
+    expected = model(tokens).logits
+    monkeypatch.setattr(products, "_packed", None)
+    for step in range(2):
+        model.history = np.arange(3) + step
+        assert torch.equal(model(tokens).logits, expected)
+    old = weakref.ref(model.model.embed_tokens.weight.untyped_storage())
+    model.bfloat16()
+    gc.collect()
+    assert old() is None
+
+
+def test_attention_with_huge_scores_passes_the_check():
+    model = tiny_model("qwen2")
+    for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        projection.bias.data = 100 * torch.randn_like(projection.bias)
+    with all_captured():
+        in_int8(model)(random_tokens(1, 9))
+
+
+def test_bidirectional_attention_is_still_refused():
+    with pytest.raises(ValueError, match="bidirectional"):
+        in_int8()(random_tokens(1, 9), is_causal=False)
 
 
 def test_a_wrong_kernel_fails_the_check_and_is_never_used(monkeypatch):
@@ -226,8 +271,9 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@unread()
 def still_mapped(model):
-    return all(isinstance(weight, MappedParameter) for weight in model.parameters() if weight.ndim == 2)
+    return all(source_of(weight) for weight in model.parameters() if weight.ndim == 2)
 
 
 def test_a_loaded_model_holds_no_float_matrix_until_one_is_asked_for(folder):
@@ -242,16 +288,54 @@ def test_a_loaded_model_holds_no_float_matrix_until_one_is_asked_for(folder):
     assert model.num_parameters() == stock.num_parameters() and still_mapped(model)
     assert_near(logits, stock(tokens).logits, INT8_ERROR)
     assert all(torch.equal(weight, stock.state_dict()[name]) for name, weight in model.state_dict().items())
-    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
     assert model.lm_head.weight is model.model.embed_tokens.weight
     with all_captured():
         assert torch.equal(model(tokens).logits, logits)
+
+
+def test_a_file_that_is_written_over_is_an_error_and_one_that_is_deleted_is_not(folder):
+    models, tokens, path = (load(folder), load(folder)), random_tokens(1, 9), next(folder.glob("*01-of*"))
+    models[0](tokens)
+    content = path.read_bytes()
+    path.write_bytes(b"")
+    for call in (lambda: models[0](tokens), lambda: models[1](tokens), models[1].state_dict):
+        with pytest.raises(ValueError, match="written to after the model was loaded"):
+            call()
+    path.write_bytes(content)
+    model = load(folder)
+    shutil.rmtree(folder)
+    assert_near(model(tokens).logits, uncaptured(model, tokens), INT8_ERROR)
+
+
+def test_int8_plans_load_wherever_others_do(folder, tmp_path, monkeypatch, caplog):
+    tokens = random_tokens(1, 9)
+    expected = uncaptured(load(folder), tokens)
+    assert still_mapped(load(folder, device_map="cpu", local_files_only=True))
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    offloaded = load(folder, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk")
+    assert_near(offloaded(tokens).logits, expected)
+    assert_near(torch.compile(load(folder), backend="eager")(tokens, use_cache=False).logits, expected)
+    assert "not in int8, because it is being compiled" in caplog.text
+    for module in (guard, capture, storage):
+        monkeypatch.setattr(module, "host_target", lambda: None)
+    assert_near(load(folder)(tokens).logits, expected)
 
 
 def _gradient(model, tokens):
     with torch.enable_grad():
         model(tokens, labels=tokens).loss.backward()
     return _up(model).weight.grad
+
+
+def _functional_gradient(model, tokens):
+    def loss(weights):
+        return (
+            torch.func.functional_call(model, weights, (tokens,), {"use_cache": False}).logits.square().mean()
+        )
+
+    return torch.func.grad(loss)(dict(model.named_parameters()))["model.norm.weight"]
 
 
 def _saved_over_its_own_folder(model, tokens):
@@ -265,6 +349,13 @@ def _saved_over_its_own_folder(model, tokens):
     [
         _gradient,
         _saved_over_its_own_folder,
+        _functional_gradient,
+        lambda model, tokens: torch.tensor(model.lm_head.weight),
+        lambda model, tokens: torch.vmap(torch.sum)(next(model.parameters())),
+        lambda model, tokens: torch.jit.trace(model.model.layers[0].mlp, torch.ones(1, 64))(
+            torch.ones(2, 64)
+        ),
+        lambda model, tokens: uncaptured(pickle.loads(pickle.dumps(model)), tokens),
         lambda model, tokens: model.base_model(tokens)[0],
         lambda model, tokens: model.double()(tokens).logits.float(),
         lambda model, tokens: uncaptured(copy.deepcopy(model), tokens),

@@ -61,7 +61,7 @@ def test_format_4_stays_readable_and_runs():
     install(model, plan)
     with record() as recording:
         model(random_tokens(1, 5))
-    assert all(words in recording.notes[-1] for words in ("1 in w8a8", "1 in w8a16", "1 of 2 layers in int8"))
+    assert all(words in recording.notes[-1] for words in ("1 in w8a8", "1 in w8a16", "int8 in 1 of 2 layers"))
 
 
 def test_the_growth_and_the_budget_are_saved(tmp_path):

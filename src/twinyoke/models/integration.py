@@ -24,7 +24,7 @@ from twinyoke.kernels.gpu.target import is_capturing
 
 from . import fusing, learned, subclassing
 from .cache import PlannedLayer, claim_layer
-from .engine import serving
+from .engine import methods
 from .families import family_of, head_counts, head_size, layers_of
 
 IMPLEMENTATION = "twinyoke"
@@ -104,7 +104,7 @@ def install(model: PreTrainedModel, plan: ModelPlan) -> None:
         if family.stand_in:
             module.__class__ = family.stand_in
     if family.causal and isinstance(model, GenerationMixin):
-        serving.install(model, plan)
+        methods.install(model, plan)
 
 
 def growth_of(plan: ModelPlan, local_window: int | None) -> Growth | None:
@@ -123,7 +123,7 @@ def _check_feature_maps(config: Any, plan: ModelPlan) -> None:
 def remove(model: PreTrainedModel) -> None:
     """Give `model` its stock attention and blocks back."""
     learned.detach(model)
-    serving.remove(model)
+    methods.remove(model)
     for layer in layers_of(model):
         subclassing.remove(layer.block)
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]

@@ -1,14 +1,20 @@
-"""Weights that stay in their file until something asks for their values.
+"""Weights that stay in their file until something asks for them.
 
 A captured model reads a checkpoint's matrices straight from a memory map, in the checkpoint's dtype, so it
-needs no float32 copy. Until one is needed, each parameter holds a placeholder. Any torch function that could
-read or change its values first turns it into an ordinary float32 parameter.
+needs no float32 copy. Until one is needed, each parameter holds a placeholder. A module's table of parameters
+reads a parameter before it hands it out, so only code inside `unread` ever meets a placeholder.
 """
 
 import json
 import mmap
+import os
 import threading
+import weakref
 import zlib
+from collections import UserDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,64 +22,69 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from twinyoke.fused.packing import checksums
 from twinyoke.kernels.cpu.target import host_target
 
-FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _HEADER_SIZE_BYTES = 8
-_PROPERTIES = (
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "requires_grad",
-    "grad",
-    "is_leaf",
-    "is_meta",
-    "is_cpu",
-    "is_cuda",
-)
-_METADATA = {
-    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "layout", "nbytes", "itemsize", "_version")),
-    *(
-        getattr(Tensor, name)
-        for name in ("size", "dim", "numel", "element_size", "is_floating_point", "is_complex")
-    ),
-    Tensor.requires_grad_,
-    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
-    Tensor.is_inference,
-    torch._has_compatible_shallow_copy_type,
-}
-_CONVERSIONS = (Tensor.to, Tensor.float, Tensor.cpu)
+_SOURCE = "twinyoke_source"
 _reading = threading.RLock()
+_is_unread: ContextVar[bool] = ContextVar("is_unread", default=False)
+
+
+@contextmanager
+def unread() -> Iterator[None]:
+    """Inside, parameters are handed out as they are. Their values must be taken from `stored`."""
+    token = _is_unread.set(True)
+    try:
+        yield
+    finally:
+        _is_unread.reset(token)
 
 
 def digest_of(tensor: Tensor) -> int:
-    """It changes whenever the values of this contiguous tensor do."""
+    """A checksum of a contiguous tensor."""
     target = host_target()
     assert target
     return zlib.crc32(checksums(tensor.data_ptr(), tensor.nbytes, target))
 
 
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        with path.open("rb") as file:
+            self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self._opened = os.fstat(file.fileno())
+
+    def check(self) -> None:
+        """A file that is deleted or replaced keeps its contents for us. One that is written over does not."""
+        with suppress(OSError):
+            now, then = self._path.stat(), self._opened
+            if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (
+                then.st_size,
+                then.st_mtime_ns,
+            ):
+                raise ValueError(f"{self._path} was written to after the model was loaded: load it again")
+
+
 class Source:
     """One matrix of a mapped file."""
 
-    def __init__(self, mapping: mmap.mmap, start: int, shape: list[int], dtype: torch.dtype) -> None:
-        self._mapping, self._start = mapping, start
-        self.tensor = torch.frombuffer(mapping, dtype=dtype, count=shape[0] * shape[1], offset=start).view(
-            shape
-        )
+    def __init__(self, file: MappedFile, start: int, shape: list[int], dtype: torch.dtype) -> None:
+        self.file, self._start = file, start
+        flat = torch.frombuffer(file.memory, dtype=dtype, count=shape[0] * shape[1], offset=start)
+        self.tensor = flat.view(shape)
         self._digest: int | None = None
 
     def release(self) -> None:
         """Its pages no longer count as this process's memory, until they are read again."""
         if hasattr(mmap, "MADV_DONTNEED"):
             start = self._start - self._start % mmap.PAGESIZE
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, self._start + self.tensor.nbytes - start)
+            self.file.memory.madvise(mmap.MADV_DONTNEED, start, self._start + self.tensor.nbytes - start)
 
     def read(self) -> Tensor:
+        self.file.check()
         values = self.tensor.to(torch.float32, copy=True)
         self._digest = digest_of(values)
         self.release()
@@ -87,45 +98,50 @@ class Source:
         return self._digest
 
 
-class MappedParameter(nn.Parameter):
-    source: Source
+class _Parameters(UserDict[str, Any]):
+    """A module's `_parameters`. When one is first asked for, it reads them and gives way to a dict."""
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in _METADATA:
-                return func(*args, **kwargs)
-            # `model.to("cpu")` converts each parameter to itself, and assigns the result to its data.
-            if func in _CONVERSIONS and func(*args, **kwargs) is args[0]:
-                return args[0]
-            if func == Tensor.data.__set__ and args[0] is args[1]:  # type: ignore[attr-defined]
-                return None
-        for operand in tree_leaves((args, kwargs)):
-            read(operand)
-        return func(*args, **kwargs)
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.data, self._module = module._parameters, weakref.ref(module)
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return read(self).__deepcopy__(memo)
+    def __getitem__(self, name: str) -> Any:
+        if not _is_unread.get():
+            self._read()
+        return self.data[name]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return read(self).__reduce_ex__(protocol)
+        self._read()
+        return dict, (self.data,)
+
+    def copy(self) -> Any:
+        self._read()
+        return self.data.copy()
+
+    def _read(self) -> None:
+        # The caller may be tracing or transforming, which must not see this.
+        with _reading, _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
+            tracing = torch._C._get_tracing_state()
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+            try:
+                for parameter in self.data.values():
+                    if source := source_of(parameter):
+                        parameter.data = source.read()
+                        delattr(parameter, _SOURCE)
+            finally:
+                torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+            if (module := self._module()) is not None:
+                module._parameters = self.data
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def read(parameter: Any) -> Any:
-    """If it is mapped, turn it into an ordinary parameter, in place."""
-    with _reading:
-        if type(parameter) is MappedParameter:
-            with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
-                parameter.data = parameter.source.read()
-            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
-            del parameter.source
-    return parameter
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, as it is."""
+    table: Any = module._parameters
+    return table.data if isinstance(table, _Parameters) else table  # type: ignore[no-any-return]
 
 
-def source_of(parameter: Tensor) -> Source | None:
-    return parameter.source if type(parameter) is MappedParameter else None
+def source_of(parameter: Tensor | None) -> Source | None:
+    return getattr(parameter, _SOURCE, None)
 
 
 def stored(parameter: Tensor) -> Tensor:
@@ -142,22 +158,22 @@ def release(parameter: Tensor) -> None:
 def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
     """A state dict with a placeholder for each float matrix, and the sources by the placeholders' addresses.
 
-    A placeholder is NaN, so that code which gets round `MappedParameter` cannot pass for right. Its strides
-    overlap, so it takes no memory, and still show whether a view of it is transposed.
+    A placeholder is NaN, so that it can never pass for a weight. Its strides overlap, so it takes no memory,
+    and they still show whether a view of it is transposed.
     """
     state, sources = {}, {}
     for path in paths:
-        with safe_open(path, "pt") as checked, path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            start = _HEADER_SIZE_BYTES + int.from_bytes(mapping[:_HEADER_SIZE_BYTES], "little")
-            header = json.loads(mapping[_HEADER_SIZE_BYTES:start])
+        with safe_open(path, "pt") as checked:
+            file = MappedFile(path)
+            start = _HEADER_SIZE_BYTES + int.from_bytes(file.memory[:_HEADER_SIZE_BYTES], "little")
+            header = json.loads(file.memory[_HEADER_SIZE_BYTES:start])
             for name in checked.keys():  # noqa: SIM118
-                shape, dtype = header[name]["shape"], FLOATS.get(header[name]["dtype"])
+                shape, dtype = header[name]["shape"], _FLOATS.get(header[name]["dtype"])
                 if dtype and len(shape) == 2 and min(shape) > 1:
                     numbers = torch.full((2 * shape[0] + shape[1],), torch.nan, dtype=torch.float32)
                     state[name] = numbers.as_strided(shape, (2, 1))
                     sources[numbers.data_ptr()] = Source(
-                        mapping, start + header[name]["data_offsets"][0], shape, dtype
+                        file, start + header[name]["data_offsets"][0], shape, dtype
                     )
                 else:
                     state[name] = checked.get_tensor(name).clone()
@@ -165,13 +181,18 @@ def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
 
 
 def adopt(model: nn.Module, sources: dict[int, Source]) -> bool:
-    """Make `model`'s placeholders mapped parameters. False if loading has copied or dropped any of them."""
-    found = [parameter for parameter in model.parameters() if parameter.data_ptr() in sources]
-    if len(found) != len(sources) or any(
-        x.shape != sources[x.data_ptr()].tensor.shape or x.stride() != (2, 1) for x in found
-    ):
+    """Tie `model`'s placeholders to their sources. False if loading has copied, changed or dropped any."""
+    found = {
+        parameter: sources[parameter.data_ptr()]
+        for parameter in model.parameters()
+        if parameter.data_ptr() in sources
+    }
+    is_whole = all((x.shape, x.stride()) == (source.tensor.shape, (2, 1)) for x, source in found.items())
+    if len(found) != len(sources) or not is_whole:
         return False
-    for parameter in found:
-        parameter.source = sources[parameter.data_ptr()]  # type: ignore[attr-defined]
-        parameter.__class__ = MappedParameter
+    for parameter, source in found.items():
+        setattr(parameter, _SOURCE, source)
+    for module in model.modules():
+        if any(map(source_of, module._parameters.values())):
+            module._parameters = _Parameters(module)  # type: ignore[assignment]
     return True

@@ -25,8 +25,10 @@ from transformers.utils.hub import cached_file
 from twinyoke.files import temporary_sibling
 from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, plan_text, read_plan
 from twinyoke.kernels.cpu.target import host_target
+from twinyoke.runtime import recording
 
 from . import mapped
+from .engine.serving import server_of
 from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .learned import read_weights, set_aside, write_weights
@@ -46,6 +48,8 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: A
     if plan is None:
         raise ValueError("this model has no plan to save: call apply or convert first")
     destination = check_destination(Path(folder))
+    if plan.formats and (server := server_of(model)) and not server.plan_that_holds(model).formats:
+        plan = dataclasses.replace(plan, formats={}, smoothing={})
     destination.parent.mkdir(parents=True, exist_ok=True)
     staging = temporary_sibling(destination)
     try:
@@ -97,7 +101,10 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     if options.get("dtype") is None and options.get("torch_dtype") is None:
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
         options["dtype"] = default_dtype(_first_device(options.get("device_map")), stored)
-    model = (_can_map(options) and _load_mapped(str(folder))) or load_stock(str(folder), **options)
+    model = _load_mapped(str(folder)) if _can_map(options) else None
+    if model is None:
+        recording.note("load reads every weight now, because this model or these options cannot map them")
+        model = load_stock(str(folder), **options)
     for field, found in identity_of(model):
         if found != (wanted := getattr(made_for, field)):
             difference = f"{field} is {wanted} there and {found} here"
@@ -113,13 +120,15 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
 
 def _can_map(options: dict[str, Any]) -> bool:
     """Whether the options ask for no more than float32 on the CPU."""
-    others = options.keys() - {"dtype", "device_map"} or str(options.get("device_map") or "cpu") != "cpu"
-    is_plain = torch.get_default_device().type == "cpu" and not torch.is_inference_mode_enabled()
-    return (
-        options.get("dtype") in (torch.float32, "float32") and not others and is_plain and bool(host_target())
+    dtype, device_map = options.get("dtype") or options.get("torch_dtype"), options.get("device_map")
+    others = options.keys() - {"dtype", "torch_dtype", "device_map", "local_files_only", "use_safetensors"}
+    is_on_cpu = (
+        not isinstance(device_map, dict) and _first_device(device_map).type == "cpu" and device_map != "disk"
     )
+    return dtype in (torch.float32, "float32") and not others and is_on_cpu and bool(host_target())
 
 
+@torch.inference_mode(False)
 def _load_mapped(name: str) -> PreTrainedModel | None:
     """A language model whose matrices stay in their files. None if the folder does not allow that."""
     folder, config = Path(name), AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -219,6 +228,7 @@ def narrow_exactly(model: PreTrainedModel, dtype: torch.dtype) -> None:
             torch.nn.Module.to(model, dtype)
 
 
+@mapped.unread()
 def identity_of(model: PreTrainedModel) -> Identity:
     layers = layers_of(model)
     heads, kv_heads = head_counts(model.config)

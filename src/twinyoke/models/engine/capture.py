@@ -10,14 +10,17 @@ from twinyoke.kernels.cpu.target import host_int8_target, host_target
 
 from ..families import layers_of
 from ..fusing import watched_part
+from ..mapped import source_of, unread
 from .checking import check
 from .graph import CannotCapture, Graph
+from .products import Packed
 from .running import Engine
 from .tracing import trace
 
 _PACKAGES = ("torch", "transformers", "twinyoke")
 
 
+@unread()
 def graph_of(model: Any) -> Graph:
     """`model` is a causal language model with a plan, in evaluation mode."""
     if host_target() is None:
@@ -27,7 +30,7 @@ def graph_of(model: Any) -> Graph:
             raise CannotCapture(f"its weights are on {weight.device}")
         if weight.dtype != torch.float32:
             raise CannotCapture(f"it computes in {str(weight.dtype).removeprefix('torch.')}, not in float32")
-        if type(weight).__module__.partition(".")[0] not in _PACKAGES:
+        if type(weight) not in (torch.Tensor, torch.nn.Parameter):
             raise CannotCapture(f"{name} is a {type(weight).__name__}")
     if name := watched_part(model):
         raise CannotCapture(f"{name} has hooks, is wrapped or is compiled")
@@ -38,18 +41,27 @@ def graph_of(model: Any) -> Graph:
             raise CannotCapture(
                 f"{name or 'it'} is a {type(module).__name__}, which is not one of transformers' classes"
             )
+    for file in {source.file for source in map(source_of, model.parameters()) if source}:
+        file.check()
     return trace(model)
 
 
-def capture(model: Any, plan: ModelPlan) -> Engine:
-    """`plan` need not be the one that `model` has."""
+@unread()
+def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine:
+    """`plan` need not be the one that `model` has. `packed` keeps int8 weights between captures."""
     if plan.learned or any(kind.has_state for kinds in plan.layers for kind in kinds):
         raise CannotCapture("its plan has linear heads or learned weights")
     graph, target = graph_of(model), host_int8_target() if plan.formats else host_target()
     if target is None:
         raise CannotCapture("this CPU has no instructions that multiply bytes")
     _check_formats(graph, plan)
-    engine = Engine(graph, plan, [layer.local_window for layer in layers_of(model)], target)
+    engine = Engine(
+        graph,
+        plan,
+        [layer.local_window for layer in layers_of(model)],
+        target,
+        {} if packed is None else packed,
+    )
     check(model, engine)
     return engine
 

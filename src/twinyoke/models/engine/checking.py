@@ -21,8 +21,10 @@ from .pages import PagedCache
 from .running import Engine
 
 _PREFILL, _SAMPLED_OUTPUTS = 9, 8
-_EXACT, _INT8_PRODUCT, _INT8_ATTENTION = 2e-3, 0.1, 0.25
+_EXACT, _INT8_PRODUCT, _INT8_ATTENTION = 2e-3, 0.1, 0.1
 """Relative errors that only a fault gives. An int8 product's is about 0.01."""
+_SCORE_ERROR = 0.02
+"""Of an int8 score, as a share of the typical score of a query and a key of those lengths."""
 
 
 def check(model: Any, engine: Engine) -> None:
@@ -70,7 +72,7 @@ class _Checker(Interceptor):
             release(projection.weight)
         smoothing = torch.tensor(self._plan.smoothing.get(name, 1.0), dtype=torch.float32)
         typical = (x / smoothing).norm() * (weight * smoothing).norm() / x.shape[1] ** 0.5
-        expected = x @ weight.T
+        expected = x.double() @ weight.double().T  # A user's setting may lower float32's precision.
         tolerance = (_INT8_PRODUCT if name in self._plan.formats else _EXACT) * typical.maximum(
             expected.norm()
         )
@@ -88,7 +90,12 @@ class _Checker(Interceptor):
         # The engine may run another plan than the one that the model has.
         routes, growth = self.layers[index].routes, self.layers[index].growth
         expected = PlannedLayer(routes, growth, checks_mask=False).attend(q, k, v, None, scale, softcap, None)
-        relative = _INT8_ATTENTION if node.name in self._plan.formats else _EXACT
+        relative = _EXACT
+        if node.name in self._plan.formats:  # Large scores have large errors, which the softmax passes on.
+            smoothing = torch.tensor(self._plan.smoothing.get(node.name, np.ones(node.k.shape)))[:, None]
+            queries, keys = q / smoothing.repeat_interleave(q.shape[1] // k.shape[1], 0), k * smoothing
+            typical = scale * queries.norm(dim=3).max() * keys.norm(dim=3).max() / q.shape[3] ** 0.5
+            relative = _INT8_ATTENTION + _SCORE_ERROR * float(typical)
         _compare(node.name, found, expected, relative * v.norm() * (q.shape[1] / v.shape[1]) ** 0.5)
         return cast(Tensor, found)
 

@@ -1,11 +1,13 @@
 """Notice that a model is no longer the one that was captured.
 
-Exact weights are read where they lie, so only their addresses matter. Int8 weights are copies, so their
-values do. torch's version counter misses writes through `.data` and NumPy, so those take a checksum.
+Exact weights are read where they lie, so only their addresses and shapes matter. Int8 weights are copies, so
+their values do. torch's version counter misses writes through `.data` and NumPy, so those take a checksum.
+A `Structure` must be used inside `mapped.unread`.
 """
 
 import ctypes
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,34 +15,40 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..mapped import Source, digest_of, source_of, stored
+from twinyoke.kernels.cpu.target import host_target
 
-_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+from ..mapped import Source, digest_of, parameters_of, source_of, stored
+
+_TABLES = ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _SAMPLE_BYTES = 64
 
 
 class Structure:
-    """A model's modules, their attributes and hooks, its config, and where its tensors lie."""
+    """A model's modules, their attributes, hooks and code, its config, and where its tensors lie."""
 
     def __init__(self, model: Any, ignored: str) -> None:
-        # The root is left out, and its attribute `ignored` holds this object: either would make a reference
-        # cycle.
+        # The root is left out, and its attribute `ignored` holds this object: either would make a cycle.
         self._modules, self._ignored = list(model.modules())[1:], ignored
-        self._root = _snapshot(self._attributes(model))
-        self._config = _snapshot(vars(model.config))
+        self._root, self._config = _snapshot(self._attributes(model)), dict(vars(model.config))
         self._snapshots = [_snapshot(vars(module)) for module in self._modules]
         self._classes = list({base for module in model.modules() for base in type(module).__mro__})
+        self._namespace = vars(sys.modules[type(model).__module__])
         self._tensors = list(itertools.chain(model.parameters(), model.buffers()))
-        self._state, self._hooks_ever = self._current(), RemovableHandle.next_id
+        self._files = {source.file for source in map(source_of, self._tensors) if source}
+        self._state, self._hooks_ever = self._current(model), RemovableHandle.next_id
 
     def _attributes(self, model: Any) -> dict[str, Any]:
         return {name: value for name, value in vars(model).items() if name != self._ignored}
 
-    def _current(self) -> tuple[Any, ...]:
-        with torch._C.DisableTorchFunction():
-            addresses = list(map(Tensor.data_ptr, self._tensors))
-        code = [vars(kind).get("forward") for kind in self._classes]
-        return addresses, list(map(type, self._modules)), code, bool(nn.modules.module._has_any_global_hook())
+    def _current(self, model: Any) -> list[Any]:
+        layouts = [list(map(fact, self._tensors)) for fact in (Tensor.data_ptr, Tensor.size, Tensor.stride)]
+        identities = [id(x) for module in (model, *self._modules) for x in parameters_of(module).values()]
+        code = (
+            [vars(kind).get("forward") for kind in self._classes],
+            list(filter(callable, self._namespace.values())),
+        )
+        has_global_hook = bool(nn.modules.module._has_any_global_hook())
+        return [layouts, identities, list(map(type, self._modules)), code, has_global_hook]
 
     def has_no_new_hook(self) -> bool:
         """The check between the steps of one `generate`, which has no time for more."""
@@ -49,43 +57,60 @@ class Structure:
     def is_unchanged(self, model: Any) -> bool:
         self._hooks_ever = RemovableHandle.next_id
         try:
-            return (
-                self._current() == self._state
+            is_same = (
+                self._current(model) == self._state
                 and list(map(vars, self._modules)) == self._snapshots
                 and (self._attributes(model), vars(model.config)) == (self._root, self._config)
             )
-        except RuntimeError:  # A tensor was replaced, and tensors compare element by element.
+        except (RuntimeError, ValueError):  # An array was replaced, and arrays compare element by element.
             return False
+        for file in self._files if is_same else ():
+            file.check()
+        return is_same
 
 
 def _snapshot(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: dict(value) if name in _TABLES else value for name, value in attributes.items()}
 
 
-class Values:
-    """The values that some weights had. Those that are still mapped cost nothing to check."""
+def matrices_of(model: Any) -> dict[str, Tensor]:
+    """Every weight that may be part of an int8 product, by its module's name."""
+    weights = ((name, parameters_of(module).get("weight")) for name, module in model.named_modules())
+    plain = ((name, x) for name, x in weights if x is not None and type(x) in (Tensor, nn.Parameter))
+    return {name: x for name, x in plain if x.ndim == 2 and not x.is_meta}
 
-    def __init__(self, weights: dict[str, Tensor]) -> None:
-        self._expected: dict[str, Source | int] = {
-            name: source_of(x) or _digest(x) for name, x in weights.items()
-        }
+
+class Values:
+    """The values that a model's matrices had. Those that are still mapped cost nothing to check."""
+
+    def __init__(self, model: Any) -> None:
+        self._expected: dict[str, Source | int] = {}
+        self._remember(model)
+
+    def _remember(self, model: Any) -> None:
+        """A model that is elsewhere is taken as it is when it first comes to the CPU."""
+        weights = matrices_of(model)
+        if not self._expected and host_target() and all(weight.is_cpu for weight in weights.values()):
+            self._expected = {name: source_of(x) or _digest(x) for name, x in weights.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "_expected": {
-                name: x.digest() if isinstance(x, Source) else x for name, x in self._expected.items()
-            }
-        }
+        digests = {name: x.digest() if isinstance(x, Source) else x for name, x in self._expected.items()}
+        return {"_expected": digests}
 
-    def changed(self, weights: Iterable[tuple[str, Tensor]]) -> list[str]:
-        """The names of those that differ now."""
-        return [name for name, weight in weights if not self._holds(name, weight)]
+    def first_change(self, model: Any) -> str | None:
+        """The name of a module whose weight is new, gone or different."""
+        self._remember(model)
+        weights = matrices_of(model) if self._expected else {}
+        names = dict.fromkeys([*self._expected, *weights])
+        return next((name for name in names if not _holds(self._expected.get(name), weights.get(name))), None)
 
-    def _holds(self, name: str, weight: Tensor) -> bool:
-        expected = self._expected.get(name)
-        if isinstance(expected, Source):
-            return source_of(weight) is expected or _digest(weight) == expected.digest()
-        return _digest(weight) == expected
+
+def _holds(expected: Source | int | None, weight: Tensor | None) -> bool:
+    if expected is None or weight is None:
+        return False
+    if isinstance(expected, Source):
+        return source_of(weight) is expected or _digest(weight) == expected.digest()
+    return _digest(weight) == expected
 
 
 def _digest(weight: Tensor) -> int:

@@ -40,7 +40,7 @@ class _Layer(PlannedLayer):
 
 
 class Interceptor(TorchDispatchMode, ABC):
-    """No matrix of weights is read, so mapped ones stay in their file."""
+    """It reads no matrix of weights, so it runs inside `mapped.unread`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -72,7 +72,7 @@ class Interceptor(TorchDispatchMode, ABC):
             "attention_mask": mask,
             self.cache_key: cache,
         }
-        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+        with torch.no_grad():
             modules = list(self.model.named_modules())
             self._tables = {x.weight.data_ptr(): x.weight for _, x in modules if isinstance(x, nn.Embedding)}
             self._projections: dict[int, Projection] = {}
@@ -89,19 +89,16 @@ class Interceptor(TorchDispatchMode, ABC):
         if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
                 return func.decompose(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is aten.embedding.default and args[0].data_ptr() in self._tables:
-                return self.embedding(self._tables[args[0].data_ptr()], args[1])
-            if (
-                func in (aten.mm.default, aten.addmm.default)
-                and not kwargs
-                and (found := self._projection(args[-1]))
-            ):
-                result = self.product(args[-2], found)
-                return (
-                    result if func is aten.mm.default else self.other(aten.add.Tensor, (result, args[0]), {})
-                )
-            return self.other(func, args, kwargs)
+        if func is aten.embedding.default and args[0].data_ptr() in self._tables:
+            return self.embedding(self._tables[args[0].data_ptr()], args[1])
+        if (
+            func in (aten.mm.default, aten.addmm.default)
+            and not kwargs
+            and (found := self._projection(args[-1]))
+        ):
+            result = self.product(args[-2], found)
+            return result if func is aten.mm.default else self.other(aten.add.Tensor, (result, args[0]), {})
+        return self.other(func, args, kwargs)
 
     def _projection(self, right: Tensor) -> Projection | None:
         if (found := self._projections.get(right.data_ptr())) is None:

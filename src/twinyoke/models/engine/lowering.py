@@ -240,7 +240,7 @@ class _Program:
                 raise CannotCapture("an embedding is not contiguous")
             source = self.slot(Constant(table.data_ptr(), table))
             self.steps.append(
-                rows.Lookup(source, self._home(node.index), DTYPES[table.dtype], node.size, slot)
+                rows.Lookup(source, self._slot_holding(node.index), DTYPES[table.dtype], node.size, slot)
             )
             return
         assert isinstance(node, Computed)
@@ -259,10 +259,10 @@ class _Program:
             part, *others = node.parts
             if not (others or part.sums or view.offset) and view.shape == part.shape and view.is_contiguous:
                 return self._apply(part)
-        return _place(self._home(node), view.offset, view.shape, view.strides)
+        return _place(self._slot_holding(node), view.offset, view.shape, view.strides)
 
-    def _home(self, node: Node) -> int:
-        """The slot that holds a node, which is computed if this is its first use."""
+    def _slot_holding(self, node: Node) -> int:
+        """The node is computed if this is its first use."""
         lowering = self._lowering
         if node not in self._slot_of:
             if node in lowering.buffers:

@@ -29,7 +29,7 @@ from .graph import CannotCapture, Product, Projection
 @dataclass(frozen=True)
 class FloatWeights:
     weights: list[Weight]
-    rounded: list[Weight]
+    in_bf16: list[Weight]
     """The same for the bfloat16 kernel, or none. For few tokens that kernel would be no faster."""
 
     @property
@@ -41,9 +41,9 @@ class FloatWeights:
     ) -> list[Job]:
         jobs = []
         for number, weight in enumerate(self.weights):
-            if self.rounded and tokens > MAX_TOKENS:
+            if self.in_bf16 and tokens > MAX_TOKENS:
                 shape = 1, 1, tokens, weight.shape[3]
-                *rounding, product = matmul_jobs(x, shape, self.rounded[number], out, threads, workspace)
+                *rounding, product = matmul_jobs(x, shape, self.in_bf16[number], out, threads, workspace)
                 jobs += [product] if number else [*rounding, product]
             else:
                 jobs.append(float_job(weight, x, tokens, out, threads))
@@ -69,14 +69,26 @@ class Int8Weights:
         return [self.weight.job(x.address, tokens, self.passes, out.address, out.row_stride // 4, threads)]
 
 
+Packed = dict[tuple[str, ...], Int8Weights]
+"""By the names of a product's projections."""
+
+
+def _key(product: Product) -> tuple[str, ...]:
+    return tuple(projection.name for projection in product.projections)
+
+
 def weights_of(
-    products: list[Product], formats: Mapping[str, Format], smoothing: Mapping[str, Any], target: Target
+    products: list[Product],
+    formats: Mapping[str, Format],
+    smoothing: Mapping[str, Any],
+    target: Target,
+    packed: Packed,
 ) -> dict[Product, FloatWeights | Int8Weights]:
-    """Packed weights share one allocation, in the order of their use, so that huge pages can hold them."""
+    """What `packed` lacks is added to it, in one allocation and in order of use, which suits huge pages."""
     sizes = {
         product: round_up(Int8Weight.size(product.size, product.x.size, target), CACHE_LINE)
         for product in products
-        if formats.get(product.name) in PASSES
+        if formats.get(product.name) in PASSES and _key(product) not in packed
     }
     memory, start = aligned_zeros(sum(sizes.values())), 0
     weights: dict[Product, FloatWeights | Int8Weights] = {}
@@ -84,8 +96,10 @@ def weights_of(
         if product in sizes:
             weight = Int8Weight(product.size, product.x.size, target, memory[start : start + sizes[product]])
             constants = smoothing.get(product.name, np.ones(weight.depth))
-            weights[product] = _packed(product, weight, constants, PASSES[formats[product.name]])
+            packed[_key(product)] = _packed(product, weight, constants, PASSES[formats[product.name]])
             start += sizes[product]
+        if formats.get(product.name) in PASSES:
+            weights[product] = packed[_key(product)]
         else:
             exact = [_in_place(projection, target) for projection in product.projections]
             is_rounded = formats.get(product.name) == BF16 and takes_bf16(product, target)

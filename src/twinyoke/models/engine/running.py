@@ -24,7 +24,7 @@ from twinyoke.kernels.cpu.target import Target
 from .graph import Attention, Graph, View
 from .lowering import TOKEN_PLACES, Stage, lower
 from .pages import CachedLayer, CacheLayout, PagedCache
-from .products import Int8Weights, weights_of
+from .products import Int8Weights, Packed, weights_of
 from .schedule import DECODE_SPANS, PREFILL_SPANS, ChunkSize, Extent, Observer, Schedule, Workspace
 
 CHUNK = 256
@@ -42,12 +42,12 @@ class Engine:
     """Any number of threads may call it at once. It assumes that the model's tensors stay where they are."""
 
     def __init__(
-        self, graph: Graph, plan: ModelPlan, local_windows: list[int | None], target: Target
+        self, graph: Graph, plan: ModelPlan, local_windows: list[int | None], target: Target, packed: Packed
     ) -> None:
         self.graph, self.plan, self.target = graph, plan, target
         pairs = zip(graph.attentions, local_windows, strict=True)
         self.layout = CacheLayout([self._cached_layer(*pair) for pair in pairs], target)
-        self.weights = weights_of(graph.products, plan.formats, plan.smoothing, target)
+        self.weights = weights_of(graph.products, plan.formats, plan.smoothing, target, packed)
         self._stages: dict[Result, list[Stage]] = {}
         self._idle: list[_Runner] = []
         self.numbers = self._numbers_in_words()
@@ -67,12 +67,12 @@ class Engine:
         if not formats:
             return "all in float32"
         counts = Counter(
-            formats[product.name] if isinstance(weights, Int8Weights) or weights.rounded else "float32"
+            formats[product.name] if isinstance(weights, Int8Weights) or weights.in_bf16 else "float32"
             for product, weights in self.weights.items()
         )
         products = ", ".join(f"{count} in {name}" for name, count in counts.most_common())
         int8_layers = sum(layer.shape.format.is_int8 for layer in layers)
-        return f"products: {products}; attention: {int8_layers} of {len(layers)} layers in int8"
+        return f"of the products, {products}; attention in int8 in {int8_layers} of {len(layers)} layers"
 
     def _view(self, result: Result) -> View:
         return self.graph.head.x if result == "hidden" else self.graph.logits

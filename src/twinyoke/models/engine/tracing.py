@@ -80,7 +80,9 @@ def trace(model: Any) -> Graph:
     if [node.layer for node in nodes if isinstance(node, Attention)] != list(range(len(layers_of(model)))):
         raise CannotCapture("its layers do not each attend once, in order")
     head = [node for node in nodes if isinstance(node, Product)][-1]
-    if [x.weight is model.get_output_embeddings().weight for x in head.projections] != [True]:
+    if [x.weight is getattr(model.get_output_embeddings(), "weight", None) for x in head.projections] != [
+        True
+    ]:
         raise CannotCapture("its last product is not the output layer")
     return Graph(nodes, *inputs, head, logits, type(output), tracer.cache_key)
 
@@ -114,8 +116,7 @@ class _Tracer(Interceptor):
         self._products: dict[View, Product] = {}
         self._names = {module: name for name, module in model.named_modules()}
         self._layers = layers_of(model)
-        with torch._C.DisableTorchFunctionSubclass():
-            self._state = {_storage(x): x for x in itertools.chain(model.parameters(), model.buffers())}
+        self._state = {_storage(x): x for x in itertools.chain(model.parameters(), model.buffers())}
 
     def define(self, tensor: Tensor, node: Node, start: int = 0) -> Tensor:
         if not start:

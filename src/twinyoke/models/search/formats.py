@@ -14,10 +14,10 @@ from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.planning.cost import Work
 
 from ..costs import head_seconds, host_seconds
-from ..engine.capture import graph_of
+from ..engine.capture import capture
 from ..engine.graph import CannotCapture, Graph, Product
 from ..engine.products import takes_bf16
-from .candidates import Choices
+from .candidates import Choices, exact_plan
 from .rounding import Rounding, Smoothing
 
 _ANSWER_SHARE = 1 / 8
@@ -40,7 +40,7 @@ class FormatPrices:
         target = host_int8_target()
         if target is None or target.byte_dot is None:
             raise CannotCapture("this CPU has no instructions that multiply bytes")
-        self.graph: Graph = graph_of(model)
+        self.graph: Graph = capture(model, exact_plan(model)).graph
         self._target, self._context, self._answer = target, context, context * _ANSWER_SHARE
         self._product_speedup, self.attention_speedup = _SPEEDUPS[target.byte_dot]
         self.products = np.array([self._product(product) for product in self.graph.products])

@@ -61,7 +61,7 @@ def _with_floor(squares: Tensor, other_side: Tensor) -> Tensor:
 def _balance(divided: Tensor, multiplied: Tensor) -> NDArray[np.float32]:
     """From each channel's mean squares: the constants that minimise the product of both sides' energies."""
     a, b = (x.maximum(1e-12 * x.median(-1, keepdim=True).values) for x in (divided, multiplied))
-    logs = ((a / b).log() / 4).nan_to_num(0, 0, 0)  # Most channels are zero.
+    logs = ((a / b).log() / 4).nan_to_num(0, 0, 0)  # It is NaN if most channels are zero.
     constants: NDArray[np.float32] = (logs - logs.mean(-1, keepdim=True)).exp().float().numpy()
     return constants
 

@@ -14,18 +14,19 @@ AIM = 0.8
 """The share of the budget to aim at. Halving the loss costs only a few percent of the time."""
 CLOSE_ENOUGH = 0.06
 """A saving, as a share of the cost of the best plan so far, that is not worth another trial."""
+_BARELY_SPENT = 0.25
+"""After a trial that spends less of the budget, another is made however little it saves."""
 _LONGEST_STEP = 32.0
 _STEPS_BACK = 3
 
 
 def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]) -> int:
     """The cheapest plan tried that spends no more than the budget. The first has `estimate`."""
-    passed, failed, trials = 0, len(frontier.cost), 0
+    passed, failed, trials, spent = 0, len(frontier.cost), 0, 0.0
     while failed - passed > 1 and trials < (TRIALS if passed else 3 * TRIALS):
         number = min(max(1, frontier.last_within(estimate)), failed - 1)
-        if number <= passed or (
-            passed and frontier.cost[number] > (1 - CLOSE_ENOUGH) * frontier.cost[passed]
-        ):
+        saves_little = frontier.cost[number] > (1 - CLOSE_ENOUGH) * frontier.cost[passed]
+        if number <= passed or (passed and saves_little and spent > _BARELY_SPENT):
             break
         spent, trials = spent_by(number), trials + 1
         passed, failed = (number, failed) if spent <= 1 else (passed, number)

@@ -181,15 +181,15 @@ class RowProgram:
 
     def emit(self, code: Code) -> None:
         arguments = code.arguments(Arguments)
-        homes = [code.arguments(Slot) if size is None else code.scratch(size) for size in self.slots]
+        memories = [code.arguments(Slot) if size is None else code.scratch(size) for size in self.slots]
         for task in code.tasks():
             first = task * arguments.rows_per_task
             for row in code.range(first, arguments.rows.min(first + arguments.rows_per_task)):
                 slots = [
-                    (code.pointer(home.address, I8) + row * home.row_bytes).view(F32)
-                    if isinstance(home, Slot)
-                    else home
-                    for home in homes
+                    (code.pointer(memory.address, I8) + row * memory.row_bytes).view(F32)
+                    if isinstance(memory, Slot)
+                    else memory
+                    for memory in memories
                 ]
                 for step in self.steps:
                     step.emit(code, slots)
