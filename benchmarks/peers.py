@@ -75,7 +75,7 @@ def last_logits(model, tokens):
 
 def kl(original, logits):
     p, q = original.log_softmax(1), torch.as_tensor(logits[-JUDGED:]).log_softmax(1)
-    return f"KL {(p.exp() * (p - q)).sum(1).mean():.4f}"
+    return f"KL {(p.exp() * (p - q)).sum(1).mean():z.4f}"
 
 
 def limits(model, count):

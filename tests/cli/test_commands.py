@@ -56,7 +56,9 @@ def test_convert_then_generate_and_evaluate(twinyoke):
         "agreement",
     ]
     titles += ["perplexity", *ALL_KINDS, "512 tokens", "layers x heads"]
-    assert re.search(".*".join(titles), out, re.DOTALL)
+    assert re.search(".*".join(titles), out, re.DOTALL) and "Numbers that ran" in out
+    # The exact kernels are only timed, so they are given no probes.
+    assert len(re.findall(r"\d+/\d+", re.search("pass keys.*", out)[0])) == 2
     original, saved = load_file("stock/model.safetensors"), load_file("fast/model.safetensors")
     assert all(saved[name].dtype == x.dtype and torch.equal(saved[name], x) for name, x in original.items())
 

@@ -137,7 +137,7 @@ class _Parameters(UserDict[str, Any]):
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The module's own table, as it is."""
     table: Any = module._parameters
-    return table.data if isinstance(table, _Parameters) else table  # type: ignore[no-any-return]
+    return table.data if isinstance(table, _Parameters) else table
 
 
 def source_of(parameter: Tensor | None) -> Source | None:

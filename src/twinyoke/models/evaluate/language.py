@@ -83,14 +83,14 @@ def measure(
     by_identity = {_identity(plan): plan for plan in variants.values()}
     plans = list(by_identity)
     probed = {_identity(plan) for name, plan in variants.items() if name != text_only}
-    given = [[x for x in samples if identity in probed or not x.branches] for identity in plans]
+    given = [[x for x in samples if identity in probed or not x.answers] for identity in plans]
     progress.expect_only(sum(len(sample.tokens) for part in given for sample in part))
     with plan_restored(model), evaluating(model):
         runs = [_Runs(Variant(model, plan)) for plan in by_identity.values()]
         for sample in samples:
             found, taking = (
                 [],
-                [x for x, key in zip(runs, plans, strict=True) if key in probed or not sample.branches],
+                [x for x, key in zip(runs, plans, strict=True) if key in probed or not sample.answers],
             )
             for record in taking:
                 found.append(
