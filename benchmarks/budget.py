@@ -69,11 +69,11 @@ def tasks(model, tokenizer, text, context, limit):
     row(f"{context} tokens, all tasks", "the original", str(before), str(after), share, goal, "")
 
 
-def main(folder, parts):
+def main(folder, parts, once):
     start()
     model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
     text, checked = data_file("books/moby_dick.txt").read_text("utf-8"), plan_of(model).conversion.context
-    for context, limit in ((checked, 0.02), (2 * checked, 0.04)):
+    for context, limit in ((checked, 0.02), (2 * checked, 0.04))[: 1 if once else 2]:
         for part in parts:
             part(model, tokenizer, text, context, limit)
 
@@ -81,5 +81,6 @@ def main(folder, parts):
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("folder", help="what `twinyoke convert` wrote")
+    arguments.add_argument("--once", action="store_true", help="only at the length that was checked")
     options = parse_parts(arguments, book, tasks)
-    main(options.folder, options.parts)
+    main(options.folder, options.parts, options.once)

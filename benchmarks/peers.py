@@ -90,9 +90,10 @@ def limits(model, count):
 
 
 def speed(options, model, book):
-    peers = [
-        LlamaBench("llama.cpp, Q8_0", str(LLAMA / "native/bin/llama-bench"), options.gguf, LLAMA / "python")
-    ]
+    pinned = LlamaBench(
+        "llama.cpp, Q8_0", str(LLAMA / "native/bin/llama-bench"), options.gguf, LLAMA / "python"
+    )
+    peers = [] if options.given_only else [pinned]
     peers += [LlamaBench(name, command, options.gguf) for name, command in options.llama_bench]
     peers += [OpenVino(*options.openvino)] if options.openvino else []
     for count in options.tokens:
@@ -100,16 +101,16 @@ def speed(options, model, book):
         # Our exact kernels stand in for the original: budget.py shows that they predict the same.
         original = last_logits(apply(load(options.folder), Full()), tokens)
         quality = kl(original, last_logits(model, tokens))
-        runs = {peer: [peer.run(tokens)] for peer in peers}
-        fastest = [min(first[step] for (first,) in runs.values()) for step in range(2)]
-        near = [
-            peer
-            for peer in peers
-            if any(runs[peer][0][step] < FAR_BEHIND * fastest[step] for step in range(2))
-        ]
+        ours, *first = in_turns(
+            [partial(generation, model, tokens), *(partial(x.run, tokens) for x in peers)], 1
+        )
+        runs = dict(zip(peers, first, strict=True))
+        fastest = [min(seconds) for seconds in zip(*(run for (run,) in first), strict=True)]
+        near = [x for x in peers if any(a < FAR_BEHIND * b for a, b in zip(runs[x][0], fastest, strict=True))]
         calls = [partial(generation, model, tokens), *(partial(peer.run, tokens) for peer in near)]
-        ours, *later = in_turns(calls, options.rounds if count <= 512 else (options.rounds + 1) // 2)
-        runs |= dict(zip(near, later, strict=True))
+        rounds = options.rounds if count <= 512 else (options.rounds + 1) // 2
+        for kept, later in zip([ours, *map(runs.get, near)], in_turns(calls, rounds - 1), strict=True):
+            kept += later
         for peer in peers:
             logits = peer.logits(tokens) if count <= 2048 else None
             times = " and ".join(map(duration, medians(runs[peer])))
@@ -203,6 +204,9 @@ if __name__ == "__main__":
     arguments.add_argument("--tokens", type=int, action="append", help="a prompt's length; repeatable")
     arguments.add_argument("--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
     arguments.add_argument("--openvino", nargs=2, metavar=("PYTHON", "EXPORTED"))
+    arguments.add_argument(
+        "--given-only", action="store_true", help="leave out the pinned llama.cpp, which is slow"
+    )
     arguments.add_argument("--rounds", type=int, default=5, help="long prompts get half as many")
     parsed = parse_parts(arguments, speed, batch, lossless, memory)
     parsed.tokens = parsed.tokens or [512, 8192]

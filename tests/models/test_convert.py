@@ -94,9 +94,9 @@ def test_probes_hold_to_the_kl_budget_whatever_the_loss_budget():
 def test_a_plan_that_misses_its_budget_on_unseen_data_gives_way_to_a_safer_one(monkeypatch):
     measured, real = [], pipeline.language.measure
 
-    def measure(model, variants, samples, progress):
+    def measure(model, variants, samples, *others):
         measured.append([sample.tokens.tolist() for sample in samples])
-        return real(model, variants, samples, progress)
+        return real(model, variants, samples, *others)
 
     monkeypatch.setattr(language, "search", lambda frontier, *_: len(frontier.moves))
     monkeypatch.setattr(pipeline.language, "measure", measure)

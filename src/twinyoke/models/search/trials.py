@@ -24,13 +24,16 @@ def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]
     """The cheapest plan tried that spends no more than the budget. The first has `estimate`."""
     passed, failed, trials, spent = 0, len(frontier.cost), 0, 0.0
     while failed - passed > 1 and trials < (TRIALS if passed else 3 * TRIALS):
-        number = min(max(1, frontier.last_within(estimate)), failed - 1)
+        has_room = spent <= _BARELY_SPENT
+        number = min(max(passed + 1 if has_room else 1, frontier.last_within(estimate)), failed - 1)
         saves_little = frontier.cost[number] > (1 - CLOSE_ENOUGH) * frontier.cost[passed]
-        if number <= passed or (passed and saves_little and spent > _BARELY_SPENT):
+        if number <= passed or (passed and saves_little and not has_room):
             break
         spent, trials = spent_by(number), trials + 1
         passed, failed = (number, failed) if spent <= 1 else (passed, number)
-        estimate = frontier.estimate[number] * (min(AIM / spent, _LONGEST_STEP) if spent else _LONGEST_STEP)
+        # The plan tried may lie far below the aim, so the longest step counts from the larger of the two.
+        furthest = _LONGEST_STEP * max(estimate, frontier.estimate[number])
+        estimate = min(frontier.estimate[number] * AIM / spent, furthest) if spent else furthest
         if passed and failed < len(frontier.cost):
             low, high = frontier.estimate[passed], frontier.estimate[failed]
             estimate = estimate if low < estimate < high else (low + high) / 2
