@@ -86,7 +86,10 @@ def test_converting_in_16_bits_saves_the_weights_unrounded(twinyoke):
     assert all(
         saved[name].dtype == torch.float32 and torch.equal(saved[name], x) for name, x in original.items()
     )
-    assert "(cpu; all in float16)" in twinyoke("generate fast --prompt The --max-new-tokens 3 --dtype float16")[2]
+    assert (
+        "(cpu; all in float16)"
+        in twinyoke("generate fast --prompt The --max-new-tokens 3 --dtype float16")[2]
+    )
 
 
 def test_weights_that_were_not_rounded_are_not_read_again(twinyoke, monkeypatch):
