@@ -13,7 +13,7 @@ from twinyoke.attention import Full, Window
 from twinyoke.fused import packing, running
 from twinyoke.fused.catalogue import mlp_seconds
 from twinyoke.models import apply, fusing, load, save
-from twinyoke.models.engine import serving
+from twinyoke.models.engine import dispatch
 from twinyoke.models.engine.graph import CannotCapture
 from twinyoke.models.integration import remove
 from twinyoke.planning.machine import Accelerator
@@ -28,7 +28,7 @@ def _uncaptured(monkeypatch):
     def refuse(*_):
         raise CannotCapture("the test says so")
 
-    monkeypatch.setattr(serving, "capture", refuse)
+    monkeypatch.setattr(dispatch, "capture", refuse)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from transformers import TextStreamer
 
 from twinyoke.timing import stopwatch
 
-from .engine.serving import numbers_that_ran
+from .engine.dispatch import numbers_that_ran
 from .evaluate.running import not_finite
 from .families import family_of
 from .integration import plan_of

@@ -28,7 +28,7 @@ from twinyoke.kernels.cpu.target import host_target
 from twinyoke.runtime import recording
 
 from . import mapped
-from .engine.serving import server_of
+from .engine.dispatch import dispatcher_of
 from .families import FAMILIES, check_predicts_tokens, head_counts, layers_of
 from .integration import install, plan_of
 from .learned import read_weights, set_aside, write_weights
@@ -48,7 +48,11 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: A
     if plan is None:
         raise ValueError("this model has no plan to save: call apply or convert first")
     destination = check_destination(Path(folder))
-    if plan.formats and (server := server_of(model)) and not server.plan_that_holds(model).formats:
+    if (
+        plan.formats
+        and (dispatcher := dispatcher_of(model))
+        and not dispatcher.plan_that_holds(model).formats
+    ):
         plan = dataclasses.replace(plan, formats={}, smoothing={})
     destination.parent.mkdir(parents=True, exist_ok=True)
     staging = temporary_sibling(destination)

@@ -11,13 +11,13 @@ from twinyoke.headplan.plan import ModelPlan
 
 from .. import subclassing
 from ..mapped import unread
+from .dispatch import ATTRIBUTE, Dispatcher, dispatcher_of, generating
 from .graph import CannotCapture
-from .serving import ATTRIBUTE, Server, generating, server_of
 
 
 def install(model: Any, plan: ModelPlan) -> None:
     subclassing.install(model, _members)
-    vars(model)[ATTRIBUTE] = Server.of(model, plan)
+    vars(model)[ATTRIBUTE] = Dispatcher.of(model, plan)
 
 
 def remove(model: Any) -> None:
@@ -34,14 +34,14 @@ def _members(stock: Any) -> dict[str, Any]:
         if torch.compiler.is_compiling():
             _prepare_to_compile(model)
         elif (
-            (server := server_of(model))
+            (dispatcher := dispatcher_of(model))
             and len(args) <= len(names)
             and not kwargs.keys() & names[: len(args)]
         ):
             try:
-                return server.serve(model, dict(zip(names, args, strict=False), **kwargs))
+                return dispatcher.run(model, dict(zip(names, args, strict=False), **kwargs))
             except CannotCapture as reason:
-                server.decline(str(reason))
+                dispatcher.decline(str(reason))
         return stock.forward(model, *args, **kwargs)
 
     @functools.wraps(stock.generate)
@@ -54,8 +54,8 @@ def _members(stock: Any) -> dict[str, Any]:
         probe = torch.empty(1, 1, dtype=torch.float32, device="cpu")
         if convert(probe) is probe and not probe.is_shared():
             return _reading_nothing(stock._apply)(model, convert, *args, **kwargs)
-        if server := server_of(model):
-            server.drop_engine()  # It would keep the old weights alive.
+        if dispatcher := dispatcher_of(model):
+            dispatcher.drop_engine()  # It would keep the old weights alive.
         return stock._apply(model, convert, *args, **kwargs)
 
     # transformers asks for it at every step, and working it out takes 2% of a small model's step.
@@ -86,5 +86,5 @@ def _reading_nothing(method: Callable[..., Any]) -> Callable[..., Any]:
 def _prepare_to_compile(model: Any) -> None:
     """The compiler runs this once, and does not trace it."""
     list(model.parameters())  # Reads those that are still mapped.
-    if server := server_of(model):
-        server.decline("it is being compiled")
+    if dispatcher := dispatcher_of(model):
+        dispatcher.decline("it is being compiled")

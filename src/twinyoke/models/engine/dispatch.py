@@ -25,7 +25,7 @@ from .guard import Structure, Values, matrices_of, sample_of
 from .products import Packed
 from .running import Engine
 
-ATTRIBUTE = "twinyoke_server"
+ATTRIBUTE = "twinyoke_dispatcher"
 _known_current: ContextVar[set[_Captured] | None] = ContextVar("known_current", default=None)
 """Within `generate`: the captures whose models it has already found unchanged."""
 
@@ -39,15 +39,19 @@ def generating() -> Iterator[None]:
         _known_current.reset(token)
 
 
-def server_of(model: Any) -> Server | None:
-    server: Server | None = vars(model).get(ATTRIBUTE)
-    return server
+def dispatcher_of(model: Any) -> Dispatcher | None:
+    dispatcher: Dispatcher | None = vars(model).get(ATTRIBUTE)
+    return dispatcher
 
 
 def numbers_that_ran(model: Any) -> str:
     """In words, for the model's last call."""
-    server = server_of(model)
-    return server.ran if server and server.ran else f"all in {str(model.dtype).removeprefix('torch.')}"
+    dispatcher = dispatcher_of(model)
+    return (
+        dispatcher.ran
+        if dispatcher and dispatcher.ran
+        else f"all in {str(model.dtype).removeprefix('torch.')}"
+    )
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +65,7 @@ class _Captured:
     sample: list[Any]
 
 
-class Server:
+class Dispatcher:
     def __init__(self, plan: ModelPlan, values: Values | None) -> None:
         self._plan, self._values = plan, values
         self._captured: _Captured | None = None
@@ -71,12 +75,12 @@ class Server:
         """The numbers of the last call, if it was captured."""
 
     @staticmethod
-    def of(model: Any, plan: ModelPlan) -> Server:
-        return Server(plan, Values(model) if plan.formats else None)
+    def of(model: Any, plan: ModelPlan) -> Dispatcher:
+        return Dispatcher(plan, Values(model) if plan.formats else None)
 
     def __reduce__(self) -> Any:
         """A copy of the model has its own tensors, so it is captured anew."""
-        return Server, (self._plan, self._values)
+        return Dispatcher, (self._plan, self._values)
 
     def drop_engine(self) -> None:
         self._captured, self._packed = None, {}
@@ -102,7 +106,7 @@ class Server:
         self._packed = {}
         return dataclasses.replace(self._plan, formats={}, smoothing={})
 
-    def serve(self, model: Any, inputs: dict[str, Any]) -> Any:
+    def run(self, model: Any, inputs: dict[str, Any]) -> Any:
         check_setting(model, inputs)
         call, config = call_of(inputs), model.config
         cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
