@@ -20,6 +20,8 @@ TEST_SECONDS = 220
 BENCHMARKS = ["gpu_attention.py", "gpu_models.py", "gpu_cholesky.py", "gpu_fused.py", "gpu_tiles.py"]
 NEEDED = ["torch", "triton", "transformers", "pydantic", "platformdirs", "pytest", "xdist", "hypothesis"]
 FOLDER = Path(__file__).parent
+NOT_COLLECTED = ["tests/analysis", "tests/cli/test_scheduler.py", "tests/linalg/test_dask_*"]
+"""They have no GPU test, and import islpy or Dask, which GPU images lack."""
 
 
 def run(arguments, seconds, **options):
@@ -53,6 +55,7 @@ def main():
         sys.exit(f"torch {torch.__version__} sees no CUDA GPU; `make test` checks the kernels without one")
     # Most of the tests' time goes to compiling kernels, on the host.
     tests = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-n", "logical", "--maxprocesses", "14"]
+    tests += [f"--ignore-glob={pattern}" for pattern in NOT_COLLECTED]
     env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     faults = {"the tests": run(tests, TEST_SECONDS, cwd=FOLDER.parent, env=env)}
     print(f"\n{describe()}\n\n{HEADER}", flush=True)

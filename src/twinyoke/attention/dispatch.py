@@ -36,7 +36,7 @@ def _why_no_fused_gradients(problem: Problem) -> str | None:
         return None
     if is_transformed():
         return "the kernels' gradients do not serve torch.func or forward mode"
-    has_linear = bool(by_kernel(problem.routes).linear)
+    has_linear = len(by_kernel(problem.routes).linear) > 0  # torch 2.11 cannot trace bool() of a list.
     if not problem.is_whole or (has_linear and problem.states is not None):
         return "gradients must flow through a cache (for training, pass use_cache=False)"
     return None
