@@ -46,7 +46,7 @@ def jobs(monkeypatch):
     seen, run = [], passes.side_by_side
 
     def record(device, jobs):
-        seen.append([[launch.args[0].__name__ for launch in job] for job in jobs])
+        seen.append([[launch.func.kernel.__name__ for launch in job] for job in jobs])
         run(device, jobs)
 
     monkeypatch.setattr(passes, "side_by_side", record)

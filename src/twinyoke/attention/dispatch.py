@@ -87,7 +87,7 @@ def _why_no_gpu_kernels(problem: Problem) -> str | None:
     dim = max(q.shape[3], v.shape[3])
     if dim > tiles.MAX_DIM:
         return f"the kernels take head sizes up to {tiles.MAX_DIM}"
-    linear = [kind for kind, _ in by_kernel(problem.routes).linear]
+    linear = [route.kind for route in problem.routes if isinstance(route.kind, Linear)]
     if linear and (reason := _why_no_linear_kernel(linear, q, dim)):
         return reason
     return _why_no_fused_gradients(problem)

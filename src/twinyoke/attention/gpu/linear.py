@@ -4,21 +4,24 @@ A head is cut into segments, to occupy every multiprocessor. One launch makes th
 itself. In the next, each segment starts from the sum of the states before it, and gives its results.
 """
 
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.kinds import Linear
 from twinyoke.headplan.kinds.linear import input_scales
 from twinyoke.kernels.gpu.attention import linear
 from twinyoke.kernels.gpu.attention.linear import Results
 from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput
 from twinyoke.kernels.gpu.attention.tiles import DECODE_QUERIES, LinearKernel, linear_tile
-from twinyoke.kernels.gpu.language import ceil_div, launch, strided
+from twinyoke.kernels.gpu.language import ceil_div, strided
+from twinyoke.kernels.gpu.prepared import Launch, Values
 from twinyoke.kernels.gpu.streams import Job
 from twinyoke.kernels.gpu.target import multiprocessors
 
-from ..problem import Problem
+from .geometry import Geometry
 from .tables import LinearHeads, split_directions
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
@@ -30,42 +33,66 @@ _REGISTERS = 255
 """All that a thread can have. Left to choose, the assembler takes as few as 32 once it has to spill."""
 
 
+class _Sweeps(NamedTuple):
+    """Launches, and the extents of the "slots" through which they pass states."""
+
+    launches: list[Launch]
+    slots: int
+    states: int
+
+
 class LinearLaunches:
-    def __init__(self, problem: Problem, heads: LinearHeads) -> None:
-        self.problem, self.heads = problem, heads
-        q, k, v, kind = problem.q, problem.k, problem.v, heads.kind
-        self.batches, self.head_count, self.queries, self.dim = q.shape
-        self.keys, self.value_dim = v.shape[2:]
-        self.features = kind.feature_count(self.dim)
-        self.paired = self.queries if problem.causal else 0
-        """Places at which both a query and a key stand. All the other keys come before all queries."""
+    def __init__(self, geometry: Geometry, heads: LinearHeads) -> None:
+        self.geometry, self.heads, kind = geometry, heads, heads.kind
+        self.features = kind.feature_count(geometry.dim)
         directions = None
         if kind.feature_map == "favor":
-            directions = strided(split_directions(self.features, self.dim, kind.seed, q.dtype, q.device))
-        self.given = linear.Operands(
-            strided(q), strided(k), strided(v), problem.key_mask, directions, *input_scales(problem.scale)
-        )
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(q.device)
-        self.most_segments = max(1, min(wanted // (len(heads.sharing) * self.batches), _MAX_SEGMENTS))
+            place = geometry.dtype, geometry.device
+            directions = strided(split_directions(self.features, geometry.dim, kind.seed, *place))
+        q, k, v = map(geometry.strided, "qkv")
+        self.given = linear.Operands(q, k, v, geometry.mask, directions, *input_scales(geometry.scale))
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(geometry.device)
+        self.most_segments = max(1, min(wanted // (len(heads.sharing) * geometry.batches), _MAX_SEGMENTS))
+        self._forward: dict[tuple[bool, bool], _Sweeps] = {}
 
-    def forward(self, lse: Tensor) -> Job:
-        """Also replaces this kind's entry in the problem's states, if it has any."""
-        stored, kind = self.problem.states, self.heads.kind
-        start = final = None
+    def forward(self, values: Values, stored: dict[Linear, Tensor] | None) -> Job:
+        """Starts from this kind's entry in `stored`, if it has one, and replaces it."""
+        start = None if stored is None else stored.get(self.heads.kind)
+        case = starts, keeps = start is not None, stored is not None
+        if case not in self._forward:
+            results = Results(self.geometry.strided("out"), None, "lse")
+            self._forward[case] = self._sweeps(results, GradOutput(), False, starts, keeps)
         if stored is not None:
-            start = stored.get(kind)
-            final = stored[kind] = self._new_states(1, len(self.heads.keepers))[0]
-        return self._sweeps(Results(strided(self.problem.out), None, lse), GradOutput(), False, start, final)
+            final = stored[self.heads.kind] = self._new_states(values, states=len(self.heads.keepers))
+            values = {**values, "final": final}
+        return self._job(self._forward[case], values, start)
 
-    def backward(self, grad_output: GradOutput, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
+    def backward(self, values: Values) -> list[Job]:
+        return [self._job(sweeps, values) for sweeps in self._backward]
+
+    @cached_property
+    def _backward(self) -> list[_Sweeps]:
+        g, dq, dk, dv = map(self.geometry.strided, ("g", "dq", "dk", "dv"))
+        grad_output = GradOutput(g, "lse", "dots")
         return [
-            self._sweeps(Results(strided(dv), strided(dk), None), grad_output, True),
-            self._sweeps(Results(None, strided(dq), None), grad_output, False),
+            self._sweeps(Results(dv, dk, None), grad_output, True),
+            self._sweeps(Results(None, dq, None), grad_output, False),
         ]
 
-    def _new_states(self, slots: int, states: int) -> Tensor:
-        shape = (slots, self.batches, states, self.value_dim + 2, self.features)
-        return self.problem.q.new_empty(shape, dtype=torch.float32)
+    def _new_states(self, values: Values, *slots: int, states: int) -> Tensor:
+        lse: Tensor = values["lse"]
+        shape = (*slots, self.geometry.batches, states, self.geometry.value_dim + 2, self.features)
+        return lse.new_empty(shape, dtype=torch.float32)
+
+    def _job(self, sweeps: _Sweeps, values: Values, start: Tensor | None = None) -> Job:
+        if start is not None and sweeps.slots == 1:
+            slots = start.contiguous()
+        else:
+            slots = self._new_states(values, max(1, sweeps.slots), states=sweeps.states)
+            if start is not None:
+                slots[0] = start
+        values = {**values, "slots": slots}
+        return [partial(launch, values) for launch in sweeps.launches]
 
     def _cut(self, length: int) -> tuple[int, int]:
         """(span, segments)"""
@@ -74,28 +101,27 @@ class LinearLaunches:
 
     def _sweeps(
         self, results: Results, grad_output: GradOutput, reverse: bool,
-        start: Tensor | None = None, final: Tensor | None = None,
-    ) -> Job:  # fmt: skip
-        """In the sweep's order there come sources alone, then both together, then readers alone."""
-        heads, paired = self.heads, self.paired
+        starts: bool = False, keeps: bool = False,
+    ) -> _Sweeps:  # fmt: skip
+        """In the sweep's order there come sources alone, then both together, then readers alone.
+
+        If it `starts` from a state, that is the first slot. If it `keeps` the last state, that goes to "final".
+        """
+        heads, geometry = self.heads, self.geometry
+        # Places at which both a query and a key stand. All the other keys come before all queries.
+        paired = geometry.queries if geometry.causal else 0
         readers, sources = (heads.apart, heads.apart) if reverse else (heads.sharing, heads.keepers)
-        leading, trailing = self.keys - paired, self.queries - paired
+        leading, trailing = geometry.keys - paired, geometry.queries - paired
         if reverse:
             leading, trailing = trailing, leading
         (span, segments), (lead_span, lead_segments) = self._cut(paired), self._cut(leading)
         paired_slots = segments if trailing else segments - 1
-        before = (start is not None) + lead_segments
-        if start is not None and before + paired_slots == 1:
-            slots = start.contiguous()[None]
-        else:
-            slots = self._new_states(max(1, before + paired_slots), len(sources))
-            if start is not None:
-                slots[0] = start
-        job: Job = []
+        before = starts + lead_segments
+        launches = []
 
         def sweep(
             first_source: int | None, first_reader: int | None, length: int, span: int,
-            merged: tuple[int, int] = (0, 0), kept: tuple[Tensor, int] = (slots, _KEEP_NONE),
+            merged: tuple[int, int] = (0, 0), kept: tuple[str, int] = ("slots", _KEEP_NONE),
         ) -> None:  # fmt: skip
             if length == 0:
                 return
@@ -104,20 +130,21 @@ class LinearLaunches:
             name: LinearKernel = (
                 "backward" if grad_output.g else "decode" if length <= DECODE_QUERIES else "forward"
             )
-            tile = linear_tile(name, self.problem.q.dtype, self.dim, self.value_dim, self.features)
+            tile = linear_tile(name, geometry.dtype, geometry.dim, geometry.value_dim, self.features)
             arguments = (
                 self.given, grad_output if reads or reverse else GradOutput(),
                 results if reads else Results(), members,
-                slots, *merged, *kept, len(sources), first_source or 0, first_reader or 0, length, span,
-                self.batches, self.head_count, self.queries, self.keys, self.features,
+                "slots", *merged, *kept, len(sources), first_source or 0, first_reader or 0, length, span,
+                geometry.batches, geometry.heads, geometry.queries, geometry.keys, self.features,
                 first_source is not None, reverse,
             )  # fmt: skip
-            programs = len(members) * self.batches * ceil_div(length, span)
-            job.append(partial(launch, linear.sweep, programs, tile, *arguments, maxnreg=_REGISTERS))
+            programs = len(members) * geometry.batches * ceil_div(length, span)
+            launches.append(Launch(linear.sweep, programs, tile, *arguments, maxnreg=_REGISTERS))
 
-        sweep(0, None, leading, lead_span, kept=(slots[before - lead_segments :], 0))
-        sweep(leading, None, min(paired, paired_slots * span), span, kept=(slots[before:], 0))
-        last = (slots, _KEEP_NONE) if final is None else (final, segments - 1)
-        sweep(leading, 0, paired, span, (before, 1), last)
+        sweep(0, None, leading, lead_span, kept=("slots", -int(starts)))
+        sweep(leading, None, min(paired, paired_slots * span), span, kept=("slots", -before))
+        sweep(
+            leading, 0, paired, span, (before, 1), ("final", segments - 1) if keeps else ("slots", _KEEP_NONE)
+        )
         sweep(None, paired, trailing, self._cut(trailing)[0], (before + paired_slots, 0))
-        return job
+        return _Sweeps(launches, before + paired_slots, len(sources))

@@ -1,86 +1,106 @@
 """Jobs for full and window heads."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from twinyoke.kernels.gpu.attention import bands, decode, softmax, softmax_backward
 from twinyoke.kernels.gpu.attention.softmax_backward import GradOutput
-from twinyoke.kernels.gpu.attention.tiles import DECODE_QUERIES, SoftmaxKernel, SoftmaxTile, softmax_tile
-from twinyoke.kernels.gpu.language import ceil_div, launch, strided
+from twinyoke.kernels.gpu.attention.tiles import SoftmaxKernel, SoftmaxTile, softmax_tile
+from twinyoke.kernels.gpu.language import Strided, ceil_div
+from twinyoke.kernels.gpu.prepared import Launch, Values
 from twinyoke.kernels.gpu.streams import Job
 from twinyoke.kernels.gpu.target import multiprocessors
 
-from ..problem import Problem
+from .geometry import KEYS_PER_SHARE, Geometry
 from .tables import SoftmaxHeads
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_MIN_KEYS_PER_SHARE = 512
-"""Below this, a second launch to merge the shares costs more than sharing saves."""
 
 
 class SoftmaxLaunches:
-    """Making one launches the scan of the mask, if there is a mask."""
+    """Asking for jobs launches the scan of the mask, if there is a mask."""
 
-    def __init__(self, problem: Problem, heads: SoftmaxHeads) -> None:
-        self.problem, self.heads = problem, heads
-        q, k, v, mask = problem.q, problem.k, problem.v, problem.key_mask
-        self.batches, self.head_count, self.queries, _ = q.shape
-        self.keys = k.shape[2]
-        self.lengths = (self.batches, self.head_count, self.queries, self.keys)
-        extents = None
-        if mask is not None:
-            extents = q.new_empty(*q.shape[:2], bands.EXTENT_FIELDS.value, dtype=torch.int32)
-            bands.find_extents[(len(heads.bands) * self.batches,)](
-                heads.bands, mask, extents, self.head_count, self.batches, self.keys
-            )
-        softcap = float(problem.softcap) if problem.softcap else None
-        self.given = softmax.Operands(
-            strided(q), strided(k), strided(v), mask, extents, float(problem.scale), softcap
-        )
+    def __init__(self, geometry: Geometry, heads: SoftmaxHeads) -> None:
+        self.geometry, self.heads = geometry, heads
+        self.lengths = (geometry.batches, geometry.heads, geometry.queries, "keys")
+        q, k, v = map(geometry.strided, "qkv")
+        extents = "extents" if geometry.mask else None
+        self.given = softmax.Operands(q, k, v, geometry.mask, extents, geometry.scale, geometry.softcap)
+
+    def forward(self, values: Values, decodes: bool) -> list[Job]:
+        values = self._with_extents(values)
+        if not decodes:
+            return [[partial(launch, values)] for launch in self._forward]
+        if (shares := self._shares) > 1:
+            lse = values["lse"]
+            shape = (shares * self.geometry.batches, *lse.shape[1:])
+            parts = lse.new_empty(*shape, self.geometry.value_dim)
+            values = {**values, "parts": parts, "lse": lse.new_empty(shape)}
+        return [[partial(launch, values) for launch in self._decode]]
+
+    def backward(self, values: Values) -> list[Job]:
+        values = self._with_extents(values)
+        return [[partial(launch, values)] for launch in self._backward]
+
+    def _with_extents(self, values: Values) -> Values:
+        if not self.geometry.mask:
+            return values
+        mask, batches, heads = values["mask"], self.geometry.batches, self.geometry.heads
+        extents = mask.new_empty(batches, heads, bands.EXTENT_FIELDS.value, dtype=torch.int32)
+        table = self.heads.bands
+        bands.find_extents[(len(table) * batches,)](table, mask, extents, heads, batches, values["keys"])
+        return {**values, "extents": extents}
 
     def _tile(self, name: SoftmaxKernel) -> SoftmaxTile:
-        return softmax_tile(name, self.problem.q.dtype, self.problem.q.shape[3], self.problem.v.shape[3])
+        return softmax_tile(name, self.geometry.dtype, self.geometry.dim, self.geometry.value_dim)
 
-    def _job(self, kernel: object, name: SoftmaxKernel, table: Tensor, *arguments: object) -> Job:
-        tile = self._tile(name)
-        blocks = ceil_div(self.keys, tile.keys) if name == "keys" else ceil_div(self.queries, tile.queries)
-        programs = len(table) * self.batches * blocks
-        return [partial(launch, kernel, programs, tile, self.given, table, *arguments, *self.lengths)]
+    def _launch(self, kernel: object, name: SoftmaxKernel, table: Tensor, *arguments: object) -> Launch:
+        tile, geometry = self._tile(name), self.geometry
+        tokens, block = (geometry.keys, tile.keys) if name == "keys" else (geometry.queries, tile.queries)
+        programs = len(table) * geometry.batches * ceil_div(tokens, block)
+        return Launch(kernel, programs, tile, self.given, table, *arguments, *self.lengths)
 
-    def forward(self, lse: Tensor, for_backward: bool) -> list[Job]:
-        if self.queries <= DECODE_QUERIES and not for_backward:
-            return [self._decode(lse)]
+    @cached_property
+    def _forward(self) -> list[Launch]:
         tables: dict[SoftmaxKernel, Tensor | None] = {"wide": self.heads.wide, "narrow": self.heads.narrow}
         return [
-            self._job(softmax.forward, name, table, strided(self.problem.out), lse)
+            self._launch(softmax.forward, name, table, self.geometry.strided("out"), "lse")
             for name, table in tables.items()
             if table is not None
         ]
 
-    def _decode(self, lse: Tensor) -> Job:
-        heads, tile, out = self.heads, self._tile("decode"), self.problem.out
-        tiles = ceil_div(heads.largest_group * self.queries, tile.queries)
-        units = (len(heads.bounds) - 1) * tiles * self.batches
-        wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(out.device), units)
-        worthwhile = min(self.keys, heads.most_keys) // _MIN_KEYS_PER_SHARE
-        shares = max(1, min(wanted, worthwhile, decode.MAX_SHARES.value))
-        parts = out
-        if shares > 1:
-            parts = lse.new_empty(shares * self.batches, *out.shape[1:])
-            lse = lse.new_empty(parts.shape[:3])
-        arguments = self.given, heads.bands, heads.bounds, strided(parts), lse, *self.lengths, tiles, shares
-        job: Job = [partial(launch, decode.decode, units * shares, tile, *arguments)]
-        if shares > 1:
-            programs = len(heads.bands) * self.batches * self.queries
-            merging = (heads.bands, strided(parts), lse, strided(out), *self.lengths[:3], shares)
-            job.append(partial(launch, decode.merge, programs, tile, *merging))
-        return job
-
-    def backward(self, grad_output: GradOutput, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Job]:
-        table = self.heads.bands
+    @cached_property
+    def _backward(self) -> list[Launch]:
+        g, dq, dk, dv = map(self.geometry.strided, ("g", "dq", "dk", "dv"))
+        table, grad_output = self.heads.bands, GradOutput(g, "lse", "dots")
         return [
-            self._job(softmax_backward.key_gradients, "keys", table, grad_output, strided(dk), strided(dv)),
-            self._job(softmax_backward.query_gradients, "queries", table, grad_output, strided(dq)),
+            self._launch(softmax_backward.key_gradients, "keys", table, grad_output, dk, dv),
+            self._launch(softmax_backward.query_gradients, "queries", table, grad_output, dq),
         ]
+
+    def _decode_units(self) -> tuple[int, int]:
+        """The tiles of queries for a key/value head, and those in all."""
+        tiles = ceil_div(self.heads.largest_group * self.geometry.queries, self._tile("decode").queries)
+        return tiles, (len(self.heads.bounds) - 1) * tiles * self.geometry.batches
+
+    @cached_property
+    def _shares(self) -> int:
+        programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(self.geometry.device)
+        worthwhile = min(self.geometry.keys, self.heads.most_keys) // KEYS_PER_SHARE
+        return max(1, min(ceil_div(programs, self._decode_units()[1]), worthwhile, decode.MAX_SHARES.value))
+
+    @cached_property
+    def _decode(self) -> list[Launch]:
+        geometry, heads, tile, shares = self.geometry, self.heads, self._tile("decode"), self._shares
+        (tiles, units), out = self._decode_units(), geometry.strided("out")
+        row, head = geometry.value_dim, geometry.queries * geometry.value_dim
+        parts = Strided("parts", geometry.heads * head, head, row, 1, row) if shares > 1 else out
+        arguments = self.given, heads.bands, heads.bounds, parts, "lse", *self.lengths, tiles, shares
+        launches = [Launch(decode.decode, units * shares, tile, *arguments)]
+        if shares > 1:
+            programs = len(heads.bands) * geometry.batches * geometry.queries
+            merging = (heads.bands, parts, "lse", out, *self.lengths[:3], shares)
+            launches.append(Launch(decode.merge, programs, tile, *merging))
+        return launches

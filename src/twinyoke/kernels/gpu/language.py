@@ -29,11 +29,11 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(kernel: Any, programs: int, tile: Any, *arguments: object, **options: int) -> None:
     """On the current stream. `tile` is the kernel's last argument, and has its `warps` and `stages`."""
-    kernel[(programs,)](*arguments, _constants(tile), num_warps=tile.warps, num_stages=tile.stages, **options)
+    kernel[(programs,)](*arguments, constants(tile), num_warps=tile.warps, num_stages=tile.stages, **options)
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _constants(tile: Any) -> Any:
+def constants(tile: Any) -> Any:
     return tile._make(map(tl.constexpr, tile))
 
 
