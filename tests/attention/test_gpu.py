@@ -56,8 +56,8 @@ def jobs(monkeypatch):
 def test_unlike_heads_run_side_by_side(jobs):
     gradients(lambda *x: attend(*x, MIX), [x.requires_grad_() for x in qkv(600, batch=1, heads=4)])
     assert jobs == [
-        [["sweep", "sweep"], ["forward"]],
-        [["sweep", "sweep"], ["sweep", "sweep"], ["key_gradients"], ["query_gradients"]],
+        [["summarise", "sweep"], ["forward"]],
+        [["summarise", "sweep"], ["summarise", "sweep"], ["key_gradients"], ["query_gradients"]],
     ]
 
 
@@ -71,6 +71,36 @@ def test_a_decode_step_is_one_launch_for_each_kind(jobs):
 def test_a_long_decode_step_is_shared_out(jobs):
     attend(*qkv(1, 2000, batch=1), Full())
     assert jobs == [[["decode", "merge"]]]
+
+
+def test_decode_steps_share_their_launches_and_each_reads_its_own_keys():
+    from twinyoke.attention.gpu import passes
+
+    q, k, v = qkv(1, 1100, batch=1)
+    passes.groups.cache_clear()
+    for keys in (1024, 1025, 1100):
+        step = q, k[:, :, :keys], v[:, :, :keys]
+        assert_near(attend(*step, Full()), attend_reference(*step, Full()))
+    assert passes.groups.cache_info().misses == 1
+
+
+def test_a_prepared_launch_takes_tensors_at_any_address():
+    padded = qkv(40, heads=4, dim=80, dtype=torch.bfloat16)
+    for first in (0, 8, 1, 0):
+        tensors = [x[..., first : first + 64] for x in padded]
+        assert_near(attend(*tensors, MIX), attend_reference(*tensors, MIX))
+
+
+@pytest.mark.parametrize("spike", [330, 500, 700])
+def test_a_key_far_above_the_rest_ends_a_chunk_and_changes_no_earlier_result(spike):
+    """Its segment takes the checked loop, where it took the pipelined one before."""
+    q, k, v = qkv(768, batch=1, heads=1, dim=64, dtype=torch.bfloat16)
+    k -= 60
+    before = attend(q, k, v, Linear("elu"))
+    k[:, :, spike] += 60
+    after = attend(q, k, v, Linear("elu"))
+    assert_near(after, attend_reference(q, k, v, Linear("elu")))
+    assert torch.equal(after[:, :, :spike], before[:, :, :spike])
 
 
 def test_torch_only_allocates_so_nothing_is_copied_or_waited_for(monkeypatch):

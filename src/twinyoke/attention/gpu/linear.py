@@ -28,8 +28,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 _MIN_SPAN = 256
 _MAX_SEGMENTS = 64
 """Each segment sums the states before it, which takes time quadratic in their number."""
-_KEEP_NONE = _MAX_SEGMENTS
-_REGISTERS = 255
+_REGISTERS = {"summarise": 255, "forward": 255, "backward": 255, "decode": 255}
 """All that a thread can have. Left to choose, the assembler takes as few as 32 once it has to spill."""
 
 
@@ -115,36 +114,37 @@ class LinearLaunches:
         if reverse:
             leading, trailing = trailing, leading
         (span, segments), (lead_span, lead_segments) = self._cut(paired), self._cut(leading)
-        paired_slots = segments if trailing else segments - 1
-        before = starts + lead_segments
-        launches = []
+        # A lone segment needs no state of its own, unless readers follow it.
+        paired_slots = segments if trailing or segments > 1 else 0
+        before, launches = starts + lead_segments, []
+        lengths = geometry.batches, geometry.heads, geometry.queries, geometry.keys, self.features
 
-        def sweep(
-            first_source: int | None, first_reader: int | None, length: int, span: int,
-            merged: tuple[int, int] = (0, 0), kept: tuple[str, int] = ("slots", _KEEP_NONE),
-        ) -> None:  # fmt: skip
-            if length == 0:
-                return
-            reads = first_reader is not None
-            members = readers if reads else sources
+        def add(
+            kernel: object, name: LinearKernel, members: Tensor, length: int, span: int, *arguments: object
+        ) -> None:
+            tile = linear_tile(name, geometry.dtype, geometry.dim, geometry.value_dim, self.features)
+            if programs := len(members) * geometry.batches * ceil_div(length, span):
+                launches.append(Launch(kernel, programs, tile, self.given, *arguments, maxnreg=_REGISTERS[name]))
+
+        def summarise(first_source: int, length: int, span: int, first_slot: int) -> None:
+            add(
+                linear.summarise, "summarise", sources, length, span, grad_output if reverse else GradOutput(),
+                sources, "slots", first_slot, len(sources), first_source, length, span, *lengths, reverse,
+            )  # fmt: skip
+
+        def sweep(has_sources: bool, first_reader: int, length: int, span: int, merged: int) -> None:
             name: LinearKernel = (
                 "backward" if grad_output.g else "decode" if length <= DECODE_QUERIES else "forward"
             )
-            tile = linear_tile(name, geometry.dtype, geometry.dim, geometry.value_dim, self.features)
-            arguments = (
-                self.given, grad_output if reads or reverse else GradOutput(),
-                results if reads else Results(), members,
-                "slots", *merged, *kept, len(sources), first_source or 0, first_reader or 0, length, span,
-                geometry.batches, geometry.heads, geometry.queries, geometry.keys, self.features,
-                first_source is not None, reverse,
+            kept = ("final", segments - 1) if keeps else ("slots", -1)
+            add(
+                linear.sweep, name, readers, length, span, grad_output, results, readers,
+                "slots", merged, before + paired_slots, *kept, len(sources), leading, first_reader, length, span,
+                *lengths, has_sources, reverse,
             )  # fmt: skip
-            programs = len(members) * geometry.batches * ceil_div(length, span)
-            launches.append(Launch(linear.sweep, programs, tile, *arguments, maxnreg=_REGISTERS))
 
-        sweep(0, None, leading, lead_span, kept=("slots", -int(starts)))
-        sweep(leading, None, min(paired, paired_slots * span), span, kept=("slots", -before))
-        sweep(
-            leading, 0, paired, span, (before, 1), ("final", segments - 1) if keeps else ("slots", _KEEP_NONE)
-        )
-        sweep(None, paired, trailing, self._cut(trailing)[0], (before + paired_slots, 0))
+        summarise(0, leading, lead_span, int(starts))
+        summarise(leading, paired if paired_slots else 0, span, before)
+        sweep(True, 0, paired, span, before)
+        sweep(False, paired, trailing, self._cut(trailing)[0], before + paired_slots)
         return _Sweeps(launches, before + paired_slots, len(sources))

@@ -80,6 +80,11 @@ class _Sequence(NamedTuple):
     features: Any
 
 
+class _Directions(NamedTuple):
+    rounded: Any
+    remainder: Any
+
+
 class _Chunk(NamedTuple):
     tokens: Any
     inputs: Any
@@ -112,23 +117,40 @@ def _feature_product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, DTYPE: tl.cons
 
 
 @triton.jit
-def _load_directions(given: Operands, at: _Sequence, part: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _load_directions(given: Operands, at: _Sequence, TILE: tl.constexpr) -> _Directions:
     rows, zero = tl.arange(0, TILE.features), tl.zeros([], tl.int32)
-    return load_rows(given.directions, zero, zero + part, rows, rows < at.features, TILE.dim)
+    if given.directions is None:
+        result = _Directions(zero, zero)
+    else:
+        rounded = load_rows(given.directions, zero, zero, rows, rows < at.features, TILE.dim)
+        remainder = load_rows(given.directions, zero, zero + 1, rows, rows < at.features, TILE.dim)
+        result = _Directions(rounded, remainder)
+    return result
 
 
 @triton.jit
 def _log_features(
-    given: Operands, chunk: _Chunk, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    """A query's squared norm is a factor of both numerator and denominator, so it is left out."""
+    given: Operands, directions: _Directions, chunk: _Chunk, at: _Sequence,
+    IS_KEY: tl.constexpr, TILE: tl.constexpr, BY_FEATURE: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
+    """[tokens, features]. BY_FEATURE has the warps divide the features among them, and not the tokens.
+
+    A query's squared norm is a factor of both numerator and denominator, so it is left out.
+    """
     x, wide, log_divisor = chunk.inputs, chunk.inputs.to(tl.float32), chunk.log_divisor
     if given.directions is None:
         log_phi = tl.where(wide > 0, tl.log2(1 + wide), wide * LOG2_E) - log_divisor[:, None]
     else:
-        log_phi = _product(x, tl.trans(_load_directions(given, at, 0, TILE)))
-        if x.dtype != tl.float32:  # The error of an exponent grows with the size of x.
-            log_phi = _product(x, tl.trans(_load_directions(given, at, 1, TILE)), log_phi)
+        HAS_REMAINDER: tl.constexpr = x.dtype != tl.float32  # An exponent's error grows with the size of x.
+        if BY_FEATURE:
+            log_phi = _product(directions.rounded, tl.trans(x))
+            if HAS_REMAINDER:
+                log_phi = _product(directions.remainder, tl.trans(x), log_phi)
+            log_phi = tl.trans(log_phi)
+        else:
+            log_phi = _product(x, tl.trans(directions.rounded))
+            if HAS_REMAINDER:
+                log_phi = _product(x, tl.trans(directions.remainder), log_phi)
         if IS_KEY:
             log_divisor += tl.sum(wide * wide, 1) * (given.k_scale * given.k_scale * (LOG2_E / 2))
         log_phi = log_phi * ((given.k_scale if IS_KEY else given.q_scale) * LOG2_E) - log_divisor[:, None]
@@ -139,13 +161,13 @@ def _log_features(
 
 @triton.jit
 def _input_gradient(
-    given: Operands, x: tl.tensor, slopes: tl.tensor, at: _Sequence, IS_KEY: tl.constexpr, TILE: tl.constexpr
+    given: Operands, directions: _Directions, x: tl.tensor, slopes: tl.tensor, IS_KEY: tl.constexpr
 ) -> tl.tensor:
     """The gradient at x, from `slopes`, the gradient at the natural logarithms of x's features."""
     if given.directions is None:
         result = slopes / (1 + tl.maximum(x.to(tl.float32), 0.0))
     else:
-        result = _feature_product(slopes, _load_directions(given, at, 0, TILE), None, x.dtype)
+        result = _feature_product(slopes, directions.rounded, None, x.dtype)
         if IS_KEY:
             result = (result - given.k_scale * tl.sum(slopes, 1)[:, None] * x.to(tl.float32)) * given.k_scale
         else:
@@ -200,7 +222,7 @@ def _fitting(log_phi: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: t
 
 @triton.jit
 def _read(
-    given: Operands, results: Results, at: _Sequence, readers: _Chunk, live: tl.tensor,
+    given: Operands, results: Results, at: _Sequence, directions: _Directions, readers: _Chunk, live: tl.tensor,
     sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor, sources: _Chunk, b: tl.tensor,
     REVERSED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -208,7 +230,7 @@ def _read(
     DTYPE: tl.constexpr = given.q.data.dtype.element_ty
     rows = tl.arange(0, TILE.tokens)
     seen = rows[None, :] <= rows[:, None]
-    log_phi = _log_features(given, readers, at, REVERSED, TILE) + offsets[None, :]
+    log_phi = _log_features(given, directions, readers, at, REVERSED, TILE) + offsets[None, :]
     if results.lse is not None:
         top = tl.maximum(tl.max(log_phi, 1), FLOOR)
         log_phi = log_phi - top[:, None]
@@ -240,38 +262,126 @@ def _read(
         slopes *= a
         if CANCELS:  # A query's slopes sum to 0. What is left is the error in w, from the rounded output.
             slopes -= tl.sum(slopes, 1)[:, None] * a * totals[None, :]
-        gradient = _input_gradient(given, readers.inputs, slopes, at, REVERSED, TILE)
+        gradient = _input_gradient(given, directions, readers.inputs, slopes, REVERSED)
         store_rows(results.gradient, at.batch, at.head, readers.tokens, live, gradient)
+
+
+@triton.jit
+def _locate(
+    members: tl.tensor, segments: tl.tensor, states: tl.tensor,
+    batches: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor, features: tl.tensor,
+) -> Any:  # fmt: skip
+    """This program's segment and sequence, its state's number in a slot, and whether it keeps that state."""
+    segment, unit = tl.program_id(0) % segments, tl.program_id(0) // segments
+    batch, member = unit % batches, members + unit // batches * _MEMBER_FIELDS
+    at = _Sequence(batch, tl.load(member), tl.load(member + 1), heads, queries, keys, features)
+    return segment, at, batch * states + tl.load(member + 2), tl.load(member + 3) != 0
+
+
+@triton.jit
+def _empty_state(TILE: tl.constexpr) -> Any:
+    sums = tl.zeros([TILE.value_dim, TILE.features], tl.float32)
+    return sums, tl.zeros([TILE.features], tl.float32), tl.full([TILE.features], FLOOR, tl.float32)
+
+
+@triton.jit
+def _store_state(
+    states: tl.tensor, number: tl.tensor, sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor,
+    features: tl.tensor, value_dim: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    s, s_inside, z, z_inside = _state_addresses(states, number, features, value_dim, TILE)
+    tl.store(s, sums, s_inside)
+    tl.store(z, totals, z_inside)
+    tl.store(z + features, offsets, z_inside)
+
+
+@kernel
+def summarise(
+    given: Operands, grad_output: GradOutput, members: tl.tensor, slots: tl.tensor, first_slot: int,
+    states: int, first_source: int, length: int, span: int,
+    batches: int, heads: int, queries: int, keys: int, features: tl.tensor,
+    REVERSED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Leave the state of segment s alone in slot first_slot + s. Its m is the largest l of any source.
+
+    A program takes one member, one batch row, and one segment of `span` among `length` places. `slots` is
+    [slots, batches, states, ...]. With no readers this is an online softmax, in which features play the
+    queries. So they are the rows here, and each one's maximum stays within a warp.
+    """
+    DTYPE: tl.constexpr = given.q.data.dtype.element_ty
+    segment, at, state, _keeps = _locate(
+        members, tl.cdiv(length, span), states, batches, heads, queries, keys, features
+    )
+    sums, totals, offsets = _empty_state(TILE)
+    sums, end = tl.trans(sums), tl.minimum((segment + 1) * span, length)
+    directions = _load_directions(given, at, TILE)
+    for place in range(segment * span, end, TILE.tokens):
+        places = place + tl.arange(0, TILE.tokens)
+        sources = _load_chunk(
+            given, grad_output, at, first_source + places, places < end, not REVERSED, REVERSED, TILE
+        )
+        log_phi = tl.trans(_log_features(given, directions, sources, at, not REVERSED, TILE, BY_FEATURE=True))
+        raised = tl.maximum(offsets, tl.max(log_phi, 1))
+        b, shrink = tl.exp2(log_phi - raised[:, None]), tl.exp2(offsets - raised)
+        sums = _feature_product(b, sources.payload, sums * shrink[:, None], DTYPE)
+        totals, offsets = totals * shrink + tl.sum(b * sources.weight[None, :], 1), raised
+    number = (first_slot + segment) * batches * states + state
+    _store_state(slots, number, tl.trans(sums), totals, offsets, features, given.v.columns, TILE)
+
+
+@triton.jit
+def _advance(
+    given: Operands, grad_output: GradOutput, results: Results, at: _Sequence, directions: _Directions,
+    first_source: tl.tensor, first_reader: tl.tensor, count: tl.tensor,
+    sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor,
+    CHECKED: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Take a chunk of `count` places, and give their number and the state. If CHECKED, it may take fewer."""
+    rows = tl.arange(0, TILE.tokens)
+    readers = _load_chunk(given, grad_output, at, first_reader + rows, rows < count, REVERSED, REVERSED, TILE)
+    sources = _load_chunk(
+        given, grad_output, at, first_source + rows, rows < count, not REVERSED, REVERSED, TILE
+    )
+    log_phi = _log_features(given, directions, sources, at, not REVERSED, TILE)
+    if CHECKED:
+        fitting = _fitting(log_phi, offsets, count, 0)
+        if fitting == 0:
+            raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, log_phi, -INF), 0))
+            shrink = tl.exp2(offsets - raised)
+            sums, totals, offsets = sums * shrink[None, :], totals * shrink, raised
+            fitting = _fitting(log_phi, offsets, count, 1)
+        count = fitting
+    live = rows < count
+    b = tl.exp2(log_phi - offsets[None, :])
+    if CHECKED:
+        b = tl.where(live[:, None], b, 0.0)
+    _read(given, results, at, directions, readers, live, sums, totals, offsets, sources, b, REVERSED, TILE)
+    sums = _feature_product(tl.trans(sources.payload), b, sums, given.q.data.dtype.element_ty)
+    return count, sums, totals + tl.sum(b * sources.weight[:, None], 0), offsets
 
 
 @kernel
 def sweep(
     given: Operands, grad_output: GradOutput, results: Results, members: tl.tensor,
-    earlier: tl.tensor, merged: int, merged_step: int, final: tl.tensor, first_kept: int, states: int,
+    slots: tl.tensor, merged: int, filled: int, final: tl.tensor, keeping: int, states: int,
     first_source: int, first_reader: int, length: int, span: int,
     batches: int, heads: int, queries: int, keys: int, features: tl.tensor,
     HAS_SOURCES: tl.constexpr, REVERSED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one member, one batch row, and one segment of `span` among `length` places.
+    """Give the readers' results. Programs and `slots` are as in `summarise`.
 
-    `earlier` and `final` are [slots, batches, states, ...]. Segment s starts from the sum of the first
-    merged + s * merged_step slots of `earlier`, and leaves its state in slot s - first_kept of `final`,
-    unless that is negative.
+    Each segment starts from the sum of the first `merged` slots. With sources, the slots after those, up to
+    `filled`, hold the segments' own states, and it adds the ones before its own. The segment numbered
+    `keeping` leaves its last state in `final`.
     """
-    DTYPE: tl.constexpr = given.q.data.dtype.element_ty
-    HAS_READERS: tl.constexpr = results.out is not None or results.gradient is not None
-    segments = tl.cdiv(length, span)
-    segment, unit = tl.program_id(0) % segments, tl.program_id(0) // segments
-    batch, member = unit % batches, members + unit // batches * _MEMBER_FIELDS
-    at = _Sequence(batch, tl.load(member), tl.load(member + 1), heads, queries, keys, features)
-    state, value_dim = batch * states + tl.load(member + 2), given.v.columns
-
-    sums = tl.zeros([TILE.value_dim, TILE.features], tl.float32)
-    totals = tl.zeros([TILE.features], tl.float32)
-    offsets = tl.full([TILE.features], FLOOR, tl.float32)
-    for slot in range(0, merged + segment * merged_step):
+    segment, at, state, keeps = _locate(
+        members, tl.cdiv(length, span), states, batches, heads, queries, keys, features
+    )
+    value_dim, own_slot = given.v.columns, merged + segment if HAS_SOURCES else merged
+    sums, totals, offsets = _empty_state(TILE)
+    for slot in range(0, own_slot):
         s, s_inside, z, z_inside = _state_addresses(
-            earlier, slot * batches * states + state, features, value_dim, TILE
+            slots, slot * batches * states + state, features, value_dim, TILE
         )
         slot_offsets = tl.load(z + features, z_inside, FLOOR)
         raised = tl.maximum(offsets, slot_offsets)
@@ -279,41 +389,34 @@ def sweep(
         sums = sums * rescale[None, :] + tl.load(s, s_inside, 0.0) * slot_rescale[None, :]
         totals, offsets = totals * rescale + tl.load(z, z_inside, 0.0) * slot_rescale, raised
 
-    rows = tl.arange(0, TILE.tokens)
+    directions = _load_directions(given, at, TILE)
     place, end = segment * span, tl.minimum((segment + 1) * span, length)
-    while place < end:
-        count = tl.minimum(end - place, TILE.tokens)
-        live = rows < count
-        if HAS_READERS:
-            readers = _load_chunk(
-                given, grad_output, at, first_reader + place + rows, live, REVERSED, REVERSED, TILE
+    if not HAS_SOURCES:
+        for first in range(place, end, TILE.tokens):
+            places = first + tl.arange(0, TILE.tokens)
+            live = places < end
+            readers = _load_chunk(given, grad_output, at, first_reader + places, live, REVERSED, REVERSED, TILE)
+            _read(given, results, at, directions, readers, live, sums, totals, offsets, None, None, REVERSED, TILE)
+    else:
+        # Once the segment's largest l is within the headroom, no chunk can end early. The rest is then a
+        # counted loop, whose loads Triton pipelines.
+        peaks = tl.full([TILE.features], INF, tl.float32)
+        if TILE.stages > 1 and own_slot < filled:
+            _s, _s_inside, own, own_inside = _state_addresses(
+                slots, own_slot * batches * states + state, features, value_dim, TILE
             )
-        if HAS_SOURCES:
-            sources = _load_chunk(
-                given, grad_output, at, first_source + place + rows, live, not REVERSED, REVERSED, TILE
-            )
-            log_phi = _log_features(given, sources, at, not REVERSED, TILE)
-            fitting = _fitting(log_phi, offsets, count, 0)
-            if fitting == 0:
-                raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, log_phi, -INF), 0))
-                shrink = tl.exp2(offsets - raised)
-                sums, totals, offsets = sums * shrink[None, :], totals * shrink, raised
-                fitting = _fitting(log_phi, offsets, count, 1)
-            count = fitting
-            b = tl.where(rows[:, None] < count, tl.exp2(log_phi - offsets[None, :]), 0.0)
-            if HAS_READERS:
-                live = rows < count
-                _read(given, results, at, readers, live, sums, totals, offsets, sources, b, REVERSED, TILE)
-            sums = _feature_product(tl.trans(sources.payload), b, sums, DTYPE)
-            totals += tl.sum(b * sources.weight[:, None], 0)
-        else:
-            _read(given, results, at, readers, live, sums, totals, offsets, None, None, REVERSED, TILE)
-        place += count
-
-    if (segment >= first_kept) & (tl.load(member + 3) != 0):
-        s, s_inside, z, z_inside = _state_addresses(
-            final, (segment - first_kept) * batches * states + state, features, value_dim, TILE
-        )
-        tl.store(s, sums, s_inside)
-        tl.store(z, totals, z_inside)
-        tl.store(z + features, offsets, z_inside)
+            peaks = tl.load(own + features, own_inside, FLOOR)
+        while (place < end) & (tl.max(peaks - offsets, 0) > HEADROOM):
+            count, sums, totals, offsets = _advance(
+                given, grad_output, results, at, directions, first_source + place, first_reader + place,
+                tl.minimum(end - place, TILE.tokens), sums, totals, offsets, True, REVERSED, TILE,
+            )  # fmt: skip
+            place += count
+        if TILE.stages > 1:
+            for first in range(place, end, TILE.tokens):
+                _count, sums, totals, _offsets = _advance(
+                    given, grad_output, results, at, directions, first_source + first, first_reader + first,
+                    end - first, sums, totals, offsets, False, REVERSED, TILE,
+                )  # fmt: skip
+        if (segment == keeping) & keeps:
+            _store_state(final, state, sums, totals, offsets, features, value_dim, TILE)

@@ -50,15 +50,16 @@ SOFTMAX: dict[SoftmaxKernel, dict[int, dict[int, tuple[int, int, int, int]]]] = 
     },
 }
 
-LinearKernel: TypeAlias = Literal["forward", "backward", "decode"]
+LinearKernel: TypeAlias = Literal["summarise", "forward", "backward", "decode"]
 
-# (tokens in a chunk, warps) of a small head. Every large one takes LARGE_TILE.
-LINEAR: dict[LinearKernel, dict[torch.dtype, tuple[int, int]]] = {
-    "forward": {torch.bfloat16: (64, 4), torch.float16: (32, 4), torch.float32: (16, 4)},
-    "backward": {torch.bfloat16: (32, 4), torch.float16: (32, 4), torch.float32: (16, 4)},
-    "decode": dict.fromkeys(DTYPES, (16, 4)),
+# (tokens in a chunk, warps, pipeline stages) of a small head. Every large one takes LARGE_TILE.
+LINEAR: dict[LinearKernel, dict[torch.dtype, tuple[int, int, int]]] = {
+    "summarise": {torch.bfloat16: (64, 4, 3), torch.float16: (64, 4, 2), torch.float32: (32, 4, 1)},
+    "forward": {torch.bfloat16: (64, 4, 2), torch.float16: (32, 4, 1), torch.float32: (16, 4, 1)},
+    "backward": {torch.bfloat16: (32, 4, 2), torch.float16: (32, 4, 1), torch.float32: (16, 4, 1)},
+    "decode": dict.fromkeys(DTYPES, (16, 4, 1)),
 }
-LARGE_TILE = (16, 8)
+LARGE_TILE = (16, 8, 1)
 
 
 class SoftmaxTile(NamedTuple):
@@ -77,7 +78,7 @@ class LinearTile(NamedTuple):
     padded_features: bool
     tokens: int
     warps: int
-    stages: int = 1
+    stages: int
 
 
 def _padded(size: int) -> int:
