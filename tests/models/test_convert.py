@@ -251,3 +251,18 @@ def test_a_pretrained_model_still_copies_from_far_back_in_unseen_text(data, monk
     for length in (512, 1024):
         found = divergences(model, original, unseen[: length - 100] + unseen[20:120])
         assert found[length // 2 : -100].mean() <= 0.01 and found[-100:].mean() <= 0.01
+
+
+def test_samples_that_pass_under_a_plan_are_not_run_under_a_safer_one(monkeypatch):
+    measure, runs = language.LanguageSearch._measure, []
+
+    def first_sample_fails_once(search, plan, indices, version):
+        scores = {index: 0 * table for index, table in measure(search, plan, indices, version).items()}
+        scores[0] += 0 if runs else 0.2
+        runs.append([{answer.probe for answer in search._check[index].answers} for index in indices])
+        return scores
+
+    monkeypatch.setattr(language.LanguageSearch, "_measure", first_sample_fails_once)
+    converted()
+    first, second = runs[:2]
+    assert second == [kinds for kinds in first if kinds == first[0]] != first

@@ -124,7 +124,9 @@ class LinearLaunches:
         ) -> None:
             tile = linear_tile(name, geometry.dtype, geometry.dim, geometry.value_dim, self.features)
             if programs := len(members) * geometry.batches * ceil_div(length, span):
-                launches.append(Launch(kernel, programs, tile, self.given, *arguments, maxnreg=_REGISTERS[name]))
+                launches.append(
+                    Launch(kernel, programs, tile, self.given, *arguments, maxnreg=_REGISTERS[name])
+                )
 
         def summarise(first_source: int, length: int, span: int, first_slot: int) -> None:
             add(

@@ -183,15 +183,32 @@ class LanguageSearch:
     def select(self, candidates: Candidates, version: str = "") -> tuple[int, float]:
         """The number of the cheapest plan that passed, and its mean KL divergence over text and probes."""
         distances, guess = {0: 0.0}, self.first_guess(candidates)
+        groups: dict[
+            frozenset[str], list[int]
+        ] = {}  # Two samples have the same kinds of probe, or share none.
+        for index, sample in enumerate(self._check):
+            groups.setdefault(frozenset(answer.probe for answer in sample.answers), []).append(index)
+        passed_under = dict.fromkeys(groups, 0)
 
         def trial(number: int) -> float:
             plan = candidates.plan(number)
             cost = f"{work_share(self.model, plan, self.context):.0%} of the attention scores"
             if plan.formats:
                 cost += f" and fewer bits in {len(plan.formats)} places"
-            self._progress.expect_trial(_tokens_in(self._check))
+            # What has passed is not measured under a safer plan. Distilling needs every figure.
+            wanted = [kinds for kinds in groups if version or passed_under[kinds] < number]
+            indices = sorted(index for kinds in wanted for index in groups[kinds])
+            self._progress.expect_trial(_tokens_in([self._check[index] for index in indices]))
             self._progress.start(f"Trying a plan with {cost}")
-            quality = self._measure(plan, version)
+            scores = self._measure(plan, indices, version)
+
+            def quality_of(part: list[int]) -> Quality:
+                return summarise([self._check[index] for index in part], [scores[index] for index in part])
+
+            for kinds in wanted:
+                if self._budget.spent(quality_of(groups[kinds]), with_margin=True) <= 1:
+                    passed_under[kinds] = number
+            quality = quality_of(indices)
             self._progress.tell(f"With {cost}, {self._budget.outcome(quality, with_margin=True)}")
             means = [mean.value for mean in quality.divergences.values()]
             distances[number] = sum(means) / len(means)
@@ -245,7 +262,8 @@ class LanguageSearch:
         heads = head_choices(self.model, options, table, self.context, self._budget.max_work is not None)
         return Candidates(dataclasses.replace(self._exact, learned=learned), (heads,))
 
-    def _measure(self, plan: ModelPlan, version: str) -> Quality:
+    def _measure(self, plan: ModelPlan, indices: Sequence[int], version: str) -> dict[int, Tensor]:
+        """The scores of some of the check's samples."""
         exact, variant = (
             functools.cache(functools.partial(Variant, self.model, x)) for x in (self._exact, plan)
         )
@@ -260,8 +278,9 @@ class LanguageSearch:
             self._progress.advance(len(sample.tokens))
             return compare(sample, self._originals[index], [predictions])[0]
 
-        found: list[Tensor] = []
-        for index, sample in enumerate(self._check):
+        found = {}
+        for index in indices:
+            sample = self._check[index]
             name = f"trial/{version}/{_digest(plan.layers, sample.tokens, sample.judged)}"
-            found.append(self.remember(name, functools.partial(scores, index, sample)))
-        return summarise(self._check, found)
+            found[index] = self.remember(name, functools.partial(scores, index, sample))
+        return found

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from .frontier import Frontier
 
-TRIALS = 3
-"""The most plans to measure if one passes. Three times as many are tried before giving up."""
+TRIALS = 4
+"""The most plans to measure if one passes."""
+_MOST_FAILURES = 9
 AIM = 0.8
 """The share of the budget to aim at. Halving the loss costs only a few percent of the time."""
 CLOSE_ENOUGH = 0.06
@@ -23,7 +24,7 @@ _STEPS_BACK = 3
 def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]) -> int:
     """The cheapest plan tried that spends no more than the budget. The first has `estimate`."""
     passed, failed, trials, spent = 0, len(frontier.cost), 0, 0.0
-    while failed - passed > 1 and trials < (TRIALS if passed else 3 * TRIALS):
+    while failed - passed > 1 and trials < (TRIALS if passed else _MOST_FAILURES):
         has_room = spent <= _BARELY_SPENT
         number = min(max(passed + 1 if has_room else 1, frontier.last_within(estimate)), failed - 1)
         saves_little = frontier.cost[number] > (1 - CLOSE_ENOUGH) * frontier.cost[passed]

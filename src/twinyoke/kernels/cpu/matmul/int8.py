@@ -6,15 +6,16 @@ scale for a whole row would save 4% of the time with AVX2, but has nearly twice 
 second row of bytes holds what rounding the first has lost, which gives about 15 bits for twice the
 arithmetic.
 
-Weights lie in panels, in the order in which they are read, so a decode step is one stream through memory. A
-panel has its bfloat16 scales as [block, row], and then its bytes as [word of the depth, row].
+A panel is the rows of one tile, and a strip is one vector of those: its bfloat16 scales as [block, row], and
+then its bytes as [word of the depth, row]. Strips lie as [vector, panel], so a thread reads a stream through
+memory for each vector. A core's prefetchers then keep more requests in flight than for a single stream.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +36,8 @@ FEW_TOKENS = 16
 """Up to this many, memory sets the pace."""
 _LARGEST_BLOCK = 144
 _PACKED_ROWS = 16
-_AHEAD = 1536
-"""How many bytes ahead a single tile of tokens prefetches."""
+_RUNS_AHEAD = 3
+"""How far a single tile of tokens prefetches in each stream. On Zen 3, four times as far is 15% slower."""
 
 
 def block_size(width: int) -> int:
@@ -71,22 +72,30 @@ class _Panels:
     target: Target
 
     @property
+    def strips(self) -> int:
+        return _tile(self.target)[1]
+
+    @property
     def rows(self) -> int:
-        return _tile(self.target)[1] * self.target.lanes
+        return self.strips * self.target.lanes
 
     @property
     def scale_bytes(self) -> int:
-        return int(round_up(2 * self.rows * (self.width // block_size(self.width)), CACHE_LINE))
+        return int(round_up(2 * self.target.lanes * (self.width // block_size(self.width)), CACHE_LINE))
 
     @property
-    def size(self) -> int:
-        """Of one, in bytes."""
-        return self.scale_bytes + self.rows * self.width
+    def strip_bytes(self) -> int:
+        return self.scale_bytes + self.target.lanes * self.width
 
-    def at(self, start: Pointer) -> tuple[Matrix, Matrix]:
-        """The scales and the words of the panel whose first byte is at `start`."""
-        parts = start.view(I16), (start + self.scale_bytes).view(I32)
-        return Matrix(parts[0], self.rows, self.target.lanes), Matrix(parts[1], self.rows, self.target.lanes)
+    def stream_bytes(self, rows: Any) -> Any:
+        """From one strip of a panel to the next, in a weight of `rows`."""
+        return (rows + (self.rows - 1)) // self.rows * self.strip_bytes
+
+    def at(self, start: Pointer, stream_bytes: Index) -> tuple[Matrix, Matrix]:
+        """The scales and the words of the panel at `start`. Only whole vectors of columns can be addressed."""
+        lanes = self.target.lanes
+        scales = Matrix(start.view(I16), lanes, lanes, stream_bytes // (2 * lanes))
+        return scales, Matrix((start + self.scale_bytes).view(I32), lanes, lanes, stream_bytes // (4 * lanes))
 
 
 class _PackArguments(NamedTuple):
@@ -95,6 +104,7 @@ class _PackArguments(NamedTuple):
     factors: Word
     into: Word
     first_row: Word
+    stream_bytes: Word
 
 
 @dataclass(frozen=True)
@@ -115,15 +125,18 @@ class Pack:
                 for first in code.range(0, width, code.lanes):
                     floats[first] = floats.load(first, code.lanes) * factors.load(first, code.lanes)
                 rotated, place = rotate(code, floats, width), arguments.first_row + row
-                scales, words = panels.at(
-                    code.pointer(arguments.into, I8) + place // panels.rows * panels.size
+                stream = (
+                    code.pointer(arguments.into, I8)
+                    + place % panels.rows // code.lanes * arguments.stream_bytes
                 )
+                scales, words = panels.at(stream + place // panels.rows * panels.strip_bytes, 0)
+                lane = place % code.lanes
                 for index in code.range(0, width // block):
                     scale = quantize(code, rotated + index * block, block, rounded, WEIGHTS, in_bf16=True)
-                    scales[index, place % panels.rows] = (scale.bits_as(I32) >> 16).to(I16)
-                    column = words.offset(index * (block // 4), place % panels.rows)
+                    scales.at(index)[lane] = (scale.bits_as(I32) >> 16).to(I16)
+                    column = words.at(index * (block // 4)) + lane
                     for word in range(block // 4):
-                        column[word, 0] = rounded[word]
+                        column[word * code.lanes] = rounded[word]
 
 
 class _Arguments(NamedTuple):
@@ -155,38 +168,53 @@ class Int8Product:
         spans = (arguments.tokens + arguments.span - 1) // arguments.span
         row_stride = activation_words(code.target, self.width, block_size(self.width))
         x, sums = Matrix(code.pointer(arguments.x, I32), row_stride, code.lanes), code.matrix(height, columns)
-        run_bytes = RUN_BYTES * columns
-        lines = run_bytes // CACHE_LINE if self.is_streaming else 1
+        stream_bytes = panels.stream_bytes(arguments.rows)
         for task in code.tasks():
             first_panel, start = task // spans * arguments.panels_per_task, task % spans * arguments.span
             stop = arguments.tokens.min(start + arguments.span)
-            # The tiles share out the prefetching of the next panel, so that memory works all the time.
             tiles = (stop - start + height - 1) // height
-            advance = (tiles + (run_bytes // lines - 1)) // tiles
-            distance = tiles.equals(1).select(code.integer(_AHEAD + panels.scale_bytes), panels.size)
             for panel in code.range(first_panel, count.min(first_panel + arguments.panels_per_task)):
-                weights = code.pointer(arguments.weights, I8) + panel * panels.size
-                prefetch = _prefetcher(weights + distance, lines, advance)
+                weights = code.pointer(arguments.weights, I8) + panel * panels.strip_bytes
                 corner = code.pointer(arguments.out, F32) + panel * columns
                 out = Matrix(corner, arguments.out_stride, code.lanes)
                 for token, tokens in row_tiles(code, start, stop, height):
                     prefetch_tile(out.offset(token), tokens, columns)
-                    self._multiply(code, x.offset(token * self.passes), weights, sums, tokens, prefetch)
+                    prefetch = self._prefetcher(code, weights, stream_bytes, (token - start) // height, tiles)
+                    rows, parts = x.offset(token * self.passes), panels.at(weights, stream_bytes)
+                    self._multiply(code, rows, *parts, sums, tokens, prefetch)
                     _store(
                         code, sums, out.offset(token), tokens, (arguments.rows - panel * columns).min(columns)
                     )
 
+    def _prefetcher(
+        self, code: Code, panel: Pointer, stream_bytes: Value, tile: Value, tiles: Value
+    ) -> Callable[[Value], None]:
+        """What to call for each run. The tiles share out the next panel, so that memory works all the time."""
+        panels, run_bytes = _Panels(self.width, code.target), RUN_BYTES * code.lanes
+        if self.is_streaming:  # Each tile takes a part of every stream.
+            streams = [panel + number * stream_bytes for number in range(panels.strips)]
+            lines, part, parts = max(1, run_bytes // CACHE_LINE), tile, tiles
+        else:
+            streams = [panel + tile % panels.strips * stream_bytes]
+            lines, part, parts = 1, tile // panels.strips, (tiles // panels.strips).max(1)
+        step = (parts + (run_bytes // lines - 1)) // parts
+        distance = tiles.equals(1).select(code.integer(_RUNS_AHEAD * run_bytes), panels.strip_bytes)
+        offset = Variable(distance + panels.scale_bytes + part * step * (lines * self.width // RUN_BYTES))
+
+        def prefetch(_: Value) -> None:
+            for stream in streams:
+                for line in range(lines):
+                    (stream + (offset + step * line)).prefetch()
+            offset.set(offset + step * lines)
+
+        return prefetch
+
     def _multiply(
-        self,
-        code: Code,
-        x: Matrix,
-        panel: Pointer,
-        sums: Matrix,
-        tokens: int,
+        self, code: Code, x: Matrix, scales: Matrix, weights: Matrix, sums: Matrix, tokens: int,
         prefetch: Callable[[Value], None],
-    ) -> None:
+    ) -> None:  # fmt: skip
         block, lanes, (_, vectors) = block_size(self.width), code.lanes, _tile(code.target)
-        (scales, weights), size = _Panels(self.width, code.target).at(panel), row_words(code.target, block)
+        size = row_words(code.target, block)
         for token in range(tokens):
             for vector in range(vectors):
                 sums[token, vector * lanes] = code.vector(0.0)
@@ -208,18 +236,6 @@ class Int8Product:
                         scale = part.at(row, size - 1).view(F32)[0]
                         total = dots[row][vector].convert("sitofp", F32).fma(scale, total)
                     sums[token, vector * lanes] = total.fma(weight_scale, sums[token, vector * lanes])
-
-
-def _prefetcher(start: Pointer, lines: int, advance: Value) -> Callable[[Value], None]:
-    """Each call prefetches the next `lines` addresses, which lie `advance` bytes apart."""
-    offset = Variable(advance.like(0))
-
-    def prefetch(_: Value) -> None:
-        for line in range(lines):
-            (start + (offset + advance * line)).prefetch()
-        offset.set(offset + advance * lines)
-
-    return prefetch
 
 
 def _store(code: Code, sums: Matrix, out: Matrix, tokens: int, columns: Value) -> None:
@@ -248,7 +264,7 @@ class Int8Weight:
     @staticmethod
     def size(rows: int, depth: int, target: Target) -> int:
         panels = _Panels(rotated_width(depth), target)
-        return -(-rows // panels.rows) * panels.size
+        return int(panels.strips * panels.stream_bytes(rows))
 
     def pack(
         self,
@@ -262,7 +278,8 @@ class Int8Weight:
         """Fill some of the rows from a float matrix. `factors` are the weights', from `rotation.factors`."""
         width = rotated_width(self.depth)
         padded = np.pad(factors, (0, width - self.depth))
-        arguments = _PackArguments(source, rows, padded.ctypes.data, self.memory.ctypes.data, first_row)
+        into, stream_bytes = self.memory.ctypes.data, _Panels(width, self.target).stream_bytes(self.rows)
+        arguments = _PackArguments(source, rows, padded.ctypes.data, into, first_row, stream_bytes)
         run([Job(jit.load(Pack(dtype, width), self.target), -(-rows // _PACKED_ROWS), arguments)], threads)
 
     def job(self, x: int, tokens: int, passes: int, out: int, out_stride: int, threads: int) -> Job:

@@ -395,8 +395,24 @@ def sweep(
         for first in range(place, end, TILE.tokens):
             places = first + tl.arange(0, TILE.tokens)
             live = places < end
-            readers = _load_chunk(given, grad_output, at, first_reader + places, live, REVERSED, REVERSED, TILE)
-            _read(given, results, at, directions, readers, live, sums, totals, offsets, None, None, REVERSED, TILE)
+            readers = _load_chunk(
+                given, grad_output, at, first_reader + places, live, REVERSED, REVERSED, TILE
+            )
+            _read(
+                given,
+                results,
+                at,
+                directions,
+                readers,
+                live,
+                sums,
+                totals,
+                offsets,
+                None,
+                None,
+                REVERSED,
+                TILE,
+            )
     else:
         # Once the segment's largest l is within the headroom, no chunk can end early. The rest is then a
         # counted loop, whose loads Triton pipelines.
