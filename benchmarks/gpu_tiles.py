@@ -8,6 +8,7 @@ from harness import check, speed_row
 from options import parser
 
 from twinyoke.attention import Linear, Window, attend
+from twinyoke.attention.gpu import passes
 from twinyoke.kernels.gpu.attention.tiles import LINEAR, SOFTMAX
 
 
@@ -22,14 +23,16 @@ def backward(heads, tensors):
 
 def compare(name, table, key, call, others):
     def run(tile):
-        table[key] = tile
+        if table[key] != tile:
+            table[key] = tile
+            passes.groups.cache_clear()  # Its launches hold the old tile.
         return call()
 
     tiles = [table[key], *(tile for tile in others if tile != table[key])]
     for tile in tiles[1:]:
         check(run(tile), run(tiles[0]), 1e-2)
     times = gpu_times([partial(run, tile) for tile in tiles], 3, 5)
-    table[key] = tiles[0]
+    run(tiles[0])
     seconds, best = min(zip(times[1:], tiles[1:], strict=True))
     speed_row(f"The tile {tiles[0]} of {name}", f"its best neighbour, {best}", seconds, times[0], None)
 
@@ -43,9 +46,12 @@ def main(tokens):
         ("keys", backward, Window(128), [(64, 64, 4, 3), (32, 64, 4, 3)]),
     ]:
         compare(f'SOFTMAX["{name}"]', SOFTMAX[name][2], 64, partial(run, kind, tensors), others)
-    for run in (forward, backward):
-        name, call = run.__name__, partial(run, Linear(), tensors)
-        compare(f'LINEAR["{name}"]', LINEAR[name], torch.bfloat16, call, [(32, 4), (64, 4)])
+    for name, run, others in [
+        ("summarise", forward, [(64, 4, 2), (64, 4, 3), (128, 4, 2)]),
+        ("forward", forward, [(32, 4, 2), (64, 4, 1), (64, 4, 2)]),
+        ("backward", backward, [(32, 4, 1), (32, 4, 2), (64, 4, 1)]),
+    ]:
+        compare(f'LINEAR["{name}"]', LINEAR[name], torch.bfloat16, partial(run, Linear(), tensors), others)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from support import run_python
 from user_cache import VERSIONS_KEPT, cached_folder
 
 from twinyoke.kernels.gpu import target
@@ -94,8 +95,9 @@ def test_the_whole_table_was_compiled(compiled, capability):
     for name, by_size in tiles.SOFTMAX.items():
         listed = {(dim, *tile) for by_dim in by_size.values() for dim, tile in by_dim.items()}
         assert listed <= found(kernels.get(name, "forward"), "dim", "queries", "keys", "warps", "stages")
-    listed = {tile for by_dtype in tiles.LINEAR.values() for tile in by_dtype.values()}
-    assert listed | {tiles.LARGE_TILE} == found("sweep", "tokens", "warps")
+    for kernel, names in (("summarise", ["summarise"]), ("sweep", ["forward", "backward", "decode"])):
+        listed = {tile for name in names for tile in tiles.LINEAR[name].values()}
+        assert listed | {tiles.LARGE_TILE} == found(kernel, "tokens", "warps", "stages")
     helpers = [
         kernel
         for kernel in compiled[capability]
@@ -119,3 +121,42 @@ def test_each_fused_operator_compiles_once_for_any_rows(compiled):
 def test_the_usual_softmax_kernels_spill_no_registers_on_hopper(compiled):
     usual = [kernel for kernel in compiled[90] if kernel["group"] == "usual" and kernel["name"] != "sweep"]
     assert {kernel["spilled"] for kernel in usual} == {0}
+
+
+def test_a_prepared_launch_gives_the_driver_what_triton_would():
+    """The interpreter compiles nothing, so only here does a launch take its short cut without a GPU."""
+    program = """
+        import torch, triton
+        from ahead_of_time import Driver
+        from triton.compiler.compiler import CompiledKernel
+        from twinyoke.attention import Window, attend
+        from twinyoke.attention.gpu import passes
+        from twinyoke.kernels.gpu import target
+
+        def plain(x):
+            if isinstance(x, tuple):
+                return [plain(field) for field in x]
+            return x.shape if isinstance(x, torch.Tensor) else x
+
+        def load(kernel):
+            # After the grid, stream and function come the kernel's metadata, three hooks, and its arguments.
+            kernel._run = lambda *given: launches.append((kernel.hash, given[:4], plain(given[9:])))
+            kernel.module = kernel.function = 1
+
+        target.DEVICE_TYPE, CompiledKernel._init_handles, launches, looked_up = "cpu", load, [], []
+        triton.runtime.driver.set_active(Driver(90))
+        run = triton.JITFunction.run
+        triton.JITFunction.run = lambda *given, **named: looked_up.append(1) or run(*given, **named)
+        padded = torch.empty(1, 1, 600, 80, dtype=torch.bfloat16)
+
+        def step(keys, first=0):
+            x = padded[:, :, :keys, first : first + 64]
+            attend(x[:, :, :1], x, x, Window(9))
+            return launches[-1], len(looked_up)
+
+        (_, first), (prepared, second), (unaligned, third) = step(520), step(521), step(521, 1)
+        passes.groups.cache_clear()
+        assert (first, second, third) == (1, 1, 2) and step(521) == (prepared, 3) and unaligned[0] != prepared[0]
+    """
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
+    run_python(program, env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths})
