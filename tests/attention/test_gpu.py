@@ -91,16 +91,27 @@ def test_a_prepared_launch_takes_tensors_at_any_address():
         assert_near(attend(*tensors, MIX), attend_reference(*tensors, MIX))
 
 
+@pytest.mark.parametrize("kind", [Linear("elu"), Linear()], ids=str)
 @pytest.mark.parametrize("spike", [330, 500, 700])
-def test_a_key_far_above_the_rest_ends_a_chunk_and_changes_no_earlier_result(spike):
+def test_a_key_far_above_the_rest_ends_a_chunk_and_changes_no_earlier_result(spike, kind):
     """Its segment takes the checked loop, where it took the pipelined one before."""
     q, k, v = qkv(768, batch=1, heads=1, dim=64, dtype=torch.bfloat16)
-    k -= 60
-    before = attend(q, k, v, Linear("elu"))
-    k[:, :, spike] += 60
-    after = attend(q, k, v, Linear("elu"))
-    assert_near(after, attend_reference(q, k, v, Linear("elu")))
+    usual, k = k, k - 60 if kind.feature_map == "elu" else k + 4
+    before = attend(q, k, v, kind)
+    k[:, :, spike] = usual[:, :, spike]
+    after = attend(q, k, v, kind)
+    assert_near(after, attend_reference(q, k, v, kind))
     assert torch.equal(after[:, :, :spike], before[:, :, :spike])
+
+
+def test_every_row_is_written_after_an_infinite_key():
+    from twinyoke.attention.gpu import passes
+
+    problem = problem_of(*qkv(100, batch=1, heads=1, dim=32), encode([Linear("elu")]), True, 1.0, None, None)
+    problem.k[0, 0, 5] = torch.inf
+    problem.out.fill_(12345)
+    passes.forward(problem)
+    assert not (problem.out == 12345).any()
 
 
 def test_torch_only_allocates_so_nothing_is_copied_or_waited_for(monkeypatch):

@@ -422,7 +422,7 @@ def sweep(
                 slots, own_slot * batches * states + state, features, value_dim, TILE
             )
             peaks = tl.load(own + features, own_inside, FLOOR)
-        while (place < end) & (tl.max(peaks - offsets, 0) > HEADROOM):
+        while (place < end) & (tl.max(tl.where(peaks == INF, INF, peaks - offsets), 0) > HEADROOM):
             count, sums, totals, offsets = _advance(
                 given, grad_output, results, at, directions, first_source + place, first_reader + place,
                 tl.minimum(end - place, TILE.tokens), sums, totals, offsets, True, REVERSED, TILE,
