@@ -71,10 +71,14 @@ class OpenVino:
 
 
 class LlamaBench:
-    """It times random tokens, and samples none. `bindings` is a folder with llama-cpp-python."""
+    """It times random tokens, and samples none. `bindings` is a folder with llama-cpp-python.
 
-    def __init__(self, name, command, gguf, bindings=None):
+    `variables` are added to its environment.
+    """
+
+    def __init__(self, name, command, gguf, bindings=None, **variables):
         self.name, self._command, self._gguf, self._bindings = name, shlex.split(command), gguf, bindings
+        self._environment = os.environ | variables
         usage = subprocess.run(
             [self._command[0], "--help"], capture_output=True, text=True, check=False
         ).stdout
@@ -89,7 +93,9 @@ class LlamaBench:
         else:
             calls = [["-p", count, "-n", 0, "-gp", f"{count},{DECODED}", "-w", int(count <= 512)]]
         prefill, decode = (
-            row for call in calls for row in json.loads(_output(*self._command, *common, *call))
+            row
+            for call in calls
+            for row in json.loads(_output(*self._command, *common, *call, env=self._environment))
         )
         return count / prefill["avg_ts"], 1 / decode["avg_ts"]
 

@@ -9,7 +9,9 @@ OpenVINO needs an environment of its own, with openvino-genai and without openvi
 is far behind the fastest after one round runs no more.
 
 `speed` compares with the peers, `batch` decodes 8 sequences, `lossless` compares exact numbers with stock
-transformers, and `memory` loads the model in a new process.
+transformers, and `memory` loads the model in a new process. `backend` times llama.cpp with our backend and the
+folder's plan, against each `--llama-bench`. `plot` draws prefill speed against KL at the first length, for
+FOLDER, each `--also` and the peers whose logits can be had.
 """
 
 import statistics
@@ -23,9 +25,11 @@ from harness import data_file, duration, in_new_process, row, speed_row, start, 
 from options import parse_parts, parser
 from peak import byte_limits
 from peer_engines import DECODED, LlamaBench, OpenVino
+from peer_plot import draw
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from twinyoke.attention import Full
+from twinyoke.ggml.library import build_library
 from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.models import apply, load
 from twinyoke.models.cache import cache_bytes
@@ -36,7 +40,7 @@ from twinyoke.timing import in_turns
 
 LLAMA = Path(__file__).parents[1] / "build/llama"
 HAS_VNNI = host_int8_target().byte_dot != "vpmaddubsw"
-TARGETS = {512: ((1.3, 1), (2, 1.15)), 2048: ((1.3, 1), (2, 1.15)), 8192: ((1.6, 2), (2.5, 2.5))}
+TARGETS = {512: ((1.3, 1), (2, 1.15)), 2048: ((1.3, 1), (2, 1.15)), 8192: ((2.2, 2), (3.5, 2.5))}
 """By length: for prefill and decode, on AVX2 alone and with VNNI."""
 JUDGED = 256
 """KL is over this many last tokens."""
@@ -73,9 +77,13 @@ def last_logits(model, tokens):
     return model(tokens[None], logits_to_keep=JUDGED).logits[0]
 
 
-def kl(original, logits):
+def divergence(original, logits):
     p, q = original.log_softmax(1), torch.as_tensor(logits[-JUDGED:]).log_softmax(1)
-    return f"KL {(p.exp() * (p - q)).sum(1).mean():z.4f}"
+    return float((p.exp() * (p - q)).sum(1).mean())
+
+
+def kl(original, logits):
+    return f"KL {divergence(original, logits):z.4f}"
 
 
 def limits(model, count):
@@ -89,13 +97,17 @@ def limits(model, count):
     return count * (blocks + attention) / products, step / reading
 
 
-def speed(options, model, book):
+def peers_of(options):
     pinned = LlamaBench(
         "llama.cpp, Q8_0", str(LLAMA / "native/bin/llama-bench"), options.gguf, LLAMA / "python"
     )
     peers = [] if options.given_only else [pinned]
     peers += [LlamaBench(name, command, options.gguf) for name, command in options.llama_bench]
-    peers += [OpenVino(*options.openvino)] if options.openvino else []
+    return peers + ([OpenVino(*options.openvino)] if options.openvino else [])
+
+
+def speed(options, model, book):
+    peers = peers_of(options)
     for count in options.tokens:
         tokens = book[:count]
         # Our exact kernels stand in for the original: budget.py shows that they predict the same.
@@ -122,6 +134,43 @@ def speed(options, model, book):
             note = f"{quality}; {limit / seconds:.0%} of the limit"
             work = f"{('prefill of', 'decode after')[step]} {count}"
             speed_row(work, best.name, medians(runs[best])[step], seconds, goals[step], note)
+
+
+def backend(options, _, book):
+    command = f"{LLAMA / 'native/bin/llama-bench'} -fa 1 -ctk q8_0 -ctv q8_0"
+    variables = {"GGML_BACKEND_PATH": str(build_library()), "TWINYOKE_GGML_PLAN": options.folder}
+    ours = LlamaBench("ours", command, options.gguf, **variables)
+    peers = [LlamaBench(name, command, options.gguf) for name, command in options.llama_bench]
+    tokens = book[: max(options.tokens)]
+    ours.run(tokens[:1024])  # Compiles the kernels, and measures their rates.
+    rounds = in_turns([partial(side.run, tokens) for side in (ours, *peers)], (options.rounds + 1) // 2)
+    seconds, *theirs = map(medians, rounds)
+    for step, goal in enumerate(((1.8, 1.3), (2.5, 1.5))[HAS_VNNI] if peers else ()):
+        best, name = min((times[step], peer.name) for times, peer in zip(theirs, peers, strict=True))
+        work = f"llama.cpp with the plan: {('prefill of', 'decode after')[step]} {len(tokens)}"
+        speed_row(work, name, best, seconds[step], goal)
+
+
+def plot(options, model, book):
+    tokens, peers = book[: options.tokens[0]], peers_of(options)
+    ours = {"lossless": apply(load(options.folder), Full())}
+    for converted in sorted([model, *map(load, options.also)], key=lambda x: plan_of(x).conversion.max_kl):
+        ours[f"--max-kl {plan_of(converted).conversion.max_kl:g}"] = converted
+    logits = {name: last_logits(converted, tokens) for name, converted in ours.items()}
+    logits |= {peer.name: peer.logits(tokens) for peer in peers}
+    calls = [
+        *(partial(generation, x, tokens) for x in ours.values()),
+        *(partial(x.run, tokens) for x in peers),
+    ]
+    points = {}
+    for (name, found), runs in zip(logits.items(), in_turns(calls, options.rounds), strict=True):
+        points[name] = (
+            None if found is None else divergence(logits["lossless"], found),
+            len(tokens) / medians(runs)[0],
+        )
+        quality = "KL not measured" if found is None else kl(logits["lossless"], found)
+        row(f"prefill of {len(tokens)}", name, "", f"{points[name][1]:.0f} tokens/s", "", "", quality)
+    draw(points, list(ours), len(tokens), options.plot)
 
 
 def batch(options, model, book):
@@ -208,6 +257,10 @@ if __name__ == "__main__":
         "--given-only", action="store_true", help="leave out the pinned llama.cpp, which is slow"
     )
     arguments.add_argument("--rounds", type=int, default=5, help="long prompts get half as many")
-    parsed = parse_parts(arguments, speed, batch, lossless, memory)
+    arguments.add_argument(
+        "--also", action="append", default=[], help="the model under another budget; repeatable"
+    )
+    arguments.add_argument("--plot", default="build/speed-and-kl.svg", help="the plot's file (%(default)s)")
+    parsed = parse_parts(arguments, speed, batch, lossless, memory, backend, plot)
     parsed.tokens = parsed.tokens or [512, 8192]
     main(parsed)

@@ -1,7 +1,10 @@
 """The llama.cpp that `prepare_llama.py` has built in TWINYOKE_LLAMA."""
 
+import http.client
+import json
 import os
 import re
+import socket
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -30,6 +33,20 @@ def stock(program, *arguments, device=None, **variables):
 
 def call(program, *arguments, **options):
     return subprocess.run(**stock(program, *arguments, **options), capture_output=True, check=False)
+
+
+def completion(path, prompt):
+    """Six tokens from the llama-server at a socket file; None while it is loading."""
+    connection = http.client.HTTPConnection("localhost")
+    with socket.socket(socket.AF_UNIX) as connection.sock:
+        connection.sock.settimeout(120)
+        if connection.sock.connect_ex(str(path)):
+            return None
+        connection.request(
+            "POST", "/completion", json.dumps({"prompt": prompt, "n_predict": 6, "temperature": 0})
+        )
+        answer = json.load(connection.getresponse())
+        return answer if "content" in answer else None
 
 
 def quantized(path, kind):

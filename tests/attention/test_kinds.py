@@ -10,7 +10,7 @@ import pytest
 import torch
 from tiny import tiny_model
 
-from twinyoke.attention import FeatureMap, Full, Linear, Window, attend
+from twinyoke.attention import FeatureMap, Full, Linear, Sparse, Window, attend
 from twinyoke.attention.distributed.halo import Halo
 from twinyoke.attention.distributed.passes import exchanges_of
 from twinyoke.attention.distributed.ranks import Ranks
@@ -24,7 +24,7 @@ from twinyoke.models import apply, load, save
 from twinyoke.models.costs import work_share
 from twinyoke.models.integration import plan_of
 
-EXAMPLES = [Full(), Window(5), Window(6, 2), Linear(), Linear("favor", 24, 7), Linear("elu")]
+EXAMPLES = [Full(), Window(5), Window(6, 2), Linear(), Linear("favor", 24, 7), Linear("elu"), Sparse(1e-3)]
 LEARNED = [Window(5, 1, 4), Linear("learned", 4)]
 TWO_RANKS = Ranks(None, 0, (range(20), range(20, 40)))
 

@@ -44,15 +44,16 @@ def test_a_product_is_written_between_the_gaps_of_its_output(kind, name, rows, t
     assert np.isnan(whole[:, :, -1]).all() and np.isnan(whole[..., -3:]).all()
 
 
-@settings(max_examples=40)
+@settings(max_examples=70)
 @given(
-    st.sampled_from([1, 19, 130, 530]),
+    st.sampled_from([1, 4, 19, 130, 530]),
     st.sampled_from([1, 40, 256, 701]),
     st.sampled_from(["none", "causal", "window", "scattered", "alibi"]),
     st.sampled_from([0.0, 3.0]),
     st.booleans(),
+    st.sampled_from([(), (1e-8, 0) * 3]),
 )
-def test_attention_takes_any_mask(queries, keys, pattern, softcap, has_sinks):
+def test_attention_takes_any_mask(queries, keys, pattern, softcap, has_sinks, thresholds):
     q, (k, v) = torch.randn(2, 6, queries, 24), torch.randn(2, 2, 3, keys, 24).half()
     distance = (torch.arange(queries) + keys - queries)[:, None] - torch.arange(keys)
     hidden = {"window": (distance < 0) | (distance > 50), "scattered": torch.rand(queries, keys) < 0.7}
@@ -68,6 +69,27 @@ def test_attention_takes_any_mask(queries, keys, pattern, softcap, has_sinks):
     out, whole = guarded(2, queries, 6, 24)
     options = {"scale": 0.3, "max_bias": 8.0 if pattern == "alibi" else 0.0, "softcap": softcap}
     op = Op("FLASH_ATTN_EXT", tensors, described(out), options)
-    Host().repeat(0, lambda: op, 2)
+    host = Host()
+    host.thresholds = lambda op: thresholds
+    for _ in range(2):  # The second time, the launch is replayed.
+        out[:] = np.nan
+        host.repeat(0, lambda: op, 2)
     assert np.allclose(out, operations.compute(op, inputs), rtol=0, atol=1e-4)
     assert np.isnan(whole[:, :, -1]).all() and np.isnan(whole[..., -3:]).all()
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attention_reads_a_q8_0_cache(queries):
+    random, q = np.random.default_rng(0), torch.randn(1, 4, queries, 64)
+    blocks = np.empty((2, 1, 2, 300, 2), [("scale", np.float16), ("bytes", np.int8, 32)])
+    blocks["scale"], blocks["bytes"] = (
+        random.random(blocks.shape) / 50,
+        random.integers(-127, 128, (*blocks.shape, 32)),
+    )
+    k, v = torch.from_numpy(blocks["scale"][..., None].astype(np.float32) * blocks["bytes"]).flatten(-2)
+    cache = [Tensor("", "q8_0", k.shape, x.strides, 32, 34, x.ctypes.data, "", None) for x in blocks]
+    out, options = np.empty((1, queries, 4, 64), np.float32), {"scale": 0.2, "max_bias": 0.0, "softcap": 0.0}
+    op = Op("FLASH_ATTN_EXT", (described(q.numpy()), *cache, None, None, None), described(out), options)
+    assert Host().refuses(op) is None
+    Host().repeat(0, lambda: op, 2)
+    assert np.allclose(out, operations.compute(op, [q, k, v, None, None, None]), rtol=0, atol=1e-4)

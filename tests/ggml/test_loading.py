@@ -1,16 +1,14 @@
 """The two ways in, and the ggml on the other side."""
 
 import ctypes
-import http.client
 import json
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 from support import run_python
-from with_llama import FOLDER, call, smollm2, stock
+from with_llama import FOLDER, call, completion, smollm2, stock
 
 from twinyoke.ggml import bindings, structs
 
@@ -97,18 +95,6 @@ def test_stock_llama_bench_loads_the_library(tiny, device):
     assert [run["backends"] for run in json.loads(done.stdout)] == ["twinyoke"] * 2
 
 
-def completion(path):
-    """None while the server is loading."""
-    connection = http.client.HTTPConnection("localhost")
-    request = {"prompt": "One, two, three, four, five,", "n_predict": 6, "temperature": 0}
-    with socket.socket(socket.AF_UNIX) as connection.sock:
-        connection.sock.settimeout(120)
-        if connection.sock.connect_ex(str(path)):
-            return None
-        connection.request("POST", "/completion", json.dumps(request))
-        return json.load(connection.getresponse()).get("content")
-
-
 @pytest.mark.parametrize(
     ("device", "flags"), [("host:always", "-ot twinyoke=CPU"), ("cpu", "--device twinyoke")]
 )
@@ -119,9 +105,13 @@ def test_stock_llama_server_answers_through_the_library(tmp_path, device, flags)
     )
     with (tmp_path / "log").open("w") as log, subprocess.Popen(**options, stderr=log) as server:
         try:
-            while not (text := completion(path)) and server.poll() is None and time.monotonic() < deadline:
+            while (
+                not (answer := completion(path, "One, two, three, four, five,"))
+                and server.poll() is None
+                and time.monotonic() < deadline
+            ):
                 time.sleep(0.1)
-            assert text == " six, seven, eight,"
+            assert answer["content"] == " six, seven, eight,"
         finally:
             server.terminate()
     assert f"twinyoke: device {device.partition(':')[0]}" in (tmp_path / "log").read_text(errors="replace")

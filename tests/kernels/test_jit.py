@@ -92,7 +92,7 @@ def test_every_integer_kernel_compiles_for_every_target(target):
 
 
 def step_sources(page):
-    shape, x = LayerShape(page, 4, 2, True), rows.Place(0)
+    shape, x = LayerShape(page, 4, 2, True, True), rows.Place(0)
     steps = [
         rows.Loop(2, 21, rows.Apply(name, (x,)), x) for name in ("silu", "gelu", "gelu_tanh", "cos", "rsqrt")
     ]
@@ -115,7 +115,9 @@ def test_every_kernel_compiles_for_every_target(target):
     bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
     for source in (
         Softmax(BandedKeys, bf16, "bfloat16", True),
-        Decode(half, False),
+        Decode(half, "float16", False, False),
+        Decode(Sizes("q8_0", 32, 16), "bfloat16", True, True, True),
+        Softmax(BandedKeys, bf16, "bfloat16", False, True),
         Linear(half, 16, "favor", False),
         Linear(bf16, 16, "elu", True),
         Tail(bf16, 16, False),
@@ -141,7 +143,7 @@ def test_every_kernel_compiles_for_every_target(target):
         SoftmaxBackward(bf16, True),
         LinearBackward(half, 32, "favor", True),
         LinearBackward(bf16, 16, "elu", False),
-        Softmax(MaskedKeys, half, "bfloat16", True),
+        Softmax(MaskedKeys, Sizes("float16", 16, 32), "q8_0", True, True),
         Softmax(MaskedKeys, bf16, "bfloat16", False),
         fused_source(fusing.attention, torch.bfloat16),
         fused_source(fusing.dequantised, torch.float16),

@@ -30,7 +30,7 @@ def attend(
     key_mask: Tensor | None = None,
     feature_map: FeatureMap | None = None,
 ) -> Tensor:
-    """Attention in which each head is `Full()`, `Window(...)` or `Linear(...)`.
+    """Attention in which each head is `Full()`, `Sparse(...)`, `Window(...)` or `Linear(...)`.
 
     Args:
         q: [batch, heads, queries, dim]. With fewer queries than keys, they are the last positions.

@@ -16,7 +16,8 @@ from .problem import Problem, empty_lse, empty_output
 
 def run(problem: Problem) -> None:
     """For a whole problem. It replaces the output, and any lse."""
-    q, k, v, heads = problem.q, problem.k, problem.v, encode([route.kind for route in problem.routes])
+    q, k, v = problem.q, problem.k, problem.v
+    heads = encode([route.kind.without_skipping() for route in problem.routes])
     settings = (problem.causal, problem.scale, problem.key_mask, problem.softcap)
     problem.out, lse = torch.ops.twinyoke.attend_for_backward(q, k, v, heads, *settings)
     problem.lse = None if problem.lse is None else lse

@@ -32,7 +32,7 @@ def can_run(problem: Problem) -> bool:
         and problem.scale > 0
         and queries > DECODE_QUERIES
         and (queries == keys or not problem.causal)
-        and all(route.kind.is_exact for route in problem.routes)
+        and all(route.kind.without_skipping().is_exact for route in problem.routes)
         and problem.is_whole
         and all(map(_is_aligned, (problem.q, problem.k, problem.v)))
         and _is_fused(problem)

@@ -35,16 +35,18 @@ def _attention_paths(
 ) -> Iterator[tuple[str, tuple[str, str | None]]]:
     import torch
 
-    from twinyoke.attention import Full, Linear, Window, dispatch, sdpa
+    from twinyoke.attention import Full, Linear, Sparse, Window, dispatch, sdpa
     from twinyoke.attention.encoding import encode, problem_of
 
     q = torch.empty(1, 1, _TOKENS, _DIM, device=device, dtype=dtype)
-    for kind in (Full(), Window(128), Linear()):
+    for kind in (Full(), Sparse(1e-3), Window(128), Linear()):
         problem = problem_of(q, q, q, encode([kind]), True, 1.0, None, None)
         reason = dispatch.why_no_kernels(problem)
         path = "portable" if reason else f"{dispatch.path_name(device)} kernels"
         if sdpa.can_run(problem) and sdpa.should_run(problem, reason):
             path, reason = "torch's SDPA", reason or "it is expected to be faster here"
+        if kind.skips_below and (reason or device.type != "cpu"):
+            reason = "they run as Full heads, since only the CPU's kernels skip keys"
         yield type(kind).__name__, (path, reason)
 
 

@@ -14,15 +14,18 @@ def start(library: bytes) -> int:
     # Importing `signal` installs Python's Ctrl-C handler. Give a C program its default action back.
     if not sys.orig_argv and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    names = ("DEVICE", "ONLY", "EXCEPT")
-    device, only, exclude = (os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in names)
+    names = ("DEVICE", "ONLY", "EXCEPT", "PLAN")
+    device, only, exclude, plan = (os.environ.get(f"TWINYOKE_GGML_{name}") or None for name in names)
     try:
-        backend = Backend(open_runner(device or "host", only, exclude, Ggml(os.fsdecode(library))), _stop)
+        runner = open_runner(device or "host", only, exclude, Ggml(os.fsdecode(library)), plan)
+        backend = Backend(runner, _stop)
     except (ValueError, OSError) as error:
         print(f"twinyoke: the backend is not loaded: {error}", file=sys.stderr, flush=True)
         return 0
     message = f"twinyoke: device {backend.description}; `twinyoke ggml report` shows what runs where, and why"
     print(message, file=sys.stderr, flush=True)
+    if runner.plan:
+        print(f"twinyoke: {runner.plan.description}", file=sys.stderr, flush=True)
     return backend.registry
 
 

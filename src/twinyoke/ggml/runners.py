@@ -15,6 +15,7 @@ from .devices.device import Device, Op, Tensor
 from .devices.host import Host
 from .memory import MirroredMemory
 from .nodes import MOVES, fingerprint, name_of, op_names, read_op, read_tensor
+from .plan import GgufPlan
 from .structs import FOR_COMPUTE, IS_OUTPUT, ggml_backend_buffer, ggml_tensor
 from .workbench import run_on_cpu
 
@@ -26,6 +27,7 @@ _MOST_CACHED = 4096
 
 class Runner(ABC):
     memory: MirroredMemory | None = None
+    plan: GgufPlan | None = None
 
     def __init__(self, ggml: Ggml, device: Device, selection: Selection) -> None:
         self.ggml, self.device, self.selection = ggml, device, selection
@@ -60,8 +62,11 @@ class HostRunner(Runner):
     """For a device that works in ggml's memory. ggml hands such a device every op that it claims to
     support, so it claims only those that it is also predicted to run faster."""
 
-    def __init__(self, ggml: Ggml, device: Host, selection: Selection) -> None:
+    def __init__(self, ggml: Ggml, device: Host, selection: Selection, plan: GgufPlan | None = None) -> None:
         super().__init__(ggml, device, selection)
+        if plan:
+            self.plan, device.thresholds = plan, plan.thresholds
+        self._soft_max = ggml.op_names.index("SOFT_MAX") if plan else None
         self.calibration, self._host = HostCalibration(ggml, device), device
         self._probe: int | None = None
         """The queries in a context's trial graph: 0 until it is seen, and None once it is over."""
@@ -70,7 +75,13 @@ class HostRunner(Runner):
 
     def takes(self, node: int) -> bool:
         """ggml asks twice about every node of every new graph, so the answers for products are cached."""
-        name = self._numbers.get(ggml_tensor.from_address(node).op)
+        raw = ggml_tensor.from_address(node)
+        name = self._numbers.get(raw.op)
+        if self.plan and name == "FLASH_ATTN_EXT":
+            self.plan.check(self.ggml, node, read_op(self.ggml, node))
+        if raw.op == self._soft_max and raw.name.startswith(b"kq_soft_max"):
+            self._soft_max = None
+            log.warning("twinyoke: the plan is not applied, because flash attention is off")
         if name != "MUL_MAT":
             return name is not None and super().takes(node)
         key = fingerprint(node), self.threads, self.selection

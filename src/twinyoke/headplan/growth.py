@@ -7,10 +7,11 @@ Causal attention: the query at position i widens its window by B * floor(max(0, 
 C / 8. The window's start then stays within B tokens of where it was at C, so a cache never needs a token that
 it has dropped. Linear heads and windows with a tail are exact for queries from C on. A query's kind depends
 on its position alone, padding included, so the result is the same however the tokens are split into calls.
+A sparse head's threshold falls in the same steps, in proportion to the position.
 The queries of one step have the same kinds, and take one call of the kernels.
 
 Bidirectional attention: an input of n > C tokens widens every window by n - C on each side, and its linear
-heads are exact.
+heads are exact. Its thresholds are multiplied by C / (2n - C).
 
 In a layer that is local by design, no window grows beyond the layer's, and that window is what exact means.
 """
@@ -68,7 +69,7 @@ class Growth:
         if position < self.after:
             return kind
         start, _ = self.step_at(position)
-        wider = kind.widened(start - self.after)
+        wider = kind.widened(start - self.after, self.after)
         return confine(Full() if wider is None else wider, self.local_window)
 
     def runs(self, kinds: Sequence[Head], start: int, stop: int) -> list[Run]:
@@ -93,5 +94,6 @@ class Growth:
         """For every query of an input that has `tokens` tokens."""
         if tokens <= self.after:
             return kind
-        wider = kind.widened(2 * (tokens - self.after))
-        return Full() if wider is None or wider.reach(False, tokens).behind >= tokens - 1 else wider
+        wider = kind.widened(2 * (tokens - self.after), self.after) or Full()
+        sees_all = wider.reach(False, tokens).behind >= tokens - 1 and not wider.skips_below
+        return Full() if sees_all else wider

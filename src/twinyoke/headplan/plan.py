@@ -51,6 +51,8 @@ class Identity(_Record):
     heads: int
     kv_heads: int
     fingerprint: str
+    first_norm: list[float] = []
+    """The first weights of the norm before the first attention. They show whether a GGUF holds this model."""
 
 
 @dataclass(frozen=True)

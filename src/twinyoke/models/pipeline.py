@@ -200,7 +200,7 @@ class _LanguageJob:
             progress.tell(f"There are {len(self.texts[2])} samples of text to train on")
             return Selection(*distill(search, self.tokenizer, self.texts, self.training, progress))
         if self.budget.max_work is None:
-            candidates = search.score_windows_and_formats()
+            candidates = search.score_heads_and_formats()
         else:
             candidates = search.refine(self.budget.max_work)
         return Selection(candidates, search.select(candidates)[0])

@@ -36,6 +36,7 @@ from .smoothing import read_smoothing, write_smoothing
 
 _REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 """With these, `from_pretrained` lists the weights that it could not load, and `_checked` refuses them."""
+_NORM_WEIGHTS = 64
 
 
 def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -110,7 +111,9 @@ def load(folder: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         recording.note("load reads every weight now, because this model or these options cannot map them")
         model = load_stock(str(folder), **options)
     for field, found in identity_of(model):
-        if found != (wanted := getattr(made_for, field)):
+        if field != "first_norm" and found != (
+            wanted := getattr(made_for, field)
+        ):  # It depends on the dtype.
             difference = f"{field} is {wanted} there and {found} here"
             cause = "its weights differ" if field == "fingerprint" else difference
             raise ValueError(f"the plan {path} was made for another model: {cause}")
@@ -239,10 +242,18 @@ def identity_of(model: PreTrainedModel) -> Identity:
     # Signs survive a change of dtype, and embeddings are left alone by quantisation.
     sample = mapped.stored(next(model.get_input_embeddings().parameters()))
     signs = sample[:: max(1, len(sample) // 256)].cpu().signbit().numpy()
+    norms = [
+        x
+        for name, x in layers[0].block.named_parameters()
+        if name in ("input_layernorm.weight", "ln_1.weight")
+    ]
     return Identity(
         model_type=model.config.model_type,
         layers=len(layers),
         heads=heads,
         kv_heads=kv_heads,
         fingerprint=hashlib.sha256(signs.tobytes()).hexdigest()[:16],
+        first_norm=[
+            x for weight in norms for x in mapped.stored(weight)[:_NORM_WEIGHTS].nan_to_num().tolist()
+        ],
     )

@@ -5,6 +5,7 @@ Nothing here runs a threaded torch op, because those hang in a forked child.
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.attention import decode, linear, softmax
 from twinyoke.kernels.cpu.attention.band import Band, BandedKeys, tiling_for
 from twinyoke.kernels.cpu.attention.operands import ABSENT, Operands, Sizes
+from twinyoke.kernels.cpu.attention.skipping import cutoff_word
 from twinyoke.kernels.cpu.codegen import jit
 from twinyoke.kernels.cpu.codegen.code import round_up
 from twinyoke.kernels.cpu.codegen.rows import DType, Strided
@@ -109,28 +111,23 @@ class Launch:
                 self.problem.states[kind] = torch.from_numpy(last).unflatten(0, (self.batch, -1))
 
     def add_softmax(self, routes: tuple[Route, ...]) -> None:
-        source = softmax.Softmax(BandedKeys, self.sizes, self.sizes.dtype, bool(self.problem.softcap))
+        sizes, is_capped = self.sizes, bool(self.problem.softcap)
         spans = _ceil_div(_TASKS_PER_THREAD * self.threads, self.batch * len(routes))
         span = min(round_up(_ceil_div(self.queries, spans), self.target.tile_columns), softmax.MAX_SPAN)
-        for bands, target in _bands_widest_first(routes, self.problem.causal, self.target):
+        for bands, target, is_sparse in _bands_widest_first(routes, self.problem.causal, self.target):
+            source = softmax.Softmax(BandedKeys, sizes, sizes.dtype, is_capped, is_sparse)
             tasks = len(bands.array) * self.batch * _ceil_div(self.queries, span)
             arguments = softmax.Arguments(self.operands, self.scoring, span), (bands.address, self.batch)
             self.output_jobs.append(Job(jit.load(source, target), tasks, arguments, bands))
 
     def add_decode(self, routes: tuple[Route, ...]) -> None:
-        kernel = jit.load(decode.Decode(self.sizes, bool(self.problem.softcap)), self.target)
-        bands, bounds, largest_group, widest = _bands_by_kv_head(routes, self.problem.causal)
-        units = self.batch * (len(bounds.array) - 1)
-        most = max(1, min(self.keys, widest) // _MIN_TOKENS_PER_TASK)
-        shares = min(_ceil_div(_TASKS_PER_THREAD * self.threads, units), most)
-        rows = largest_group * self.queries
-        partials = table(np.empty((units * shares, rows, self.sizes.value_dim + 2), np.float32), np.float32)
-        finished = table(np.zeros(units, np.int64))
-        arguments = decode.Arguments(
-            self.operands, self.scoring, bands.address, bounds.address,
-            self.batch, shares, rows, partials.address, finished.address,
-        )  # fmt: skip
-        self.output_jobs.append(Job(kernel, units * shares, arguments, (bands, bounds, partials, finished)))
+        groups, sizes = _bands_by_kv_head(routes, self.problem.causal), self.sizes
+        kernel = jit.load(
+            decode.Decode(sizes, sizes.dtype, bool(self.problem.softcap), groups.is_sparse), self.target
+        )
+        self.output_jobs.append(
+            decode.job(kernel, self.operands, self.scoring, groups, self.batch, self.threads)
+        )
 
     def add_linear(self, kind: Linear, routes: tuple[Route, ...]) -> None:
         heads, bounds = _pairs_by_kv_head(routes)
@@ -207,43 +204,34 @@ _by_kernel = _cached(by_kernel)
 
 
 def _band_of(route: Route, causal: bool) -> Band:
-    return Band(route.head, route.kv_head, *route.kind.reach(causal, 2 * MAX_TOKENS))
+    head, kv_head, kind = route
+    return Band(head, kv_head, *kind.reach(causal, 2 * MAX_TOKENS), cutoff_word(kind.skips_below))
 
 
 def widest_first(routes: Sequence[Route], causal: bool) -> list[Band]:
-    return sorted((_band_of(route, causal) for route in routes), key=lambda band: -band.behind)
+    return sorted((_band_of(route, causal) for route in routes), key=lambda band: (-band.behind, band.cutoff))
 
 
 @_cached
 def _bands_widest_first(
     routes: tuple[Route, ...], causal: bool, target: Target
-) -> list[tuple[Table, Target]]:
-    """Tables of bands, each with the register tile that suits it."""
-    runs = itertools.groupby(widest_first(routes, causal), key=lambda band: tiling_for(band, target))
-    return [(table(list(run)), tiling) for tiling, run in runs]
-
-
-def _groups(routes: Sequence[Route], most: int) -> tuple[list[Route], list[int]]:
-    """Routes in order of key/value head, and the bounds of groups of at most `most` that share one."""
-    ordered = sorted(routes, key=lambda route: route.kv_head)
-    bounds = [0]
-    for _, sharing in itertools.groupby(ordered, key=lambda route: route.kv_head):
-        end = bounds[-1] + len(list(sharing))
-        bounds += [*range(bounds[-1] + most, end, most), end]
-    return ordered, bounds
+) -> list[tuple[Table, Target, bool]]:
+    """Tables of bands, each with the register tile that suits it, and whether it is sparse."""
+    runs = itertools.groupby(widest_first(routes, causal), lambda x: (tiling_for(x, target), bool(x.cutoff)))
+    return [(table(list(run)), *kernel) for kernel, run in runs]
 
 
 @_cached
-def _bands_by_kv_head(routes: tuple[Route, ...], causal: bool) -> tuple[Table, Table, int, int]:
-    ordered, bounds = _groups(routes, decode.MAX_HEADS)
-    bands = [_band_of(route, causal) for route in ordered]
-    return table(bands), table(bounds), int(max(np.diff(bounds))), max(band.behind + 1 for band in bands)
+def _bands_by_kv_head(routes: tuple[Route, ...], causal: bool) -> decode.Groups:
+    return decode.Groups([_band_of(route, causal) for route in routes])
 
 
 @_cached
 def _pairs_by_kv_head(routes: tuple[Route, ...]) -> tuple[Table, Table]:
-    ordered, bounds = _groups(routes, len(routes))
-    return table([(route.head, route.kv_head) for route in ordered]), table(bounds)
+    """(head, key/value head) in order of the second, and the bounds of the groups that share one."""
+    pairs = sorted((route[:2] for route in routes), key=lambda pair: pair[1])
+    counts = Counter(kv_head for _, kv_head in pairs).values()
+    return table(pairs), table([0, *itertools.accumulate(counts)])
 
 
 @functools.lru_cache(maxsize=256)

@@ -77,7 +77,9 @@ def _run(
         key_mask = q.new_ones(len(q), q.shape[2], dtype=torch.bool)
     bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
     ranks = Ranks(group, group.rank(), tuple(itertools.starmap(range, bounds)))
-    routes = routes_of(kinds, k.shape[1]) if len(q) and v.shape[3] else ()
+    routes = (
+        routes_of([kind.without_skipping() for kind in kinds], k.shape[1]) if len(q) and v.shape[3] else ()
+    )
     assert scale is not None
     call = Call(ranks, exchanges_of(routes, causal, scale, ranks), names[0])
     out: Tensor = Attention.apply(q, k, v, key_mask, call)  # type: ignore[no-untyped-call]

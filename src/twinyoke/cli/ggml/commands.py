@@ -33,13 +33,18 @@ class Offload:
     threads: Annotated[
         int | None, option("N", "Threads on the CPU.", "one for each core", min=1, max=512)
     ] = None
+    plan: Annotated[
+        Path | None, option("FOLDER", "The same model, converted: host skips keys as it does.")
+    ] = None
 
     def open_runner(self) -> "Runner":
         from twinyoke.ggml.model import check_gguf
         from twinyoke.ggml.registration import open_runner
 
         check_gguf(self.model)
-        runner = open_runner(self.device, self.only, self.exclude)
+        runner = open_runner(self.device, self.only, self.exclude, plan=self.plan)
+        if runner.plan:
+            note(f"Using {runner.plan.description}.")
         if self.layers is not None and not runner.memory:
             raise ValueError("--layers is for devices with memory of their own; host chooses op by op")
         return runner

@@ -145,11 +145,18 @@ def _notes(report: Report, is_language: bool) -> list[str]:
 
 
 def _map_of_heads(layers: list[list[dict[str, Any]]]) -> str:
-    cells = [
-        [str(head.get("size", head["kind"])) + ("+" if "tail" in head else "") for head in layer]
-        for layer in layers
-    ]
+    def cell_of(head: dict[str, Any]) -> str:
+        if "threshold" in head:
+            return f"<{100 * head['threshold']:.2g}%"
+        return str(head.get("size", head["kind"])) + ("+" if "tail" in head else "")
+
+    cells = [list(map(cell_of, layer)) for layer in layers]
     width = 1 + max(len(cell) for row in cells for cell in row)
     rows = [("layer", [str(head) for head in range(len(cells[0]))]), *enumerate(cells)]
     lines = (f"{label:>5} |" + "".join(cell.rjust(width) for cell in row) for label, row in rows)
-    return "\n".join(["Plan, layers x heads. A number is the size of a window.", *lines])
+    return "\n".join(
+        [
+            "Plan, layers x heads. A number is the size of a window, and a percentage is a sparse threshold.",
+            *lines,
+        ]
+    )

@@ -1,7 +1,7 @@
 """Our CPU kernels as a device. It works on ggml's own memory, so nothing is ever uploaded."""
 
 import platform
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ class Host(Device):
         if target is None:
             raise ValueError("the device host needs a CPU with AVX2 or NEON")
         self.target, self.byte_target, self.always = target, host_byte_target(), always
+        self.thresholds: Callable[[Op], Sequence[float]] = lambda op: ()
+        """For each head of an attention op. A plan replaces it."""
         self._team = team
         self._idle: list[Replayer] = []
 
@@ -73,7 +75,7 @@ class Host(Device):
             op = read()
             if op.name == "MUL_MAT":
                 return self._multiply(op, count, workspace)
-            return host_attention.jobs(op, self.target, count, workspace)
+            return host_attention.jobs(op, self.target, count, workspace, self.thresholds(op))
 
         try:
             replayer = self._idle.pop()

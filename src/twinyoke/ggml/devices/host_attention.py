@@ -1,25 +1,30 @@
 """FLASH_ATTN_EXT on the device `host`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from twinyoke.kernels.cpu.attention import softmax
+import numpy as np
+
+from twinyoke.kernels.cpu.attention import decode, softmax
+from twinyoke.kernels.cpu.attention.band import Band
 from twinyoke.kernels.cpu.attention.mask import NOTE_WORDS, Arguments, Mask, MaskedKeys, Survey
 from twinyoke.kernels.cpu.attention.operands import ABSENT, Operands, Sizes
+from twinyoke.kernels.cpu.attention.skipping import cutoff_word
 from twinyoke.kernels.cpu.codegen import jit
-from twinyoke.kernels.cpu.codegen.rows import Strided
+from twinyoke.kernels.cpu.codegen.rows import RowType, Strided
 from twinyoke.kernels.cpu.target import Target
 from twinyoke.kernels.cpu.threads import Job, token_span
 
 from .alibi import slopes
 from .device import FLOATS, Op, Tensor
 
+_CACHES: dict[str, RowType] = {**FLOATS, "q8_0": "q8_0"}
 _MAX_HEAD = 576
 _MAX_SPAN = 512
 
 
 def refuses(op: Op) -> str | None:
     k, v, mask = op.input(1), op.input(2), op.inputs[3]
-    if unread := sorted({k.type, v.type} - FLOATS.keys()):
+    if unread := sorted({k.type, v.type} - _CACHES.keys()):
         return f"there is no kernel for a {unread[0]} cache"
     if op.inputs[5]:
         return "it picks its keys from the cache by a list"
@@ -28,31 +33,41 @@ def refuses(op: Op) -> str | None:
     return f"its heads are wider than {_MAX_HEAD}" if max(k.shape[3], v.shape[3]) > _MAX_HEAD else None
 
 
-def jobs(op: Op, target: Target, count: int, workspace: Callable[[int], int]) -> list[Job]:
+def jobs(
+    op: Op, target: Target, count: int, workspace: Callable[[int], int], thresholds: Sequence[float]
+) -> list[Job]:
+    """`thresholds` has one for each head, or none."""
     q, k, v, (mask, sinks) = op.input(0), op.input(1), op.input(2), op.inputs[3:5]
-    (batch, heads, queries, dim), keys, width = q.shape, k.shape[2], target.tile_columns
-    sizes = Sizes(FLOATS[k.type], Sizes.padded(dim), Sizes.padded(v.shape[3]))
-    source = softmax.Softmax(MaskedKeys, sizes, FLOATS[v.type], bool(op.options["softcap"]))
+    (batch, heads, queries, dim), (kv_batch, kv_heads, keys, _) = q.shape, k.shape
+    sizes = Sizes(_CACHES[k.type], Sizes.padded(dim), Sizes.padded(v.shape[3]))
+    variant = _CACHES[v.type], bool(op.options["softcap"]), any(thresholds)
     mask_batch, mask_heads = mask.shape[:2] if mask else (1, 1)
-    tiles = mask_batch * mask_heads * -(-queries // width)
+    tiles = mask_batch * mask_heads * -(-queries // target.tile_columns)
     notes = workspace(8 * NOTE_WORDS * tiles * -(-keys // MaskedKeys.block_size(target)))
     values = (_strided(mask) if mask else ABSENT)._replace(columns=keys)
     surveyed = Mask(values, mask_batch, mask_heads, queries, notes)
     out, factors = _strided(op.output), slopes(heads, op.options["max_bias"])
     out = out._replace(head_stride=out.row_stride, row_stride=out.head_stride)  # It lies [query, head].
     operands = Operands(_strided(q), _strided(k), _strided(v), out, queries, keys)
-    span = token_span(queries, width, _MAX_SPAN, batch * heads, 3 * count)
-    sharing = heads // k.shape[1], batch // k.shape[0]
-    arguments = (
-        softmax.Arguments(operands, softmax.Scoring(op.options["scale"], op.options["softcap"], 0), span),
-        Arguments(surveyed, factors.ctypes.data, sinks.address if sinks else 0, heads, *sharing),
-    )
+    scoring = softmax.Scoring(op.options["scale"], op.options["softcap"], 0)
+    cutoffs = np.array([cutoff_word(threshold) for threshold in thresholds or [0] * heads], np.int64)
+    tables = factors.ctypes.data, sinks.address if sinks else 0, cutoffs.ctypes.data
+    masking = Arguments(surveyed, *tables, heads, heads // kv_heads, batch // kv_batch)
+    if queries <= decode.MAX_QUERIES:
+        bands = [Band(head, head * kv_heads // heads, keys, keys, 0, cutoffs[head]) for head in range(heads)]
+        kernel = jit.load(decode.Decode(sizes, *variant, is_masked=True), target)
+        job = decode.job(kernel, operands, scoring, decode.Groups(bands), batch, count)
+        return [job._replace(arguments=(job.arguments, masking), keep=(job.keep, factors))]
+    span = token_span(queries, target.tile_columns, _MAX_SPAN, batch * heads, 3 * count)
+    kernel = jit.load(softmax.Softmax(MaskedKeys, sizes, *variant), target)
+    arguments = softmax.Arguments(operands, scoring, span), masking
     return [
         Job(jit.load(Survey(), target), tiles, surveyed),
-        Job(jit.load(source, target), batch * heads * -(-queries // span), arguments, factors),
+        Job(kernel, batch * heads * -(-queries // span), arguments, (factors, cutoffs)),
     ]
 
 
 def _strided(tensor: Tensor) -> Strided:
-    batch, head, row, column = (stride // tensor.block_bytes for stride in tensor.strides)
+    unit = tensor.block_bytes if tensor.block == 1 else 1
+    batch, head, row, column = (stride // unit for stride in tensor.strides)
     return Strided(tensor.address, batch, head, row, column, tensor.shape[3])

@@ -116,8 +116,17 @@ class Head(ABC):
     def without_tail(self) -> "Head":
         return self
 
-    def widened(self, keys: int) -> "Head | None":
-        """With `keys` more keys in reach; None if it must turn exact instead. See `growth`."""
+    @property
+    def skips_below(self) -> float:
+        """The share of a query's largest weight below which a kernel may leave a key out."""
+        return 0.0
+
+    def without_skipping(self) -> "Head":
+        """What it runs as where no kernel skips keys."""
+        return self
+
+    def widened(self, keys: int, checked: int) -> "Head | None":
+        """For `keys` more keys than the `checked` ones; None if it must turn exact instead. See `growth`."""
         return None
 
     def with_first_key(self) -> "Head":

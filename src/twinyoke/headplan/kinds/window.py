@@ -67,7 +67,7 @@ class Window(Head):
     def without_tail(self) -> Head:
         return Window(self.size, self.sinks)
 
-    def widened(self, keys: int) -> Head | None:
+    def widened(self, keys: int, checked: int) -> Head | None:
         return None if self.tail else Window(self.size + keys, self.sinks)
 
     def with_first_key(self) -> Head:

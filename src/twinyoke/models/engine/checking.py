@@ -96,6 +96,8 @@ class _Checker(Interceptor):
             queries, keys = q / smoothing.repeat_interleave(q.shape[1] // k.shape[1], 0), k * smoothing
             typical = scale * queries.norm(dim=3).max() * keys.norm(dim=3).max() / q.shape[3] ** 0.5
             relative = _INT8_ATTENTION + _SCORE_ERROR * float(typical)
+        # Either side may have left out that share of the weight.
+        relative += 2 * k.shape[2] * max(route.kind.skips_below for route in routes)
         _compare(node.name, found, expected, relative * v.norm() * (q.shape[1] / v.shape[1]) ** 0.5)
         return cast(Tensor, found)
 

@@ -17,6 +17,7 @@ from twinyoke.attention.kv_cache import ROLLBACK, too_far_back
 from twinyoke.headplan.growth import Growth
 from twinyoke.headplan.kinds.head import MAX_TOKENS
 from twinyoke.headplan.routes import Route
+from twinyoke.kernels.cpu.attention.skipping import cutoff_word
 from twinyoke.kernels.cpu.huge_pages import aligned_zeros
 from twinyoke.kernels.cpu.matmul import rotation
 from twinyoke.kernels.cpu.step.pages import PAGE, Home
@@ -86,7 +87,10 @@ class CacheLayout:
             kinds = [
                 x.growth.kind_at(r.kind, start) if x.growth else r.kind for x in self.layers for r in x.routes
             ]
-            table = np.array([Window(*kind.reach(True, FAR)[::2]) for kind in kinds], np.int64)
+            table = np.array(
+                [Window(*kind.reach(True, FAR)[::2], cutoff_word(kind.skips_below)) for kind in kinds],
+                np.int64,
+            )
             self._windows.setdefault(start, (table, table.ctypes.data))
         return self._windows[start][1], stop
 

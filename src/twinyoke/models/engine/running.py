@@ -59,7 +59,9 @@ class Engine:
         page = PageFormat(round_up(size, 16), plan.formats.get(node.name) == INT8_ATTENTION)
         smoothing = plan.smoothing.get(node.name) if page.is_int8 else None
         constants = np.ones((kv_heads, size)) if smoothing is None else smoothing
-        shape = LayerShape(page, heads, kv_heads, bool(node.softcap))
+        shape = LayerShape(
+            page, heads, kv_heads, bool(node.softcap), any(route.kind.skips_below for route in routes)
+        )
         return CachedLayer(routes, growth, shape, size, constants.astype(np.float32).tobytes())
 
     def _numbers_in_words(self) -> str:

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from twinyoke.headplan.formats import BF16, INT8_ATTENTION, PASSES, PRODUCT_FORMATS, Format
 from twinyoke.headplan.kinds import Full
 from twinyoke.headplan.plan import ModelPlan
+from twinyoke.kernels.cpu.step.pages import PageFormat
+from twinyoke.kernels.cpu.step.prefill import PagedPrefill
+from twinyoke.kernels.cpu.step.spans import LayerShape
 from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.planning.cost import Work
 
@@ -42,6 +45,10 @@ class FormatPrices:
             raise CannotCapture("this CPU has no instructions that multiply bytes")
         self.graph: Graph = capture(model, exact_plan(model)).graph
         self._target, self._context, self._answer = target, context, context * _ANSWER_SHARE
+        self.sparse_tile = (
+            PagedPrefill(LayerShape(PageFormat(16, True), 1, 1, False, True)).tiling(target).tile_columns
+        )
+        """How many queries share one list of keys."""
         self._product_speedup, self.attention_speedup = _SPEEDUPS[target.byte_dot]
         self.products = np.array([self._product(product) for product in self.graph.products])
         """[products, options]"""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from twinyoke.headplan.kinds import Full, Head, Window
+from twinyoke.headplan.kinds import Full, Head, Sparse, Window
 from twinyoke.headplan.plan import ModelPlan
 
 from ..budget import DEFAULT_KL, Budget
@@ -28,6 +28,7 @@ from ..learned import Learned
 from ..progress import Progress
 from . import sensitivity
 from .candidates import Candidates, exact_plan, head_choices
+from .density import Density
 from .formats import FormatPrices
 from .rounding import Rounding, calibrate
 from .sensitivity import SCORING_WORK
@@ -35,6 +36,7 @@ from .trials import AIM, search
 
 SINKS = 4
 SMALLEST_WINDOW = 32
+THRESHOLDS = (1e-4, 4e-4, 1.5e-3, 6e-3, 2.5e-2)
 SCORING_TOKENS = 4096
 """The tokens of text to score heads on. The probes have as many again."""
 MOST_TEXTS = 8
@@ -43,16 +45,19 @@ ROUNDS = 4
 """The rounds of refining a plan. Each uses different text."""
 _PROBES_WEIGHT = 0.1
 """The probes' weight in refining. Answers lose about ten times the KL of text, and would else dominate."""
+_LEAST_TEXT_SHARE = 0.25
+"""With less of a plan's sensitivity on text, refining it would change next to nothing."""
 _LEAST_SENSITIVITY = 0.3
 """Refining never lowers a sensitivity below this share of it: a gradient is right only for small changes."""
 _WORST_OVER_MEAN = 20.0
 """The worst kind of probe, with its margin, loses 10 to 30 times the estimate. This aims the first trial."""
 _ROUNDING_WORST_OVER_MEAN = 4.0
 """The same for number formats, whose errors fall on all tokens alike."""
-_WINDOWS_SAVE = 0.2
-"""The share of attention's time that windows save at the default budget. It grows as the budget's root."""
+_HEADS_SAVE = 0.3
+"""The share of attention's time that sparse heads and windows save at the default budget. It grows as
+the budget's root."""
 _LEAST_SAVING = 0.05
-"""The share of the whole time that windows must be able to save, to be worth scoring."""
+"""The share of the whole time that they must be able to save, to be worth scoring."""
 _SHORT_TOKENS = 1024
 """Enough for calibrating, and for scoring number formats alone."""
 
@@ -111,7 +116,7 @@ class LanguageSearch:
                     f"the least is {math.ceil(1000 * share) / 10}%"
                 )
 
-    def score_windows_and_formats(self) -> Candidates:
+    def score_heads_and_formats(self) -> Candidates:
         """Offer whatever can pay for this model, context and device."""
         model, options = self.model, [Full(), *windows_for(self.context)]
         install(model, self._exact)
@@ -119,25 +124,50 @@ class LanguageSearch:
             prices = FormatPrices(model, self.context)
         except CannotCapture as reason:
             self._progress.tell(f"Int8 is not tried, because {reason}")
-            return self.score(options, {})
+            tables = self._sensitivity(options, {}, "", self._texts)
+            return self._refined_if_text_counts(options, *tables, lambda x: self._candidates(options, x, {}))
+        options += map(Sparse, THRESHOLDS)
         texts = self._texts
         short = [Sample.of_text(text.tokens[:_SHORT_TOKENS]) for text in texts]
-        saving = min(1.0, _WINDOWS_SAVE * math.sqrt(self._bounds()[0] / DEFAULT_KL))
+        saving = min(1.0, _HEADS_SAVE * math.sqrt(self._bounds()[0] / DEFAULT_KL))
         if saving * prices.attention_share < _LEAST_SAVING:
-            self._progress.tell(
-                f"Windows are not tried: attention is {prices.attention_share:.0%} of the time"
-            )
+            cause = f"attention is {prices.attention_share:.0%} of the time"
+            self._progress.tell(f"Sparse heads and windows are not tried: {cause}")
             options, texts = options[:1], short
         self._progress.expect(_tokens_in(short))
         self._progress.start("Calibrating")
         smoothing = calibrate(model, prices.graph, short)
         self._progress.advance(_tokens_in(short))
         rounding = Rounding(model, prices.graph, smoothing)
-        on_probes, on_text = self._sensitivity(options, {}, "", texts, rounding)
-        heads = head_choices(model, options, (on_probes + on_text * self._text_weight()) / 2, self.context)
-        heads = dataclasses.replace(heads, costs=heads.costs / prices.attention_speedup)
+        density = Density(len(self._exact.layers), len(self._exact.layers[0]), options, prices.sparse_tile)
+        on_probes, on_text = self._sensitivity(options, {}, "", texts, (rounding, density))
         formats = prices.choices(rounding, smoothing, _ROUNDING_WORST_OVER_MEAN / _WORST_OVER_MEAN)
-        return Candidates(self._exact, (heads, *formats))
+        shares = density.shares().flatten(0, 1).numpy() / prices.attention_speedup
+
+        def candidates_for(table: Tensor) -> Candidates:
+            heads = head_choices(model, options, table, self.context)
+            return Candidates(self._exact, (dataclasses.replace(heads, costs=heads.costs * shares), *formats))
+
+        return self._refined_if_text_counts(options, on_probes, on_text, candidates_for)
+
+    def _refined_if_text_counts(
+        self, options: Sequence[Head], on_probes: Tensor, on_text: Tensor,
+        candidates_for: Callable[[Tensor], Candidates],
+    ) -> Candidates:  # fmt: skip
+        """Refining corrects only the sensitivity on text. On the probes' few answers it would fit noise."""
+        weight = self._text_weight()
+
+        def with_text(table: Tensor) -> Candidates:
+            return candidates_for((on_probes + table * weight) / 2)
+
+        candidates = with_text(on_text)
+        chosen = self._chosen(candidates, self.first_guess(candidates))[..., None]
+        text, probes = (float(table.gather(2, chosen).nansum()) for table in (on_text * weight, on_probes))
+        if text <= _LEAST_TEXT_SHARE * (text + probes):
+            return candidates
+        rounds = [self._texts[first::ROUNDS] for first in range(min(ROUNDS, len(self._texts)))]
+        self._progress.expect((SCORING_WORK + 1) * _tokens_in(self._texts))
+        return self._refined(options, on_text, with_text, rounds)
 
     def score(self, options: Sequence[Head], feature_maps: Learned, version: str = "") -> Candidates:
         """Score heads on probes and text together. The text is weighted by how tight its bound is."""
@@ -149,30 +179,44 @@ class LanguageSearch:
         return probe_bound / max(text_bound, 1e-9)
 
     def refine(self, max_work: float) -> Candidates:
-        """A work budget fixes the plan's place on the frontier, so heads can be scored again under it."""
+        """For a work budget. Sparse heads compute every score, so only windows are offered."""
         options: list[Head] = [Full(), *windows_for(self.context, halfway_too=True)]
-        model = self.model
         rounds = [self._texts[first::ROUNDS] or self._texts for first in range(ROUNDS)]
         self._progress.expect((SCORING_WORK + 1) * sum(map(_tokens_in, rounds)))
         on_probes, alone = self._sensitivity(options, {}, "", rounds[-1])
-        on_probes, together = _PROBES_WEIGHT * on_probes, torch.zeros_like(alone)
-        candidates = self._candidates(options, alone + on_probes, {})
-        for done, samples in enumerate(rounds if max_work < 100 else []):
-            number, found = candidates.frontier.first_costing(max_work / 100), []
-            self._progress.start(f"Refining the plan, round {done + 1} of {ROUNDS}")
+
+        def with_text(table: Tensor) -> Candidates:
+            return self._candidates(options, table + _PROBES_WEIGHT * on_probes, {})
+
+        return self._refined(options, alone, with_text, rounds if max_work < 100 else [])
+
+    def _refined(
+        self, options: Sequence[Head], alone: Tensor, with_text: Callable[[Tensor], Candidates],
+        rounds: Sequence[Sequence[Sample]],
+    ) -> Candidates:  # fmt: skip
+        """Score the heads again under the plan that the budget points to. `alone` is their score on text."""
+        model, together, candidates = self.model, torch.zeros_like(alone), with_text(alone)
+        for done, samples in enumerate(rounds):
+            number, found = self.first_guess(candidates), []
+            self._progress.start(f"Refining the plan, round {done + 1} of {len(rounds)}")
             for sample in samples:
                 install(model, self._exact)
                 with torch.no_grad():
                     original = final_hidden(model, sample)
                 self._progress.advance(len(sample.tokens))
-                install(model, candidates.plan(number))
+                install(model, dataclasses.replace(candidates.plan(number), formats={}))
                 found.append(sensitivity.slopes(model, sample, original, options, self._advance(sample)))
-            chosen = torch.tensor(candidates.frontier.choices(number)[: alone.shape[:2].numel()])
-            together += sensitivity.interplay(alone, torch.stack(found).mean(0), chosen.view(alone.shape[:2]))
+            together += sensitivity.interplay(
+                alone, torch.stack(found).mean(0), self._chosen(candidates, number)
+            )
             # The mean over the plans so far, the original included, keeps the plan from swinging.
-            corrected = (alone + together / (done + 2)).maximum(_LEAST_SENSITIVITY * alone)
-            candidates = self._candidates(options, corrected + on_probes, {})
+            candidates = with_text((alone + together / (done + 2)).maximum(_LEAST_SENSITIVITY * alone))
         return candidates
+
+    def _chosen(self, candidates: Candidates, number: int) -> Tensor:
+        """The number of each head's option, as [layers, heads]."""
+        layers, heads = len(self._exact.layers), len(self._exact.layers[0])
+        return torch.tensor(candidates.frontier.choices(number)[: layers * heads]).view(layers, heads)
 
     def first_guess(self, candidates: Candidates) -> int:
         """The plan that would meet the budget if the estimates were right."""
@@ -232,17 +276,23 @@ class LanguageSearch:
 
     def _sensitivity(
         self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample],
-        rounding: Rounding | None = None,
+        watchers: tuple[Rounding, Density] | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """The sensitivity on probes, and that on text. `rounding` gets the weighted mean of its own two."""
+        """The sensitivity on probes, and that on text. A `Rounding` gets the weighted mean of its own."""
 
         def scored(sample: Sample, weight: float) -> Tensor:
             arguments = self.model, sample, options, self._advance(sample)
-            if rounding is None:
+            if watchers is None:
                 name = f"sensitivity/{version}/{_digest(sample.tokens)}"
                 return self.remember(name, functools.partial(sensitivity.sensitivity, *arguments))
+            rounding, density = watchers
+
+            def watch(attended: sensitivity.Attended) -> None:
+                rounding.add_attention(attended)
+                density.add(attended)
+
             with rounding.summing(weight / sensitivity.gradient_scale(sample)):
-                return sensitivity.sensitivity(*arguments, rounding.add_attention)
+                return sensitivity.sensitivity(*arguments, watch)
 
         tokens = SCORING_TOKENS * len(texts[0].tokens) // self.context
         sets = probe_samples(self._tokenizer, texts, SCORING_KINDS, "scoring", tokens), texts

@@ -23,6 +23,7 @@ from ..evaluate.running import final_hidden, logits_of
 from ..evaluate.sample import Sample
 from ..families import layers_of
 from ..integration import attend_layer
+from .sensitivity import Attended
 
 _WEIGHT_NOISE, _ACTIVATION_NOISE = (1 / (12 * steps**2) for steps in (45, 35))
 """As a share of a row's mean square. `quantize.py`'s limits leave about that many steps in one RMS."""
@@ -188,9 +189,9 @@ class Rounding:
         if projection.name == product.name:
             x.register_hook(at_input)
 
-    def add_attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, loss: Callable[..., float]) -> None:
-        """`loss` gives the sensitivity to attending with other operands."""
+    def add_attention(self, attended: Attended) -> None:
+        layer, q, k, v = attended[:4]
         for_queries, for_keys = rotation.factors(self._smoothing[self._graph.attentions[layer].name])
         q = _rounded(q, for_queries.repeat(q.shape[1] // k.shape[1], 0), quantize.ACTIVATIONS)
         k, v = _rounded(k, for_keys, quantize.WEIGHTS), _rounded(v, None, quantize.VALUES)
-        self.attentions[layer] += self._weight * _WITH_ROUNDED_WEIGHTS * loss(q, k, v)
+        self.attentions[layer] += self._weight * _WITH_ROUNDED_WEIGHTS * attended.total_for(q, k, v)

@@ -10,10 +10,9 @@ term would be for a d of that length in a random direction, |g|^2 |d|^2 / dim.
 That estimate takes each head alone. Heads also cover for each other, which `interplay` measures under a plan.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,8 +35,22 @@ Advance: TypeAlias = Callable[[float], None]
 """A progress callback, which gets each share of the work as it is done."""
 Total: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From g and d, each [batch, heads, tokens, dim], to one number for each head."""
-Operands: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, Callable[..., float]], None]
-"""Gets a layer's number, its q, k and v, and a function from other operands to the layer's total for them."""
+
+
+class Attended(NamedTuple):
+    """One layer's attention on a sample."""
+
+    layer: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    softcap: float | None
+    total_for: Callable[[Tensor, Tensor, Tensor], float]
+    """The layer's total, if it attended with this q, k and v instead."""
+
+
+Operands: TypeAlias = Callable[[Attended], None]
 
 
 def gradient_scale(sample: Sample) -> int:
@@ -154,7 +167,7 @@ def by_option(
             layer.attention.twinyoke.attend = attend_layer
         results.append(recorder.totals(at_heads, total).cpu().double())
         if operands:
-            recorder.offer(functools.partial(operands, index), at_heads, total)
+            recorder.offer(operands, index, at_heads, total)
         advance((1 - _FORWARD_SHARE) / len(layers))
     return torch.stack(results[::-1])
 
@@ -175,20 +188,21 @@ class _Recorder:
         return self.out
 
     @torch.no_grad()
-    def offer(self, receive: Callable[..., None], gradient: Tensor, total: Total) -> None:
+    def offer(self, receive: Operands, layer: int, gradient: Tensor, total: Total) -> None:
         def total_for(q: Tensor, k: Tensor, v: Tensor) -> float:
             return float(
                 total(gradient, attend_layer(q, k, v, self._heads, *self._settings) - self.out).sum()
             )
 
-        receive(*(x.detach() for x in self._inputs), total_for)
+        (q, k, v), (_, scale, _, softcap) = (x.detach() for x in self._inputs), self._settings[:4]
+        receive(Attended(layer, q, k, v, scale, softcap, total_for))
 
     @torch.no_grad()
     def totals(self, gradient: Tensor, total: Total) -> Tensor:
         gradient, out = gradient.float(), self.out.float()
         result = gradient.new_zeros(out.shape[1], len(self._options))
         for number, option in enumerate(self._options):
-            if {option} != set(self._heads):
+            if {option} != {kind.without_skipping() for kind in self._heads}:  # No key is skipped in `out`.
                 q, k, v = self._inputs
                 change = attend_layer(q, k, v, [option] * out.shape[1], *self._settings).float() - out
                 result[:, number] = total(gradient, change)

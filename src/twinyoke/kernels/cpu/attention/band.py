@@ -9,6 +9,7 @@ from ..codegen.code import Code, Word, round_up
 from ..codegen.values import I32, Index, Value, Variable
 from ..target import Target
 from .operands import Sequence
+from .skipping import cutoff_of
 from .softmax import FlashLoop, KeyBlock, KeyChoice, Sight
 
 
@@ -20,6 +21,8 @@ class Band(NamedTuple):
     behind: Word
     ahead: Word
     sinks: Word
+    cutoff: Word
+    """A `skipping.cutoff_word`."""
 
     @staticmethod
     def read(code: Code, table: Value, index: Index) -> "Band":
@@ -27,8 +30,9 @@ class Band(NamedTuple):
 
 
 def tiling_for(band: Band, target: Target) -> Target:
-    """A tile scores every key that any of its queries sees, so a short window wants a narrow tile."""
-    if target.lanes < 16 or band.behind + band.ahead >= 8 * target.tile_columns:
+    """A tile scores every key that any of its queries sees, so a short window wants a narrow tile. So
+    does a sparse head, whose tile visits every key that any query keeps."""
+    if target.lanes < 16 or (band.behind + band.ahead >= 8 * target.tile_columns and not band.cutoff):
         return target
     return replace(target, tile_vectors=1, tile_rows=target.tile_rows * target.tile_vectors)
 
@@ -52,6 +56,7 @@ class BandedKeys(KeyChoice):
         code, operands, batch = self.code, self.loop.arguments.operands, self.arguments.batch
         self.band = Band.read(code, self.arguments.bands, unit // batch)
         self.sequence = Sequence(code, operands, self.loop.sizes, unit % batch, self.band.kv_head)
+        self.cutoff = cutoff_of(self.band.cutoff)
         self.position, self.count = first + operands.keys - operands.queries, count
         return self.sequence, self.band.head
 
@@ -67,10 +72,10 @@ class BandedKeys(KeyChoice):
             self.ahead = sinks.select(scoring.sinks_ahead, band.ahead).min(operands.keys + operands.queries)
             start = sinks.select(first_real, sinks_end).max(position - self.behind)
             stop = sinks.select(sinks_end, operands.keys).min(position + self.count + self.ahead)
-            for first in code.range(start, stop, self.loop.block):
+            for first, following in self.loop.block_starts(start, stop):
                 end = stop.min(first + self.loop.block)
                 reached = (((end + self.behind - position) + width - 1) // width).min(tiles)
-                yield KeyBlock(first, end - first, stop, reached)
+                yield KeyBlock(first, end - first, following, stop, reached)
 
     def sight(self, tile: Value, block: KeyBlock) -> Sight:
         width, position = self.loop.width, self._position_in(block, tile)

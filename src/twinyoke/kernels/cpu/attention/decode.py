@@ -1,24 +1,35 @@
 """Softmax attention for a few queries, where memory sets the pace.
 
-Lanes hold keys here. A task reads a share of one key/value head once, for all the query heads that
-use it. The last task of a head to finish merges the shares.
+Lanes hold keys here. A task reads a share of one key/value head once, for all the query heads that use it. It
+reads only the values that some query gives a weight. The last task of a head to finish merges the shares.
 """
 
+import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ..codegen.code import Code, Matrix, Word
-from ..codegen.rows import Lookahead
-from ..codegen.values import F32, I32, I64, Value, Variable
+from ..codegen.jit import Kernel
+from ..codegen.rows import Lookahead, RowType
+from ..codegen.values import F16, F32, I32, I64, Value, Variable
 from ..codegen.vector import exp2, fill, reciprocal_or_zero, reduce, row_dots
+from ..threads import Job
+from . import mask
 from .band import Band
 from .operands import FLOOR, Operands, Sequence, Sizes
+from .skipping import Picks, cutoff_of, floor_of
 from .softmax import Scoring
 
 MAX_QUERIES = 4
-MAX_HEADS = 16
-KEY_BLOCK = 32
+_MAX_HEADS = 16
+_KEY_BLOCK = 32
+_TASKS_PER_THREAD = 4
+_MIN_KEYS_PER_SHARE = 256
+"""Below this, merging the shares costs more than sharing saves."""
 
 
 class Arguments(NamedTuple):
@@ -33,13 +44,46 @@ class Arguments(NamedTuple):
     partials: Word
     """The address of float32 [tasks, rows_per_task, value_dim + 2]: weighted sums, maximum, total."""
     finished: Word
-    """The address of an int64 zero for each group and batch row."""
+    """The address of an int64 zero for each group and batch row. The kernel leaves them zero."""
+
+
+class Groups:
+    """Bands in order of key/value head, cut into groups that share one."""
+
+    def __init__(self, bands: list[Band]) -> None:
+        ordered, bounds = sorted(bands, key=lambda band: band.kv_head), [0]
+        for _, sharing in itertools.groupby(ordered, key=lambda band: band.kv_head):
+            end = bounds[-1] + len(list(sharing))
+            bounds += [*range(bounds[-1] + _MAX_HEADS, end, _MAX_HEADS), end]
+        self._tables = np.array(ordered, np.int64), np.array(bounds, np.int64)
+        self.addresses = self._tables[0].ctypes.data, self._tables[1].ctypes.data
+        self.count, self.largest = len(bounds) - 1, int(max(np.diff(bounds)))
+        self.widest = max(band.behind + 1 for band in bands)
+        self.is_sparse = any(band.cutoff for band in bands)
+
+
+def job(
+    kernel: Kernel, operands: Operands, scoring: Scoring, groups: Groups, batch: int, threads: int
+) -> Job:
+    units, rows = batch * groups.count, groups.largest * operands.queries
+    most = max(1, min(operands.keys, groups.widest) // _MIN_KEYS_PER_SHARE)
+    shares = min(-(-_TASKS_PER_THREAD * threads // units), most)
+    partials = np.empty((units * shares, rows, Sizes.padded(operands.v.columns) + 2), np.float32)
+    finished = np.zeros(units, np.int64)
+    memory = partials.ctypes.data, finished.ctypes.data
+    arguments = Arguments(operands, scoring, *groups.addresses, batch, shares, rows, *memory)
+    return Job(kernel, units * shares, arguments, (groups, partials, finished))
 
 
 @dataclass(frozen=True)
 class Decode:
     sizes: Sizes
+    """Its dtype is that of the keys."""
+    value_dtype: RowType
     capped: bool
+    is_sparse: bool
+    is_masked: bool = False
+    """Whether `mask.Arguments` follow. Their mask alone then decides which keys a query sees."""
 
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self)
@@ -47,121 +91,235 @@ class Decode:
             emitter.task(task)
 
 
+class _Row(NamedTuple):
+    """One query of one head of a task."""
+
+    number: Value
+    query: Value
+    band: Band
+    sinks_end: Value
+
+
 class _Emitter:
     def __init__(self, code: Code, source: Decode) -> None:
-        self.code, self.sizes, self.capped = code, source.sizes, source.capped
+        self.code, self.source, self.sizes = code, source, source.sizes
         self.arguments = code.arguments(Arguments)
+        self.masking = code.arguments(mask.Arguments) if source.is_masked else None
         self.value_columns = range(0, self.sizes.value_dim, code.lanes)
-        self.queries = code.matrix(MAX_HEADS * MAX_QUERIES, self.sizes.dim)
-        self.sinks_end = code.scratch(MAX_HEADS, I64)
-        self.keys = code.matrix(KEY_BLOCK, self.sizes.dim)
-        self.values = code.matrix(KEY_BLOCK, self.sizes.value_dim)
-        self.real = code.scratch(KEY_BLOCK)
-        self.weights = code.matrix(1, KEY_BLOCK)
-        self.result = code.matrix(1, self.sizes.value_dim)
+        self.key_lanes = range(0, _KEY_BLOCK, code.lanes)
+        rows = _MAX_HEADS * MAX_QUERIES
+        self.queries, self.weights = code.matrix(rows, self.sizes.dim), code.matrix(rows, _KEY_BLOCK)
+        self.decays, self.sinks_end = code.scratch(rows), code.scratch(_MAX_HEADS, I64)
+        self.keys = code.matrix(_KEY_BLOCK, self.sizes.dim)
+        self.values = code.matrix(_KEY_BLOCK, self.sizes.value_dim)
+        self.real, self.wanted = code.scratch(_KEY_BLOCK), code.matrix(1, _KEY_BLOCK)
+        self.result, self.picks = code.matrix(1, self.sizes.value_dim), Picks(code, _KEY_BLOCK)
 
     def partials(self, task: Value) -> Matrix:
         stride = self.sizes.value_dim + 2
         start = self.code.pointer(self.arguments.partials, F32) + task * self.arguments.rows_per_task * stride
         return Matrix(start, stride, self.code.lanes)
 
+    def rows(self, first: Value | None = None) -> Iterator[_Row]:
+        """The task's; or only those of the heads that may see the block of keys from `first`."""
+        code, queries = self.code, self.arguments.operands.queries
+        for head in code.range(0, self.heads):
+            band, end = Band.read(code, self.arguments.bands, self.first_band + head), self.sinks_end[head]
+            count = queries
+            if first is not None:
+                count = ((first < end) | (first + _KEY_BLOCK > self.position - band.behind)).select(
+                    queries, 0
+                )
+            for query in code.range(0, count):
+                yield _Row(head * queries + query, query, band, end)
+
     def task(self, task: Value) -> None:
         code, arguments, operands = self.code, self.arguments, self.arguments.operands
         unit, share = task // arguments.shares, task % arguments.shares
         bounds = code.pointer(arguments.groups, I64) + unit // arguments.batch
-        first_band, heads = bounds[0], bounds[1] - bounds[0]
-        kv_head = Band.read(code, arguments.bands, first_band).kv_head
-        sequence = Sequence(code, operands, self.sizes, unit % arguments.batch, kv_head)
-        partials = self.partials(task)
-        position = operands.keys - operands.queries
+        self.first_band, self.heads, self.batch = bounds[0], bounds[1] - bounds[0], unit % arguments.batch
+        kv_head = Band.read(code, arguments.bands, self.first_band).kv_head
+        self.sequence = sequence = Sequence(code, operands, self.sizes, self.batch, kv_head)
+        if self.masking:
+            self.sequence = sequence = self.masking.sequence(
+                code, operands, self.sizes, self.source.value_dtype, self.batch, kv_head
+            )
+        self.sums, self.position = self.partials(task), operands.keys - operands.queries
 
         sinks_end, window_start = Variable(code.integer(0)), Variable(operands.keys)
-        for head in code.range(0, heads):
-            band = Band.read(code, arguments.bands, first_band + head)
+        for head in code.range(0, self.heads):
+            band = Band.read(code, arguments.bands, self.first_band + head)
             self.sinks_end[head] = sequence.after_real_keys(band.sinks)
             sinks_end.set(sinks_end.max(self.sinks_end[head]))
-            window_start.set(window_start.min(position - band.behind))
-            for query in code.range(0, operands.queries):
-                row = head * operands.queries + query
-                sequence.q(band.head).read(query, self.queries.at(row))
-                fill(code, partials.offset(row), 1, self.sizes.value_dim, 0.0)
-                partials.at(row, self.sizes.value_dim)[0] = FLOOR
-                partials.at(row, self.sizes.value_dim)[1] = 0.0
+            window_start.set(window_start.min(self.position - band.behind))
+        for row in self.rows():
+            sequence.q(row.band.head).read(row.query, self.queries.at(row.number))
+            fill(code, self.sums.offset(row.number), 1, self.sizes.value_dim, 0.0)
+            statistics = self.sums.at(row.number, self.sizes.value_dim)
+            statistics[0], statistics[1] = FLOOR, 0.0
+            if self.masking:
+                with code.when(share.equals(0)):
+                    statistics[0], statistics[1] = self.masking.first_denominator(code, row.band.head)
 
+        if (
+            self.source.is_sparse
+        ):  # Every share starts from the first keys' maximum, which is often the true one.
+            first = (sequence.after_real_keys(1) - 1).min(operands.keys - 1) & -_KEY_BLOCK
+            for row in self.scored_rows(first, first):
+                statistics = self.sums.at(row.number, self.sizes.value_dim)
+                statistics[1] = statistics[1] * self.raise_maximum(row)[1]
         # Shares take turns at the blocks, so that a window at the end is divided as evenly as a full head.
-        stride = arguments.shares * KEY_BLOCK
-        for first in code.range(share * KEY_BLOCK, operands.keys, stride):
-            with code.when((first < sinks_end) | (first + KEY_BLOCK > window_start)):
-                count = (operands.keys - first).min(KEY_BLOCK)
-                sequence.read_keys(first, count, KEY_BLOCK, self.keys, self.values, self.real)
-                cache = [sequence.k, sequence.v]
-                self.lookahead = Lookahead(code, cache, first + stride, first + stride + KEY_BLOCK)
-                for head in code.range(0, heads):
-                    band = Band.read(code, arguments.bands, first_band + head)
-                    end = self.sinks_end[head]
-                    with code.when((first < end) | (first + KEY_BLOCK > position - band.behind)):
-                        for query in code.range(0, operands.queries):
-                            row = head * operands.queries + query
-                            self.visit(row, partials.offset(row), first, position + query, band, end)
+        # The nearest come first, since they have the next largest weights.
+        blocks = (operands.keys + (_KEY_BLOCK - 1)) // _KEY_BLOCK
+        for back in code.range(share, blocks, arguments.shares):
+            first = (blocks - 1 - back) * _KEY_BLOCK
+            with code.when((first < sinks_end) | (first + _KEY_BLOCK > window_start)):
+                self.visit(first, first - arguments.shares * _KEY_BLOCK)
 
-        finished_before = (code.pointer(arguments.finished, I64) + unit).take_next()
-        with code.when(finished_before.equals(arguments.shares - 1)):
-            for head in code.range(0, heads):
-                query_head = Band.read(code, arguments.bands, first_band + head).head
-                for query in code.range(0, operands.queries):
-                    denominator = self.merge(unit * arguments.shares, head * operands.queries + query)
-                    sequence.write_query_lse(query_head, query, *denominator)
-                    sequence.out(query_head).write(query, self.result.start)
+        finished = code.pointer(arguments.finished, I64) + unit
+        with code.when(finished.take_next().equals(arguments.shares - 1)):
+            finished[0] = 0
+            for row in self.rows():
+                tasks = unit * arguments.shares, (unit + 1) * arguments.shares
+                denominator = merge(
+                    code,
+                    tasks,
+                    lambda x: self.partials(x).offset(row.number),
+                    self.result,
+                    self.sizes.value_dim,
+                )
+                sequence.write_query_lse(row.band.head, row.query, *denominator)
+                sequence.out(row.band.head).write(row.query, self.result.start)
 
-    def visit(
-        self, row: Value, partial: Matrix, first: Value, position: Value, band: Band, sinks_end: Value
-    ) -> None:
-        """Fold the block in scratch into one query's partial result."""
-        code, scoring = self.code, self.arguments.scoring
-        statistics = partial.at(0, self.sizes.value_dim)
+    def scored_rows(self, first: Value, following: Value) -> Iterator[_Row]:
+        """Each row that may see the block, with its scores in `weights`. It prefetches from `following`."""
+        code, count = self.code, (self.arguments.operands.keys - first).min(_KEY_BLOCK)
+        with code.when(self.read_mask(first, count) if self.masking else count > 0):
+            self.sequence.read_keys(first, count, _KEY_BLOCK, self.keys, None, self.real)
+            lookahead = Lookahead(code, [self.sequence.k], following, following + _KEY_BLOCK)
+            for row in self.rows(first):
+                for key in code.range(0, _KEY_BLOCK, code.lanes):
+                    lookahead.advance(code.lanes)
+                    dots = row_dots(
+                        code, self.keys.offset(key), self.queries.offset(row.number), self.sizes.dim
+                    )
+                    score = self.arguments.scoring.to_exponent(dots, self.source.capped)
+                    if self.masking:
+                        added = self.weights[row.number, key]
+                        score, is_seen = score + added, added > -math.inf
+                    else:
+                        is_seen = self.sees(row, first + key) & (self.real.load(key, code.lanes) > 0.0)
+                    self.weights[row.number, key] = is_seen.select(score, -math.inf)
+                yield row
+
+    def sees(self, row: _Row, first: Value) -> Value:
+        """Which of a vector of keys lie within the row's band."""
+        position, at = self.position + row.query, self.code.lane_numbers(first)
+        low, high = (
+            (position - row.band.behind).max(0),
+            (position + row.band.ahead).min(self.arguments.operands.keys),
+        )
+        sinks_end = row.sinks_end.min(position + self.arguments.scoring.sinks_ahead + 1)
+        is_seen: Value = ((at >= low.to(I32)) & (at <= high.to(I32))) | (at < sinks_end.to(I32))
+        return is_seen
+
+    def read_mask(self, first: Value, count: Value) -> Value:
+        """Put what the mask adds to each score in `weights`. Returns whether it shows any key."""
+        code, masking = self.code, self.masking
+        assert masking
+        largest = Variable(code.vector(-math.inf))
+        for row in self.rows():
+            added, slope = self.weights.offset(row.number), masking.slope(code, row.band.head)
+            source = (
+                masking.mask.row(code, masking.matrix(self.batch, row.band.head), row.query).view(F16) + first
+            )
+            is_given = masking.mask.values.address > 0
+            with code.either(is_given & count.equals(_KEY_BLOCK)) as (whole, otherwise):
+                with whole:
+                    for key in self.key_lanes:
+                        added[0, key] = source.load(key, code.lanes).to(F32) * slope
+                with otherwise:
+                    for key in self.key_lanes:
+                        added[0, key] = (code.lane_numbers(key) < count.to(I32)).select(
+                            code.vector(0.0), -math.inf
+                        )
+                    for index in code.range(0, is_given.select(count, 0)):
+                        added[0, index] = source[index].to(F32) * slope
+            for key in self.key_lanes:
+                largest.set(largest.max(added[0, key]))
+        return (largest > -math.inf).any()
+
+    def raise_maximum(self, row: _Row) -> tuple[Value, Value]:
+        """To the scores in `weights`. Returns it, and the decay of what was summed under the old one."""
+        statistics = self.sums.at(row.number, self.sizes.value_dim)
         old = statistics[0]
-        low, high = (position - band.behind).max(0), (position + band.ahead).min(self.arguments.operands.keys)
-        sinks_end = sinks_end.min(position + scoring.sinks_ahead + 1)
-        maximum = Variable(code.vector(old))
-        for key in code.range(0, KEY_BLOCK, code.lanes):
-            dots = row_dots(code, self.keys.offset(key), self.queries.offset(row), self.sizes.dim)
-            at = code.lane_numbers(first + key)
-            visible = ((at >= low.to(I32)) & (at <= high.to(I32))) | (at < sinks_end.to(I32))
-            visible = visible & (self.real.load(key, code.lanes) > 0.0)
-            self.weights[0, key] = score = visible.select(scoring.to_exponent(dots, self.capped), -math.inf)
-            maximum.set(maximum.max(score))
-        new = reduce(maximum.get(), Value.max)
-        decay = exp2(old - new)
+        maximum = self.code.vector(old)
+        for key in self.key_lanes:
+            maximum = maximum.max(self.weights[row.number, key])
+        statistics[0] = new = reduce(maximum, Value.max)
+        return new, exp2(old - new)
 
-        total = code.vector(0.0)
-        for offset in range(0, KEY_BLOCK, code.lanes):
-            self.weights[0, offset] = weights = exp2(self.weights[0, offset] - new)
-            total = total + weights
-        statistics[0] = new
-        statistics[1] = statistics[1].fma(decay, reduce(total, Value.__add__))
+    def visit(self, first: Value, following: Value) -> None:
+        """Fold a block into the partial results."""
+        code = self.code
+        fill(code, self.wanted, 1, _KEY_BLOCK, 0.0)
+        for row in self.scored_rows(first, following):
+            maximum, decay = self.raise_maximum(row)
+            total = code.vector(0.0)
+            for key in self.key_lanes:
+                score = self.weights[row.number, key]
+                weights = exp2(score - maximum)
+                if self.source.is_sparse:
+                    weights = (score < floor_of(maximum, cutoff_of(row.band.cutoff))).select(0.0, weights)
+                self.weights[row.number, key], total = weights, total + weights
+                self.wanted[0, key] = self.wanted[0, key].max(weights)
+            statistics = self.sums.at(row.number, self.sizes.value_dim)
+            statistics[1], self.decays[row.number] = (
+                statistics[1].fma(decay, reduce(total, Value.__add__)),
+                decay,
+            )
 
-        sums = [Variable(code.vector(0.0)) for _ in self.value_columns]
-        for key in code.range(0, KEY_BLOCK):
-            self.lookahead.advance()
-            for part, column in zip(sums, self.value_columns, strict=True):
-                part.set(self.values[key, column].fma(self.weights.scalar(0, key), part))
-        for part, column in zip(sums, self.value_columns, strict=True):
-            partial[0, column] = partial[0, column].fma(decay, part)
+        # A row that wants no key has kept its maximum, so it has no decay either.
+        count, picked = (
+            self.picks.find(_KEY_BLOCK, lambda key: self.wanted.scalar(0, key) > 0.0),
+            self.picks.indices,
+        )
+        with code.when(count > 0):
+            for number in code.range(0, count):
+                self.sequence.v.read(first + picked[number], self.values.at(number))
+            # If most values were wanted here, they probably are in the next block.
+            stop = (count * 2 >= _KEY_BLOCK).select(following + _KEY_BLOCK, following)
+            lookahead = Lookahead(code, [self.sequence.v], following, stop)
+            for row in self.rows(first):
+                sums = [Variable(code.vector(0.0)) for _ in self.value_columns]
+                for number in code.range(0, count):
+                    lookahead.advance()
+                    weight = self.weights.scalar(row.number, picked[number])
+                    for part, column in zip(sums, self.value_columns, strict=True):
+                        part.set(self.values[number, column].fma(weight, part))
+                for part, column in zip(sums, self.value_columns, strict=True):
+                    self.sums[row.number, column] = self.sums[row.number, column].fma(
+                        self.decays[row.number], part
+                    )
 
-    def merge(self, first_task: Value, row: Value) -> tuple[Value, Value]:
-        """Returns the denominator, as an exponent and a factor."""
-        code, value_dim = self.code, self.sizes.value_dim
-        tasks = (first_task, first_task + self.arguments.shares)
-        maximum, total = Variable(code.real(FLOOR)), Variable(code.real(0.0))
-        for task in code.range(*tasks):
-            maximum.set(maximum.max(self.partials(task).scalar(row, value_dim)))
-        fill(code, self.result, 1, value_dim, 0.0)
-        for task in code.range(*tasks):
-            partial = self.partials(task).offset(row)
-            weight = exp2(partial.scalar(0, value_dim) - maximum)
-            total.set(partial.scalar(0, value_dim + 1).fma(weight, total))
-            for column in self.value_columns:
-                self.result[0, column] = partial[0, column].fma(weight, self.result[0, column])
-        for column in self.value_columns:
-            self.result[0, column] = self.result[0, column] * reciprocal_or_zero(total)
-        return maximum.get(), total.get()
+
+def merge(
+    code: Code, tasks: tuple[Value, Value], partial_of: Callable[[Value], Matrix], result: Matrix, width: int
+) -> tuple[Value, Value]:
+    """One query's result, from each task's `width` weighted sums, maximum and total.
+
+    Returns the denominator, as an exponent and a factor.
+    """
+    maximum, total = Variable(code.real(FLOOR)), Variable(code.real(0.0))
+    for task in code.range(*tasks):
+        maximum.set(maximum.max(partial_of(task).scalar(0, width)))
+    fill(code, result, 1, width, 0.0)
+    for task in code.range(*tasks):
+        partial = partial_of(task)
+        weight = exp2(partial.scalar(0, width) - maximum)
+        total.set(partial.scalar(0, width + 1).fma(weight, total))
+        for column in range(0, width, code.lanes):
+            result[0, column] = partial[0, column].fma(weight, result[0, column])
+    for column in range(0, width, code.lanes):
+        result[0, column] = result[0, column] * reciprocal_or_zero(total)
+    return maximum.get(), total.get()

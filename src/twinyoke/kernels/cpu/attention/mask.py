@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.code import Code, Word
-from ..codegen.rows import Rows, Strided
+from ..codegen.rows import Rows, RowType, Strided
 from ..codegen.values import F16, F32, I16, I64, Pointer, Value, Variable
 from ..codegen.vector import LOG2_E, reduce, transposed
 from ..target import Target
-from .operands import FLOOR, Sequence
+from .operands import FLOOR, Operands, Sequence, Sizes
+from .skipping import cutoff_of
 from .softmax import KEY_BLOCK, FlashLoop, KeyBlock, KeyChoice, Sight
 
 NOTE_WORDS = 3
@@ -33,13 +34,15 @@ class Mask(NamedTuple):
     queries: Word
     notes: Word
 
+    def row(self, code: Code, matrix: Value, query: Value) -> Pointer:
+        start: Pointer = code.pointer(self.values.address, I16) + matrix // self.heads * self.values.batch_stride
+        offset: Value = matrix % self.heads * self.values.head_stride + query * self.values.row_stride
+        return start + offset
+
     def rows(self, code: Code, matrix: Value, tile: Value) -> list[Pointer]:
         """Of a tile's queries. Those past the end repeat the last."""
-        values, width = self.values, code.target.tile_columns
-        start = code.pointer(values.address, I16) + matrix // self.heads * values.batch_stride
-        start += matrix % self.heads * values.head_stride
-        last = self.queries - 1
-        return [start + (tile * width + row).min(last) * values.row_stride for row in range(width)]
+        width = code.target.tile_columns
+        return [self.row(code, matrix, (tile * width + row).min(self.queries - 1)) for row in range(width)]
 
     def note(self, code: Code, matrix: Value, tile: Value, block: Value) -> Pointer:
         width, size = code.target.tile_columns, MaskedKeys.block_size(code.target)
@@ -83,28 +86,47 @@ class Survey:
 
 
 class Arguments(NamedTuple):
-    """These follow the flash loop's arguments."""
+    """These follow the arguments of the flash loop, or of `decode.py`."""
 
     mask: Mask
     slopes: Word
     """The address of a float32 for each head, which multiplies the mask."""
     sinks: Word
     """The same, or 0: the score of one more key, which has no value."""
+    cutoffs: Word
+    """The address of a `skipping.cutoff_word` for each head."""
     heads: Word
     head_sharing: Word
     """How many query heads share a key/value head."""
     batch_sharing: Word
     """How many rows of the batch share their keys and values."""
 
+    def matrix(self, batch: Value, head: Value) -> Value:
+        """The number of the mask's matrix that serves them."""
+        number: Value = batch % self.mask.batches * self.mask.heads + head % self.mask.heads
+        return number
 
-class _MixedSequence(Sequence):
-    """Queries and results are float32, whatever the cache holds."""
+    def slope(self, code: Code, head: Value) -> Value:
+        """It gives units of log 2."""
+        return code.pointer(self.slopes, F32)[head] * LOG2_E
 
-    def __init__(self, loop: FlashLoop, batch: Value, kv_batch: Value, kv_head: Value) -> None:
-        operands = loop.arguments.operands
-        super().__init__(loop.code, operands, loop.sizes, kv_batch, kv_head)
-        self.v = Rows.of(loop.code, operands.v, loop.value_dtype, loop.sizes.value_dim, kv_batch, kv_head)
-        self.batch, self.query_dtype = batch, "float32"
+    def first_denominator(self, code: Code, head: Value) -> tuple[Value, Value]:
+        """(maximum, total) before any key."""
+        maximum, total = Variable(code.real(FLOOR)), Variable(code.real(0.0))
+        with code.when(self.sinks > 0):
+            maximum.set((code.pointer(self.sinks, F32)[head] * LOG2_E).max(FLOOR))
+            total.set(1.0)
+        return maximum.get(), total.get()
+
+    def sequence(
+        self, code: Code, operands: Operands, sizes: Sizes, value_dtype: RowType, batch: Value, kv_head: Value
+    ) -> Sequence:
+        """Queries and results are float32, whatever the cache holds."""
+        kv_batch = batch // self.batch_sharing
+        sequence = Sequence(code, operands, sizes, kv_batch, kv_head)
+        sequence.v = Rows.of(code, operands.v, value_dtype, sizes.value_dim, kv_batch, kv_head)
+        sequence.batch, sequence.query_dtype = batch, "float32"
+        return sequence
 
 
 class MaskedKeys(KeyChoice):
@@ -120,25 +142,21 @@ class MaskedKeys(KeyChoice):
         return KEY_BLOCK - KEY_BLOCK % math.lcm(target.lanes, target.tile_rows)
 
     def start(self, unit: Value, first: Value, count: Value) -> tuple[Sequence, Value]:
-        arguments, mask = self.arguments, self.arguments.mask
+        code, loop, arguments = self.code, self.loop, self.arguments
         batch, self.head = unit // arguments.heads, unit % arguments.heads
-        self.matrix = batch % mask.batches * mask.heads + self.head % mask.heads
-        self.first_tile = first // self.loop.width
-        self.slope = self.code.pointer(arguments.slopes, F32)[self.head] * LOG2_E
-        shared = batch // arguments.batch_sharing, self.head // arguments.head_sharing
-        return _MixedSequence(self.loop, batch, *shared), self.head
+        self.matrix, self.first_tile = arguments.matrix(batch, self.head), first // loop.width
+        self.slope = arguments.slope(code, self.head)
+        self.cutoff = cutoff_of(code.pointer(arguments.cutoffs, I64)[self.head])
+        cache = loop.arguments.operands, loop.sizes, loop.value_dtype
+        return arguments.sequence(code, *cache, batch, self.head // arguments.head_sharing), self.head
 
     def first_denominator(self) -> tuple[Value, Value]:
-        maximum, total = map(Variable, super().first_denominator())
-        with self.code.when(self.arguments.sinks > 0):
-            maximum.set((self.code.pointer(self.arguments.sinks, F32)[self.head] * LOG2_E).max(FLOOR))
-            total.set(1.0)
-        return maximum.get(), total.get()
+        return self.arguments.first_denominator(self.code, self.head)
 
     def blocks(self, tiles: Value) -> Iterator[KeyBlock]:
         code, keys = self.code, self.loop.arguments.operands.keys
-        for first in code.range(0, keys, self.loop.block):
-            block = KeyBlock(first, (keys - first).min(self.loop.block), keys, tiles)
+        for first, following in self.loop.block_starts(code.integer(0), keys):
+            block = KeyBlock(first, (keys - first).min(self.loop.block), following, keys, tiles)
             reached = Variable(code.integer(0))
             for tile in code.range(0, tiles):
                 reached.set((self.sight(tile, block).size > 0).select(tile + 1, reached))

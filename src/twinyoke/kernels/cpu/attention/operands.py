@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..codegen.code import Code, Matrix, Word, round_up
 from ..codegen.elementary import log
-from ..codegen.rows import DType, Rows, Strided
+from ..codegen.rows import Rows, RowType, Strided
 from ..codegen.values import I8, Index, Pointer, Value, Variable
 from ..codegen.vector import LOG2_E, reciprocal_or_zero, store_rows, transpose
 
@@ -44,7 +44,7 @@ def lse_of(maximum: Value, total: Value) -> Value:
 class Sizes:
     """Head sizes rounded up to a multiple of 16, so that near sizes share a kernel."""
 
-    dtype: DType
+    dtype: RowType
     dim: int
     value_dim: int
 
@@ -99,14 +99,14 @@ class Sequence:
         return (found < count).select(self.operands.keys + 1, key)
 
     def read_keys(
-        self, first: Value, count: Value, rows: Index, k: Matrix, v: Matrix, real: Pointer
+        self, first: Value, count: Value, rows: Index, k: Matrix, v: Matrix | None, real: Pointer
     ) -> Value:
-        """Copy keys and values to scratch, and return whether all `count` are real.
+        """Copy keys, and any values, to scratch, and return whether all `count` are real.
 
         Masked rows, and those from `count` to `rows`, become zeros, so whatever padding holds is never
         used. `real` gets 1.0 or 0.0 for each row.
         """
-        code = self.code
+        code, copies = self.code, [(self.k, k), (self.v, v)] if v else [(self.k, k)]
         all_real = Variable(count >= 0)
         for row in code.range(0, rows):
             present = Variable(row < count)
@@ -116,11 +116,11 @@ class Sequence:
             real[row] = present.select(code.real(1.0), 0.0)
             with code.either(present) as (then, otherwise):
                 with then:
-                    self.k.read(first + row, k.at(row))
-                    self.v.read(first + row, v.at(row))
+                    for source, into in copies:
+                        source.read(first + row, into.at(row))
                 with otherwise:
-                    self.k.clear(k.at(row))
-                    self.v.clear(v.at(row))
+                    for source, into in copies:
+                        source.clear(into.at(row))
         return all_real.get()
 
 

@@ -4,22 +4,26 @@ A task is a span of one head's queries. It copies each block of keys and values 
 shows it to every tile of queries that sees any of it. Scores are transposed, [key, query]: maxima and sums
 then run down the rows, with no reduction across lanes.
 
-Which keys a query sees is a parameter, a `KeyChoice`: `band.py` and `mask.py` each have one.
+Which keys a query sees is a parameter, a `KeyChoice`: `band.py` and `mask.py` each have one. A sparse
+kernel also skips keys by their scores, as `skipping.py` describes.
 """
 
+import functools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.code import Code, Matrix, Word
-from ..codegen.rows import DType, Lookahead, Rows
-from ..codegen.values import F32, I16, I32, Index, Value, Variable
+from ..codegen.rows import Lookahead, Rows, RowType
+from ..codegen.values import F32, I16, I32, Index, Pointer, Value, Variable
 from ..codegen.vector import LOG2_E, bf16_pairs, exp2, fill, from_bf16, store_rows, tanh, to_bf16
 from ..matmul.microkernel import multiply
 from ..target import Target
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
+from .skipping import Picks, first_then_backwards, floor_of
 
 MAX_SPAN = 1024
 KEY_BLOCK = 128
@@ -55,8 +59,9 @@ class Arguments(NamedTuple):
 class KeyBlock(NamedTuple):
     first: Value
     size: Value
+    following: Value
     stop: Value
-    """The blocks that follow it end here. Keys up to there are prefetched."""
+    """The next block starts at `following`, and is prefetched up to here."""
     tiles: Value
     """Only this many of the task's first tiles may see it."""
 
@@ -72,6 +77,9 @@ class Sight(NamedTuple):
 
 class KeyChoice(ABC):
     """Emits the part of the loop that says which keys a query sees."""
+
+    cutoff: Value
+    """The task's, for a sparse kernel. `start` sets it."""
 
     def __init__(self, loop: "FlashLoop") -> None:
         self.loop, self.code = loop, loop.code
@@ -108,8 +116,9 @@ class Softmax:
     keys: type[KeyChoice]
     sizes: Sizes
     """Its dtype is that of the keys."""
-    value_dtype: DType
+    value_dtype: RowType
     capped: bool
+    is_sparse: bool = False
 
     def emit(self, code: Code) -> None:
         loop = FlashLoop(code, self)
@@ -120,7 +129,7 @@ class Softmax:
 class FlashLoop:
     def __init__(self, code: Code, source: Softmax) -> None:
         self.code, self.sizes, self.capped = code, source.sizes, source.capped
-        self.value_dtype = source.value_dtype
+        self.value_dtype, self.is_sparse = source.value_dtype, source.is_sparse
         self.arguments = code.arguments(Arguments)
         self.choice = source.keys(self)
         self.width = code.target.tile_columns
@@ -143,6 +152,7 @@ class FlashLoop:
         self.values = code.matrix(rows, value_dim, skew=True)
         self.real = code.scratch(rows)
         self.scores = code.matrix(rows, self.width)
+        self.picks = Picks(code, rows)
         self.key_operand, self.value_operand, self.weights = self.keys, self.values, self.scores
         if self.paired:
             self.key_operand = Matrix(self.keys.start.view(I32), dim // 2, code.lanes)
@@ -170,7 +180,7 @@ class FlashLoop:
             # A tile is read only once a block reaches it, which leaves time to prefetch it.
             start_tiles(block.tiles)
             all_real = self.read_block(sequence, block.first, block.size)
-            next_key, next_query = block.first + block.size, first + block.tiles * self.width
+            next_key, next_query = block.following, first + block.tiles * self.width
             self.lookaheads = [
                 Lookahead(code, [sequence.k, sequence.v], next_key, block.stop.min(next_key + self.block)),
                 Lookahead(code, [q, out], next_query, (first + count).min(next_query + self.block)),
@@ -187,6 +197,13 @@ class FlashLoop:
             size = (count - done).min(self.width)
             sequence.write_lse(head, first + done, size, self.maxima.offset(tile), totals)
             self.mover.write(out, first + done, size, sums, totals)
+
+    def block_starts(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+        """The first key of each block, and of the one that is visited next."""
+        if self.is_sparse:
+            yield from first_then_backwards(self.code, start, stop, self.block)
+        else:
+            yield from ((first, first + self.block) for first in self.code.range(start, stop, self.block))
 
     def start_tile(self, tile: Value, q: Rows, first: Value, count: Value) -> None:
         code = self.code
@@ -230,12 +247,32 @@ class FlashLoop:
                 maximum.set(value)
             self.choice.mask(tile, block, sight, maxima)
         new = [maximum.get() for maximum in maxima]
-        decay = [exp2(before - after) for before, after in zip(old, new, strict=True)]
-        totals = self.exponentiate(sight.size, new)
-        for i, column in enumerate(self.columns):
-            self.maxima[tile, column] = new[i]
-            self.totals[tile, column] = self.totals[tile, column].fma(decay[i], totals[i])
-        self.accumulate(tile, sight.low, sight.size, decay)
+        depth = (sight.size + (self.packing - 1)) // self.packing
+
+        def fold(totals: list[Variable], depth: Value, picked: Pointer | None) -> None:
+            decay = [exp2(before - after) for before, after in zip(old, new, strict=True)]
+            for i, column in enumerate(self.columns):
+                self.maxima[tile, column] = new[i]
+                self.totals[tile, column] = self.totals[tile, column].fma(decay[i], totals[i])
+            self.accumulate(tile, sight.low, depth, decay, picked)
+
+        if not self.is_sparse:
+            pairs = code.range(0, (sight.size + 1) // 2)
+            fold(self.exponentiate((pair * 2 for pair in pairs), 2, new, None), depth, None)
+            return
+        floors = [floor_of(maximum, self.choice.cutoff) for maximum in new]
+
+        def is_kept(index: Value) -> Value:
+            rows = self.scores.offset(index * self.packing)
+            lanes = zip(self.columns, floors, strict=True)
+            kept = (~(rows[row, column] < floor) for column, floor in lanes for row in range(self.packing))
+            return functools.reduce(operator.or_, kept).any()
+
+        count, picked = self.picks.find(depth, is_kept), self.picks.indices
+        with code.when(count > 0):
+            firsts = (picked[number] * self.packing for number in code.range(0, count))
+            totals = self.exponentiate(firsts, self.packing, new, floors)
+            fold(totals, count, picked)
 
     def score(self, tile: Value, low: Value, count: Value, maxima: list[Variable]) -> None:
         code, depth = self.code, self.sizes.dim // self.packing
@@ -248,27 +285,39 @@ class FlashLoop:
         keys, queries = self.key_operand.offset(low), self.queries.offset(tile * depth)
         multiply(code, keys, queries, (count, self.width, depth), finish, self.prefetch)
 
-    def exponentiate(self, count: Value, maxima: list[Value]) -> list[Variable]:
+    def exponentiate(
+        self, firsts: Iterator[Value], rows: int, maxima: list[Value], floors: list[Value] | None
+    ) -> list[Variable]:
+        """Turn scores into weights, `rows` of them from each first row that the loop `firsts` gives."""
         code = self.code
         totals = [Variable(code.vector(0.0)) for _ in self.columns]
-        for pair in code.range(0, (count + 1) // 2):
-            both = self.scores.offset(pair * 2)
-            for total, maximum, column in zip(totals, maxima, self.columns, strict=True):
-                weights = [exp2(both[row, column] - maximum, coarse=self.paired) for row in range(2)]
-                total.set(total + (weights[0] + weights[1]))
+        for first in firsts:
+            scores = self.scores.offset(first)
+            for i, column in enumerate(self.columns):
+                weights = [exp2(scores[row, column] - maxima[i], coarse=self.paired) for row in range(rows)]
+                if floors:
+                    weights = [
+                        (scores[row, column] < floors[i]).select(0.0, x) for row, x in enumerate(weights)
+                    ]
+                totals[i].set(totals[i] + functools.reduce(operator.add, weights))
                 if self.paired:
                     rounded = [(weight.bits_as(I32) + 0x8000).bits_as(F32) for weight in weights]
-                    self.weights[pair, column] = bf16_pairs(*rounded)
+                    self.weights[first // 2, column] = bf16_pairs(*rounded)
                 else:
-                    both[0, column], both[1, column] = weights
+                    for row, weight in enumerate(weights):
+                        scores[row, column] = weight
         return totals
 
-    def accumulate(self, tile: Value, low: Value, count: Value, decay: list[Value]) -> None:
+    def accumulate(
+        self, tile: Value, low: Value, depth: Value, decay: list[Value], picked: Pointer | None
+    ) -> None:
         sums = self.sums.offset(tile * self.sizes.value_dim)
 
         def finish(row: Index, column: int, product: Value) -> None:
             sums[row, column] = sums[row, column].fma(decay[column // self.code.lanes], product)
 
-        shape = (self.sizes.value_dim, self.width, (count + (self.packing - 1)) // self.packing)
-        values = self.value_operand.offset(low // self.packing).T
-        multiply(self.code, values, self.weights, shape, finish, self.prefetch)
+        values, shape = (
+            self.value_operand.offset(low // self.packing).T,
+            (self.sizes.value_dim, self.width, depth),
+        )
+        multiply(self.code, values, self.weights, shape, finish, self.prefetch, picked=picked)

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .code import CACHE_LINE, Code, Matrix, Word
-from .values import F16, F32, I16, Index, Pointer, Value, Variable, byte_size
+from .values import F16, F32, I8, I16, Index, Pointer, Value, Variable, byte_size
 from .vector import from_bf16, to_bf16
 
 DType = Literal["float32", "bfloat16", "float16"]
-STORED_AS = {"float32": F32, "bfloat16": I16, "float16": F16}
+RowType = DType | Literal["q8_0"]
+"""Rows of ggml's Q8_0 blocks can only be read, and their strides count bytes."""
+STORED_AS = {"float32": F32, "bfloat16": I16, "float16": F16, "q8_0": I8}
+_Q8_BLOCK = 32
+"""Signed bytes, which follow their float16 scale."""
 
 
-def widened(stored: Value, dtype: DType) -> Value:
+def widened(stored: Value, dtype: RowType) -> Value:
     return from_bf16(stored) if dtype == "bfloat16" else stored.to(F32)
 
 
@@ -35,11 +39,11 @@ class Rows:
     code: Code
     tensor: Strided
     start: Pointer
-    dtype: DType
+    dtype: RowType
     width: int
 
     @staticmethod
-    def of(code: Code, tensor: Strided, dtype: DType, width: int, batch: Index, head: Index) -> Rows:
+    def of(code: Code, tensor: Strided, dtype: RowType, width: int, batch: Index, head: Index) -> Rows:
         start = code.pointer(tensor.address, STORED_AS[dtype]) + batch * tensor.batch_stride
         return Rows(code, tensor, start + head * tensor.head_stride, dtype, width)
 
@@ -54,6 +58,13 @@ class Rows:
     def read(self, row: Index, into: Pointer) -> None:
         """Copy a row, padded with zeros. It becomes float32 unless `into` holds the stored type."""
         code, source = self.code, self._row(row)
+        if self.dtype == "q8_0":
+            for first in range(0, self.width, _Q8_BLOCK):
+                block = source + first // _Q8_BLOCK * (2 + _Q8_BLOCK)
+                scale = block.view(F16)[0].to(F32)
+                for offset in range(0, _Q8_BLOCK, code.lanes):
+                    into[first + offset] = block.load(2 + offset, code.lanes).convert("sitofp", F32) * scale
+            return
 
         def convert(x: Value) -> Value:
             return x if into.element == x.element else widened(x, self.dtype)
@@ -105,7 +116,8 @@ class Rows:
 
     def prefetch(self, row: Index) -> None:
         start = self._row(row)
-        for offset in range(0, self.width, CACHE_LINE // byte_size(start.element)):
+        size = self.width // _Q8_BLOCK * (2 + _Q8_BLOCK) if self.dtype == "q8_0" else self.width
+        for offset in range(0, size, CACHE_LINE // byte_size(start.element)):
             (start + offset).prefetch()
 
 

@@ -127,6 +127,10 @@ class Value:
         """0 <= self <= high, in one unsigned comparison."""
         return self._new(self.builder.icmp_unsigned("<=", *self._match(high)))
 
+    def any(self) -> Value:
+        """Whether this vector of conditions holds in some lane."""
+        return ~self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes))).equals(0)
+
     def select(self, yes: Operand, no: Operand) -> Value:
         """`yes` where this condition holds, else `no`. At least one must be a Value."""
         model = yes if isinstance(yes, Value) else no

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from ..codegen.code import Code, Matrix
-from ..codegen.values import I8, I16, I32, Index, Value, Variable, call
+from ..codegen.values import I8, I16, I32, Index, Pointer, Value, Variable, call
 from ..target import Target
 
 RUN = 4
@@ -102,3 +102,28 @@ def byte_microkernel(
             for place, total in add_run(run * RUN, {place: x.get() for place, x in totals.items()}).items():
                 totals[place].set(total)
     return [[totals[row, vector].get() for vector in range(vectors)] for row in range(rows)]
+
+
+def word_microkernel(
+    code: Code, a: Matrix, b: Matrix, rows: int, vectors: int, words: Value,
+    *, a_is_signed: bool, picked: Pointer | None = None,
+) -> list[list[Value]]:  # fmt: skip
+    """As `byte_microkernel`, for any number of words and with no starts. With `picked`, for those it lists.
+
+    It widens after each word. So runs have no limit, but each pair of unsigned bytes must sum to at most 258.
+    """
+    target, lanes, zeros = code.target, code.lanes, code.vector(0.0).bits_as(I32)
+    totals = [[Variable(zeros) for _ in range(vectors)] for _ in range(rows)]
+    for number in code.range(0, words):
+        index = picked[number] if picked else number
+        line = [b[index, vector * lanes] for vector in range(vectors)]
+        for row in range(rows):
+            word = a.scalar(row, index).splat(lanes)
+            for total, part in zip(totals[row], line, strict=True):
+                operands = (part, word) if a_is_signed else (word, part)
+                if target.byte_dot == "vpmaddubsw":
+                    short = add_dots(target, zeros.regrouped(I16), *operands)
+                    total.set(keep_order(total + short_dots(short, short.like(1))))
+                else:
+                    total.set(add_dots(target, total.get(), *operands))
+    return [[total.get() for total in row] for row in totals]

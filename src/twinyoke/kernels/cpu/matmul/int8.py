@@ -92,7 +92,7 @@ class _Panels:
         return (rows + (self.rows - 1)) // self.rows * self.strip_bytes
 
     def at(self, start: Pointer, stream_bytes: Index) -> tuple[Matrix, Matrix]:
-        """The scales and the words of the panel at `start`. Only whole vectors of columns can be addressed."""
+        """The scales and the words of the panel at `start`. Columns must be taken in whole vectors."""
         lanes = self.target.lanes
         scales = Matrix(start.view(I16), lanes, lanes, stream_bytes // (2 * lanes))
         return scales, Matrix((start + self.scale_bytes).view(I32), lanes, lanes, stream_bytes // (4 * lanes))
@@ -189,7 +189,7 @@ class Int8Product:
     def _prefetcher(
         self, code: Code, panel: Pointer, stream_bytes: Value, tile: Value, tiles: Value
     ) -> Callable[[Value], None]:
-        """What to call for each run. The tiles share out the next panel, so that memory works all the time."""
+        """What to call for each run. The tiles share out the next panel, to keep memory busy."""
         panels, run_bytes = _Panels(self.width, code.target), RUN_BYTES * code.lanes
         if self.is_streaming:  # Each tile takes a part of every stream.
             streams = [panel + number * stream_bytes for number in range(panels.strips)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from ..codegen.code import Code, Matrix
-from ..codegen.values import F32, F64, I32, Index, Value, Variable, call
+from ..codegen.values import F32, F64, I32, Index, Pointer, Value, Variable, call
 
 Finish = Callable[[Index, int, Value], None]
 """Receives (row, column, vector) for each vector of a product, while it is still in a register."""
@@ -42,12 +42,14 @@ def microkernel(
     vectors: int,
     depth: Index,
     meanwhile: Callable[[Value], None] | None = None,
+    picked: Pointer | None = None,
 ) -> list[list[Value]]:
     """a[:rows, :depth] @ b[:depth, :vectors * lanes], summed in registers.
 
     Elements of `a` are broadcast one by one, so it may have any strides; rows of `b` are contiguous.
     Both hold float32, float64, or int32 that are pairs of bf16, consecutive along the depth.
     `meanwhile` is for long products: it gets every fourth index along the depth, and can prefetch.
+    With `picked`, the sum is over the first `depth` indices that it lists.
     """
     zeros = Value(code.builder, (F64 if b.start.element == F64 else F32)(0.0)).splat(b.lanes)
     sums = [[Variable(zeros) for _ in range(vectors)] for _ in range(rows)]
@@ -56,9 +58,11 @@ def microkernel(
     def add(first: Value, steps: int) -> None:
         right = b.offset(first)
         for step in range(steps):
-            line = [right[step, vector * b.lanes] for vector in range(vectors)]
+            index = picked[first + step] if picked else first + step
+            source = b.offset(index) if picked else right.offset(step)
+            line = [source[0, vector * b.lanes] for vector in range(vectors)]
             for row in range(rows):
-                factor = starts[row][(first + step) * a.column_stride].splat(b.lanes)
+                factor = starts[row][index * a.column_stride].splat(b.lanes)
                 for total, part in zip(sums[row], line, strict=True):
                     total.set(_multiply_add(code, factor, part, total))
 
@@ -96,12 +100,13 @@ def multiply(
     each_tile: Callable[[], None] | None = None,
     *,
     unroll: bool = False,
+    picked: Pointer | None = None,
 ) -> None:
     """Hand a @ b to `finish`, tile by tile. `shape` is (rows, columns, depth); columns are whole vectors.
 
     A row count that is known only at run time is rounded up to whole tiles: pad `a` and the result.
     `each_tile` emits work to overlap with the arithmetic, such as prefetches. `unroll` suits a long
-    depth that is known only at run time.
+    depth that is known only at run time. `picked` is as in `microkernel`.
     """
     rows, columns, depth = shape
     height, width = code.target.tile_rows, code.target.tile_columns
@@ -112,7 +117,9 @@ def multiply(
                 each_tile()
             vectors = min(width, columns - left) // code.lanes
             meanwhile = (lambda _: None) if unroll else None
-            tile = microkernel(code, a.offset(top), b.offset(0, left), count, vectors, depth, meanwhile)
+            tile = microkernel(
+                code, a.offset(top), b.offset(0, left), count, vectors, depth, meanwhile, picked
+            )
             for row, sums in enumerate(tile):
                 for vector, total in enumerate(sums):
                     finish(top + row, left + vector * code.lanes, total)

@@ -4,17 +4,21 @@ Lanes hold keys here. A task reads a share of one key/value head's pages once, f
 use it. The last task of a head to finish merges the shares.
 """
 
+import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..attention.decode import merge
 from ..attention.operands import FLOOR
+from ..attention.skipping import Picks, cutoff_of, floor_of
 from ..codegen.code import CACHE_LINE, Code, Matrix, Word
 from ..codegen.rows import Rows
 from ..codegen.values import F32, I8, I32, I64, Index, Pointer, Value, Variable
-from ..codegen.vector import LOG2_E, exp2, fill, reciprocal_or_zero, reduce
-from ..matmul.dots import RUN, Start, byte_microkernel
+from ..codegen.vector import LOG2_E, exp2, fill, reduce
+from ..matmul.dots import RUN, Start, byte_microkernel, word_microkernel
 from ..matmul.microkernel import microkernel
 from ..matmul.quantize import ROUNDER, RUN_BYTES, TINY, group_sums
 from .pages import PAGE, Page
@@ -33,6 +37,19 @@ class Shares(NamedTuple):
     """The address of `partial_floats` for each task."""
     finished: Word
     """The address of an int64 zero for each span and key/value head. The kernel leaves them zero."""
+
+
+class _Sight(NamedTuple):
+    """A page, a query and what it sees: the arguments of `sees_page`."""
+
+    first_key: Value
+    position: Value
+    behind: Value
+    sinks_end: Value
+
+
+def _largest(old: Value, scores: list[Value]) -> Value:
+    return reduce(functools.reduce(Value.max, scores, scores[0].like(old)), Value.max)
 
 
 def partial_floats(shape: LayerShape) -> int:
@@ -57,7 +74,9 @@ class _Emitter:
         self.reaches = code.scratch(2 * shape.group, I64)
         self.scores = code.matrix(1, PAGE)
         self.weights = code.matrix(1, PAGE // 4, I32)
-        self.result = code.matrix(1, self.dim)
+        self.result, self.picks = code.matrix(1, self.dim), Picks(code, PAGE)
+        self.half = 4 * PAGE * self.dim // self.format.packing
+        """The bytes of a page's keys, and of its values."""
 
     def partials(self, task: Value) -> Matrix:
         start = self.code.pointer(self.shares.partials, F32) + task * partial_floats(self.shape)
@@ -87,74 +106,90 @@ class _Emitter:
             fill(code, partials.offset(head), 1, self.dim + 16, 0.0)
             partials.at(head, self.dim)[0] = FLOOR
 
-        # Shares take turns at the pages, so that a window at the end is divided as evenly as a full head.
-        for number in code.range(sequence.first_page + task % shares, sequence.last_page + 1, shares):
-            first_key = number * PAGE
-            with code.when(sees_page(first_key, span.position, most_behind, last_sink)):
+        def heads_that_see(first_key: Value) -> Iterator[tuple[Value, _Sight]]:
+            for head in code.range(0, group):
+                sight = _Sight(first_key, span.position, self.reaches[2 * head], self.reaches[2 * head + 1])
+                with code.when(sees_page(*sight)):
+                    yield head, sight
+
+        if (
+            self.shape.is_sparse
+        ):  # Every share starts from the first page's maximum, which is often the true one.
+            with code.when(sequence.first_page <= sequence.last_page):
+                self.look_ahead(address := sequence.address(sequence.first_page))
+                for head, sight in heads_that_see(sequence.first_page * PAGE):
+                    scores = self.score(queries.offset(head), self.format.at(code, address), sight)
+                    partials.at(head, self.dim)[0] = _largest(code.real(FLOOR), scores)
+
+        # Shares take turns at the pages, so that a window at the end is divided as evenly as a full head. The
+        # nearest come first, since they have the next largest weights.
+        for back in code.range(task % shares, sequence.last_page + 1 - sequence.first_page, shares):
+            number = sequence.last_page - back
+            with code.when(sees_page(number * PAGE, span.position, most_behind, last_sink)):
                 page = self.format.at(code, sequence.address(number))
-                self.upcoming = Variable(sequence.address(number + shares))
-                self.upcoming_end = self.upcoming + self.format.size
-                for head in code.range(0, group):
-                    reach = self.reaches[2 * head], self.reaches[2 * head + 1]
-                    with code.when(sees_page(first_key, span.position, *reach)):
-                        self.visit(
-                            queries.offset(head),
-                            partials.offset(head),
-                            page,
-                            first_key,
-                            span.position,
-                            *reach,
-                        )
-                for address in code.range(self.upcoming.get(), self.upcoming_end, CACHE_LINE):
-                    code.pointer(address, I8).prefetch()
+                self.look_ahead(sequence.address(number - shares))
+                for head, sight in heads_that_see(number * PAGE):
+                    cutoff = cutoff_of(sequence.window(kv_head * group + head).cutoff)
+                    self.visit(queries.offset(head), partials.offset(head), page, sight, cutoff)
+                self.finish_looking_ahead()
 
         finished = code.pointer(self.shares.finished, I64) + unit
         with code.when(finished.take_next().equals(shares - 1)):
             finished[0] = 0
             for head in code.range(0, group):
-                self.merge(unit * shares, head)
+                tasks = unit * shares, (unit + 1) * shares
+                merge(code, tasks, lambda x: self.partials(x).offset(head), self.result, self.dim)
                 out = Rows.of(code, arguments.out, "float32", self.dim, 0, kv_head * group + head)
                 out.write(span.row, self.result.start)
 
-    def multiply(self, a: Matrix, b: Matrix, columns: int, depth: Index, start: Start | None) -> list[Value]:
-        """One row times a matrix of the page. Meanwhile it prefetches this head's part of the next page."""
+    def look_ahead(self, address: Value) -> None:
+        """Name the next page. Reading a part of this page prefetches the same part of that."""
+        self.upcoming = address
+        self.next_keys, self.next_values = Variable(address), Variable(address + self.half)
+
+    def finish_looking_ahead(self) -> None:
+        """If every head picked single values of this page, the next one's are left until they are wanted."""
+        values, scales = self.upcoming + self.half, self.upcoming + 2 * self.half
+        first_value = self.next_values.equals(values).select(scales, self.next_values.min(scales))
+        for start, stop in ((self.next_keys.get(), values), (first_value, self.upcoming + self.format.size)):
+            for address in self.code.range(start, stop, CACHE_LINE):
+                self.code.pointer(address, I8).prefetch()
+
+    def multiply(
+        self, a: Matrix, b: Matrix, columns: int, depth: Index, start: Start | None, ahead: Variable | None
+    ) -> list[Value]:
+        """One row times a matrix of the page, prefetching from `ahead`. With None, `depth` counts picks."""
         code, results = self.code, []
         for left in range(0, columns, _VECTORS * code.lanes):
-            vectors, right = min(_VECTORS, (columns - left) // code.lanes), b.offset(0, left)
-            prefetch = self.prefetcher(RUN * 4 * vectors * code.lanes)
-            if self.format.is_int8:
-                assert isinstance(depth, int)
+            vectors = min(_VECTORS, (columns - left) // code.lanes)
+            operands = code, a, b.offset(0, left), 1, vectors
+            prefetch = None if ahead is None else self.prefetcher(ahead, RUN * 4 * vectors * code.lanes)
+            picked = self.picks.indices if ahead is None else None
+            if not self.format.is_int8:
+                results += microkernel(*operands, depth, prefetch, picked)[0]
+                continue
+            if isinstance(depth, int):
+                is_signed = start is not None
                 (sums,) = byte_microkernel(
-                    code,
-                    a,
-                    right,
-                    1,
-                    vectors,
-                    depth,
-                    a_is_signed=start is not None,
-                    start=start,
-                    meanwhile=prefetch,
+                    *operands, depth, a_is_signed=is_signed, start=start, meanwhile=prefetch
                 )
-                results += [total.convert("sitofp", F32) for total in sums]
             else:
-                results += microkernel(code, a, right, 1, vectors, depth, prefetch)[0]
+                (sums,) = word_microkernel(*operands, depth, a_is_signed=False, picked=picked)
+            results += [total.convert("sitofp", F32) for total in sums]
         return results
 
-    def prefetcher(self, bytes_read: int) -> Callable[[Value], None]:
+    def prefetcher(self, ahead: Variable, bytes_read: int) -> Callable[[Value], None]:
         size = -(-bytes_read // self.shape.group)
 
         def prefetch(_: Value) -> None:
             for offset in range(0, size, CACHE_LINE):
-                self.code.pointer(self.upcoming + offset, I8).prefetch()
-            self.upcoming.set(self.upcoming + size)
+                self.code.pointer(ahead + offset, I8).prefetch()
+            ahead.set(ahead + size)
 
         return prefetch
 
-    def visit(
-        self, query: Matrix, partial: Matrix, page: Page,
-        first_key: Value, position: Value, behind: Value, sinks_end: Value,
-    ) -> None:  # fmt: skip
-        """Fold a page into one query's partial result."""
+    def score(self, query: Matrix, page: Page, sight: _Sight) -> list[Value]:
+        """In units of log 2, with -inf for hidden keys."""
         code, is_int8, lanes = self.code, self.format.is_int8, self.code.lanes
         words, unit = self.dim // self.format.packing, code.real(self.arguments.scale * LOG2_E)
         if is_int8:
@@ -163,36 +198,60 @@ class _Emitter:
         def start(_: int, __: int, run: Index) -> Value:
             return query.scalar(0, words + run).splat(lanes)
 
-        statistics = partial.at(0, self.dim)
-        old = statistics[0]
-        maximum, scores = old.splat(lanes), []
-        for key, dots in zip(
-            range(0, PAGE, lanes), self.multiply(query, page.keys, PAGE, words, start), strict=True
-        ):
+        products, scores = self.multiply(query, page.keys, PAGE, words, start, self.next_keys), []
+        for key, dots in zip(range(0, PAGE, lanes), products, strict=True):
             score = (dots * page.key_scales.load(key, lanes) if is_int8 else dots) * unit
             score = self.arguments.capped(score) if self.shape.is_capped else score
-            at = code.lane_numbers(first_key + key)
-            is_near = (at >= (position - behind).to(I32)) | (at < sinks_end.to(I32))
-            is_real = self.sequence.mask.load(first_key + key, lanes).to(I32) > 0
-            scores.append((is_near & is_real & (at <= position.to(I32))).select(score, -math.inf))
-            maximum = maximum.max(scores[-1])
-        statistics[0] = new = reduce(maximum, Value.max)
+            at = code.lane_numbers(sight.first_key + key)
+            is_near = (at >= (sight.position - sight.behind).to(I32)) | (at < sight.sinks_end.to(I32))
+            is_real = self.sequence.mask.load(sight.first_key + key, lanes).to(I32) > 0
+            scores.append((is_near & is_real & (at <= sight.position.to(I32))).select(score, -math.inf))
+        return scores
+
+    def visit(self, query: Matrix, partial: Matrix, page: Page, sight: _Sight, cutoff: Value) -> None:
+        """Fold a page into one query's partial result."""
+        scores = self.score(query, page, sight)
+        # Places past the last token may hold anything.
+        keys = (sight.position + 1 - sight.first_key).min(PAGE)
+        if not self.shape.is_sparse:
+            self.fold(partial, page, scores, keys, None)
+            return
+        floor = floor_of(partial.scalar(0, self.dim), cutoff)
+        with self.code.when(functools.reduce(operator.or_, (~(x < floor) for x in scores)).any()):
+            self.fold(partial, page, scores, keys, cutoff)
+
+    def fold(
+        self, partial: Matrix, page: Page, scores: list[Value], keys: Value, cutoff: Value | None
+    ) -> None:
+        code, is_int8, lanes = self.code, self.format.is_int8, self.code.lanes
+        statistics = partial.at(0, self.dim)
+        old = statistics[0]
+        statistics[0] = new = _largest(old, scores)
         decay, total = exp2(old - new), code.vector(-0.0)
         for key, score in zip(range(0, PAGE, lanes), scores, strict=True):
             weights = exp2(score - new, coarse=is_int8)
+            if cutoff is not None:
+                weights = (score < floor_of(new, cutoff)).select(0.0, weights)
             total = total + weights
             self.scores[0, key] = weights * page.value_scales.load(key, lanes) if is_int8 else weights
         statistics[1] = statistics[1].fma(decay, reduce(total, Value.__add__))
+        step = self.round_weights(self.scores.start) if is_int8 else None
+        factors, words = (self.weights, PAGE // 4) if is_int8 else (self.scores, keys)
 
-        if is_int8:
-            step = self.round_weights(self.scores.start)
-            sums = [x * step for x in self.multiply(self.weights, page.values, self.dim, PAGE // 4, None)]
-        else:  # Places past the last token may hold anything.
-            sums = self.multiply(
-                self.scores, page.values, self.dim, (position + 1 - first_key).min(PAGE), None
-            )
-        for column, part in zip(range(0, self.dim, lanes), sums, strict=True):
-            partial[0, column] = partial[0, column].fma(decay, part)
+        def add(depth: Index, ahead: Variable | None) -> None:
+            sums = self.multiply(factors, page.values, self.dim, depth, None, ahead)
+            for column, part in zip(range(0, self.dim, lanes), sums, strict=True):
+                partial[0, column] = partial[0, column].fma(decay, part if step is None else part * step)
+
+        if cutoff is None:
+            add(words, self.next_values)
+            return
+        count = self.picks.find(words, lambda word: ~factors.scalar(0, word).equals(0))
+        with code.either(count * 2 > words) as (many, few):
+            with many:
+                add(words, self.next_values)
+            with few:
+                add(count, None)
 
     def round_weights(self, weights: Pointer) -> Value:
         """Returns their scale."""
@@ -206,19 +265,3 @@ class _Emitter:
                 run.fma(limit / largest, ROUNDER).bits_as(I32).to(I8)
             )
         return largest * (1 / limit)
-
-    def merge(self, first_task: Value, head: Value) -> None:
-        code, dim = self.code, self.dim
-        tasks, columns = (first_task, first_task + self.shares.number), range(0, dim, code.lanes)
-        maximum, total = Variable(code.real(FLOOR)), Variable(code.real(0.0))
-        for task in code.range(*tasks):
-            maximum.set(maximum.max(self.partials(task).scalar(head, dim)))
-        fill(code, self.result, 1, dim, 0.0)
-        for task in code.range(*tasks):
-            partial = self.partials(task).offset(head)
-            weight = exp2(partial.scalar(0, dim) - maximum)
-            total.set(partial.scalar(0, dim + 1).fma(weight, total))
-            for column in columns:
-                self.result[0, column] = partial[0, column].fma(weight, self.result[0, column])
-        for column in columns:
-            self.result[0, column] = self.result[0, column] * reciprocal_or_zero(total)

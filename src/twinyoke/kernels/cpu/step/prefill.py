@@ -6,17 +6,25 @@ and copies no key. A task is one head of one span.
 In int8, queries and keys have been smoothed, rotated and rounded, and each has a scale. A value's scale is
 folded into its attention weight, and the weights are rounded to unsigned bytes with a scale for each query
 and page. So no query's result depends on another query.
+
+A head with a cutoff skips keys as `attention/skipping.py` describes.
 """
 
+from __future__ import annotations
+
+import functools
 import math
+import operator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..attention.operands import FLOOR, Sizes, TileMover
+from ..attention.skipping import Picks, cutoff_of, first_then_backwards, floor_of
 from ..codegen.code import CACHE_LINE, Code, Matrix
 from ..codegen.rows import Rows
 from ..codegen.values import F32, I8, I32, Index, Value, Variable
 from ..codegen.vector import LOG2_E, exp2, fill, reduce
-from ..matmul.dots import RUN, Start, byte_microkernel
+from ..matmul.dots import RUN, Start, byte_microkernel, word_microkernel
 from ..matmul.microkernel import Finish, multiply
 from ..matmul.quantize import ROUNDER, ROUNDER_BITS, TINY
 from ..target import Target
@@ -25,6 +33,19 @@ from .spans import FAR, Arguments, LayerShape, Sequence, Span, sees_page, weight
 
 MAX_QUERIES = 64
 """In a span."""
+_MOST_PICKED = {True: 40, False: 56}
+"""Of a page's keys, by whether it is int8. For more, it is quicker to visit them all."""
+_GROUPS = PAGE // (2 * RUN)
+"""Of the weights in a page that share a 16-bit sum."""
+
+
+class _Lanes(NamedTuple):
+    """One vector of a tile's queries, in one visit."""
+
+    old_maximum: Value
+    maximum: Value
+    unit: Value
+    floor: Value | None
 
 
 @dataclass(frozen=True)
@@ -33,9 +54,12 @@ class PagedPrefill:
 
     def tiling(self, target: Target) -> Target:
         """The register tile to compile it for. Its rows divide a page and a head."""
+        if self.shape.is_sparse and target.lanes == 16:  # Fewer queries together want fewer keys.
+            return replace(target, tile_rows=8 if target.byte_dot == "vpmaddubsw" else 16, tile_vectors=1)
         if not self.shape.format.is_int8:
             return target
-        if target.byte_dot == "vpmaddubsw":  # It holds each sum in 16 bits and in 32.
+        # `vpmaddubsw` holds each sum in 16 bits and in 32.
+        if target.byte_dot == "vpmaddubsw" or (self.shape.is_sparse and target.lanes == 8):
             return replace(target, tile_rows=8, tile_vectors=1)
         return replace(target, tile_rows=8 if target.lanes == 16 else 4)
 
@@ -57,6 +81,8 @@ class _Emitter:
         self.maxima, self.totals = code.matrix(tiles, self.width), code.matrix(tiles, self.width)
         self.scores = code.matrix(PAGE, self.width)
         self.weights = code.matrix(PAGE // 4, self.width, I32)
+        self.picks, self.groups = Picks(code, PAGE), code.matrix(_GROUPS, code.lanes)
+        self.picked_values = code.matrix(PAGE // 4, dim, I32)
         self.mover = TileMover(code, Sizes("float32", dim, dim))
 
     def task(self, task: Value) -> None:
@@ -64,6 +90,7 @@ class _Emitter:
         span, head = code.entry(Span, arguments.spans, task // self.shape.heads), task % self.shape.heads
         self.sequence = sequence = Sequence(code, arguments, span, head // self.shape.group)
         self.behind, self.sinks_end = sequence.reach(head)
+        self.cutoff = cutoff_of(sequence.window(head).cutoff)
         tiles = (span.count + width - 1) // width
         self.read_queries(span, head, tiles)
         for tile in code.range(0, tiles):
@@ -72,11 +99,11 @@ class _Emitter:
             fill(code, self.totals.offset(tile), 1, width, 0.0)
 
         share = self.format.size // (MAX_QUERIES // width)
-        for number in code.range(sequence.first_page, sequence.last_page + 1):
+        for number, upcoming in first_then_backwards(code, sequence.first_page, sequence.last_page + 1, 1):
             first_key = number * PAGE
             with code.when(sees_page(first_key, span.position, self.behind, self.sinks_end)):
                 page = self.format.at(code, sequence.address(number))
-                following = code.pointer(sequence.address(number + 1), I8)
+                following = code.pointer(sequence.address(upcoming), I8)
                 all_real = reduce(sequence.mask.load(first_key, PAGE), Value.min) > 0
                 for tile in code.range(0, tiles):
                     position = span.position + tile * width
@@ -124,26 +151,75 @@ class _Emitter:
                 maximum.set(value)
             self.mask(position, first_key, maxima)
 
-        decays, steps = [], []
-        for column, before, maximum, unit in zip(self.columns, old, maxima, units, strict=True):
-            self.maxima[tile, column] = after = maximum.get()
-            decays.append(decay := exp2((before - after) * unit))
-            total, step = self.exponentiate(column, after, unit, page)
+        new = [maximum.get() for maximum in maxima]
+        # Places past the last token may hold anything.
+        keys = (
+            PAGE
+            if self.format.is_int8
+            else (self.sequence.end.min(position + self.width) - first_key).min(PAGE)
+        )
+        if not self.shape.is_sparse:
+            self.fold(tile, page, keys, False, [_Lanes(*x, None) for x in zip(old, new, units, strict=True)])
+            return
+        floors = [floor_of(top, self.cutoff / unit) for top, unit in zip(new, units, strict=True)]
+        lanes = [_Lanes(*x) for x in zip(old, new, units, floors, strict=True)]
+
+        def is_kept(key: Value) -> Value:
+            kept = (
+                ~(self.scores[key, column] < floor)
+                for column, floor in zip(self.columns, floors, strict=True)
+            )
+            return functools.reduce(operator.or_, kept).any()
+
+        count = Variable(code.integer(PAGE))
+        with code.when(self.cutoff > -math.inf):
+            count.set(self.picks.find(keys, is_kept))
+        with code.either(count > _MOST_PICKED[self.format.is_int8]) as (many, few):
+            with many:
+                self.fold(tile, page, keys, False, lanes)
+            with few, code.when(count > 0):
+                self.fold(tile, page, count.get(), True, lanes)
+
+    def fold(self, tile: Value, page: Page, keys: Index, are_picked: bool, lanes: list[_Lanes]) -> None:
+        """Add the page's first `keys`, or that many picked ones. Either way gives the same bits."""
+        code, dim, decays, steps = self.code, self.format.dim, [], []
+        for column, part in zip(self.columns, lanes, strict=True):
+            self.maxima[tile, column] = part.maximum
+            decays.append(decay := exp2((part.old_maximum - part.maximum) * part.unit))
+            total, step = self.exponentiate(column, part, page, keys if are_picked else None)
             self.totals[tile, column] = self.totals[tile, column].fma(decay, total)
             steps.append(step)
-        sums = self.sums.offset(tile * self.format.dim)
+        sums = self.sums.offset(tile * dim)
 
         def finish(row: Index, column: int, product: Value) -> None:
             product = product * steps[column // code.lanes] if self.format.is_int8 else product
             sums[row, column] = sums[row, column].fma(decays[column // code.lanes], product)
 
-        if self.format.is_int8:
-            self.multiply_bytes(page.values.T, self.weights, self.format.dim, PAGE // 4, finish, None)
-        else:  # Places past the last token may hold anything.
-            keys = (self.sequence.end.min(position + self.width) - first_key).min(PAGE)
+        if not self.format.is_int8:
+            picked = self.picks.indices if are_picked else None
             multiply(
-                code, page.values.T, self.scores, (self.format.dim, self.width, keys), finish, unroll=True
+                code, page.values.T, self.scores, (dim, self.width, keys), finish, unroll=True, picked=picked
             )
+        elif are_picked:
+            self.gather_values(page, words := (keys + 3) // 4)
+            self.multiply_bytes(self.picked_values.T, self.weights, dim, words, finish, None)
+        else:
+            self.multiply_bytes(page.values.T, self.weights, dim, PAGE // 4, finish, None)
+
+    def gather_values(self, page: Page, words: Index) -> None:
+        """Lay the picked keys' values out as a page's are, four to a word."""
+        for word in self.code.range(0, words):
+            keys = [self.picks.indices[word * 4 + place] for place in range(4)]
+            # A load that is off by a few bytes brings a key's byte to its new place in every word.
+            rows = [
+                (page.values.at(key // 4).view(I8) + (key % 4 - place)).view(I32)
+                for place, key in enumerate(keys)
+            ]
+            for column in range(0, self.format.dim, self.code.lanes):
+                parts = (
+                    row.load(column, self.code.lanes) & (0xFF << 8 * place) for place, row in enumerate(rows)
+                )
+                self.picked_values[word, column] = functools.reduce(operator.or_, parts)
 
     def score(self, queries: Matrix, page: Page, units: list[Value], maxima: list[Variable]) -> None:
         code, words = self.code, self.format.dim // self.format.packing
@@ -165,21 +241,16 @@ class _Emitter:
             multiply(code, page.keys.T, queries, (PAGE, self.width, words), finish)
 
     def multiply_bytes(
-        self, a: Matrix, b: Matrix, rows: int, words: int, finish: Finish, start: Start | None
+        self, a: Matrix, b: Matrix, rows: int, words: Index, finish: Finish, start: Start | None
     ) -> None:
         """With starts, `b` is the signed side."""
         code, height = self.code, self.code.target.tile_rows
         for top in code.range(0, rows, height):
-            tile = byte_microkernel(
-                code,
-                a.offset(top),
-                b,
-                height,
-                len(self.columns),
-                words,
-                a_is_signed=start is None,
-                start=start,
-            )
+            operands = code, a.offset(top), b, height, len(self.columns)
+            if isinstance(words, int):
+                tile = byte_microkernel(*operands, words, a_is_signed=start is None, start=start)
+            else:
+                tile = word_microkernel(*operands, words, a_is_signed=True)
             for row, line in enumerate(tile):
                 for column, dots in zip(self.columns, line, strict=True):
                     finish(top + row, column, dots.convert("sitofp", F32))
@@ -196,25 +267,53 @@ class _Emitter:
                 self.scores[row, column] = score
                 maximum.set(score.max(maximum))
 
-    def exponentiate(self, column: int, maximum: Value, unit: Value, page: Page) -> tuple[Value, Value]:
-        """Turn a vector's scores into weights. Returns their sum, and the scale of their bytes."""
-        code, is_int8 = self.code, self.format.is_int8
-        total, largest = Variable(code.vector(0.0)), Variable(code.vector(TINY))
-        for first in code.range(0, PAGE, 4 * RUN):
-            groups = [code.vector(-0.0)] * 2
-            for index in range(4 * RUN):
-                weight = exp2((self.scores[first + index, column] - maximum) * unit, coarse=is_int8)
-                total.set(total + weight)
-                if is_int8:
-                    weight = weight * page.value_scales[first + index]
-                    groups[index // 2 % 2] += weight
-                self.scores[first + index, column] = weight
+    def exponentiate(
+        self, column: int, lanes: _Lanes, page: Page, picked: Index | None
+    ) -> tuple[Value, Value]:
+        """Turn a vector's scores, or `picked` of them, into weights. Returns their sum and their scale."""
+        code, is_int8, scores = self.code, self.format.is_int8, self.scores.offset(0, column)
+        total, largest, peak = (Variable(code.vector(start)) for start in (0.0, TINY, 0.0))
+
+        def weigh(key: Value) -> Value:
+            weight = exp2((scores[key, 0] - lanes.maximum) * lanes.unit, coarse=is_int8)
+            if lanes.floor is not None:
+                weight = (scores[key, 0] < lanes.floor).select(0.0, weight)
+            total.set(total + weight)
             if is_int8:
+                weight = weight * page.value_scales[key]
+                peak.set(peak.max(weight))
+            return weight
+
+        if picked is None:
+            for first in code.range(0, PAGE, 4 * RUN):
+                groups = [code.vector(-0.0)] * 2
+                for index in range(4 * RUN):
+                    scores[first + index, 0] = weight = weigh(first + index)
+                    groups[index // 2 % 2] += weight
                 largest.set(groups[0].max(groups[1]).max(largest))
+        elif is_int8:
+            fill(code, self.groups, _GROUPS, code.lanes, 0.0)
+            for number in code.range(0, picked):
+                key = self.picks.indices[number]
+                scores[number, 0] = weight = weigh(key)
+                group = key // (4 * RUN) * 2 + key // 2 % 2
+                self.groups[group, 0] = self.groups[group, 0] + weight
+            for place in range(3):  # The last word is filled up with weights of zero.
+                scores[picked + place, 0], self.picks.indices[picked + place] = code.vector(0.0), 0
+            for row in range(_GROUPS):
+                largest.set(self.groups[row, 0].max(largest))
+        else:
+            for number in code.range(0, picked):
+                scores[self.picks.indices[number], 0] = weigh(self.picks.indices[number])
+        if not is_int8:
+            return total.get(), code.vector(1.0)
+
         limit = weight_limit(code.target)
+        if self.shape.is_sparse:  # Any two picked keys may become a pair, so each gets half of the range.
+            largest.set(largest.max(peak * (self.cutoff > -math.inf).select(code.real(limit / 127), 0.0)))
         inverse = limit / largest.get()
-        for word in code.range(0, PAGE // 4) if is_int8 else ():
-            rounded = [self.scores[word * 4 + i, column].fma(inverse, ROUNDER).bits_as(I32) for i in range(4)]
+        for word in code.range(0, PAGE // 4 if picked is None else (picked + 3) // 4):
+            rounded = [scores[word * 4 + i, 0].fma(inverse, ROUNDER).bits_as(I32) for i in range(4)]
             excess = ROUNDER_BITS * 0x01010101 % 2**32  # What the rounder's bits add up to; below 2^32.
             packed = rounded[0] + (rounded[1] << 8) + (rounded[2] << 16) + (rounded[3] << 24)
             self.weights[word, column] = packed + (2**32 - excess)

@@ -35,6 +35,8 @@ class Window(NamedTuple):
 
     behind: Word
     sinks: Word
+    cutoff: Word
+    """A `skipping.cutoff_word`."""
 
 
 class Arguments(NamedTuple):
@@ -62,6 +64,8 @@ class LayerShape:
     heads: int
     kv_heads: int
     is_capped: bool
+    is_sparse: bool
+    """Whether some head has a cutoff."""
 
     @property
     def group(self) -> int:
@@ -90,13 +94,15 @@ class Sequence:
     def address(self, page: Value) -> Value:
         """For a page that was dropped it is invalid, and only fit to prefetch."""
         table = self._code.pointer(self._span.table, I64) + self._home.pool
-        address: Value = table[page.min(self.last_page) * self._arguments.pools] + self._home.offset
+        address: Value = table[page.min(self.last_page).max(0) * self._arguments.pools] + self._home.offset
         return address
+
+    def window(self, head: Index) -> Window:
+        return self._code.entry(Window, self._span.windows, self._arguments.first_head + head)
 
     def reach(self, head: Index) -> tuple[Value, Value]:
         """How far behind a query head sees, and the position that follows its sinks."""
-        code = self._code
-        window = code.entry(Window, self._span.windows, self._arguments.first_head + head)
+        code, window = self._code, self.window(head)
         key, found = Variable(self._span.first_real), Variable(code.integer(0))
         for _ in code.repeat_while(lambda: (found < window.sinks) & (key < self.end)):
             found.set(found + self.mask[key.get()].to(I64))

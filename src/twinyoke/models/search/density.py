@@ -1,0 +1,43 @@
+"""What a sparse head costs, from the share of the keys that its kernel would visit on the scoring samples."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from twinyoke.headplan.kinds import Head
+
+from .sensitivity import Attended
+
+_SAMPLED_TILES = 24
+_FIXED, _PER_VISITED, _MOST = 0.46, 0.8, 1.08
+"""A sparse head's time as a share of a dense one's, in int8 on Zen 3: for scoring every key, for visiting
+them all one by one, and at most."""
+
+
+class Density:
+    """Sums over samples. A tile of `width` queries visits each key that any of them keeps."""
+
+    def __init__(self, layers: int, heads: int, options: Sequence[Head], width: int) -> None:
+        self._thresholds, self._width = [option.skips_below for option in options], width
+        self._visited = torch.zeros(layers, heads, len(options), dtype=torch.float64)
+        self._keys = torch.zeros(layers, 1, 1, dtype=torch.float64)
+
+    def add(self, attended: Attended) -> None:
+        """It is one causal sequence."""
+        layer, q, k, _, scale, softcap, _ = attended
+        tokens, grouped = q.shape[2], q[0].unflatten(0, (k.shape[1], -1))
+        for end in range(tokens, self._width - 1, -max(self._width, tokens // _SAMPLED_TILES)):
+            scores = (grouped[:, :, end - self._width : end] @ k[0, :, None, :end].mT).flatten(0, 1) * scale
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            future = torch.ones(self._width, end, dtype=torch.bool).triu(end - self._width + 1)
+            scores = scores.masked_fill(future, -math.inf)
+            nearest_to_top = (scores - scores.amax(2, keepdim=True)).amax(1).exp()
+            self._visited[layer] += (nearest_to_top[..., None] >= torch.tensor(self._thresholds)).sum(1)
+            self._keys[layer] += end
+
+    def shares(self) -> Tensor:
+        """[layers, heads, options]: what to multiply the time of scoring and visiting every key by."""
+        sparse = (_FIXED + _PER_VISITED * self._visited / self._keys).clamp(max=_MOST).nan_to_num(_MOST)
+        return sparse.where(torch.tensor(self._thresholds) > 0, 1.0)
