@@ -1,12 +1,13 @@
 """What sparse heads save in a converted model's attention, and what they cost where nothing can be skipped.
 
 `plan` times attention alone on Moby-Dick, under the folder's plan and with every head full in the same number
-formats. The time includes RoPE and the cache's writes. `flat` does so with a threshold that no key is below.
+formats. `flat` does so with a threshold that no key is below.
 """
 
 import dataclasses
 import statistics
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,13 +16,14 @@ from options import parse_parts, parser
 from transformers import AutoTokenizer
 
 from twinyoke.attention import Full, Sparse, attend
+from twinyoke.kernels.cpu.step import driver
 from twinyoke.models import load
 from twinyoke.models.engine.capture import capture
 from twinyoke.models.engine.graph import Attention
 from twinyoke.models.engine.pages import PagedCache
 from twinyoke.models.engine.running import CHUNK
 from twinyoke.models.integration import plan_of
-from twinyoke.timing import stopwatch
+from twinyoke.timing import seconds_of
 
 STEPS = 32
 JUDGED = 256
@@ -29,15 +31,17 @@ JUDGED = 256
 
 def attention_seconds(engine, cache, tokens):
     """Add the tokens to the cache. Returns the time in attention, and their logits."""
-    seconds, elapsed = [], stopwatch()
+    launches, seconds, launch = [], [], driver.launch
 
     def observe(node, _):
-        nonlocal elapsed
-        seconds.append(elapsed() * isinstance(node, Attention))
-        elapsed = stopwatch()
+        """An observed stage is a launch of its own."""
+        seconds.append(launches[-1] * isinstance(node, Attention))
 
     positions = cache.tokens + np.arange(len(tokens))
-    logits = engine.run(tokens[None], positions[None], None, cache, observe=observe)[0]
+    with mock.patch.object(
+        driver, "launch", lambda *given: launches.append(seconds_of(partial(launch, *given)))
+    ):
+        logits = engine.run(tokens[None], positions[None], None, cache, observe=observe)[0]
     return sum(seconds), logits
 
 

@@ -88,7 +88,9 @@ def test_a_plan_with_sparse_heads_is_saved_and_loaded(tmp_path):
 def test_a_head_is_priced_by_the_keys_that_its_tiles_visit():
     q, k, v = qkv(512, batch=1, heads=2, kv_heads=1)
     q[:, 0], q[:, 1], k[:, :, 0] = 0, 1, 10  # One head is flat, and the other wants only the first key.
-    density = Density(1, 2, [Full(), Sparse(1e-3)], 8)
-    density.add(Attended(0, q, k, v, 0.2, None, None))
+    density = Density([None, 4096], 2, [Full(), Sparse(1e-3)], 8)
+    for layer in range(2):
+        density.add(Attended(layer, q, k, v, 0.2, None, None))
+    assert (density.shares()[1] == 1).all()  # In a local layer a sparse head is exact, and saves nothing.
     (full, flat), (_, peaked_head) = density.shares()[0].tolist()
     assert full == 1 < flat and peaked_head < 0.6

@@ -71,7 +71,7 @@ class GgufPlan:
             raise ValueError(f"the plan in {self.folder} is for another model: {cause}")
 
     def _has_first_norm(self, ggml: Ggml, node: int) -> bool:
-        """Norms are never quantized. Gemma's are stored plus 1."""
+        """Norms are never quantized. Gemma's are stored plus 1, and the plan's may have been rounded to bfloat16."""
         if (norm := _find_weight(ggml, node)) is None:
             return False
         if not norm.address:  # llama.cpp builds a graph without weights, to see how much memory it takes.
@@ -79,7 +79,7 @@ class GgufPlan:
         expected = np.array(self._identity.first_norm)
         found = arrays.decoded(ggml, norm, norm.address).ravel()[: len(expected)]
         return len(found) == len(expected) and any(
-            np.allclose(found - shift, expected, rtol=1e-3, atol=1e-6) for shift in (0, 1)
+            np.allclose(found - shift, expected, rtol=2**-8, atol=1e-6) for shift in (0, 1)
         )
 
 

@@ -43,7 +43,8 @@ def jobs(
     variant = _CACHES[v.type], bool(op.options["softcap"]), any(thresholds)
     mask_batch, mask_heads = mask.shape[:2] if mask else (1, 1)
     tiles = mask_batch * mask_heads * -(-queries // target.tile_columns)
-    notes = workspace(8 * NOTE_WORDS * tiles * -(-keys // MaskedKeys.block_size(target)))
+    is_step = queries <= decode.MAX_QUERIES
+    notes = 0 if is_step else workspace(8 * NOTE_WORDS * tiles * -(-keys // MaskedKeys.block_size(target)))
     values = (_strided(mask) if mask else ABSENT)._replace(columns=keys)
     surveyed = Mask(values, mask_batch, mask_heads, queries, notes)
     out, factors = _strided(op.output), slopes(heads, op.options["max_bias"])
@@ -53,10 +54,10 @@ def jobs(
     cutoffs = np.array([cutoff_word(threshold) for threshold in thresholds or [0] * heads], np.int64)
     tables = factors.ctypes.data, sinks.address if sinks else 0, cutoffs.ctypes.data
     masking = Arguments(surveyed, *tables, heads, heads // kv_heads, batch // kv_batch)
-    if queries <= decode.MAX_QUERIES:
+    if is_step:
         bands = [Band(head, head * kv_heads // heads, keys, keys, 0, cutoffs[head]) for head in range(heads)]
         kernel = jit.load(decode.Decode(sizes, *variant, is_masked=True), target)
-        job = decode.job(kernel, operands, scoring, decode.Groups(bands), batch, count)
+        job = decode.job(kernel, operands, scoring, decode.Groups(bands), batch, count, workspace)
         return [job._replace(arguments=(job.arguments, masking), keep=(job.keep, factors))]
     span = token_span(queries, target.tile_columns, _MAX_SPAN, batch * heads, 3 * count)
     kernel = jit.load(softmax.Softmax(MaskedKeys, sizes, *variant), target)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from twinyoke.headplan.growth import confine
 from twinyoke.headplan.kinds import Head
 
 from .sensitivity import Attended
 
 _SAMPLED_TILES = 24
-_FIXED, _PER_VISITED, _MOST = 0.46, 0.8, 1.08
+_FIXED, _PER_VISITED, _MOST = 0.48, 0.9, 1.08
 """A sparse head's time as a share of a dense one's, in int8 on Zen 3: for scoring every key, for visiting
 them all one by one, and at most."""
 
@@ -19,7 +20,13 @@ them all one by one, and at most."""
 class Density:
     """Sums over samples. A tile of `width` queries visits each key that any of them keeps."""
 
-    def __init__(self, layers: int, heads: int, options: Sequence[Head], width: int) -> None:
+    def __init__(
+        self, local_windows: Sequence[int | None], heads: int, options: Sequence[Head], width: int
+    ) -> None:
+        layers = len(local_windows)
+        self._skips = torch.tensor(
+            [[[confine(x, local).skips_below > 0 for x in options]] for local in local_windows]
+        )
         self._thresholds, self._width = [option.skips_below for option in options], width
         self._visited = torch.zeros(layers, heads, len(options), dtype=torch.float64)
         self._keys = torch.zeros(layers, 1, 1, dtype=torch.float64)
@@ -40,4 +47,4 @@ class Density:
     def shares(self) -> Tensor:
         """[layers, heads, options]: what to multiply the time of scoring and visiting every key by."""
         sparse = (_FIXED + _PER_VISITED * self._visited / self._keys).clamp(max=_MOST).nan_to_num(_MOST)
-        return sparse.where(torch.tensor(self._thresholds) > 0, 1.0)
+        return sparse.where(self._skips, 1.0)

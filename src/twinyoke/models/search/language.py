@@ -23,6 +23,7 @@ from ..evaluate.probes import probe_samples
 from ..evaluate.running import final_hidden, not_finite
 from ..evaluate.sample import Sample
 from ..evaluate.variant import Predictions, Variant
+from ..families import layers_of
 from ..integration import install
 from ..learned import Learned
 from ..progress import Progress
@@ -36,7 +37,7 @@ from .trials import AIM, search
 
 SINKS = 4
 SMALLEST_WINDOW = 32
-THRESHOLDS = (1e-4, 4e-4, 1.5e-3, 6e-3, 2.5e-2)
+THRESHOLDS = (1e-4, 4e-4, 2e-3, 1e-2)
 SCORING_TOKENS = 4096
 """The tokens of text to score heads on. The probes have as many again."""
 MOST_TEXTS = 8
@@ -53,6 +54,8 @@ _WORST_OVER_MEAN = 20.0
 """The worst kind of probe, with its margin, loses 10 to 30 times the estimate. This aims the first trial."""
 _ROUNDING_WORST_OVER_MEAN = 4.0
 """The same for number formats, whose errors fall on all tokens alike."""
+_SPARSE_WORST_OVER_MEAN = 8.0
+"""The same for sparse heads, which never leave out a key that matters much."""
 _HEADS_SAVE = 0.3
 """The share of attention's time that sparse heads and windows save at the default budget. It grows as
 the budget's root."""
@@ -139,13 +142,16 @@ class LanguageSearch:
         smoothing = calibrate(model, prices.graph, short)
         self._progress.advance(_tokens_in(short))
         rounding = Rounding(model, prices.graph, smoothing)
-        density = Density(len(self._exact.layers), len(self._exact.layers[0]), options, prices.sparse_tile)
+        local_windows = [layer.local_window for layer in layers_of(model)]
+        density = Density(local_windows, len(self._exact.layers[0]), options, prices.sparse_tile)
         on_probes, on_text = self._sensitivity(options, {}, "", texts, (rounding, density))
         formats = prices.choices(rounding, smoothing, _ROUNDING_WORST_OVER_MEAN / _WORST_OVER_MEAN)
         shares = density.shares().flatten(0, 1).numpy() / prices.attention_speedup
 
+        weights = [_SPARSE_WORST_OVER_MEAN / _WORST_OVER_MEAN if x.skips_below else 1 for x in options]
+
         def candidates_for(table: Tensor) -> Candidates:
-            heads = head_choices(model, options, table, self.context)
+            heads = head_choices(model, options, table * torch.tensor(weights), self.context)
             return Candidates(self._exact, (dataclasses.replace(heads, costs=heads.costs * shares), *formats))
 
         return self._refined_if_text_counts(options, on_probes, on_text, candidates_for)

@@ -63,14 +63,16 @@ class Groups:
 
 
 def job(
-    kernel: Kernel, operands: Operands, scoring: Scoring, groups: Groups, batch: int, threads: int
-) -> Job:
+    kernel: Kernel, operands: Operands, scoring: Scoring, groups: Groups, batch: int, threads: int,
+    workspace: Callable[[int], int] | None = None,
+) -> Job:  # fmt: skip
+    """`workspace` gives the address of so many bytes. Without it the job has memory of its own."""
     units, rows = batch * groups.count, groups.largest * operands.queries
     most = max(1, min(operands.keys, groups.widest) // _MIN_KEYS_PER_SHARE)
     shares = min(-(-_TASKS_PER_THREAD * threads // units), most)
-    partials = np.empty((units * shares, rows, Sizes.padded(operands.v.columns) + 2), np.float32)
-    finished = np.zeros(units, np.int64)
-    memory = partials.ctypes.data, finished.ctypes.data
+    size = 4 * units * shares * rows * (Sizes.padded(operands.v.columns) + 2)
+    partials, finished = np.empty(0 if workspace else size, np.uint8), np.zeros(units, np.int64)
+    memory = workspace(size) if workspace else partials.ctypes.data, finished.ctypes.data
     arguments = Arguments(operands, scoring, *groups.addresses, batch, shares, rows, *memory)
     return Job(kernel, units * shares, arguments, (groups, partials, finished))
 

@@ -35,7 +35,9 @@ class Mask(NamedTuple):
     notes: Word
 
     def row(self, code: Code, matrix: Value, query: Value) -> Pointer:
-        start: Pointer = code.pointer(self.values.address, I16) + matrix // self.heads * self.values.batch_stride
+        start: Pointer = (
+            code.pointer(self.values.address, I16) + matrix // self.heads * self.values.batch_stride
+        )
         offset: Value = matrix % self.heads * self.values.head_stride + query * self.values.row_stride
         return start + offset
 
