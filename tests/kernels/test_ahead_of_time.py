@@ -156,7 +156,8 @@ def test_a_prepared_launch_gives_the_driver_what_triton_would():
 
         (_, first), (prepared, second), (unaligned, third) = step(520), step(521), step(521, 1)
         passes.groups.cache_clear()
-        assert (first, second, third) == (1, 1, 2) and step(521) == (prepared, 3) and unaligned[0] != prepared[0]
+        assert (first, second, third) == (1, 1, 2) and step(521) == (prepared, 3)
+        assert unaligned[0] != prepared[0]
     """
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
     run_python(program, env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths})

@@ -162,6 +162,9 @@ def test_the_search_falls_back_on_the_exact_plan(spent):
     assert search(CHAIN, 0.05, lambda number: spent) == 0
 
 
-def test_stepping_back_more_than_halves_the_estimate_and_ends_at_the_exact_plan():
-    assert 0 < CHAIN.estimate[step_back(CHAIN, 150, 1.01, 0)] < CHAIN.estimate[150] / 2
+def test_steps_back_grow_longer_and_end_at_the_exact_plan():
+    first, second = (
+        CHAIN.estimate[step_back(CHAIN, 150, 1.01, taken)] / CHAIN.estimate[150] for taken in (0, 1)
+    )
+    assert 0 < second < 0.4 and 0.7 < first < 0.8
     assert step_back(CHAIN, 150, 1.01, 3) == step_back(CHAIN, 150, float("inf"), 0) == 0

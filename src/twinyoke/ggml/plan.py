@@ -71,7 +71,7 @@ class GgufPlan:
             raise ValueError(f"the plan in {self.folder} is for another model: {cause}")
 
     def _has_first_norm(self, ggml: Ggml, node: int) -> bool:
-        """Norms are never quantized. Gemma's are stored plus 1, and the plan's may have been rounded to bfloat16."""
+        """Norms are never quantized. Gemma's are stored plus 1, and the plan's may be in bfloat16."""
         if (norm := _find_weight(ggml, node)) is None:
             return False
         if not norm.address:  # llama.cpp builds a graph without weights, to see how much memory it takes.

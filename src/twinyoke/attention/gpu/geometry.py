@@ -11,7 +11,7 @@ from twinyoke.kernels.gpu.language import Strided
 from ..problem import Problem
 
 KEYS_PER_SHARE = 512
-"""The fewest keys that a program of a decode step takes. Fewer would not repay the launch that merges them."""
+"""The fewest that a program of a decode step takes. Fewer would not repay the launch that merges them."""
 
 
 class Geometry(NamedTuple):

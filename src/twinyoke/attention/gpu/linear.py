@@ -28,7 +28,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 _MIN_SPAN = 256
 _MAX_SEGMENTS = 64
 """Each segment sums the states before it, which takes time quadratic in their number."""
-_REGISTERS = {"summarise": 255, "forward": 255, "backward": 255, "decode": 255}
+_REGISTERS = 255
 """All that a thread can have. Left to choose, the assembler takes as few as 32 once it has to spill."""
 
 
@@ -104,7 +104,7 @@ class LinearLaunches:
     ) -> _Sweeps:  # fmt: skip
         """In the sweep's order there come sources alone, then both together, then readers alone.
 
-        If it `starts` from a state, that is the first slot. If it `keeps` the last state, that goes to "final".
+        If it `starts` from a state, that is the first slot. A last state that it `keeps` goes to "final".
         """
         heads, geometry = self.heads, self.geometry
         # Places at which both a query and a key stand. All the other keys come before all queries.
@@ -124,25 +124,22 @@ class LinearLaunches:
         ) -> None:
             tile = linear_tile(name, geometry.dtype, geometry.dim, geometry.value_dim, self.features)
             if programs := len(members) * geometry.batches * ceil_div(length, span):
-                launches.append(
-                    Launch(kernel, programs, tile, self.given, *arguments, maxnreg=_REGISTERS[name])
-                )
+                launches.append(Launch(kernel, programs, tile, self.given, *arguments, maxnreg=_REGISTERS))
 
         def summarise(first_source: int, length: int, span: int, first_slot: int) -> None:
-            add(
-                linear.summarise, "summarise", sources, length, span, grad_output if reverse else GradOutput(),
-                sources, "slots", first_slot, len(sources), first_source, length, span, *lengths, reverse,
-            )  # fmt: skip
+            tensors = grad_output if reverse else GradOutput(), sources, "slots"
+            places = first_slot, len(sources), first_source, length, span
+            add(linear.summarise, "summarise", sources, length, span, *tensors, *places, *lengths, reverse)
 
         def sweep(has_sources: bool, first_reader: int, length: int, span: int, merged: int) -> None:
             name: LinearKernel = (
                 "backward" if grad_output.g else "decode" if length <= DECODE_QUERIES else "forward"
             )
             kept = ("final", segments - 1) if keeps else ("slots", -1)
+            states = "slots", merged, before + paired_slots, *kept, len(sources)
             add(
-                linear.sweep, name, readers, length, span, grad_output, results, readers,
-                "slots", merged, before + paired_slots, *kept, len(sources), leading, first_reader, length, span,
-                *lengths, has_sources, reverse,
+                linear.sweep, name, readers, length, span, grad_output, results, readers, *states,
+                leading, first_reader, length, span, *lengths, has_sources, reverse,
             )  # fmt: skip
 
         summarise(0, leading, lead_span, int(starts))

@@ -42,7 +42,11 @@ def search(frontier: Frontier, estimate: float, spent_by: Callable[[int], float]
 
 
 def step_back(frontier: Frontier, number: int, spent: float, steps_taken: int) -> int:
-    """A safer plan than one that passed its trial, and then spent too much on other data."""
+    """A safer plan than one that passed its trial, and then spent too much on other data.
+
+    The first step is short. A kind of probe has so few answers that a narrow miss is mostly chance, and half
+    the noise of int8 takes float weights, which halve the speed of decoding.
+    """
     if steps_taken >= _STEPS_BACK:
         return 0
-    return min(number - 1, frontier.last_within(frontier.estimate[number] * AIM / 2 / spent))
+    return min(number - 1, frontier.last_within(frontier.estimate[number] * AIM / 2**steps_taken / spent))

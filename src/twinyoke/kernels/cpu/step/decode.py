@@ -246,12 +246,14 @@ class _Emitter:
         if cutoff is None:
             add(words, self.next_values)
             return
-        count = self.picks.find(words, lambda word: ~factors.scalar(0, word).equals(0))
+        count = Variable(code.integer(words))
+        with code.when(cutoff > -math.inf):
+            count.set(self.picks.find(words, lambda word: ~factors.scalar(0, word).equals(0)))
         with code.either(count * 2 > words) as (many, few):
             with many:
                 add(words, self.next_values)
             with few:
-                add(count, None)
+                add(count.get(), None)
 
     def round_weights(self, weights: Pointer) -> Value:
         """Returns their scale."""

@@ -222,8 +222,8 @@ def _fitting(log_phi: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: t
 
 @triton.jit
 def _read(
-    given: Operands, results: Results, at: _Sequence, directions: _Directions, readers: _Chunk, live: tl.tensor,
-    sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor, sources: _Chunk, b: tl.tensor,
+    given: Operands, results: Results, at: _Sequence, directions: _Directions, readers: _Chunk,
+    live: tl.tensor, sums: tl.tensor, totals: tl.tensor, offsets: tl.tensor, sources: _Chunk, b: tl.tensor,
     REVERSED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the readers' results. `sources` and `b` are None if they see only the state."""
