@@ -131,6 +131,11 @@ class Value:
         """Whether this vector of conditions holds in some lane."""
         return ~self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes))).equals(0)
 
+    def count(self) -> Value:
+        """In how many lanes this vector of conditions holds."""
+        bits = self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes)))
+        return (bits if self.lanes == 64 else bits.convert("zext", I64)).intrinsic("ctpop")
+
     def select(self, yes: Operand, no: Operand) -> Value:
         """`yes` where this condition holds, else `no`. At least one must be a Value."""
         model = yes if isinstance(yes, Value) else no

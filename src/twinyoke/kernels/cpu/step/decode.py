@@ -246,14 +246,12 @@ class _Emitter:
         if cutoff is None:
             add(words, self.next_values)
             return
-        count = Variable(code.integer(words))
-        with code.when(cutoff > -math.inf):
-            count.set(self.picks.find(words, lambda word: ~factors.scalar(0, word).equals(0)))
-        with code.either(count * 2 > words) as (many, few):
+        size = PAGE // self.format.packing
+        with code.either(factors.start.load(0, size).equals(0).count() * 2 < size) as (many, few):
             with many:
                 add(words, self.next_values)
             with few:
-                add(count.get(), None)
+                add(self.picks.find(words, lambda word: ~factors.scalar(0, word).equals(0)), None)
 
     def round_weights(self, weights: Pointer) -> Value:
         """Returns their scale."""
