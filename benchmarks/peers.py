@@ -10,8 +10,8 @@ is far behind the fastest after one round runs no more.
 
 `speed` compares with the peers, `batch` decodes 8 sequences, `lossless` compares exact numbers with stock
 transformers, and `memory` loads the model in a new process. `backend` times llama.cpp with our backend and
-the folder's plan, against each `--llama-bench`. `plot` draws prefill speed against KL at the first length, for
-FOLDER, each `--also` and the peers whose logits can be had.
+the folder's plan, against each `--llama-bench`. `plot` draws prefill speed against KL at the first
+length, for FOLDER, each `--also` and the peers whose logits can be had.
 """
 
 import statistics
