@@ -86,7 +86,8 @@ def test_a_device_without_kernels(doctor, monkeypatch):
     monkeypatch.setattr(system, "accelerators", lambda: ["meta", "warp"])
     monkeypatch.setattr("twinyoke.devices.torch_device.usable_device", torch.device)
     status, found = doctor()
-    assert "no kernels for meta devices" in found["attend on meta"]["reason"]
+    assert "no kernels for meta devices. Sparse runs as Full" in found["attend on meta"]["reason"]
+    assert "Sparse runs as Full" not in found["attend on cpu"]["reason"]
     assert (status, found["warp"]["status"]) == (3, "broken") and "attend on warp" not in found
 
 

@@ -27,6 +27,8 @@ def attention(device: str) -> Iterator[Finding]:
             alike.setdefault(", ".join(dtypes), []).append(kind)
         covered = "; ".join(f"{', '.join(kinds)} heads in {dtypes}" for dtypes, kinds in alike.items())
         why = f"{covered}: {reason}" if reason else covered
+        if "Sparse" in calls and (reason or torch.device(device).type != "cpu"):
+            why += ". Sparse runs as Full, since only the CPU's kernels skip keys"
         yield Finding(f"attend on {device}", "slow" if path == "portable" else "ok", path, why)
 
 
@@ -45,8 +47,6 @@ def _attention_paths(
         path = "portable" if reason else f"{dispatch.path_name(device)} kernels"
         if sdpa.can_run(problem) and sdpa.should_run(problem, reason):
             path, reason = "torch's SDPA", reason or "it is expected to be faster here"
-        if kind.skips_below and (reason or device.type != "cpu"):
-            reason = "they run as Full heads, since only the CPU's kernels skip keys"
         yield type(kind).__name__, (path, reason)
 
 
