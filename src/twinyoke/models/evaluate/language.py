@@ -1,8 +1,6 @@
 """Measure a language model under several plans, in turns: speed, memory and quality."""
 
-import ctypes
 import statistics
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,7 +86,6 @@ def measure(
     given = [[x for x in samples if identity in probed or not x.answers] for identity in plans]
     progress.expect_only(sum(len(sample.tokens) for part in given for sample in part))
     with plan_restored(model), evaluating(model):
-        _return_free_memory()
         runs = [_Runs(Variant(model, plan)) for plan in by_identity.values()]
         for sample in samples:
             found, taking = (
@@ -105,12 +102,6 @@ def measure(
 
     figures = [record.figures(part) for record, part in zip(runs, given, strict=True)]
     return {name: figures[plans.index(_identity(plan))] for name, plan in variants.items()}
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what scoring has freed, in pieces too small for a long pass to reuse."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _identity(plan: ModelPlan | None) -> object:
