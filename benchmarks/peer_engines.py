@@ -33,11 +33,15 @@ else:
     print(json.dumps([metrics.get_ttft().mean / 1e3, metrics.get_tpot().mean / 1e3]))
 """
 _LLAMA_LOGITS = """
-import sys, llama_cpp, numpy as np
-ids = np.load(sys.argv[2])[0].tolist()
-model = llama_cpp.Llama(sys.argv[1], n_ctx=len(ids), logits_all=True, flash_attn=True, verbose=False)
-model.eval(ids)
-np.save(sys.argv[3], model.scores[: len(ids)])
+import contextlib, sys, llama_cpp, numpy as np, twinyoke.ggml
+gguf, cache, plan, tokens, out = sys.argv[1:]
+ids, kind = np.load(tokens)[0].tolist(), getattr(llama_cpp, f"GGML_TYPE_{cache.upper()}")
+options = {"logits_all": True, "flash_attn": True, "type_k": kind, "type_v": kind, "verbose": False}
+with twinyoke.ggml.register(plan=plan) if plan else contextlib.nullcontext():
+    model = llama_cpp.Llama(gguf, n_ctx=len(ids), n_threads_batch=2, **options)
+    model.eval(ids)
+    np.save(out, model.scores[: len(ids)])
+    model.close()
 """
 
 
@@ -55,6 +59,15 @@ def _with_files(tokens, call):
         np.save(given, tokens[None].numpy())
         printed = call(given, logits)
         return np.load(logits) if logits.exists() else json.loads(printed.splitlines()[-1])
+
+
+def llama_logits(gguf, bindings, tokens, cache="f16", plan=""):
+    """`bindings` is a folder with llama-cpp-python. With a `plan`, our backend runs."""
+    command, environment = (
+        (sys.executable, "-c", _LLAMA_LOGITS, gguf, cache, plan),
+        {"PYTHONPATH": str(bindings)},
+    )
+    return _with_files(tokens, lambda *files: _output(*command, *files, env=os.environ | environment))
 
 
 class OpenVino:
@@ -100,10 +113,4 @@ class LlamaBench:
         return count / prefill["avg_ts"], 1 / decode["avg_ts"]
 
     def logits(self, tokens):
-        if self._bindings is None:
-            return None
-        command, environment = (
-            (sys.executable, "-c", _LLAMA_LOGITS, self._gguf),
-            {"PYTHONPATH": str(self._bindings)},
-        )
-        return _with_files(tokens, lambda *files: _output(*command, *files, env=os.environ | environment))
+        return self._bindings and llama_logits(self._gguf, self._bindings, tokens)

@@ -93,3 +93,31 @@ def test_attention_reads_a_q8_0_cache(queries):
     assert Host().refuses(op) is None
     Host().repeat(0, lambda: op, 2)
     assert np.allclose(out, operations.compute(op, [q, k, v, None, None, None]), rtol=0, atol=1e-4)
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from([(1, 1), (7, 1), (6, 3), (32, 8)]),
+    st.integers(1, 4),
+    st.sampled_from([3, 129, 700]),
+    st.sampled_from([1, 2, 16]),
+    st.sampled_from([0, 1e-8]),
+)
+def test_a_decode_step_over_llamas_cache(head_counts, queries, keys, threads, threshold):
+    """It lies [key, head], and cells that the mask hides may hold anything."""
+    heads, kv_heads = head_counts
+    q, k, v = (
+        torch.randn(1, heads, queries, 32),
+        *(torch.randn(1, keys, kv_heads, size).half().transpose(1, 2) for size in (32, 20)),
+    )
+    unused = torch.rand(keys) < 0.3
+    unused[-1] = False
+    mask = torch.zeros(1, 1, queries, keys).half().masked_fill(unused, -np.inf)
+    (out, whole), options = guarded(1, queries, heads, 20), {"scale": 0.3, "max_bias": 0.0, "softcap": 0.0}
+    tensors = described(q.numpy()), *(described(x.numpy(), "f16") for x in (k, v, mask)), None, None
+    op, host = Op("FLASH_ATTN_EXT", tensors, described(out), options), Host()
+    expected = operations.compute(op, [q, k, v, mask, None, None])
+    k[:, :, unused] = v[:, :, unused] = np.nan
+    host.thresholds = lambda op: [threshold] * heads
+    host.repeat(0, lambda: op, threads)
+    assert np.allclose(out, expected, rtol=0, atol=1e-4) and np.isnan(whole[..., -3:]).all()

@@ -14,6 +14,7 @@ from twinyoke.kernels.cpu.attention.grad_output import Dots
 from twinyoke.kernels.cpu.attention.linear import Linear
 from twinyoke.kernels.cpu.attention.linear_backward import LinearBackward
 from twinyoke.kernels.cpu.attention.mask import MaskedKeys, Survey
+from twinyoke.kernels.cpu.attention.masked_decode import MaskedDecode
 from twinyoke.kernels.cpu.attention.operands import Sizes
 from twinyoke.kernels.cpu.attention.softmax import Softmax
 from twinyoke.kernels.cpu.attention.softmax_backward import SoftmaxBackward
@@ -115,8 +116,9 @@ def test_every_kernel_compiles_for_every_target(target):
     bf16, half = Sizes("bfloat16", 16, 32), Sizes("float16", 16, 16)
     for source in (
         Softmax(BandedKeys, bf16, "bfloat16", True),
-        Decode(half, "float16", False, False),
-        Decode(Sizes("q8_0", 32, 16), "bfloat16", True, True, True),
+        Decode(half, False, False),
+        MaskedDecode("q8_0", 32, 20, "bfloat16", True, True, 3),
+        Softmax(MaskedKeys, Sizes("q8_0", 32, 16), "float16", False, True),
         Softmax(BandedKeys, bf16, "bfloat16", False, True),
         Linear(half, 16, "favor", False),
         Linear(bf16, 16, "elu", True),

@@ -122,9 +122,7 @@ class Launch:
 
     def add_decode(self, routes: tuple[Route, ...]) -> None:
         groups, sizes = _bands_by_kv_head(routes, self.problem.causal), self.sizes
-        kernel = jit.load(
-            decode.Decode(sizes, sizes.dtype, bool(self.problem.softcap), groups.is_sparse), self.target
-        )
+        kernel = jit.load(decode.Decode(sizes, bool(self.problem.softcap), groups.is_sparse), self.target)
         self.output_jobs.append(
             decode.job(kernel, self.operands, self.scoring, groups, self.batch, self.threads)
         )

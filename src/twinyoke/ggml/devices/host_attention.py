@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from twinyoke.kernels.cpu.attention import decode, softmax
-from twinyoke.kernels.cpu.attention.band import Band
+from twinyoke.kernels.cpu.attention import decode, masked_decode, softmax
 from twinyoke.kernels.cpu.attention.mask import NOTE_WORDS, Arguments, Mask, MaskedKeys, Survey
 from twinyoke.kernels.cpu.attention.operands import ABSENT, Operands, Sizes
 from twinyoke.kernels.cpu.attention.skipping import cutoff_word
@@ -55,10 +54,10 @@ def jobs(
     tables = factors.ctypes.data, sinks.address if sinks else 0, cutoffs.ctypes.data
     masking = Arguments(surveyed, *tables, heads, heads // kv_heads, batch // kv_batch)
     if is_step:
-        bands = [Band(head, head * kv_heads // heads, keys, keys, 0, cutoffs[head]) for head in range(heads)]
-        kernel = jit.load(decode.Decode(sizes, *variant, is_masked=True), target)
-        job = decode.job(kernel, operands, scoring, decode.Groups(bands), batch, count, workspace)
-        return [job._replace(arguments=(job.arguments, masking), keep=(job.keep, factors))]
+        rows = masked_decode.tile_rows(queries * heads // kv_heads)
+        source = masked_decode.MaskedDecode(sizes.dtype, dim, v.shape[3], *variant, rows)
+        job = masked_decode.job(source, target, operands, scoring, masking, batch, count, workspace)
+        return [job._replace(keep=(job.keep, factors, cutoffs))]
     span = token_span(queries, target.tile_columns, _MAX_SPAN, batch * heads, 3 * count)
     kernel = jit.load(softmax.Softmax(MaskedKeys, sizes, *variant), target)
     arguments = softmax.Arguments(operands, scoring, span), masking

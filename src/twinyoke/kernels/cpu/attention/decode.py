@@ -14,11 +14,10 @@ import numpy as np
 
 from ..codegen.code import Code, Matrix, Word
 from ..codegen.jit import Kernel
-from ..codegen.rows import Lookahead, RowType
-from ..codegen.values import F16, F32, I32, I64, Value, Variable
+from ..codegen.rows import Lookahead
+from ..codegen.values import F32, I32, I64, Value, Variable
 from ..codegen.vector import exp2, fill, reciprocal_or_zero, reduce, row_dots
 from ..threads import Job
-from . import mask
 from .band import Band
 from .operands import FLOOR, Operands, Sequence, Sizes
 from .skipping import Picks, cutoff_of, floor_of
@@ -63,16 +62,14 @@ class Groups:
 
 
 def job(
-    kernel: Kernel, operands: Operands, scoring: Scoring, groups: Groups, batch: int, threads: int,
-    workspace: Callable[[int], int] | None = None,
-) -> Job:  # fmt: skip
-    """`workspace` gives the address of so many bytes. Without it the job has memory of its own."""
+    kernel: Kernel, operands: Operands, scoring: Scoring, groups: Groups, batch: int, threads: int
+) -> Job:
     units, rows = batch * groups.count, groups.largest * operands.queries
     most = max(1, min(operands.keys, groups.widest) // _MIN_KEYS_PER_SHARE)
     shares = min(-(-_TASKS_PER_THREAD * threads // units), most)
-    size = 4 * units * shares * rows * (Sizes.padded(operands.v.columns) + 2)
-    partials, finished = np.empty(0 if workspace else size, np.uint8), np.zeros(units, np.int64)
-    memory = workspace(size) if workspace else partials.ctypes.data, finished.ctypes.data
+    partials = np.empty((units * shares, rows, Sizes.padded(operands.v.columns) + 2), np.float32)
+    finished = np.zeros(units, np.int64)
+    memory = partials.ctypes.data, finished.ctypes.data
     arguments = Arguments(operands, scoring, *groups.addresses, batch, shares, rows, *memory)
     return Job(kernel, units * shares, arguments, (groups, partials, finished))
 
@@ -80,12 +77,8 @@ def job(
 @dataclass(frozen=True)
 class Decode:
     sizes: Sizes
-    """Its dtype is that of the keys."""
-    value_dtype: RowType
     capped: bool
     is_sparse: bool
-    is_masked: bool = False
-    """Whether `mask.Arguments` follow. Their mask alone then decides which keys a query sees."""
 
     def emit(self, code: Code) -> None:
         emitter = _Emitter(code, self)
@@ -106,7 +99,6 @@ class _Emitter:
     def __init__(self, code: Code, source: Decode) -> None:
         self.code, self.source, self.sizes = code, source, source.sizes
         self.arguments = code.arguments(Arguments)
-        self.masking = code.arguments(mask.Arguments) if source.is_masked else None
         self.value_columns = range(0, self.sizes.value_dim, code.lanes)
         self.key_lanes = range(0, _KEY_BLOCK, code.lanes)
         rows = _MAX_HEADS * MAX_QUERIES
@@ -142,10 +134,6 @@ class _Emitter:
         self.first_band, self.heads, self.batch = bounds[0], bounds[1] - bounds[0], unit % arguments.batch
         kv_head = Band.read(code, arguments.bands, self.first_band).kv_head
         self.sequence = sequence = Sequence(code, operands, self.sizes, self.batch, kv_head)
-        if self.masking:
-            self.sequence = sequence = self.masking.sequence(
-                code, operands, self.sizes, self.source.value_dtype, self.batch, kv_head
-            )
         self.sums, self.position = self.partials(task), operands.keys - operands.queries
 
         sinks_end, window_start = Variable(code.integer(0)), Variable(operands.keys)
@@ -159,13 +147,9 @@ class _Emitter:
             fill(code, self.sums.offset(row.number), 1, self.sizes.value_dim, 0.0)
             statistics = self.sums.at(row.number, self.sizes.value_dim)
             statistics[0], statistics[1] = FLOOR, 0.0
-            if self.masking:
-                with code.when(share.equals(0)):
-                    statistics[0], statistics[1] = self.masking.first_denominator(code, row.band.head)
 
-        if (
-            self.source.is_sparse
-        ):  # Every share starts from the first keys' maximum, which is often the true one.
+        # Every share starts from the first keys' maximum, which is often the true one.
+        if self.source.is_sparse:
             first = (sequence.after_real_keys(1) - 1).min(operands.keys - 1) & -_KEY_BLOCK
             for row in self.scored_rows(first, first):
                 statistics = self.sums.at(row.number, self.sizes.value_dim)
@@ -196,7 +180,7 @@ class _Emitter:
     def scored_rows(self, first: Value, following: Value) -> Iterator[_Row]:
         """Each row that may see the block, with its scores in `weights`. It prefetches from `following`."""
         code, count = self.code, (self.arguments.operands.keys - first).min(_KEY_BLOCK)
-        with code.when(self.read_mask(first, count) if self.masking else count > 0):
+        with code.when(count > 0):
             self.sequence.read_keys(first, count, _KEY_BLOCK, self.keys, None, self.real)
             lookahead = Lookahead(code, [self.sequence.k], following, following + _KEY_BLOCK)
             for row in self.rows(first):
@@ -206,11 +190,7 @@ class _Emitter:
                         code, self.keys.offset(key), self.queries.offset(row.number), self.sizes.dim
                     )
                     score = self.arguments.scoring.to_exponent(dots, self.source.capped)
-                    if self.masking:
-                        added = self.weights[row.number, key]
-                        score, is_seen = score + added, added > -math.inf
-                    else:
-                        is_seen = self.sees(row, first + key) & (self.real.load(key, code.lanes) > 0.0)
+                    is_seen = self.sees(row, first + key) & (self.real.load(key, code.lanes) > 0.0)
                     self.weights[row.number, key] = is_seen.select(score, -math.inf)
                 yield row
 
@@ -224,32 +204,6 @@ class _Emitter:
         sinks_end = row.sinks_end.min(position + self.arguments.scoring.sinks_ahead + 1)
         is_seen: Value = ((at >= low.to(I32)) & (at <= high.to(I32))) | (at < sinks_end.to(I32))
         return is_seen
-
-    def read_mask(self, first: Value, count: Value) -> Value:
-        """Put what the mask adds to each score in `weights`. Returns whether it shows any key."""
-        code, masking = self.code, self.masking
-        assert masking
-        largest = Variable(code.vector(-math.inf))
-        for row in self.rows():
-            added, slope = self.weights.offset(row.number), masking.slope(code, row.band.head)
-            source = (
-                masking.mask.row(code, masking.matrix(self.batch, row.band.head), row.query).view(F16) + first
-            )
-            is_given = masking.mask.values.address > 0
-            with code.either(is_given & count.equals(_KEY_BLOCK)) as (whole, otherwise):
-                with whole:
-                    for key in self.key_lanes:
-                        added[0, key] = source.load(key, code.lanes).to(F32) * slope
-                with otherwise:
-                    for key in self.key_lanes:
-                        added[0, key] = (code.lane_numbers(key) < count.to(I32)).select(
-                            code.vector(0.0), -math.inf
-                        )
-                    for index in code.range(0, is_given.select(count, 0)):
-                        added[0, index] = source[index].to(F32) * slope
-            for key in self.key_lanes:
-                largest.set(largest.max(added[0, key]))
-        return (largest > -math.inf).any()
 
     def raise_maximum(self, row: _Row) -> tuple[Value, Value]:
         """To the scores in `weights`. Returns it, and the decay of what was summed under the old one."""

@@ -88,7 +88,7 @@ class Survey:
 
 
 class Arguments(NamedTuple):
-    """These follow the arguments of the flash loop, or of `decode.py`."""
+    """These follow the arguments of the flash loop, or are among those of `masked_decode.py`."""
 
     mask: Mask
     slopes: Word

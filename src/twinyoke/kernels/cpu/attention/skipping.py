@@ -47,6 +47,16 @@ class Picks:
                 count.set(count + is_wanted(index).convert("zext", I64))
         return count.get()
 
+    def find_lanes(self, candidates: int, are_wanted: Callable[[Value], Value]) -> Value:
+        """The same, where `are_wanted` judges a vector of candidates from the index that it is given."""
+        code, count = self._code, Variable(self._code.integer(0))
+        for first in code.range(0, candidates, code.lanes):
+            bits = are_wanted(first).bitmask()
+            for lane in range(code.lanes):
+                self.indices[count] = first + lane
+                count.set(count + ((bits >> lane) & 1))
+        return count.get()
+
 
 def first_then_backwards(code: Code, start: Value, stop: Value, step: int) -> Iterator[tuple[Value, Value]]:
     """Each of range(start, stop, step), with the one that is visited next.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from .code import CACHE_LINE, Code, Matrix, Word
 from .values import F16, F32, I8, I16, Index, Pointer, Value, Variable, byte_size
-from .vector import from_bf16, to_bf16
+from .vector import from_bf16, padded, to_bf16
 
 DType = Literal["float32", "bfloat16", "float16"]
 RowType = DType | Literal["q8_0"]
@@ -55,15 +55,26 @@ class Rows:
         dense: Value = self.tensor.column_stride.equals(1) & self.tensor.columns.equals(self.width)
         return dense
 
+    def of_head(self, later: Index) -> Rows:
+        """The matrix of a head that many further on."""
+        return replace(self, start=self.start + later * self.tensor.head_stride)
+
+    def vector(self, row: Index, column: int, columns: int) -> Value:
+        """A float32 vector of a contiguous row of `columns` elements, with zeros past its end."""
+        lanes, source = self.code.lanes, self._row(row)
+        if self.dtype != "q8_0":
+            return padded(widened(source.load(column, min(lanes, columns - column)), self.dtype), lanes)
+        block = source + column // _Q8_BLOCK * (2 + _Q8_BLOCK)
+        scale = block.view(F16)[0].splat(lanes).to(F32)
+        return block.load(2 + column % _Q8_BLOCK, lanes).convert("sitofp", F32) * scale
+
     def read(self, row: Index, into: Pointer) -> None:
         """Copy a row, padded with zeros. It becomes float32 unless `into` holds the stored type."""
         code, source = self.code, self._row(row)
         if self.dtype == "q8_0":
-            for first in range(0, self.width, _Q8_BLOCK):
-                block = source + first // _Q8_BLOCK * (2 + _Q8_BLOCK)
-                scale = block.view(F16)[0].to(F32)
-                for offset in range(0, _Q8_BLOCK, code.lanes):
-                    into[first + offset] = block.load(2 + offset, code.lanes).convert("sitofp", F32) * scale
+            columns = range(0, self.width, code.lanes)
+            for first, part in [(first, self.vector(row, first, self.width)) for first in columns]:
+                into[first] = part
             return
 
         def convert(x: Value) -> Value:

@@ -127,14 +127,18 @@ class Value:
         """0 <= self <= high, in one unsigned comparison."""
         return self._new(self.builder.icmp_unsigned("<=", *self._match(high)))
 
+    def bitmask(self) -> Value:
+        """A vector of conditions as an integer, with bit i for lane i."""
+        bits = self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes)))
+        return bits if self.lanes == 64 else bits.convert("zext", I64)
+
     def any(self) -> Value:
         """Whether this vector of conditions holds in some lane."""
-        return ~self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes))).equals(0)
+        return ~self.bitmask().equals(0)
 
     def count(self) -> Value:
         """In how many lanes this vector of conditions holds."""
-        bits = self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes)))
-        return (bits if self.lanes == 64 else bits.convert("zext", I64)).intrinsic("ctpop")
+        return self.bitmask().intrinsic("ctpop")
 
     def select(self, yes: Operand, no: Operand) -> Value:
         """`yes` where this condition holds, else `no`. At least one must be a Value."""

@@ -52,14 +52,24 @@ def _swap_blocks(a: Value, b: Value, size: int) -> tuple[Value, Value]:
     return a.shuffle(b, low), a.shuffle(b, [lane + size for lane in low])
 
 
+def pair_sums(a: Value, b: Value, size: int) -> Value:
+    """One step of `lane_sums`: `a` is folded into the even blocks of `size` lanes, and `b` into the odd."""
+    low, high = _swap_blocks(a, b, size)
+    return low + high
+
+
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """Lane i of the result is the sum of the lanes of vectors[i]."""
-    size = 1
+    """Lane i of the result is the sum of the lanes of vectors[i]. Fewer vectors are from `pair_sums`."""
     while len(vectors) > 1:
-        swapped = (_swap_blocks(a, b, size) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
-        vectors = [low + high for low, high in swapped]
-        size *= 2
+        size = (vectors[0].lanes or 1) // len(vectors)
+        vectors = [pair_sums(a, b, size) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
+
+
+def padded(x: Value, lanes: int) -> Value:
+    """With zeros, to so many lanes."""
+    assert x.lanes
+    return x.shuffle(x.like(0.0), [min(lane, x.lanes) for lane in range(lanes)])
 
 
 def row_dots(code: Code, rows: Matrix, x: Matrix, columns: int) -> Value:

@@ -10,7 +10,7 @@ from ..codegen import jit
 from ..codegen.code import CACHE_LINE, Code, Matrix, Word
 from ..codegen.rows import STORED_AS, DType, widened
 from ..codegen.values import F32, Index, Value, Variable, byte_size
-from ..codegen.vector import reduce
+from ..codegen.vector import padded, reduce
 from ..target import Target
 from ..threads import Job
 from .blocking import row_tiles
@@ -77,7 +77,7 @@ class StreamingProduct:
                     total.set(
                         weight.fma(factor, total)
                         if count == lanes
-                        else total + _padded(weight * factor, lanes)
+                        else total + padded(weight * factor, lanes)
                     )
 
         whole = self.depth // line * line
@@ -101,11 +101,6 @@ class StreamingProduct:
                 total.set(widened(weights[k, column], self.dtype).fma(x.scalar(token, k), total))
         for place, total in sums.items():
             out[place] = total
-
-
-def _padded(x: Value, lanes: int) -> Value:
-    assert x.lanes
-    return x.shuffle(x.like(0.0), [min(lane, x.lanes) for lane in range(lanes)])
 
 
 def float_job(weight: Weight, x: Stack, tokens: int, out: Stack, threads: int) -> Job:
