@@ -9,7 +9,7 @@ LLAMA := $(CURDIR)/build/llama
 # must sleep: spinning for work, those of one process would take the other's core.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
-.PHONY: setup run test test-avx2 test-triton test-old-triton test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-triton test-old-triton test-old-transformers test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -41,8 +41,13 @@ test-triton: setup
 
 # The oldest Triton supported, which comes with torch 2.11, accepts less than later ones.
 test-old-triton: setup
-	old=$$($(BIN)/python tests/prepare_old_triton.py) && \
+	old=$$($(BIN)/python tests/prepare_oldest.py triton) && \
 		PYTHONPATH=$$old $(BIN)/python -m pytest tests/kernels/test_ahead_of_time.py
+
+# Without the data, it leaves out converting a pretrained model, which takes minutes.
+test-old-transformers: setup
+	old=$$($(BIN)/python tests/prepare_oldest.py transformers) && \
+		TWINYOKE_DATA= PYTHONPATH=$$old $(PYTEST) -m "not gpu" tests/models tests/cli/test_commands.py tests/cli/test_generate.py
 
 # Each installs into a new environment outside the checkout, and runs the commands there.
 test-wheel: setup

@@ -17,8 +17,8 @@ from twinyoke.models.evaluate.corpus import cut
 from twinyoke.models.evaluate.language import measure
 from twinyoke.models.evaluate.report import variants_of
 from twinyoke.models.evaluate.sample import Answer, Sample
-from twinyoke.models.integration import plan_of
 from twinyoke.models.progress import Progress
+from twinyoke.models.saving import plan_of
 
 TOKENS = 8192
 """Of the book and of each task, at each context."""

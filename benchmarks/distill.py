@@ -17,8 +17,8 @@ from twinyoke.models.costs import work_share
 from twinyoke.models.evaluate.corpus import cut
 from twinyoke.models.evaluate.language import measure
 from twinyoke.models.evaluate.report import variants_of
-from twinyoke.models.integration import plan_of
 from twinyoke.models.progress import Progress
+from twinyoke.models.saving import plan_of
 
 NAME, CONTEXT, WORK = "HuggingFaceTB/SmolLM2-135M", 2048, 30
 

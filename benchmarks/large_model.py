@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from twinyoke.attention import Full
 from twinyoke.headplan.plan import PLAN_FILE, Digests, ModelPlan, plan_text
-from twinyoke.models.storage import identity_of
+from twinyoke.models.identity import identity_of
 
 LAYERS = 32
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}

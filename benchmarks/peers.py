@@ -24,9 +24,9 @@ import torch
 from harness import data_file, duration, in_new_process, row, speed_row, start, verdict
 from options import parse_parts, parser
 from peak import byte_limits
-from peer_engines import DECODED, LlamaBench, OpenVino
+from peer_engines import DECODED, LlamaBench, OpenVino, llama_logits
 from peer_plot import draw
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from twinyoke.attention import Full
 from twinyoke.ggml.library import build_library
@@ -34,7 +34,7 @@ from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.models import apply, load
 from twinyoke.models.cache import cache_bytes
 from twinyoke.models.costs import work_share
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 from twinyoke.runtime import record
 from twinyoke.timing import in_turns
 
@@ -149,6 +149,11 @@ def backend(options, _, book):
         best, name = min((times[step], peer.name) for times, peer in zip(theirs, peers, strict=True))
         work = f"llama.cpp with the plan: {('prefill of', 'decode after')[step]} {len(tokens)}"
         speed_row(work, name, best, seconds[step], goal)
+    tokens = tokens[:4096]  # The bindings keep every token's logits.
+    original = last_logits(apply(load(options.folder), Full()), tokens)
+    for name, plan in (("llama.cpp with the plan", options.folder), ("stock llama.cpp", "")):
+        logits = llama_logits(options.gguf, LLAMA / "python", tokens, "q8_0", plan)
+        row(f"{name} and a Q8_0 cache, at {len(tokens)}", "", "", "", "", "", kl(original, logits))
 
 
 def plot(options, model, book):
@@ -183,7 +188,7 @@ def batch(options, model, book):
 
 def lossless(options, _, book):
     models = (
-        AutoModelForCausalLM.from_pretrained(options.folder, dtype="float32"),
+        load(options.folder, original=True, dtype="float32"),
         apply(load(options.folder), Full()),
     )
     quality = kl(*(last_logits(model, book[:512]) for model in models))

@@ -22,7 +22,7 @@ from twinyoke.models.engine.capture import capture
 from twinyoke.models.engine.graph import Attention
 from twinyoke.models.engine.pages import PagedCache
 from twinyoke.models.engine.running import CHUNK
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 from twinyoke.timing import seconds_of
 
 STEPS = 32

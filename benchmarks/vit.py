@@ -15,8 +15,8 @@ from twinyoke.models import apply, convert
 from twinyoke.models.costs import work_share
 from twinyoke.models.evaluate.classifiers import measure
 from twinyoke.models.evaluate.examples import Feeder
-from twinyoke.models.integration import plan_of
 from twinyoke.models.progress import Progress
+from twinyoke.models.saving import plan_of
 
 REAL = "google/vit-base-patch16-224"
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from tiny import tiny_model
+from tiny import CACHE, tiny_model
 
 from twinyoke.attention import Full
 from twinyoke.kernels.cpu.target import host_int8_target
@@ -13,7 +13,8 @@ from twinyoke.models import apply
 from twinyoke.models.engine.capture import graph_of
 from twinyoke.models.evaluate.running import evaluating
 from twinyoke.models.evaluate.sample import Sample
-from twinyoke.models.integration import install, plan_of
+from twinyoke.models.integration import install
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search.rounding import calibrate
 from twinyoke.runtime import record
 
@@ -56,7 +57,7 @@ def in_portions(model, tokens, portions, mask=None, cache=None):
     parts, stop = [], 0 if cache is None else cache.get_seq_length()
     for part in tokens.split(portions, 1):
         stop += part.shape[1]
-        output = model(part, attention_mask=None if mask is None else mask[:, :stop], past_key_values=cache)
+        output = model(part, attention_mask=None if mask is None else mask[:, :stop], **{CACHE: cache})
         parts.append(output.logits)
         cache = output[1]
     return torch.cat(parts, 1), cache

@@ -87,6 +87,7 @@ def test_the_readmes_example_runs(cli):
         "docs/operators/attention.md",
         "docs/models/python.md",
         "docs/models/captured.md",
+        "docs/models/folders.md",
         "docs/linalg/cholesky.md",
         "docs/linalg/svd.md",
         "docs/planning/plan.md",

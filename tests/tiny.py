@@ -10,11 +10,18 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageClassification,
     AutoModelForSequenceClassification,
+    LlamaModel,
     PreTrainedTokenizerFast,
 )
 
 from twinyoke.io.text import bundled_text
+from twinyoke.models import gpt_neo
+from twinyoke.models.cache import cache_argument
 
+gpt_neo.import_offline()
+
+CACHE = cache_argument(object.__new__(LlamaModel))
+"""The name that this release of transformers gives a model's cache."""
 VOCABULARY = 600
 _LLAMA = {
     "hidden_size": 64,

@@ -22,7 +22,7 @@ from twinyoke.headplan.plan import head_to_json
 from twinyoke.headplan.routes import routes_of
 from twinyoke.models import apply, load, save
 from twinyoke.models.costs import work_share
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 
 EXAMPLES = [Full(), Window(5), Window(6, 2), Linear(), Linear("favor", 24, 7), Linear("elu"), Sparse(1e-3)]
 LEARNED = [Window(5, 1, 4), Linear("learned", 4)]

@@ -16,7 +16,8 @@ from twinyoke.kernels.gpu import target
 from twinyoke.models import apply, load, loading, save
 from twinyoke.models.evaluate import probes
 from twinyoke.models.evaluate.probe_kinds import ALL_KINDS, SCORING_KINDS
-from twinyoke.models.integration import install, plan_of
+from twinyoke.models.integration import install
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search import language
 
 
@@ -90,12 +91,6 @@ def test_converting_in_16_bits_saves_the_weights_unrounded(twinyoke):
         "(cpu; all in float16)"
         in twinyoke("generate fast --prompt The --max-new-tokens 3 --dtype float16")[2]
     )
-
-
-def test_weights_that_were_not_rounded_are_not_read_again(twinyoke, monkeypatch):
-    monkeypatch.setattr(loading, "load_stock", Mock(wraps=loading.load_stock))
-    assert twinyoke("convert stock --out fast --context 256 --dtype bfloat16")[0] == 0
-    assert loading.load_stock.call_count == 1
 
 
 @pytest.mark.parametrize("temperature", ["0", "1"])

@@ -16,7 +16,7 @@ from twinyoke.ggml.registration import open_runner
 from twinyoke.ggml.watching import error_of
 from twinyoke.headplan.plan import Digests, ModelPlan, plan_text
 from twinyoke.io.text import bundled_text
-from twinyoke.models.storage import identity_of
+from twinyoke.models.identity import identity_of
 
 pytestmark = pytest.mark.llama
 

@@ -14,15 +14,17 @@ from captured import INT8_ERROR, all_captured, in_int8, in_portions, needs_int8,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near
-from tiny import CONFIGS, random_tokens, tiny_model
+from tiny import CACHE, CONFIGS, random_tokens, tiny_model
 
 from twinyoke.attention import Full, Window
+from twinyoke.attention.gaps import stays
 from twinyoke.kernels.cpu.step import driver
 from twinyoke.kernels.cpu.target import TARGETS
 from twinyoke.models import apply
 from twinyoke.models.cache import cache_bytes
 from twinyoke.models.engine import capture, running
-from twinyoke.models.integration import install, plan_of
+from twinyoke.models.integration import install
+from twinyoke.models.saving import plan_of
 
 pytestmark = needs_int8
 HEADS = [Window(5, sinks=2), Full(), Window(70, sinks=1), Window(9)]
@@ -44,7 +46,8 @@ def test_every_family_in_chunks_and_steps_with_padding(family, is_int8):
         logits, _ = in_portions(model, tokens, [290, 1, 1, 3, 5], mask)
     # GPT-Neo does not scale its scores, so they are four times as large, and so are their errors.
     tolerance *= 2 if family == "gpt_neo" else 1
-    assert_near(logits, uncaptured(model, tokens, attention_mask=mask), tolerance)
+    is_defined = stays(mask.bool())  # What padding between tokens predicts depends on the path.
+    assert_near(logits[is_defined], uncaptured(model, tokens, attention_mask=mask)[is_defined], tolerance)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ def test_any_portions_padding_and_number_of_wanted_logits(portions, batch, paddi
     with all_captured():
         cache = in_portions(_GROWING, tokens[:, :start], portions[:-1], mask)[1] if start else None
         logits = _GROWING(
-            tokens[:, start:], attention_mask=mask, past_key_values=cache, logits_to_keep=keep
+            tokens[:, start:], attention_mask=mask, **{CACHE: cache}, logits_to_keep=keep
         ).logits
     assert_near(logits, expected[:, start:][:, -keep:])
 
@@ -145,12 +148,12 @@ def test_the_size_of_a_chunk_changes_nothing(is_int8, keep, monkeypatch):
 def test_a_step_is_one_launch_and_unwanted_tokens_skip_the_last_layer(monkeypatch):
     model, tokens, launches = in_int8(), random_tokens(1, 200), []
     with all_captured():
-        cache = model(tokens).past_key_values
+        cache = model(tokens)[CACHE]
         real = driver.JobList.run
         monkeypatch.setattr(
             driver.JobList, "run", lambda jobs, output: launches.append(jobs._jobs) or real(jobs, output)
         )
-        model(tokens[:, :1], past_key_values=cache)
+        model(tokens[:, :1], **{CACHE: cache})
         assert len(launches) == 1
         model(tokens, logits_to_keep=1)
     counts = [job.arguments.tokens for job in launches[1] if hasattr(job.arguments, "tokens")]
@@ -243,15 +246,13 @@ def test_copies_of_a_cache_never_write_to_each_other(is_int8, copy_of):
 def test_windows_bound_the_cache_int8_quarters_it_and_a_refused_crop_changes_nothing():
     model, tokens = apply(tiny_model(), Window(40, sinks=2)), random_tokens(1, 500)
     with all_captured():
-        short, long = (model(tokens[:, :count]).past_key_values for count in (244, 500))
+        short, long = (model(tokens[:, :count])[CACHE] for count in (244, 500))
         assert cache_bytes(short) == cache_bytes(long)
         with pytest.raises(ValueError, match="cannot take back 200"):
             long.crop(-200)
         long.crop(-32)
-        logits = model(tokens[:, 468:], past_key_values=long).logits
-        sizes = [
-            cache_bytes(converted(flag, heads=Full())[0](tokens).past_key_values) for flag in (False, True)
-        ]
+        logits = model(tokens[:, 468:], **{CACHE: long}).logits
+        sizes = [cache_bytes(converted(flag, heads=Full())[0](tokens)[CACHE]) for flag in (False, True)]
     assert_near(logits, uncaptured(model, tokens)[:, 468:])
     assert sizes[1] / sizes[0] == (16 + 4) / (4 * 16)
 
@@ -266,7 +267,7 @@ def test_the_models_own_code_continues_a_captured_cache(is_int8, family):
         _, cache = in_portions(model, tokens[:, :300], [300], mask)
     with torch.no_grad():
         middle = model(
-            tokens[:, 300:310], attention_mask=mask[:, :310], past_key_values=cache, output_hidden_states=True
+            tokens[:, 300:310], attention_mask=mask[:, :310], **{CACHE: cache}, output_hidden_states=True
         )
         last, _ = in_portions(model, tokens[:, 310:], [10], mask, cache)
     assert len(middle.hidden_states) == 3
@@ -291,7 +292,7 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(monkeypatch):
         _, cache = in_portions(model, tokens[:, :100], [100])
         monkeypatch.setattr(driver.JobList, "run", run)
         with pytest.raises(KeyboardInterrupt):
-            model(random_tokens(1, 400), past_key_values=cache)
+            model(random_tokens(1, 400), **{CACHE: cache})
         logits, _ = in_portions(model, tokens[:, 100:], [400], cache=cache)
     assert_near(logits, uncaptured(model, tokens)[:, 100:])
 

@@ -15,7 +15,7 @@ from twinyoke.models.budget import Budget
 from twinyoke.models.costs import work_share
 from twinyoke.models.evaluate import classifiers, probes
 from twinyoke.models.evaluate.metrics import Mean, ProbeQuality, Quality, TextQuality
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search import language, sensitivity, trials
 
 
@@ -267,3 +267,14 @@ def test_samples_that_pass_under_a_plan_are_not_run_under_a_safer_one(monkeypatc
     converted()
     first, second = runs[:2]
     assert second == [kinds for kinds in first if kinds == first[0]] != first
+
+
+@pytest.mark.parametrize(
+    ("budget", "refines"),
+    [({"max_loss": 30, "max_kl": 100}, True), ({"max_loss": 1e6, "max_kl": 0.01}, False)],
+)
+def test_a_quality_budget_is_refined_if_the_text_decides_it(budget, refines, monkeypatch):
+    calls, real = [], sensitivity.slopes
+    monkeypatch.setattr(sensitivity, "slopes", lambda *arguments: calls.append(1) or real(*arguments))
+    converted(tiny_model(), **budget)
+    assert bool(calls) == refines

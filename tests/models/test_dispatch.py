@@ -12,15 +12,16 @@ import pytest
 import torch
 from captured import INT8_ERROR, all_captured, in_int8, in_portions, needs_int8, uncaptured
 from support import assert_near
-from tiny import random_tokens, tiny_model
+from tiny import CACHE, random_tokens, tiny_model
 from transformers.models.llama import modeling_llama
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.kernels.cpu.step import rows
-from twinyoke.models import apply, load, save, storage
+from twinyoke.models import apply, load, save, stock
 from twinyoke.models.engine import capture, guard, lowering, products
-from twinyoke.models.integration import install, plan_of, remove
+from twinyoke.models.integration import install, remove
 from twinyoke.models.mapped import source_of, unread
+from twinyoke.models.saving import plan_of
 from twinyoke.runtime import record
 
 pytestmark = needs_int8
@@ -135,7 +136,7 @@ def test_a_weight_that_changes_between_steps_takes_effect(change):
     model, tokens = in_int8(attention=None), random_tokens(1, 20)
     _, cache = in_portions(model, tokens, [19, 1])
     CHANGES[change](model)
-    assert "has changed" in notes_of(lambda: model(tokens[:, :1], past_key_values=cache))[1]
+    assert "has changed" in notes_of(lambda: model(tokens[:, :1], **{CACHE: cache}))[1]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +285,7 @@ def test_a_loaded_model_holds_no_float_matrix_until_one_is_asked_for(folder):
         with torch.inference_mode():
             assert torch.equal(load(folder)(tokens).logits, logits)
     assert still_mapped(model) and model.dtype == torch.float32 and model.name_or_path == str(folder)
-    stock = modeling_llama.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    stock = load(folder, original=True, dtype=torch.float32)
     assert model.num_parameters() == stock.num_parameters() and still_mapped(model)
     assert_near(logits, stock(tokens).logits, INT8_ERROR)
     assert all(torch.equal(weight, stock.state_dict()[name]) for name, weight in model.state_dict().items())
@@ -318,7 +319,7 @@ def test_int8_plans_load_wherever_others_do(folder, tmp_path, monkeypatch, caplo
     assert_near(offloaded(tokens).logits, expected)
     assert_near(torch.compile(load(folder), backend="eager")(tokens, use_cache=False).logits, expected)
     assert "not in int8, because it is being compiled" in caplog.text
-    for module in (guard, capture, storage):
+    for module in (guard, capture, stock):
         monkeypatch.setattr(module, "host_target", lambda: None)
     assert_near(load(folder)(tokens).logits, expected)
 
@@ -369,7 +370,7 @@ def _saved_over_its_own_folder(model, tokens):
 def test_every_other_use_of_a_loaded_model_gets_the_original_weights(folder, use):
     tokens, stock = (
         random_tokens(1, 30),
-        modeling_llama.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32),
+        load(folder, original=True, dtype=torch.float32),
     )
     stock.name_or_path = str(folder.with_name("other"))
     assert_near(use(load(folder), tokens), use(stock, tokens), 1e-4)

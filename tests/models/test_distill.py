@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from stored_checkpoint import distil
 from support import assert_near
 from tiny import random_tokens, text, tiny_encoder, tiny_model, tiny_tokenizer
-from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import FeatureMap, Full, Linear, Window
 from twinyoke.headplan.plan import ModelPlan, read_plan
@@ -21,8 +20,9 @@ from twinyoke.models.costs import work_share
 from twinyoke.models.distill import checkpoint, imitation, training
 from twinyoke.models.evaluate.running import evaluating, final_hidden
 from twinyoke.models.evaluate.sample import Sample
-from twinyoke.models.integration import install, plan_of
+from twinyoke.models.integration import install
 from twinyoke.models.learned import new_adapters, read_weights, tensors_of
+from twinyoke.models.saving import plan_of
 
 LAYERS = ((Window(5, 2, 16), Linear("learned", 16), Window(9), Full()), (Window(9),) * 4)
 
@@ -191,7 +191,7 @@ def test_learned_weights_are_saved_apart_and_follow_the_plan(family, tmp_path, m
     model, tokens = with_learned(tiny_model(family)), random_tokens(2, 150)
     stock, logits = tiny_model(family)(tokens).logits, model(tokens).logits
     save(model, tmp_path)
-    plain, found = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    plain, found = load(tmp_path, original=True, output_loading_info=True)
     assert not found["unexpected_keys"]
     assert_near(plain(tokens).logits, stock)
     for variant in (model, load(tmp_path), copy.deepcopy(model)):
@@ -231,7 +231,7 @@ def test_missing_or_damaged_learned_weights(tmp_path):
 
 def test_format_2_stays_readable():
     folder = Path(__file__).with_name("format_2")
-    plan, _, (digest, _) = read_plan(folder / "twinyoke.json")
+    plan, _, (digest, *_) = read_plan(folder / "twinyoke.json")
     assert plan.layers == LAYERS and plan.conversion.distilled.rank == 1
     assert plan.grows_after is None
     tensors = tensors_of(read_weights(folder, digest, tiny_model()))

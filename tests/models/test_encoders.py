@@ -14,7 +14,8 @@ from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, convert, load, save
 from twinyoke.models.evaluate.examples import open_image
-from twinyoke.models.integration import attend_layer, plan_of
+from twinyoke.models.integration import attend_layer
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search.classifiers import changes
 
 MIX = [Full(), Window(9), Linear(), Linear("elu")]

@@ -15,7 +15,7 @@ from twinyoke.models.evaluate.metrics import compare, summarise
 from twinyoke.models.evaluate.running import evaluating
 from twinyoke.models.evaluate.sample import Sample
 from twinyoke.models.evaluate.variant import Variant
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search import sensitivity
 from twinyoke.models.search.rounding import Rounding, calibrate
 

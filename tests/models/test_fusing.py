@@ -7,7 +7,6 @@ import torch
 from support import assert_near
 from tiny import CONFIGS, random_tokens, tiny_model
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM
 
 from twinyoke.attention import Full, Window
 from twinyoke.fused import packing, running
@@ -130,11 +129,11 @@ def test_a_device_is_charged_for_the_hosts_tracing():
     assert fused > 60 * machine.host.dispatch > separate
 
 
-def test_copies_fuse_and_saved_folders_are_stock(products, tmp_path):
+def test_copies_fuse_and_the_original_does_not(products, tmp_path):
     model, tokens = tiny_model(), random_tokens(1, 20)
     block, expected = type(model.model.layers[0]), model(tokens).logits
     save(copy.deepcopy(apply(model, Full())), tmp_path / "out")
-    assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, expected)
+    assert_near(load(tmp_path / "out", original=True)(tokens).logits, expected)
     assert not products
     for variant in (load(tmp_path / "out"), copy.deepcopy(model)):
         assert_near(variant(tokens).logits, expected)

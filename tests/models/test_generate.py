@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from support import assert_near
-from tiny import CONFIGS, random_tokens, tiny_model
+from tiny import CACHE, CONFIGS, random_tokens, tiny_model
 from transformers import DynamicCache
 
 from twinyoke.attention import Full, Linear, Window
@@ -34,7 +34,7 @@ def generate(model, tokens, count=12, **options):
 def test_tokens_through_the_cache_equal_all_at_once(family, portions):
     model, tokens = apply(tiny_model(family), PLAN), random_tokens(2, sum(portions))
     cache = DynamicCache()
-    logits = [model(part, past_key_values=cache).logits for part in tokens.split(portions, 1)]
+    logits = [model(part, **{CACHE: cache}).logits for part in tokens.split(portions, 1)]
     assert_near(torch.cat(logits, 1), model(tokens, use_cache=False).logits)
 
 
@@ -74,13 +74,13 @@ def test_a_left_padded_row_generates_what_it_does_alone(family):
 @some_families
 def test_a_second_turn_on_the_same_cache_or_a_copy(family):
     model, cache = apply(tiny_model(family), PLAN), DynamicCache()
-    first = generate(model, random_tokens(1, 90), past_key_values=cache)
+    first = generate(model, random_tokens(1, 90), **{CACHE: cache})
     tokens = torch.cat([first, random_tokens(1, 9)], 1)
     expected = generate(model, tokens)
-    assert torch.equal(generate(model, tokens, past_key_values=copy.deepcopy(cache)), expected)
-    assert torch.equal(generate(model, tokens, past_key_values=cache), expected)
+    assert torch.equal(generate(model, tokens, **{CACHE: copy.deepcopy(cache)}), expected)
+    assert torch.equal(generate(model, tokens, **{CACHE: cache}), expected)
     cache.reset()
-    assert torch.equal(generate(model, tokens, past_key_values=cache), expected)
+    assert torch.equal(generate(model, tokens, **{CACHE: cache}), expected)
 
 
 def test_speculative_decoding():
@@ -93,24 +93,24 @@ def test_speculative_decoding():
 
 def test_the_cache_of_windows_and_linear_heads_does_not_grow():
     model = apply(tiny_model(), PLAN[0])
-    short, long = (cache_bytes(model(random_tokens(1, count)).past_key_values) for count in (100, 500))
-    assert short == long < cache_bytes(tiny_model()(random_tokens(1, 100)).past_key_values)
+    short, long = (cache_bytes(model(random_tokens(1, count))[CACHE]) for count in (100, 500))
+    assert short == long < cache_bytes(tiny_model()(random_tokens(1, 100))[CACHE])
 
 
 def test_a_cache_from_elsewhere_is_refused():
     stock, model, tokens = tiny_model(), apply(tiny_model(), PLAN), random_tokens(1, 9)
     with pytest.raises(ValueError, match="another attention plan"):
-        model(tokens, past_key_values=stock(tokens).past_key_values)
+        model(tokens, **{CACHE: stock(tokens)[CACHE]})
     with pytest.raises(ValueError, match="another attention plan"):
-        apply(tiny_model(), Full())(tokens, past_key_values=model(tokens).past_key_values)
+        apply(tiny_model(), Full())(tokens, **{CACHE: model(tokens)[CACHE]})
     with pytest.raises(ValueError, match="filled by a converted model"):
-        stock(tokens, past_key_values=model(tokens).past_key_values)
+        stock(tokens, **{CACHE: model(tokens)[CACHE]})
     with pytest.raises(ValueError, match="DynamicCache"):
         generate(model, tokens, cache_implementation="static")
 
 
 def test_masking_a_cached_token_afterwards_is_refused():
     model, tokens = apply(tiny_model(), PLAN), random_tokens(1, 3)
-    cache = model(tokens).past_key_values
+    cache = model(tokens)[CACHE]
     with pytest.raises(ValueError, match="must not change"):
-        model(tokens, attention_mask=torch.tensor([[1, 0, 1, 1, 1, 1]]), past_key_values=cache)
+        model(tokens, attention_mask=torch.tensor([[1, 0, 1, 1, 1, 1]]), **{CACHE: cache})

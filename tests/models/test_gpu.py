@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support import assert_near, needs_cuda
-from tiny import random_tokens, tiny_model
+from tiny import CACHE, random_tokens, tiny_model
 from transformers import DynamicCache
 
 from twinyoke.attention import Full, Linear, Window, dispatch
@@ -37,7 +37,7 @@ def test_full_heads_give_the_original_logits(family):
 @torch.no_grad()
 def test_tokens_through_the_cache_equal_all_at_once():
     model, tokens, cache = apply(tiny_model(), PLAN), random_tokens(2, 142), DynamicCache()
-    logits = [model(part, past_key_values=cache).logits for part in tokens.split([100, 1, 1, 40], 1)]
+    logits = [model(part, **{CACHE: cache}).logits for part in tokens.split([100, 1, 1, 40], 1)]
     assert_near(torch.cat(logits, 1), model(tokens, use_cache=False).logits)
 
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 from support import assert_near
-from tiny import random_tokens, tiny_encoder, tiny_model
+from tiny import CACHE, random_tokens, tiny_encoder, tiny_model
 from transformers import AttentionInterface, DynamicCache
 
 from twinyoke.attention import Full, Linear, Window
@@ -15,7 +15,8 @@ from twinyoke.headplan.plan import ModelPlan
 from twinyoke.models.cache import cache_bytes
 from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
-from twinyoke.models.integration import attend_layer, install, plan_of
+from twinyoke.models.integration import attend_layer, install
+from twinyoke.models.saving import plan_of
 
 CHECKED, STEP = 80, 32
 WINDOWS = ((Window(5, 2), Window(9), Window(3, 1), Full()), (Window(9), Window(3, 1), Window(4), Window(4)))
@@ -88,7 +89,7 @@ def test_each_query_has_the_kinds_of_its_position(family, layers):
     assert_near(model(tokens, use_cache=False).logits, expected)
     for portions in ([148, 2], [79, 1, 1, 30, 1, 1, 37], [75, 75]):
         cache = DynamicCache()
-        logits = [model(part, past_key_values=cache).logits for part in tokens.split(portions, 1)]
+        logits = [model(part, **{CACHE: cache}).logits for part in tokens.split(portions, 1)]
         assert_near(torch.cat(logits, 1), expected)
 
 
@@ -157,17 +158,17 @@ def test_speculative_decoding():
 def test_copies_go_on_growing(clone):
     model, tokens = planned(tiny_model(), MIX), random_tokens(1, 150)
     expected = model(tokens).logits
-    cache = clone(model(tokens[:, :90]).past_key_values)
-    assert_near(clone(model)(tokens[:, 90:], past_key_values=cache).logits, expected[:, 90:])
+    cache = clone(model(tokens[:, :90])[CACHE])
+    assert_near(clone(model)(tokens[:, 90:], **{CACHE: cache}).logits, expected[:, 90:])
     cache.reset()
-    assert_near(model(tokens, past_key_values=cache).logits, expected)
+    assert_near(model(tokens, **{CACHE: cache}).logits, expected)
 
 
 def test_the_cache_goes_on_saving_what_it_saved():
     def saved(count):
         tokens = random_tokens(1, count)
         caches = (planned(tiny_model(), ((kind,) * 4,) * 2, 200)(tokens) for kind in (Full(), Window(9, 2)))
-        full, windows = (cache_bytes(output.past_key_values) for output in caches)
+        full, windows = (cache_bytes(output[CACHE]) for output in caches)
         return full - windows
 
     assert saved(500) == saved(200) > 0
@@ -175,9 +176,9 @@ def test_the_cache_goes_on_saving_what_it_saved():
 
 def test_a_cache_that_grew_otherwise_is_refused():
     tokens = random_tokens(1, 9)
-    cache = planned(tiny_model(), WINDOWS, None)(tokens).past_key_values
+    cache = planned(tiny_model(), WINDOWS, None)(tokens)[CACHE]
     with pytest.raises(ValueError, match="another attention plan"):
-        planned(tiny_model(), WINDOWS)(tokens, past_key_values=cache)
+        planned(tiny_model(), WINDOWS)(tokens, **{CACHE: cache})
 
 
 @pytest.mark.parametrize("grows_after", [0, -1, 2.5, True])

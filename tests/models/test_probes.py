@@ -22,7 +22,7 @@ from twinyoke.models.evaluate.probes import probe_sample, probe_samples
 from twinyoke.models.evaluate.questions import question_samples
 from twinyoke.models.evaluate.sample import Answer, Sample
 from twinyoke.models.evaluate.variant import Variant
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 
 
 class Numbers:

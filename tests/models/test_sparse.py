@@ -10,7 +10,7 @@ from tiny import random_tokens, tiny_model
 from twinyoke.attention import Full, Sparse, Window
 from twinyoke.models import apply, load, save
 from twinyoke.models.engine import capture
-from twinyoke.models.integration import plan_of
+from twinyoke.models.saving import plan_of
 from twinyoke.models.search.density import Density
 from twinyoke.models.search.sensitivity import Attended
 

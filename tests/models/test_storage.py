@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.headplan.plan import Conversion, ModelPlan, read_plan
 from twinyoke.models import apply, load, save
-from twinyoke.models.integration import install, plan_of
+from twinyoke.models.integration import install
+from twinyoke.models.saving import plan_of
 from twinyoke.runtime import record
 
 FORMAT_1 = Path(__file__).with_name("plan_format_1.json")
@@ -26,16 +27,14 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neo"])
 @torch.no_grad()
-def test_round_trip_and_the_folder_is_a_normal_one(family, tmp_path):
+def test_round_trip_and_the_original(family, tmp_path):
     model, tokens = tiny_model(family), random_tokens(1, 30)
     stock = model(tokens).logits
     save(apply(model, PLAN), str(tmp_path))
     loaded = load(str(tmp_path))
     assert type(loaded) is type(model) and plan_of(loaded).layers == PLAN
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
-    assert torch.equal(
-        AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")(tokens).logits, stock
-    )
+    assert torch.equal(load(tmp_path, original=True, attn_implementation="eager")(tokens).logits, stock)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -46,7 +45,7 @@ def test_loading_in_another_dtype(folder, dtype):
 def test_format_1_stays_readable():
     plan, _, digests = read_plan(FORMAT_1)
     assert plan == ModelPlan(PLAN, Conversion(context=256, max_loss=5.0, checked_loss=1.25))
-    assert digests == (None, None)
+    assert digests == (None, None, None)
 
 
 def test_format_3_stays_readable():
@@ -71,10 +70,20 @@ def test_the_growth_and_the_budget_are_saved(tmp_path):
     assert plan_of(load(tmp_path)) == plan
 
 
-def test_a_folder_of_format_1_loads(folder):
-    content = json.loads((path := folder / "twinyoke.json").read_text())
-    path.write_text(json.dumps(json.loads(FORMAT_1.read_text()) | {"model": content["model"]}))
-    assert plan_of(load(folder)).layers == PLAN
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_3])
+def test_a_folder_without_the_mark_loads_as_it_always_has(folder, stored, tmp_path):
+    """Even if its config names a class or code of its own."""
+    content, old = json.loads((folder / "twinyoke.json").read_text()), tmp_path / "old"
+    tiny_model().save_pretrained(old)
+    (old / "twinyoke.json").write_text(
+        json.dumps(json.loads(stored.read_text()) | {"model": content["model"]})
+    )
+    assert plan_of(AutoModelForCausalLM.from_pretrained(old)) is None
+    config = json.loads((old / "config.json").read_text())
+    (old / "config.json").write_text(
+        json.dumps(config | {"architectures": ["Mine"], "auto_map": {"AutoModel": "a.B"}})
+    )
+    assert plan_of(load(old)) == read_plan(stored)[0]
 
 
 def test_the_fingerprint_of_format_1_never_changes(tmp_path):
@@ -99,11 +108,11 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: text[:100], "not JSON"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "not a JSON object"),
-        (lambda text: text.replace('"format": 4', '"format": 5'), "format 5.*upgrade"),
+        (lambda text: text.replace('"format": 5', '"format": 6'), "format 6.*upgrade"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 0}), "grows_after: .* greater than 0"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": True}), "grows_after: .* integer"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 9, "format": 2}), "needs format 3"),
-        (lambda text: text.replace('"format": 4,', ""), "format: Field required"),
+        (lambda text: text.replace('"format": 5,', ""), "format: Field required"),
         (
             lambda text: json.dumps(json.loads(text) | {"formats": {"lm_head": "w4"}}),
             "formats.lm_head: .*'w8a8'",
@@ -183,11 +192,6 @@ def test_weights_are_never_made_up(folder, change):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ValueError, match=r"do not match its config: \d+ are missing .* model\.layers"):
         load(folder)
-
-
-def test_a_model_that_could_not_be_loaded_is_not_saved(tmp_path):
-    with pytest.raises(ValueError, match="predicts no tokens"):
-        save(apply(tiny_model().base_model, Full()), tmp_path)
 
 
 def test_a_private_folder_stays_private(tmp_path):

@@ -1,5 +1,6 @@
 """Causal attention over a stream of tokens, remembering only what each key/value head needs."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -244,15 +245,37 @@ class KVCache:
                 sharing.setdefault(needs[route.kv_head], []).append(route)
         return [_Store(routes, *need, growth, k, v) for need, routes in sharing.items()]
 
-    def forget(self, tokens: int) -> None:
-        """Take back the last `tokens` tokens."""
-        tokens = min(tokens, self.tokens)
+    def fork(self) -> "KVCache":
+        """A copy that shares the buffers, of which only one of the two may go on to fill the spare room."""
+        twin = copy.copy(self)
+        twin._stores, twin._states = [copy.copy(store) for store in self._stores], dict(self._states)
+        for store in twin._stores:
+            store.tails = dict(store.tails)
+        return twin
+
+    def keys_and_values(self) -> tuple[Tensor, Tensor] | None:
+        """Copies of them, as [batch, key/value heads, tokens, dim]; or None unless all are kept."""
+        stores = self._stores
+        if any(x.has_gap for x in stores) or sum(x.k.shape[1] for x in stores) != self._form[1]:
+            return None
+        shape = (len(stores[0].k), self.routes[-1].kv_head + 1, self.tokens)
+        k, v = (x.new_empty(*shape, x.shape[3]) for x in (stores[0].k, stores[0].v))
+        for store in stores:
+            k[:, store.kv_heads], v[:, store.kv_heads] = (x[:, :, : self.tokens] for x in (store.k, store.v))
+        return k, v
+
+    def check_forget(self, tokens: int) -> None:
         if 0 < tokens < self.tokens:
             left = self.tokens - tokens
             if not (self.can_forget or (self.growth and left >= self.growth.after)):
                 raise ValueError("tokens cannot be taken back out of a Linear head's state, or a tail's")
             if any(s.has_gap and s.length - s.sinks - tokens < s.behind(left) for s in self._stores):
                 raise too_far_back(tokens)
+
+    def forget(self, tokens: int) -> None:
+        """Take back the last `tokens` tokens, or raise and change nothing."""
+        tokens = min(tokens, self.tokens)
+        self.check_forget(tokens)
         for store in self._stores:
             store.length = max(0, store.length - tokens)
             store.mask = None if store.mask is None else store.mask[:, : store.length]

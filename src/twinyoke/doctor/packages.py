@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .findings import Finding, cause_of
 
 REQUIRED = {
+    "huggingface-hub": "huggingface_hub",
     "llvmlite": "llvmlite.binding",
     "matplotlib": "matplotlib",
     "numpy": "numpy",

@@ -15,7 +15,7 @@ from .formats import Format
 from .kinds import KINDS, Head
 
 PLAN_FILE = "twinyoke.json"
-FORMAT = 4
+FORMAT = 5
 MAX_PLAN_BYTES = 16 << 20
 
 
@@ -79,12 +79,13 @@ class ModelPlan:
 
 
 class _File(_Record):
-    format: Literal[1, 2, 3, 4]
+    format: Literal[1, 2, 3, 4, 5]
     model: Identity
     conversion: Conversion | None = None
     grows_after: int | None = Field(default=None, gt=0)
     weights: str | None = None
     smoothing: str | None = None
+    checkpoint: str | None = None
     formats: dict[str, Format] = {}
     layers: list[list[dict[str, Any]]]
 
@@ -94,6 +95,8 @@ class Digests(NamedTuple):
 
     weights: str | None = None
     smoothing: str | None = None
+    checkpoint: str | None = None
+    """Of a sample of the model's weights, if a budget or number formats depend on them."""
 
 
 def head_to_json(kind: Head) -> dict[str, Any]:
@@ -113,6 +116,7 @@ def plan_text(plan: ModelPlan, identity: Identity, digests: Digests) -> str:
         "grows_after": json.dumps(plan.grows_after),
         "weights": json.dumps(digests.weights),
         "smoothing": json.dumps(digests.smoothing),
+        "checkpoint": json.dumps(digests.checkpoint),
         "formats": json.dumps(dict(plan.formats), indent=2).replace("\n", "\n  "),
         "layers": "[\n" + ",\n".join(f"    [\n{layer}\n    ]" for layer in layers) + "\n  ]",
     }
@@ -145,4 +149,4 @@ def read_plan(path: Path) -> tuple[ModelPlan, Identity, Digests]:
 
     layers = tuple(tuple(head(i, j) for j in range(file.model.heads)) for i in range(file.model.layers))
     plan = ModelPlan(layers, file.conversion, grows_after=file.grows_after, formats=file.formats)
-    return plan, file.model, Digests(file.weights, file.smoothing)
+    return plan, file.model, Digests(file.weights, file.smoothing, file.checkpoint)

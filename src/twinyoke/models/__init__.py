@@ -1,7 +1,10 @@
 """Give Hugging Face models a kind of attention for each head, find a good plan, and store it."""
 
+from . import auto
 from .api import convert
 from .integration import apply
 from .storage import load, save
 
 __all__ = ["apply", "convert", "load", "save"]
+
+auto.register()  # At import, because that is all that a converted folder's own code does.

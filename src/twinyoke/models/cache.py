@@ -1,17 +1,43 @@
 """transformers cache layers that keep only what a layer's heads need."""
 
+import dataclasses
+import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
+from twinyoke.attention.gaps import RowCaches, stays
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.kinds.head import MAX_TOKENS
 from twinyoke.headplan.routes import Route
+from twinyoke.kernels.gpu.target import is_capturing
+
+CHANGED_MASK = (
+    "the attention mask of tokens that are already in the cache must not change: pass it with every call"
+)
+
+
+class LayerHeads(NamedTuple):
+    """How a layer attends, and so what its cache holds."""
+
+    routes: tuple[Route, ...]
+    growth: Growth | None
+    is_local: bool
+    """By design. Its windows then count positions, as the original's do."""
+
+    @property
+    def counts_real_tokens(self) -> bool:
+        """Whether padding between tokens must be kept from using up some head's window."""
+        return not self.is_local and any(
+            route.kind.reach(True, MAX_TOKENS).behind < MAX_TOKENS for route in self.routes
+        )
 
 
 class ConvertedLayer(CacheLayerMixin):
@@ -20,10 +46,9 @@ class ConvertedLayer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.is_initialized = True
-        self.claimed = False
+    def __init__(self, index: int) -> None:
+        """The base class's would set `keys` and `values`."""
+        self.index, self.is_initialized, self.claimed = index, True, False
 
     @property
     @abstractmethod
@@ -32,11 +57,31 @@ class ConvertedLayer(CacheLayerMixin):
 
     @abstractmethod
     def forget(self, count: int) -> None:
-        """Take back the last `count` tokens."""
+        """Take back the last `count` tokens. The first layer raises if any layer cannot."""
 
     @abstractmethod
-    def planned(self) -> "PlannedLayer":
-        """The same past, in the form that the model's own `forward` continues."""
+    def planned(self, past: "Past") -> "PlannedLayer":
+        """The same tokens, in the form that the model's own `forward` continues. A new layer joins `past`."""
+
+    @abstractmethod
+    def keys_and_values(self) -> tuple[Tensor, Tensor] | None:
+        """Copies of them for every token, or None if some are gone."""
+
+    def _part(self, index: int) -> Tensor | None:
+        if not self.get_seq_length():
+            return None
+        if (both := self.keys_and_values()) is None:
+            raise ValueError(
+                f"layer {self.index} of this cache has no keys and values to give, because its windows or "
+                "linear heads do not keep every token. To copy the cache, use copy.deepcopy"
+            )
+        return both[index]
+
+    def _refuse_change(self, _: Any) -> None:
+        raise ValueError("a converted model's cache cannot be given other keys and values: make a new one")
+
+    keys = property(lambda self: self._part(0), _refuse_change)
+    values = property(lambda self: self._part(1), _refuse_change)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """A layer sizes itself from the first tokens."""
@@ -66,25 +111,62 @@ class ConvertedLayer(CacheLayerMixin):
         self.batch_select_indices(beam_idx)  # type: ignore[attr-defined]
 
 
+@dataclasses.dataclass
+class Past:
+    """What the layers of one cache share, so that a change can be checked for all of them, or undone."""
+
+    caches: dict[int, KVCache | RowCaches] = dataclasses.field(default_factory=dict)
+    mask: Tensor | None = None
+    """Of the first layer's first tokens. Those after it are real."""
+    has_padding_after_a_token: bool = False
+    tokens_before_call: int = 0
+
+    def fork(self) -> "Past":
+        return dataclasses.replace(self, caches={index: x.fork() for index, x in self.caches.items()})
+
+    def take_mask(self, mask: Tensor | None, tokens: int) -> None:
+        """`mask` covers `tokens` cached tokens and the new ones. None stands for one without padding."""
+        if tokens and (mask is not None or self.mask is not None):
+            given = None if mask is None else mask[:, :tokens]
+            known = torch.ones_like(self.mask if given is None else given)  # type: ignore[arg-type]
+            given = known.clone() if given is None else given
+            if self.mask is not None and len(self.mask) == len(known):
+                known[:, : self.mask.shape[1]] = self.mask
+            if not torch.equal(known, given):
+                raise ValueError(CHANGED_MASK)
+        self.set_mask(mask)
+
+    def set_mask(self, mask: Tensor | None) -> None:
+        self.mask = None if mask is None else mask.clone()
+        self.has_padding_after_a_token = mask is not None and not is_capturing() and not stays(mask).all()
+
+
 class PlannedLayer(ConvertedLayer):
     """The attention function gives the new tokens to `attend`."""
 
-    def __init__(self, routes: tuple[Route, ...], growth: Growth | None, checks_mask: bool) -> None:
-        super().__init__()
-        self.kv_cache = KVCache(routes, growth)
+    def __init__(self, index: int, heads: LayerHeads, past: Past) -> None:
+        super().__init__(index)
+        self.heads, self.past = heads, past
+        past.caches[index] = KVCache(heads.routes, heads.growth)
         self.is_croppable = self.kv_cache.can_forget
-        self._checks_mask = checks_mask
-        self._mask: Tensor | None = None
 
-    def serves(self, routes: tuple[Route, ...], growth: Growth | None) -> bool:
-        return self.kv_cache.routes == routes and self.kv_cache.growth == growth
+    @property
+    def kv_cache(self) -> KVCache | RowCaches:
+        return self.past.caches[self.index]
 
-    def planned(self) -> "PlannedLayer":
+    def planned(self, past: Past) -> "PlannedLayer":
         return self
 
     def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
-        self.kv_cache.restore(k, v, mask, first_kept)
-        self._mask = mask if self._checks_mask else None
+        """As `KVCache.restore`."""
+        empty = KVCache(self.heads.routes, self.heads.growth)
+        if self.index == 0:
+            self.past.set_mask(mask)
+        if mask is not None and self.heads.counts_real_tokens and not stays(mask).all():
+            self.past.caches[self.index] = RowCaches.restored(empty, k, v, mask, first_kept)
+        else:
+            empty.restore(k, v, mask, first_kept)
+            self.past.caches[self.index] = empty
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
@@ -92,33 +174,43 @@ class PlannedLayer(ConvertedLayer):
         scale: float, softcap: float | None, feature_map: FeatureMap | None,
     ) -> Tensor:  # fmt: skip
         """`mask` covers the past and the new tokens."""
-        past = self.kv_cache.tokens
-        if self._checks_mask and mask is not None and past:
-            known = torch.ones_like(mask[:, :past])
-            if self._mask is not None and len(self._mask) == len(mask):
-                known[:, : self._mask.shape[1]] = self._mask
-            if not torch.equal(known, mask[:, :past]):
-                raise ValueError("the attention mask of tokens that are already in the cache must not change")
-        new_mask = None if mask is None else mask[:, past:]
-        out = self.kv_cache.attend(q, k, v, new_mask, scale, softcap, feature_map)
-        if self._checks_mask and mask is not None:
-            self._mask = mask.clone()
-        return out
+        cache = self.kv_cache
+        if self.index == 0:  # One layer's check serves for all, and each would make a GPU wait.
+            self.past.take_mask(mask, cache.tokens)
+        if (
+            isinstance(cache, KVCache)
+            and self.past.has_padding_after_a_token
+            and self.heads.counts_real_tokens
+        ):
+            self.past.caches[self.index] = cache = RowCaches.split(cache, len(q))
+        if isinstance(cache, KVCache) and mask is not None:
+            mask = mask[:, cache.tokens :]
+        return cache.attend(q, k, v, mask, scale, softcap, feature_map)
 
     def get_seq_length(self) -> int:
         return self.kv_cache.tokens
+
+    def keys_and_values(self) -> tuple[Tensor, Tensor] | None:
+        return self.kv_cache.keys_and_values()
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.kv_cache.tensors())
 
     def reset(self) -> None:
-        self.kv_cache, self._mask = KVCache(self.kv_cache.routes, self.kv_cache.growth), None
+        self.past.caches[self.index] = KVCache(self.heads.routes, self.heads.growth)
+        if self.index == 0:
+            self.past.set_mask(None)
 
     def forget(self, count: int) -> None:
+        if count >= self.kv_cache.tokens:
+            self.reset()
+            return
+        for cache in self.past.caches.values() if self.index == 0 else ():
+            cache.check_forget(count)
         self.kv_cache.forget(count)
-        if self._mask is not None:
-            self._mask = self._mask[:, : self.kv_cache.tokens]
+        if self.index == 0 and self.past.mask is not None:
+            self.past.mask = self.past.mask[:, : self.kv_cache.tokens]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._rearrange(lambda x: x[torch.as_tensor(indices, device=x.device)])
@@ -128,30 +220,75 @@ class PlannedLayer(ConvertedLayer):
 
     def _rearrange(self, change: Callable[[Tensor], Tensor]) -> None:
         self.kv_cache.rearrange_batch(change)
-        self._mask = None if self._mask is None else change(self._mask)
+        if self.index == 0 and self.past.mask is not None:
+            self.past.mask = change(self.past.mask)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def claim_layer(cache: Cache, index: int, routes: tuple[Route, ...], growth: Growth | None) -> PlannedLayer:
-    """The cache's layer `index`, for one call. An empty layer of transformers' own is replaced."""
+def claim_layer(cache: Cache, index: int, heads: LayerHeads, mask: Any) -> PlannedLayer:
+    """The cache's layer `index`, for one call. A layer of transformers' own is replaced."""
     while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
         cache.layers.append(cache.layer_class_to_replicate())
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
+    past = getattr(cache.layers[0], "past", None) or Past()
     if index == 0:
-        cache.layers[:] = [x.planned() if isinstance(x, ConvertedLayer) else x for x in cache.layers]
+        cache.layers[:] = [x.planned(past) if isinstance(x, ConvertedLayer) else x for x in cache.layers]
     layer = cache.layers[index]
-    if not (isinstance(layer, PlannedLayer) and layer.serves(routes, growth)):
+    if not (isinstance(layer, PlannedLayer) and layer.heads == heads):
         if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
             kind = "an offloaded cache" if cache.offloading else type(cache).__name__
             raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")
-        assert isinstance(layer, CacheLayerMixin)
-        if layer.get_seq_length() > 0:
-            raise ValueError("this cache was filled under another attention plan; start with an empty one")
-        # One layer's check serves for all, and each would make a GPU wait.
-        cache.layers[index] = layer = PlannedLayer(routes, growth, checks_mask=index == 0)
+        cache.layers[index] = layer = _taken_over(layer, index, heads, past, mask)
+    if index == 0:
+        past.tokens_before_call = layer.get_seq_length()
+    elif layer.get_seq_length() != past.tokens_before_call:
+        raise ValueError(
+            "this cache's layers differ in length, as after a call that failed: start with a new one"
+        )
     layer.claimed = True
     return layer
+
+
+def _taken_over(layer: Any, index: int, heads: LayerHeads, past: Past, mask: Any) -> PlannedLayer:
+    """Softmax heads can continue from plain tensors that hold every token."""
+    tokens = layer.get_seq_length()
+    is_plain = not isinstance(layer, PlannedLayer) and tokens and layer.keys.shape[2] == tokens
+    if tokens and (not is_plain or any(route.kind.has_state for route in heads.routes)):
+        raise ValueError("this cache was filled under another attention plan; start with an empty one")
+    planned = PlannedLayer(index, heads, past)
+    if tokens:
+        if layer.keys.shape[1] != heads.routes[-1].kv_head + 1:
+            raise ValueError("this cache was filled by a model with another number of key/value heads")
+        fits = mask is not None and mask.ndim == 2 and len(mask) == len(layer.keys) and mask.shape[1] > tokens
+        planned.restore(
+            layer.keys, layer.values, mask[:, :tokens] if fits else None, [0] * layer.keys.shape[1]
+        )
+    return planned
+
+
+@contextmanager
+def whole_or_not_at_all(arguments: Iterable[Any]) -> Iterator[None]:
+    """If the call inside fails, a cache among its arguments is left as it was."""
+    cache = next((value for value in arguments if isinstance(value, Cache)), None)
+    layers = list(cache.layers) if cache is not None else []
+    past: Past | None = getattr(layers[0], "past", None) if layers else None
+    before = past and past.fork()
+    try:
+        yield
+    except BaseException:
+        if cache is not None:
+            cache.layers[:] = layers
+        for layer in (layer for layer in layers if isinstance(layer, ConvertedLayer)):
+            layer.claimed = False
+        if past:
+            vars(past).update(vars(before))
+        raise
+
+
+def cache_argument(model: Any) -> str:
+    """What its `forward` calls the cache. transformers has renamed it within the releases that we support."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def cache_bytes(cache: Cache) -> int:

@@ -9,7 +9,8 @@ from typing import Any, Literal, cast
 from torch import nn
 from transformers import PreTrainedModel
 
-from .gpt_neo import RoutedGPTNeoAttention
+from . import gpt_neo
+from .subclassing import Members
 
 
 def _sliding_window(attention: Any) -> int | None:
@@ -25,8 +26,10 @@ class Family:
     """The attention module, from a block."""
     local_window: Callable[[Any], int | None] = _sliding_window
     """How many tokens an attention module sees by design; None for all."""
-    stand_in: type[nn.Module] | None = None
-    """A subclass for attention modules that bypass transformers' AttentionInterface."""
+    attention_members: Members | None = None
+    """Other methods for attention modules that bypass transformers' AttentionInterface."""
+    import_offline: Callable[[], None] = lambda: None
+    """Imports the family's code, if transformers would use the network to do so."""
     causal: bool = True
     """An encoder's first token is its class token."""
     takes: Literal["text", "images"] = "text"
@@ -46,7 +49,8 @@ FAMILIES = {
         "h",
         "attn.attention",
         lambda attention: attention.config.window_size if attention.attention_type == "local" else None,
-        RoutedGPTNeoAttention,
+        gpt_neo.members,
+        gpt_neo.import_offline,
     ),
     "llama": Family(),
     "mistral": Family(local_window=lambda attention: attention.config.sliding_window),
@@ -84,7 +88,19 @@ def family_of(config: Any) -> Family:
 def token_limit(config: Any) -> int:
     """RoBERTa numbers its positions from after the padding token's."""
     skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
-    return int(config.max_position_embeddings - skipped)
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)] or [rope]
+    return min(_extended(config.max_position_embeddings, settings) for settings in by_layer_type) - int(
+        skipped
+    )
+
+
+def _extended(positions: int, rope: dict[str, Any]) -> int:
+    """Scaled RoPE reaches `factor` times as far as the model was trained, often past the config's limit."""
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return positions
+    trained = rope.get("original_max_position_embeddings") or positions
+    return max(positions, int(trained * (rope.get("factor") or 1)))
 
 
 def check_context(config: Any, context: Any) -> int:

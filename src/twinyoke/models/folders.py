@@ -1,6 +1,8 @@
 """Convert or evaluate a model that is given by its name or folder."""
 
 import dataclasses
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from transformers import PreTrainedModel
 from twinyoke.headplan.plan import PLAN_FILE, read_plan
 from twinyoke.io.text import bundled_text
 
-from . import pipeline, storage
+from . import pipeline, saving
 from .evaluate import classifiers, language
 from .evaluate.corpus import cut
 from .evaluate.examples import Feeder, deal
@@ -25,19 +27,22 @@ from .evaluate.report import (
     warn_if_no_probe_is_answered,
 )
 from .families import check_context, family_of, token_limit
-from .integration import install, plan_of
+from .identity import checkpoint_fingerprint
 from .loading import StoredModel, open_model
 from .pipeline import Data, Options
 from .progress import Progress
+from .saving import plan_of
 
 DEFAULT_CONTEXT = 4096
+_PLAN_BYTES = 16 << 20
+"""Room for a plan and its smoothing constants."""
 
 
 def convert_folder(
     stored: StoredModel, out: Path, data: Data, options: Options, progress: Progress
 ) -> Report:
     """Distilling keeps its checkpoint beside `out`. A lossless conversion is measured only if it has data."""
-    folder, config = storage.check_destination(out), stored.config
+    folder, config = saving.check_destination(out), stored.config
     checkpoint = folder.with_name(f"{folder.name}.checkpoint") if options.distill is not None else None
     options = dataclasses.replace(options, checkpoint=checkpoint)
     pipeline.check_options(config, options)
@@ -49,8 +54,12 @@ def convert_folder(
     job = pipeline.prepare(config, stored.class_name, stored.processor, data, options, reports=True)
     most = 1 if family_of(config).causal else pipeline.UNSEEN_EXAMPLES
     evaluation = _Evaluation(stored, data, options.context, most) if options.lossless and has_data else None
+    weights = stored.files.weight_files(config)
+    files = list(dict.fromkeys([*stored.files.side_files(), *weights]))
+    saving.check_destination(out, sum(path.stat().st_size for path in files) + _PLAN_BYTES)
 
-    model = open_model(stored.name, *stored.hardware)
+    model = open_model(stored)
+    fingerprint = checkpoint_fingerprint(weights)
     if checkpoint:
         progress.tell(f"{'Resuming from' if checkpoint.exists() else 'Keeping a checkpoint in'} {checkpoint}")
     report, plan = pipeline.run(model, job, progress), plan_of(model)
@@ -58,13 +67,9 @@ def convert_folder(
     if options.lossless:
         report = evaluation.run(model, progress) if evaluation else describe(model, plan, options.context)
 
-    # Weights are saved unchanged, so those that loading has rounded are read again.
-    if stored.hardware.dtype.itemsize < 4 and not storage.is_stored_in(stored.name, stored.hardware.dtype):
-        del model
-        model = open_model(stored.name, "cpu", "float32")
-        install(model, plan)
-    storage.narrow_exactly(model, config.dtype or model.dtype)
-    storage.save(model, out, tokenizer=stored.processor)
+    with saving.staged(out) as staging:
+        _copy(stored, files, staging)
+        saving.write_plan(model, plan, staging, fingerprint)
     if checkpoint and plan.learned:
         checkpoint.unlink(missing_ok=True)
     elif checkpoint:
@@ -72,17 +77,33 @@ def convert_folder(
     return report
 
 
+def _copy(stored: StoredModel, files: list[Path], folder: Path) -> None:
+    """Byte for byte, so that no weight is lost or rounded. Only the processor's settings are rewritten."""
+    for path in files:
+        copy = folder / path.relative_to(stored.files.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    if family_of(stored.config).takes == "images":
+        stored.processor.save_pretrained(folder)  # It may have been given another size.
+        return
+    # Unless its class is named, AutoTokenizer goes by the model's type, which the folder's mark replaces.
+    path, name = folder / "tokenizer_config.json", type(stored.processor).__name__
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    if settings.get("tokenizer_class") != name:
+        path.write_text(json.dumps(settings | {"tokenizer_class": name}, indent=2), encoding="utf-8")
+
+
 def evaluate_folder(
     stored: StoredModel, data: Data, context: int | None, most: int | None, progress: Progress
 ) -> Report:
     """Take at `most` this many samples of text, or examples for a classifier."""
     if family_of(stored.config).causal:
-        path = Path(stored.name) / PLAN_FILE
-        conversion = read_plan(path)[0].conversion if path.exists() else None
+        path = stored.files.file(PLAN_FILE) if stored.has_plan else None
+        conversion = read_plan(path)[0].conversion if path else None
         context = _context_for(stored.config, context, conversion.context if conversion else DEFAULT_CONTEXT)
         data = _with_text(data, progress)
     evaluation = _Evaluation(stored, data, context, most)
-    return evaluation.run(open_model(stored.name, *stored.hardware), progress)
+    return evaluation.run(open_model(stored), progress)
 
 
 def _context_for(config: Any, given: int | None, default: int) -> int:

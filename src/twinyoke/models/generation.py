@@ -5,19 +5,41 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import GenerationConfig
+from transformers.generation.streamers import BaseStreamer
 
 from twinyoke.timing import stopwatch
 
 from .engine.dispatch import numbers_that_ran
 from .evaluate.running import not_finite
-from .families import family_of
-from .integration import plan_of
+from .families import family_of, token_limit
 from .loading import StoredModel, open_model
+from .saving import plan_of
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 _LOWEST_TEMPERATURE = 1e-6
 """At or below this, decoding is greedy. Sampling would pick the same tokens, and could overflow."""
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is chosen. At these defaults it is the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """For a `GenerationConfig`, which would otherwise sample from the likeliest 50."""
+        common = {"repetition_penalty": float(self.repetition_penalty)}
+        if self.temperature <= _LOWEST_TEMPERATURE:
+            return common | {"do_sample": False}
+        limits = {"top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p or None}
+        return common | limits | {"do_sample": True, "temperature": float(self.temperature)}
 
 
 @dataclass(frozen=True)
@@ -33,19 +55,54 @@ class Generation:
     """The number formats that ran, in words."""
 
 
+class Continuation(BaseStreamer):
+    """The text that new tokens add to a prompt, handed to `write` in whole characters.
+
+    They are decoded after the prompt's last tokens, because SentencePiece drops a text's first space.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: list[int], write: Callable[[str], object]) -> None:
+        self._tokenizer, self._write = tokenizer, write
+        count = 1
+        while count < len(prompt) and self._decode(prompt[-count:])[:1] in ("", _PART_OF_A_CHARACTER):
+            count += 1
+        self._tokens = prompt[-count:]
+        self._start = len(self._decode(self._tokens))
+        self._has_had_prompt, self.text = False, ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def _extend_to(self, text: str) -> None:
+        if added := text[self._start + len(self.text) :]:
+            self.text += added
+            self._write(added)
+
+    def put(self, value: torch.Tensor) -> None:
+        if self._has_had_prompt:
+            self._tokens += value.flatten().tolist()
+            self._extend_to(self._decode(self._tokens).rstrip(_PART_OF_A_CHARACTER))
+        self._has_had_prompt = True
+
+    def end(self) -> None:
+        self._extend_to(self._decode(self._tokens))
+
+
 def generate(
-    stored: StoredModel, prompt: str, note: Callable[[str], None],
-    *, chat: bool, max_new_tokens: int, temperature: float, stream: bool,
+    stored: StoredModel, prompt: str, write: Callable[[str], object], note: Callable[[str], None],
+    *, chat: bool, max_new_tokens: int, sampling: Sampling,
 ) -> Generation:  # fmt: skip
-    """`note` gets remarks for the user. With `stream`, the text is printed as it comes."""
+    """`write` gets the text as it comes, and `note` gets remarks for the user."""
     if not family_of(stored.config).causal:
         raise ValueError(f"{stored.name} is an encoder, which generates no text")
-    tokenizer, limit = stored.processor, stored.config.max_position_embeddings
+    tokenizer, limit = stored.processor, token_limit(stored.config)
     tokens = _encode(tokenizer, prompt, chat, limit)
     if len(tokens) + max_new_tokens > limit:
         max_new_tokens = limit - len(tokens)
         note(f"The model's limit of {limit} tokens leaves room for {max_new_tokens} new ones.")
-    model: Any = open_model(stored.name, *stored.hardware)
+    model: Any = open_model(stored)
     plan = plan_of(model)
     if plan is None:
         note(f"{stored.name} is not a converted model, so it runs with its stock attention.")
@@ -58,22 +115,26 @@ def generate(
             raise not_finite("output", model.dtype)
         return scores
 
-    is_sampled = temperature > _LOWEST_TEMPERATURE
+    # It replaces the model's own, from which `generate` would fill every setting that is left unset.
+    model.generation_config = GenerationConfig(
+        eos_token_id=model.generation_config.eos_token_id,
+        pad_token_id=tokenizer.eos_token_id,
+        max_new_tokens=max_new_tokens,
+        use_cache=True,
+        **sampling.settings(),
+    )
+    torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
+    continuation = Continuation(tokenizer, [] if chat else tokens, write)  # An answer is a text of its own.
     elapsed = stopwatch()
     output = model.generate(
         torch.tensor([tokens], device=model.device),
         attention_mask=torch.ones(1, len(tokens), dtype=torch.long, device=model.device),
-        max_new_tokens=max_new_tokens,
         logits_processor=[refuse_overflow],
-        pad_token_id=tokenizer.eos_token_id,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None,
-        do_sample=is_sampled,
-        **({"temperature": temperature} if is_sampled else {}),
+        streamer=continuation,
     )
-    seconds, new = elapsed(), output[0, len(tokens) :]
-    text, dtype = tokenizer.decode(new, skip_special_tokens=True), str(model.dtype).removeprefix("torch.")
+    counts, dtype = (len(tokens), output.shape[1] - len(tokens)), str(model.dtype).removeprefix("torch.")
     how = str(model.device), dtype, numbers_that_ran(model)
-    return Generation(stored.name, text, len(tokens), len(new), seconds, *how)
+    return Generation(stored.name, continuation.text, *counts, elapsed(), *how)
 
 
 def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:

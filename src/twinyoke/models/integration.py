@@ -13,22 +13,27 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationM
 from transformers.cache_utils import Cache
 
 from twinyoke.attention.api import attend_checked, check_tensors
+from twinyoke.attention.gaps import attend_without_gaps, has_gaps
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.runs import attend_runs
 from twinyoke.fused.tracing import current_trace
 from twinyoke.headplan.growth import Growth, confine
 from twinyoke.headplan.kinds import Full, Head
 from twinyoke.headplan.plan import ModelPlan
-from twinyoke.headplan.routes import Route, per_head, routes_of
+from twinyoke.headplan.routes import per_head, routes_of
 from twinyoke.kernels.gpu.target import is_capturing
 
-from . import fusing, learned, subclassing
-from .cache import PlannedLayer, claim_layer
+from . import fusing, learned, saving, subclassing
+from .cache import LayerHeads, PlannedLayer, claim_layer
 from .engine import methods
 from .families import family_of, head_counts, head_size, layers_of
+from .identity import Checksums
+from .packing import refuse_packing
 
 IMPLEMENTATION = "twinyoke"
 _DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+_IS_UNBROKEN = "twinyoke_is_unbroken"
+"""An attribute of a padding mask: it is known to have no padding between real tokens."""
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -54,12 +59,10 @@ class LayerPlan:
 
     index: int
     whole: ModelPlan
-    routes: tuple[Route, ...]
-    """This layer's heads as they run, after `confine`."""
-    stock_class: type[nn.Module]
+    heads: LayerHeads
+    """As they run, after `confine`."""
     stock_implementation: str
     causal: bool
-    growth: Growth | None = None
     attend: Callable[..., Tensor] = attend_layer
     """Serves calls without a cache. Scoring and distilling replace it, to see the inputs.
 
@@ -82,29 +85,35 @@ def install(model: PreTrainedModel, plan: ModelPlan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
     _check_feature_maps(model.config, plan)
-    growths = [growth_of(plan, layer.local_window) for layer in layers]
+    growths, family = [growth_of(plan, layer.local_window) for layer in layers], family_of(model.config)
+    if family.attention_members and any(subclassing.is_wrapped_for_good(x.attention) for x in layers):
+        raise ValueError(
+            "this model's attention has a forward of another library's: apply the plan before that"
+        )
     remove(model)
     learned.attach(model, plan.learned)
     stock_implementation = model.config._attn_implementation
     if stock_implementation == IMPLEMENTATION:  # Built from a converted model's config.
         stock_implementation = "eager"
     _set_implementation(model, IMPLEMENTATION)
-    model.base_model.register_forward_pre_hook(_refuse_attention_weights, with_kwargs=True)
-    family = family_of(model.config)
+    model.base_model.register_forward_pre_hook(_refuse_unsupported, with_kwargs=True)
     if family.takes == "images":
         model.base_model.register_forward_pre_hook(_take_any_resolution, with_kwargs=True)
     for index, (layer, kinds) in enumerate(zip(layers, plan.layers, strict=True)):
         module = layer.attention
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
         module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
-        module.twinyoke = LayerPlan(
-            index, plan, routes, type(module), stock_implementation, family.causal, growths[index]
-        )
+        heads = LayerHeads(routes, growths[index], bool(layer.local_window))
+        module.twinyoke = LayerPlan(index, plan, heads, stock_implementation, family.causal)
         fusing.install(layer.block)
-        if family.stand_in:
-            module.__class__ = family.stand_in
+        if family.attention_members:
+            subclassing.install(module, family.attention_members)
     if family.causal and isinstance(model, GenerationMixin):
         methods.install(model, plan)
+    else:
+        subclassing.install(model, saving.members)
+    if plan.conversion:
+        vars(model)[saving.CHECKSUMS] = Checksums(model)
 
 
 def growth_of(plan: ModelPlan, local_window: int | None) -> Growth | None:
@@ -124,15 +133,16 @@ def remove(model: PreTrainedModel) -> None:
     """Give `model` its stock attention and blocks back."""
     learned.detach(model)
     methods.remove(model)
+    vars(model).pop(saving.CHECKSUMS, None)
     for layer in layers_of(model):
         subclassing.remove(layer.block)
     plans = [(layer.attention, vars(layer.attention).pop("twinyoke", None)) for layer in layers_of(model)]
     for module, plan in plans:
         if plan:
             _unhook(module, _pass_cache_on)
-            module.__class__ = plan.stock_class
+            subclassing.remove(module)
     if first := plans[0][1]:
-        _unhook(model.base_model, _refuse_attention_weights)
+        _unhook(model.base_model, _refuse_unsupported)
         _unhook(model.base_model, _take_any_resolution)
         _set_implementation(model, first.stock_implementation)
 
@@ -150,15 +160,10 @@ def _unhook(module: nn.Module, hook: Callable[..., Any]) -> None:
         del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
-def plan_of(model: PreTrainedModel) -> ModelPlan | None:
-    first: LayerPlan | None = getattr(layers_of(model)[0].attention, "twinyoke", None)
-    return first.whole if first else None
-
-
 @contextmanager
 def plan_restored(model: PreTrainedModel) -> Iterator[None]:
     """Whatever is applied inside, `model` leaves with the plan that it came with, or none."""
-    plan = plan_of(model)
+    plan = saving.plan_that_holds(model)
     try:
         yield
     finally:
@@ -182,9 +187,10 @@ def _set_implementation(model: PreTrainedModel, name: str) -> None:
             module.config = private  # type: ignore[assignment]
 
 
-def _refuse_attention_weights(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _refuse_unsupported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if kwargs.get("output_attentions") or module.config.output_attentions:
         raise ValueError("output_attentions is not supported: attention weights are never formed")
+    refuse_packing(module, args, kwargs, family_of(module.config).causal)
 
 
 def _take_any_resolution(
@@ -201,12 +207,12 @@ def _pass_cache_on(
     if (implementation := module.config._attn_implementation) != IMPLEMENTATION:
         raise ValueError(
             f"a converted model cannot switch to {implementation!r} attention: "
-            "load the original with from_pretrained, or call apply again"
+            "load the original with original=True, or call apply again"
         )
     for value in (*args, *kwargs.values()):
         if isinstance(value, Cache):
             plan: LayerPlan = module.twinyoke
-            layer = claim_layer(value, plan.index, plan.routes, plan.growth)
+            layer = claim_layer(value, plan.index, plan.heads, kwargs.get("attention_mask"))
             return args, {**kwargs, "twinyoke_cache": layer}
     return None
 
@@ -230,6 +236,9 @@ def _key_mask(
         torch._assert_async(kwargs["mask_function"](rows, 0, later, later - 1).all(), refusal)
     if attention_mask is None or (not tracing and attention_mask.all()):
         return None
+    if not tracing:  # Once for all layers, since it makes a GPU wait.
+        attention_mask = attention_mask.view_as(attention_mask)
+        vars(attention_mask)[_IS_UNBROKEN] = not has_gaps(attention_mask)
     return attention_mask
 
 
@@ -237,14 +246,19 @@ def _attend_uncached(
     plan: LayerPlan, q: Tensor, k: Tensor, v: Tensor,
     scale: float, mask: Tensor | None, softcap: float | None, feature_map: FeatureMap | None,
 ) -> Tensor:  # fmt: skip
-    kinds, tokens = [route.kind for route in plan.routes], k.shape[2]
-    if plan.growth is not None and tokens > plan.growth.after:
-        if plan.causal:
-            runs = plan.growth.runs(kinds, 0, tokens)
-            return attend_runs(plan.attend, q, k, v, runs, scale, mask, softcap, feature_map)
-        # `tokens` includes padding, because counting the real tokens would wait for the device.
-        kinds = [plan.growth.bidirectional(kind, tokens) for kind in kinds]
-    return plan.attend(q, k, v, kinds, plan.causal, scale, mask, softcap, feature_map)
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        kinds, growth, tokens = [route.kind for route in plan.heads.routes], plan.heads.growth, k.shape[2]
+        if growth is not None and tokens > growth.after:
+            if plan.causal:
+                runs = growth.runs(kinds, 0, tokens)
+                return attend_runs(plan.attend, q, k, v, runs, scale, mask, softcap, feature_map)
+            # `tokens` includes padding, because counting the real tokens would wait for the device.
+            kinds = [growth.bidirectional(kind, tokens) for kind in kinds]
+        return plan.attend(q, k, v, kinds, plan.causal, scale, mask, softcap, feature_map)
+
+    if mask is None or getattr(mask, _IS_UNBROKEN, False) or not plan.heads.counts_real_tokens:
+        return attend(q, k, v, mask)
+    return attend_without_gaps(attend, q, k, v, mask)
 
 
 def _attention(

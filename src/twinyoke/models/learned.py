@@ -64,11 +64,19 @@ def feature_map_of(attention: nn.Module) -> FeatureMap | None:
     return getattr(attention, _ATTRIBUTE, None)
 
 
+def _device_of(module: nn.Module) -> Any:
+    """Where it computes. If accelerate has offloaded its weights, they are on no real device until then."""
+    hooks: Iterator[Any] = (getattr(part, "_hf_hook", None) for part in module.modules())
+    named = (hook.execution_device for hook in hooks if getattr(hook, "execution_device", None) is not None)
+    device = next(module.parameters()).device
+    return next(named, device) if device.type == "meta" else device
+
+
 def attach(model: PreTrainedModel, learned: Learned) -> None:
     """As submodules, so that they move and train with the model."""
     places = _places(model)
     for place, module in learned.items():
-        setattr(places[place], _ATTRIBUTE, module.to(next(places[place].parameters()).device))
+        setattr(places[place], _ATTRIBUTE, module.to(_device_of(places[place])))
         if isinstance(module, Adapter):
             places[place].register_forward_hook(_adapt)
 

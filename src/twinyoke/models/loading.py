@@ -1,17 +1,21 @@
 """Open a model by its name or folder, and choose the device and dtype to run it in."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrainedModel
-from transformers.utils import logging
+from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import CONFIG_NAME, logging
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from twinyoke.devices.torch_device import usable_device
 from twinyoke.headplan.plan import PLAN_FILE
 
 from .families import check_vocabulary, family_of
-from .storage import default_dtype, load, load_stock
+from .marking import is_marked, stock_config
+from .repository import Repository
+from .stock import default_dtype, read_config
+from .storage import load_from
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -24,11 +28,16 @@ class Hardware(NamedTuple):
 class StoredModel(NamedTuple):
     """A model whose weights have not been read yet. This much is enough to refuse bad input."""
 
-    name: str
+    files: Repository
     config: Any
     processor: Any
     """The tokenizer, or the image processor."""
     hardware: Hardware
+    has_plan: bool
+
+    @property
+    def name(self) -> str:
+        return self.files.name
 
     @property
     def class_name(self) -> str:
@@ -52,36 +61,53 @@ def choose_hardware(device: str | None, dtype: str | None, config: Any) -> Hardw
 
 
 def open_stored(name: str, device: str | None, dtype: str | None) -> StoredModel:
-    config = _read_config(name)
-    return StoredModel(name, config, _read_processor(name, config), choose_hardware(device, dtype, config))
-
-
-def _read_config(name: str) -> Any:
     logging.disable_progress_bar()
-    path = Path(name)
-    is_local = path.exists() or path.is_absolute() or name.startswith(".")
-    if is_local and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{name} is not a model folder: there is no {path / 'config.json'}")
+    files = Repository(name)
+    found = _read_config(files)
+    config, is_converted = stock_config(found), is_marked(found)
+    has_plan = is_converted or bool(files.file(PLAN_FILE))
+    _check_supported(files, config, has_plan and not is_converted)
+    return StoredModel(
+        files, config, _read_processor(files, config), choose_hardware(device, dtype, config), has_plan
+    )
+
+
+def _read_config(files: Repository) -> Any:
+    if not (path := files.folder / CONFIG_NAME).is_file():
+        raise FileNotFoundError(f"{files.name} is not a model folder: there is no {path}")
     # transformers and tokenizers raise exceptions of every class for a damaged file.
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return read_config(files, {})[0]
     except Exception as error:
-        folder = "" if is_local else "there is no such folder, and as a model's name: "
-        raise ValueError(
-            f"cannot read the config of {name}: {folder}{' '.join(str(error).split())}"
-        ) from None
-    family_of(config)  # Refuses an architecture that is not supported.
+        raise ValueError(f"cannot read the config of {files.name}: {' '.join(str(error).split())}") from None
+
+
+def _check_supported(files: Repository, config: Any, was_accepted: bool) -> None:
+    """Refuse what would load as another model. With `was_accepted`, its plan was made for that other one."""
+    name, family = files.name, family_of(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
-    return config
+    if was_accepted:
+        return
+    if getattr(config, "auto_map", None):
+        raise ValueError(f"{name} has model code of its own (auto_map), and the commands never run such code")
+    if files.file(ADAPTER_CONFIG_NAME):
+        raise ValueError(f"{name} has an adapter: merge it into the weights first")
+    expected = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, "")
+    if family.causal and (saved := (config.architectures or [expected])[0]).lower() != expected.lower():
+        raise ValueError(
+            f"{name} is a {saved}, and the commands take a decoder only as a {expected}. "
+            "In Python, twinyoke.models.apply and save take any head"
+        )
 
 
-def _read_processor(name: str, config: Any) -> Any:
-    takes_images = family_of(config).takes == "images"
+def _read_processor(files: Repository, config: Any) -> Any:
+    takes_images, name = family_of(config).takes == "images", files.name
     what, loader = ("image processor", AutoImageProcessor) if takes_images else ("tokenizer", AutoTokenizer)
     missing = f"{name} has no usable {what}; pass tokenizer= to twinyoke.models.save, or copy its files in"
+    options = files.hub_options | ({} if takes_images else {"config": config})
     try:
-        processor = loader.from_pretrained(name, trust_remote_code=False)
+        processor = loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:
         raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
     if not takes_images:
@@ -91,8 +117,10 @@ def _read_processor(name: str, config: Any) -> Any:
     return processor
 
 
-def open_model(name: str, device: torch.device | str, dtype: torch.dtype | str) -> PreTrainedModel:
-    """Read the weights, and apply the folder's plan if it has one."""
-    model = (load if (Path(name) / PLAN_FILE).exists() else load_stock)(name, dtype=dtype)
-    model.to(device)
+def open_model(stored: StoredModel) -> PreTrainedModel:
+    """Read the weights, and apply the plan if there is one."""
+    model: PreTrainedModel = load_from(
+        stored.files, {"dtype": stored.hardware.dtype}, original=not stored.has_plan
+    )
+    model.to(stored.hardware.device)
     return model

@@ -155,6 +155,20 @@ def release(parameter: Tensor) -> None:
         source.release()
 
 
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The entries of a valid safetensors file, and where its data starts."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_HEADER_SIZE_BYTES), "little")))
+        header.pop("__metadata__", None)
+        return header, file.tell()
+
+
+def byte_ranges(path: Path) -> dict[str, list[int]]:
+    """Where each tensor of a valid safetensors file starts and stops."""
+    header, start = _header(path)
+    return {name: [start + offset for offset in entry["data_offsets"]] for name, entry in header.items()}
+
+
 def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
     """A state dict with a placeholder for each float matrix, and the sources by the placeholders' addresses.
 
@@ -164,9 +178,7 @@ def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
     state, sources = {}, {}
     for path in paths:
         with safe_open(path, "pt") as checked:
-            file = MappedFile(path)
-            start = _HEADER_SIZE_BYTES + int.from_bytes(file.memory[:_HEADER_SIZE_BYTES], "little")
-            header = json.loads(file.memory[_HEADER_SIZE_BYTES:start])
+            file, (header, start) = MappedFile(path), _header(path)
             for name in checked.keys():  # noqa: SIM118
                 shape, dtype = header[name]["shape"], _FLOATS.get(header[name]["dtype"])
                 if dtype and len(shape) == 2 and min(shape) > 1:

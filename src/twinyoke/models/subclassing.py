@@ -30,8 +30,29 @@ def stock_class(module: nn.Module) -> Any:
 
 
 def install(module: nn.Module, members: Members) -> None:
-    module.__class__ = _subclass(stock_class(module), members)
+    _become(module, _subclass(stock_class(module), members))
 
 
 def remove(module: nn.Module) -> None:
-    module.__class__ = stock_class(module)
+    _become(module, stock_class(module))
+
+
+def _bound_forwards(module: nn.Module) -> list[str]:
+    """The attributes that hold its class's `forward`. accelerate's hooks call it from there."""
+    own = type(module).forward
+    return [
+        name
+        for name in ("forward", "_old_forward")
+        if getattr(vars(module).get(name), "__func__", None) is own
+    ]
+
+
+def is_wrapped_for_good(module: nn.Module) -> bool:
+    """Whether its `forward` was replaced by code that would not notice a new class."""
+    return "forward" in vars(module) and not _bound_forwards(module)
+
+
+def _become(module: nn.Module, kind: type[nn.Module]) -> None:
+    names = _bound_forwards(module)
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(names, kind.forward.__get__(module)))

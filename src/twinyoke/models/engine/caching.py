@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ..cache import ConvertedLayer, PlannedLayer
+from ..cache import ConvertedLayer, Past, PlannedLayer
 from .graph import CannotCapture
 from .pages import CacheLayout, PagedCache
 
@@ -18,38 +18,42 @@ class PagedLayer(ConvertedLayer):
     is_croppable = True
 
     def __init__(self, pages: PagedCache, index: int) -> None:
-        super().__init__()
-        self.pages, self._index = pages, index
+        super().__init__(index)
+        self.pages = pages
 
     def get_seq_length(self) -> int:
         return self.pages.tokens
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._index else self.pages.nbytes
+        return 0 if self.index else self.pages.nbytes
 
     def forget(self, count: int) -> None:
-        if not self._index:
+        if not self.index:
             self.pages.forget(count)
 
     def reset(self) -> None:
         self.forget(self.pages.tokens)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if not self._index:
+        if not self.index:
             self.pages.select(
                 torch.arange(len(self.pages), device="cpu")[torch.as_tensor(indices).cpu()].numpy()
             )
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if not self._index:
+        if not self.index:
             self.pages.select(np.arange(len(self.pages)).repeat(repeats))
 
-    def planned(self) -> PlannedLayer:
-        pages, layer = self.pages, self.pages.layout.layers[self._index]
-        result = PlannedLayer(layer.routes, layer.growth, checks_mask=self._index == 0)
+    def keys_and_values(self) -> tuple[Tensor, Tensor] | None:
+        keys, values, first_kept = self.pages.read(self.index)
+        return None if any(first_kept) else (torch.from_numpy(keys), torch.from_numpy(values))
+
+    def planned(self, past: Past) -> PlannedLayer:
+        pages = self.pages
+        result = PlannedLayer(self.index, pages.layout.layers[self.index].heads, past)
         if pages.tokens:
-            keys, values, first_kept = pages.read(self._index)
+            keys, values, first_kept = pages.read(self.index)
             mask = torch.from_numpy(pages.mask[:, : pages.tokens] != 0) if pages.is_padded else None
             result.restore(torch.from_numpy(keys), torch.from_numpy(values), mask, first_kept)
         return result

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from twinyoke.fused.tracing import current_trace
 
+from ..cache import CHANGED_MASK
+from ..packing import refuse_restarts
 from .graph import CannotCapture
 from .pages import PagedCache
 from .running import CHUNK, Engine
@@ -80,12 +82,15 @@ def completed(call: Call, pages: PagedCache, engine: Engine, use_cache: bool) ->
         raise CannotCapture("its tokens or positions are out of range")
     if mask is None and not use_cache and (np.diff(positions) != 1).any():
         raise CannotCapture("its sequences are packed")
-    if mask is not None:
-        if mask.shape != (batch, past + count):
-            raise CannotCapture("its attention mask does not cover the cached and the new tokens")
-        if not mask.all() and not np.array_equal(mask[:, :past], pages.mask[:, :past]):
-            raise ValueError("the attention mask of tokens that are already in the cache must not change")
-        mask = mask[:, past:]
+    if mask is not None and mask.shape != (batch, past + count):
+        raise CannotCapture("its attention mask does not cover the cached and the new tokens")
+    if (pages.is_padded or mask is not None) and (
+        pages.mask[:, :past] != (mask is None or mask[:, :past])
+    ).any():
+        raise ValueError(CHANGED_MASK)
+    mask = None if mask is None else mask[:, past:]
+    if count > 1 and call.positions is not None:
+        refuse_restarts(torch.from_numpy(positions), None if mask is None else torch.from_numpy(mask))
     return Call(
         call.tokens, positions if len(positions) == batch else positions.repeat(batch, 0), mask, call.keep
     )

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import PlannedLayer
+from twinyoke.attention.kv_cache import KVCache
+
 from ..mapped import release, stored
 from .graph import CannotCapture, Node, Projection
 from .intercepting import Interceptor
@@ -88,8 +89,8 @@ class _Checker(Interceptor):
         node = self._attentions[index]
         found = self._results[node].unflatten(2, node.q.shape).transpose(1, 2)
         # The engine may run another plan than the one that the model has.
-        routes, growth = self.layers[index].routes, self.layers[index].growth
-        expected = PlannedLayer(routes, growth, checks_mask=False).attend(q, k, v, None, scale, softcap, None)
+        routes, growth = self.layers[index].heads[:2]
+        expected = KVCache(routes, growth).attend(q, k, v, None, scale, softcap, None)
         relative = _EXACT
         if node.name in self._plan.formats:  # Large scores have large errors, which the softmax passes on.
             smoothing = torch.tensor(self._plan.smoothing.get(node.name, np.ones(node.k.shape)))[:, None]

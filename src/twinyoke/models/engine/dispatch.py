@@ -119,13 +119,14 @@ class Dispatcher:
         self.ran = engine.numbers
         recording.note(f"the captured model runs: {engine.numbers}", logging.DEBUG)
         if use_cache:
+            pages = pages if inputs.get("labels") is None else pages.fork()  # The loss may still fail.
             logits = engine.run(call.tokens, call.positions, call.mask, pages, keep=call.keep)
-            cache = attach(pages, cache)
         else:
             logits = run_uncached(engine, call)
-        fields = {"logits": logits, engine.graph.cache_key: cache}
+        fields: dict[str, Any] = {"logits": logits}
         if (labels := inputs.get("labels")) is not None:
             fields["loss"] = model.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size)
+        fields[engine.graph.cache_key] = attach(pages, cache) if use_cache else None
         output = engine.graph.output_class(**fields)
         as_dict = config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return output if as_dict else output.to_tuple()

@@ -1,6 +1,5 @@
 """Run a converted model's own `forward`, with its products, embeddings and attention handed to a subclass."""
 
-import inspect
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
-from ..cache import PlannedLayer
+from ..cache import Past, PlannedLayer, cache_argument
 from ..families import layers_of
 from ..subclassing import stock_class
 from .graph import CannotCapture, Projection
@@ -21,9 +20,9 @@ aten = torch.ops.aten
 class _Layer(PlannedLayer):
     """As a cache layer it receives a layer's queries, keys and values, and the model needs no change."""
 
-    def __init__(self, interceptor: "Interceptor", plan: Any) -> None:
-        super().__init__(plan.routes, plan.growth, checks_mask=False)
-        self._interceptor, self._index = interceptor, plan.index
+    def __init__(self, interceptor: "Interceptor", plan: Any, past: Past) -> None:
+        super().__init__(plan.index, plan.heads, past)
+        self._interceptor = interceptor
 
     def attend(
         self,
@@ -36,7 +35,7 @@ class _Layer(PlannedLayer):
         *_: Any,
     ) -> Tensor:
         with _disable_current_modes():
-            return self._interceptor.attention(self._index, q, k, v, scale, softcap)
+            return self._interceptor.attention(self.index, q, k, v, scale, softcap)
 
 
 class Interceptor(TorchDispatchMode, ABC):
@@ -45,8 +44,7 @@ class Interceptor(TorchDispatchMode, ABC):
     def __init__(self, model: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
-        parameters = inspect.signature(stock_class(model).forward).parameters
-        self.cache_key = "cache" if "cache" in parameters else "past_key_values"
+        self.cache_key = cache_argument(model)
 
     @abstractmethod
     def product(self, x: Tensor, projection: Projection) -> Tensor: ...
@@ -64,8 +62,8 @@ class Interceptor(TorchDispatchMode, ABC):
         """Any other aten op."""
 
     def run(self, tokens: Tensor, positions: Tensor) -> Any:
-        cache, mask = DynamicCache(), torch.ones_like(tokens)
-        cache.layers = [_Layer(self, layer.attention.twinyoke) for layer in layers_of(self.model)]
+        cache, mask, past = DynamicCache(), torch.ones_like(tokens), Past()
+        cache.layers = [_Layer(self, layer.attention.twinyoke, past) for layer in layers_of(self.model)]
         inputs = {
             "input_ids": tokens,
             "position_ids": positions,

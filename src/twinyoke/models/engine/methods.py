@@ -9,7 +9,8 @@ import torch
 
 from twinyoke.headplan.plan import ModelPlan
 
-from .. import subclassing
+from .. import saving, subclassing
+from ..cache import whole_or_not_at_all
 from ..mapped import unread
 from .dispatch import ATTRIBUTE, Dispatcher, dispatcher_of, generating
 from .graph import CannotCapture
@@ -33,7 +34,8 @@ def _members(stock: Any) -> dict[str, Any]:
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             _prepare_to_compile(model)
-        elif (
+            return stock.forward(model, *args, **kwargs)
+        if (
             (dispatcher := dispatcher_of(model))
             and len(args) <= len(names)
             and not kwargs.keys() & names[: len(args)]
@@ -42,7 +44,8 @@ def _members(stock: Any) -> dict[str, Any]:
                 return dispatcher.run(model, dict(zip(names, args, strict=False), **kwargs))
             except CannotCapture as reason:
                 dispatcher.decline(str(reason))
-        return stock.forward(model, *args, **kwargs)
+        with whole_or_not_at_all((*args, *kwargs.values())):
+            return stock.forward(model, *args, **kwargs)
 
     @functools.wraps(stock.generate)
     def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +64,7 @@ def _members(stock: Any) -> dict[str, Any]:
     # transformers asks for it at every step, and working it out takes 2% of a small model's step.
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return {
+        **saving.members(stock),
         "forward": forward,
         "generate": generate,
         "_apply": apply,

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from twinyoke.attention.kv_cache import ROLLBACK, too_far_back
 from twinyoke.headplan.growth import Growth
 from twinyoke.headplan.kinds.head import MAX_TOKENS
-from twinyoke.headplan.routes import Route
 from twinyoke.kernels.cpu.attention.skipping import cutoff_word
 from twinyoke.kernels.cpu.huge_pages import aligned_zeros
 from twinyoke.kernels.cpu.matmul import rotation
@@ -24,11 +23,12 @@ from twinyoke.kernels.cpu.step.pages import PAGE, Home
 from twinyoke.kernels.cpu.step.spans import FAR, LayerShape, Window
 from twinyoke.kernels.cpu.target import Target
 
+from ..cache import LayerHeads
+
 
 @dataclass(frozen=True)
 class CachedLayer:
-    routes: tuple[Route, ...]
-    growth: Growth | None
+    heads: LayerHeads
     shape: LayerShape
     head_size: int
     smoothing: bytes = field(repr=False)
@@ -49,10 +49,11 @@ class Need(NamedTuple):
     behind: int
     sinks: int
     growth: Growth | None
+    counts_real_tokens: bool
 
-    def first_key(self, position: int) -> int:
-        """The earliest that a query from `position` on may read, besides the sinks."""
-        return position - (self.growth.keys_behind(self.behind, position) if self.growth else self.behind)
+    def keys_behind(self, position: int) -> int:
+        """How many keys before `position` a query from there on may read, besides the sinks."""
+        return self.growth.keys_behind(self.behind, position) if self.growth else self.behind
 
 
 class CacheLayout:
@@ -69,9 +70,12 @@ class CacheLayout:
         self._windows: dict[int, tuple[NDArray[np.int64], int]] = {}
 
     def _add(self, layer: CachedLayer, kv_head: int) -> Home:
-        reaches = [route.kind.reach(True, MAX_TOKENS) for route in layer.routes if route.kv_head == kv_head]
+        routes, growth, is_local = layer.heads
+        reaches = [route.kind.reach(True, MAX_TOKENS) for route in routes if route.kv_head == kv_head]
         behind, _, sinks = map(max, zip(*reaches, strict=True))
-        need = Need(behind, sinks, layer.growth) if behind < MAX_TOKENS else Need(MAX_TOKENS, 0, None)
+        need = (
+            Need(behind, sinks, growth, not is_local) if behind < MAX_TOKENS else Need(behind, 0, None, False)
+        )
         offset = self.block_bytes.get(need, 0)
         self.block_bytes[need] = offset + layer.shape.format.size
         return Home(list(self.block_bytes).index(need), offset)
@@ -81,18 +85,17 @@ class CacheLayout:
 
     def windows_at(self, position: int) -> tuple[int, int]:
         """The address of the `Window`s of the query at `position`, and where they next change."""
-        growth = self.layers[0].growth
+        growth = self.layers[0].heads.growth
         start, stop = growth.step_at(position) if growth else (0, MAX_TOKENS)
         if start not in self._windows:
-            kinds = [
-                x.growth.kind_at(r.kind, start) if x.growth else r.kind for x in self.layers for r in x.routes
-            ]
-            table = np.array(
-                [Window(*kind.reach(True, FAR)[::2], cutoff_word(kind.skips_below)) for kind in kinds],
-                np.int64,
-            )
+            table = np.array([x for layer in self.layers for x in _windows(layer.heads, start)], np.int64)
             self._windows.setdefault(start, (table, table.ctypes.data))
         return self._windows[start][1], stop
+
+
+def _windows(heads: LayerHeads, position: int) -> list[Window]:
+    kinds = (heads.growth.kind_at(x.kind, position) if heads.growth else x.kind for x in heads.routes)
+    return [Window(*x.reach(True, FAR)[::2], cutoff_word(x.skips_below), not heads.is_local) for x in kinds]
 
 
 class PagedCache:
@@ -111,6 +114,8 @@ class PagedCache:
         self._dropped = [0] * len(self._needs)
         """For each pool, the position before which pages may be gone."""
         self.is_padded = False
+        self.has_gaps = False
+        """Whether padding has ever followed a real token."""
 
     def __len__(self) -> int:
         return len(self.table)
@@ -157,7 +162,12 @@ class PagedCache:
         for sequence in range(len(self)) if pages > present else ():
             self._allocate(sequence, present, pages)
         self.mask[:, start:stop] = 1 if mask is None else mask
-        self.is_padded |= mask is not None and not mask.all()
+        if mask is not None and not mask.all():
+            recent = self.mask[:, max(0, start - 1) : stop]
+            self.is_padded, self.has_gaps = (
+                True,
+                self.has_gaps or bool((recent[:, 1:] < recent[:, :-1]).any()),
+            )
 
     def _grow(self, pages: int) -> None:
         more = pages - self.table.shape[1]
@@ -183,11 +193,19 @@ class PagedCache:
         first = int(self.mask[sequence, :stop].argmax())
         return first if self.mask[sequence, first] else stop
 
+    def _first_key(self, need: Need, position: int, spare: int = 0) -> int:
+        """The earliest that a query from `position` on may read, besides the sinks, with `spare` more."""
+        count = need.keys_behind(position) + spare
+        if not (self.has_gaps and need.counts_real_tokens and count):
+            return position - count
+        reals = (np.flatnonzero(row[:position])[-count:] for row in self.mask)
+        return min(position - count, *(int(real[0]) if len(real) else position for real in reals))
+
     def advance(self, count: int) -> None:
         """The reserved tokens have been written. Drop the pages that no later query will read."""
         self.tokens += count
         for pool, need in enumerate(self._needs):
-            gone, stop = self._dropped[pool] // PAGE, (need.first_key(self.tokens) - ROLLBACK) // PAGE
+            gone, stop = self._dropped[pool] // PAGE, self._first_key(need, self.tokens, ROLLBACK) // PAGE
             if stop <= gone:
                 continue
             self._dropped[pool] = stop * PAGE
@@ -205,7 +223,7 @@ class PagedCache:
         """Take back the last `count` tokens, or raise and change nothing."""
         left = max(0, self.tokens - count)
         pairs = zip(self._needs, self._dropped, strict=True)
-        if left and any(dropped and need.first_key(left) < dropped for need, dropped in pairs):
+        if left and any(dropped and self._first_key(need, left) < dropped for need, dropped in pairs):
             raise too_far_back(count)
         pages = -(-left // PAGE)
         self.blocks[:, pages:], self.table[:, pages:] = None, 0

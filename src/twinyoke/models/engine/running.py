@@ -21,6 +21,7 @@ from twinyoke.kernels.cpu.step.prefill import MAX_QUERIES
 from twinyoke.kernels.cpu.step.spans import LayerShape, Span
 from twinyoke.kernels.cpu.target import Target
 
+from ..cache import LayerHeads
 from .graph import Attention, Graph, View
 from .lowering import TOKEN_PLACES, Stage, lower
 from .pages import CachedLayer, CacheLayout, PagedCache
@@ -62,7 +63,8 @@ class Engine:
         shape = LayerShape(
             page, heads, kv_heads, bool(node.softcap), any(route.kind.skips_below for route in routes)
         )
-        return CachedLayer(routes, growth, shape, size, constants.astype(np.float32).tobytes())
+        heads_of_layer = LayerHeads(routes, growth, bool(local_window))
+        return CachedLayer(heads_of_layer, shape, size, constants.astype(np.float32).tobytes())
 
     def _numbers_in_words(self) -> str:
         formats, layers = self.plan.formats, self.layout.layers
@@ -202,6 +204,7 @@ class _Runner:
                     pages,
                     masks + sequence * cache.mask.shape[1],
                     cache.first_real(sequence, past + count),
+                    cache.has_gaps,
                 )
                 for name, position, size, windows in _spans(cache.layout, past + start, past + stop):
                     spans[name].append(Span(row + position - past - start, size, position, *common, windows))

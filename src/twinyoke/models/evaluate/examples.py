@@ -1,5 +1,6 @@
 """What a classifier is converted on: texts, pairs of texts, or images; and the batches made of them."""
 
+import copy
 import os
 import random
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,10 @@ class Feeder:
     config: Any
     limit: int | None = None
     """Texts are cut to this many tokens; by default, the model's limit."""
+
+    def __post_init__(self) -> None:
+        # A tokenizer remembers the padding and truncation of its last call, and saves them.
+        object.__setattr__(self, "processor", copy.deepcopy(self.processor))
 
     @property
     def takes_images(self) -> bool:

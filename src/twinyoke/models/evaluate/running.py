@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cache import cache_argument
 from .sample import Sample
 
 LOGIT_ROWS = 128
@@ -47,10 +47,8 @@ def logits_of(model: Any, hidden: Tensor) -> Tensor:
 
 def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
     """The last hidden states of `tokens`, and the cache with them in it."""
-    # transformers has renamed the argument within the range of releases that we support.
-    name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
     batch = tokens[None].to(model.device)
-    output = model.base_model(batch, use_cache=True, return_dict=True, **{name: cache})
+    output = model.base_model(batch, use_cache=True, return_dict=True, **{cache_argument(model): cache})
     return output[0][0], output[1]
 
 

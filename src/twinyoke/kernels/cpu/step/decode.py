@@ -98,9 +98,8 @@ class _Emitter:
         queries = Matrix(row + kv_head * (group * words), words, code.lanes)
         most_behind, last_sink = Variable(code.integer(0)), Variable(code.integer(0))
         for head in code.range(0, group):
-            self.reaches[2 * head], self.reaches[2 * head + 1] = behind, sinks_end = sequence.reach(
-                kv_head * group + head
-            )
+            self.reaches[2 * head] = behind = sequence.behind(kv_head * group + head, span.position)
+            self.reaches[2 * head + 1] = sinks_end = sequence.sinks_end(kv_head * group + head)
             most_behind.set(most_behind.max(behind))
             last_sink.set(last_sink.max(sinks_end))
             fill(code, partials.offset(head), 1, self.dim + 16, 0.0)
@@ -112,9 +111,8 @@ class _Emitter:
                 with code.when(sees_page(*sight)):
                     yield head, sight
 
-        if (
-            self.shape.is_sparse
-        ):  # Every share starts from the first page's maximum, which is often the true one.
+        # Every share starts from the first page's maximum, which is often the true one.
+        if self.shape.is_sparse:
             with code.when(sequence.first_page <= sequence.last_page):
                 self.look_ahead(address := sequence.address(sequence.first_page))
                 for head, sight in heads_that_see(sequence.first_page * PAGE):

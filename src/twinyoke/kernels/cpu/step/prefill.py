@@ -22,7 +22,7 @@ from ..attention.operands import FLOOR, Sizes, TileMover
 from ..attention.skipping import Picks, cutoff_of, first_then_backwards, floor_of
 from ..codegen.code import CACHE_LINE, Code, Matrix
 from ..codegen.rows import Rows
-from ..codegen.values import F32, I8, I32, Index, Value, Variable
+from ..codegen.values import F32, I8, I32, I64, Index, Value, Variable
 from ..codegen.vector import LOG2_E, exp2, fill, reduce
 from ..matmul.dots import RUN, Start, byte_microkernel, word_microkernel
 from ..matmul.microkernel import Finish, multiply
@@ -83,15 +83,19 @@ class _Emitter:
         self.weights = code.matrix(PAGE // 4, self.width, I32)
         self.picks, self.groups = Picks(code, PAGE), code.matrix(_GROUPS, code.lanes)
         self.picked_values = code.matrix(PAGE // 4, dim, I32)
+        self.behinds = code.scratch(MAX_QUERIES, I32)
+        """How far back each query sees. No query's window starts before an earlier query's."""
         self.mover = TileMover(code, Sizes("float32", dim, dim))
 
     def task(self, task: Value) -> None:
         code, arguments, width, dim = self.code, self.arguments, self.width, self.format.dim
         span, head = code.entry(Span, arguments.spans, task // self.shape.heads), task % self.shape.heads
         self.sequence = sequence = Sequence(code, arguments, span, head // self.shape.group)
-        self.behind, self.sinks_end = sequence.reach(head)
+        self.sinks_end = sequence.sinks_end(head)
         self.cutoff = cutoff_of(sequence.window(head).cutoff)
         tiles = (span.count + width - 1) // width
+        for query in code.range(0, tiles * width):
+            self.behinds[query] = sequence.behind(head, span.position + query.min(span.count - 1)).to(I32)
         self.read_queries(span, head, tiles)
         for tile in code.range(0, tiles):
             fill(code, self.sums.offset(tile * dim), dim, width, 0.0)
@@ -101,7 +105,7 @@ class _Emitter:
         share = self.format.size // (MAX_QUERIES // width)
         for number, upcoming in first_then_backwards(code, sequence.first_page, sequence.last_page + 1, 1):
             first_key = number * PAGE
-            with code.when(sees_page(first_key, span.position, self.behind, self.sinks_end)):
+            with code.when(sees_page(first_key, span.position, self.behind(0), self.sinks_end)):
                 page = self.format.at(code, sequence.address(number))
                 following = code.pointer(sequence.address(upcoming), I8)
                 all_real = reduce(sequence.mask.load(first_key, PAGE), Value.min) > 0
@@ -109,7 +113,7 @@ class _Emitter:
                     position = span.position + tile * width
                     for offset in code.range(tile * share, (tile + 1) * share, CACHE_LINE):
                         (following + offset).prefetch()
-                    is_seen = sees_page(first_key, position, self.behind, self.sinks_end)
+                    is_seen = sees_page(first_key, position, self.behind(tile * width), self.sinks_end)
                     with code.when(is_seen & (first_key < position + width)):
                         self.visit(tile, position, page, first_key, all_real)
 
@@ -119,6 +123,9 @@ class _Emitter:
             self.mover.write(
                 out, span.row + tile * width, count, self.sums.offset(tile * dim), self.totals.offset(tile)
             )
+
+    def behind(self, query: Index) -> Value:
+        return self.behinds[query].to(I64)
 
     def read_queries(self, span: Span, head: Value, tiles: Value) -> None:
         """Transpose them into tiles, word by word. Lanes past the last query repeat it."""
@@ -143,13 +150,12 @@ class _Emitter:
         self.score(queries, page, units, maxima)
         if self.shape.is_capped:
             units = [code.vector(1.0) for _ in units]
-        is_inside = (first_key + (PAGE - 1) <= position) & (
-            first_key >= position + (self.width - 1) - self.behind
-        )
+        last_start = position + (self.width - 1) - self.behind(tile * self.width + (self.width - 1))
+        is_inside = (first_key + (PAGE - 1) <= position) & (first_key >= last_start)
         with code.when(~(is_inside & all_real)):
             for maximum, value in zip(maxima, old, strict=True):
                 maximum.set(value)
-            self.mask(position, first_key, maxima)
+            self.mask(tile, position, first_key, maxima)
 
         new = [maximum.get() for maximum in maxima]
         # Places past the last token may hold anything.
@@ -255,14 +261,16 @@ class _Emitter:
                 for column, dots in zip(self.columns, line, strict=True):
                     finish(top + row, column, dots.convert("sitofp", F32))
 
-    def mask(self, position: Value, first_key: Value, maxima: list[Variable]) -> None:
+    def mask(self, tile: Value, position: Value, first_key: Value, maxima: list[Variable]) -> None:
         code = self.code
         for row in code.range(0, PAGE):
             key = first_key + row
-            reach = (key < self.sinks_end).select(FAR, self.behind).to(I32)
             # A key that is not real is put after every query.
             distances = code.lane_numbers((self.sequence.mask[key] > 0).select(position - key, -self.width))
             for maximum, column in zip(maxima, self.columns, strict=True):
+                reach = (key < self.sinks_end).select(
+                    FAR, self.behinds.load(tile * self.width + column, code.lanes)
+                )
                 score = (distances + column).within(reach).select(self.scores[row, column], -math.inf)
                 self.scores[row, column] = score
                 maximum.set(score.max(maximum))

@@ -26,6 +26,8 @@ class Span(NamedTuple):
     mask: Word
     """The address of a byte for each token of its pages: 1 if it is real, else 0."""
     first_real: Word
+    has_gaps: Word
+    """Whether padding may lie between real tokens."""
     windows: Word
     """The address of a `Window` for each query head of the model."""
 
@@ -37,6 +39,8 @@ class Window(NamedTuple):
     sinks: Word
     cutoff: Word
     """A `skipping.cutoff_word`."""
+    counts_real_tokens: Word
+    """Whether `behind` leaves out the padding, so that a gap moves the window's start further back."""
 
 
 class Arguments(NamedTuple):
@@ -100,14 +104,30 @@ class Sequence:
     def window(self, head: Index) -> Window:
         return self._code.entry(Window, self._span.windows, self._arguments.first_head + head)
 
-    def reach(self, head: Index) -> tuple[Value, Value]:
-        """How far behind a query head sees, and the position that follows its sinks."""
+    def behind(self, head: Index, position: Value) -> Value:
+        """How many positions back a head's query sees."""
+        code, window, first = self._code, self.window(head), self._span.first_real
+        behind = Variable(window.behind)
+        with code.when((self._span.has_gaps > 0) & (window.counts_real_tokens > 0) & (behind < position)):
+            key, wanted = Variable(position), Variable(window.behind)
+            for _ in code.repeat_while(lambda: (wanted >= PAGE) & (key - PAGE >= first)):
+                key.set(key - PAGE)
+                wanted.set(wanted - (self.mask.load(key.get(), PAGE) > 0).count())
+            for _ in code.repeat_while(lambda: (wanted > 0) & (key > first)):
+                key.set(key - 1)
+                wanted.set(wanted - self.mask[key.get()].to(I64))
+            behind.set(position - key)
+        return behind.get()
+
+    def sinks_end(self, head: Index) -> Value:
+        """The position that follows a head's sinks."""
         code, window = self._code, self.window(head)
         key, found = Variable(self._span.first_real), Variable(code.integer(0))
         for _ in code.repeat_while(lambda: (found < window.sinks) & (key < self.end)):
             found.set(found + self.mask[key.get()].to(I64))
             key.set(key + 1)
-        return window.behind, (window.sinks > 0).select(key, 0)
+        end: Value = (window.sinks > 0).select(key, 0)
+        return end
 
 
 def sees_page(first_key: Value, position: Value, behind: Value, sinks_end: Value) -> Value:
