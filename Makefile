@@ -47,7 +47,8 @@ test-old-triton: setup
 # Without the data, it leaves out converting a pretrained model, which takes minutes.
 test-old-transformers: setup
 	old=$$($(BIN)/python tests/prepare_oldest.py transformers) && \
-		TWINYOKE_DATA= PYTHONPATH=$$old $(PYTEST) -m "not gpu" tests/models tests/cli/test_commands.py tests/cli/test_generate.py
+		TWINYOKE_DATA= PYTHONPATH=$$old $(PYTEST) -p no:huggingface_hub -m "not gpu" \
+		tests/models tests/cli/test_commands.py tests/cli/test_generate.py
 
 # Each installs into a new environment outside the checkout, and runs the commands there.
 test-wheel: setup
