@@ -124,6 +124,14 @@ def test_the_limit_of_scaled_rope(rope, limit):
     )
 
 
+def test_sliding_layers_set_no_limit():
+    rope = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    assert (
+        token_limit(AutoConfig.for_model("gemma3_text", max_position_embeddings=128, rope_parameters=rope))
+        == 512
+    )
+
+
 def test_a_model_that_yarn_extends_runs_at_its_full_length(cli, monkeypatch):
     monkeypatch.setattr(loading, "default_device", lambda: "cpu")
     for part in (tiny_model(max_position_embeddings=128, rope_parameters=YARN), tiny_tokenizer()):

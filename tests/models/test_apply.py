@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import assert_near
 from tiny import CONFIGS, ENCODERS, random_tokens, tiny_model
-from transformers import AttentionInterface, OPTConfig, OPTModel
+from transformers import AttentionInterface, T5Config, T5Model
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
@@ -112,8 +112,8 @@ def test_a_compiled_model_refuses_packed_sequences():
 
 
 def test_unsupported_models():
-    other = OPTModel(OPTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9))
-    with pytest.raises(ValueError, match=r"'opt' are not supported; these are: .* gemma"):
+    other = T5Model(T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, vocab_size=9))
+    with pytest.raises(ValueError, match=r"'t5' are not supported, because .* bert"):
         apply(other, Full())
     with pytest.raises(ValueError, match="cross-attention"):
         apply(tiny_model("gpt2", add_cross_attention=True), Full())

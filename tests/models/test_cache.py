@@ -239,8 +239,9 @@ def test_leaving_out_the_padding_mask_later_is_refused(later_mask, has_gradients
             "attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]]),
         },
         {"cu_seq_lens_q": torch.tensor([0, 3, 6]), "cu_seq_lens_k": torch.tensor([0, 3, 6])},
+        {"cu_seq_lens_q": torch.tensor([0, 4])},
     ],
-    ids=["positions", "with a mask", "lengths"],
+    ids=["positions", "with a mask", "lengths", "other lengths"],
 )
 def test_packed_sequences_are_refused(family, use_cache, packing):
     model = apply(tiny_model(family), Full())
@@ -258,11 +259,43 @@ def test_padding_in_a_gap_sees_no_later_token():
     assert torch.equal(uncaptured(model, tokens, attention_mask=mask)[0, :20], before[0, :20])
 
 
-def test_growth_does_not_depend_on_the_way_that_a_gap_is_met():
-    """The model's own code takes gaps out with a cache and without, so its positions agree."""
-    model, tokens = apply(tiny_model(), Window(6, sinks=1)), random_tokens(2, 200)
+def test_nor_does_it_make_windows_grow_sooner(way):
+    model, tokens = apply(tiny_model(), Window(6, sinks=1)), random_tokens(2, 260)
     install(model, dataclasses.replace(plan_of(model), grows_after=64))
     mask = torch.ones_like(tokens)
-    mask[0, :9] = mask[1, 40:90] = 0
-    expected = uncaptured(model, tokens, attention_mask=mask, position_ids=positions_of(mask))
-    assert_near(padded_portions(model, tokens, mask, [60, 100, 40])[0][mask == 1], expected[mask == 1])
+    mask[0, 70:75] = mask[1, 40:150] = 0
+    with way():
+        found, _ = padded_portions(model, tokens, mask, [60, 130, 69, 1])
+    assert_as_alone(model, found, tokens, mask)
+
+
+@pytest.mark.parametrize("captured_calls", [0, 1, 3])
+def test_a_narrower_window_in_a_local_layer_counts_real_tokens_beside_the_layers_own(captured_calls):
+    """With some heads silenced, the model must equal one that has only the other kind."""
+    tokens = random_tokens(2, 200)
+    mask = torch.ones_like(tokens)
+    mask[1, 100:150] = 0
+    inputs = {"attention_mask": mask, "position_ids": positions_of(mask)}
+
+    def with_heads(heads, silent=slice(0)):
+        model = tiny_model("mistral", num_hidden_layers=1, sliding_window=60)
+        model.model.layers[0].self_attn.o_proj.weight.data[:, silent] = 0
+        return apply(model, heads)
+
+    mixed = [Window(20, sinks=1), Full(), Full(), Full()]
+    for silent, heads in ((slice(16), Full()), (slice(16, 64), mixed[0])):
+        model, cache, found = with_heads(mixed, silent), None, []
+        for number, count in enumerate([120, 79, 1]):
+            with torch.set_grad_enabled(number >= captured_calls):
+                logits, cache = padded_portions(model, tokens, mask, [count], cache)
+            found.append(logits)
+        expected = uncaptured(with_heads(heads, silent), tokens, **inputs)
+        for logits in (torch.cat(found, 1), uncaptured(model, tokens, **inputs)):
+            assert_near(logits[mask == 1], expected[mask == 1])
+    assert_as_alone(model, expected, tokens, mask)
+
+
+def test_a_batch_that_is_padded_on_the_right_stays_together(monkeypatch):
+    model, tokens = apply(tiny_model(), WINDOWS), random_tokens(3, 20)
+    monkeypatch.setattr("twinyoke.models.cache.RowCaches", None)
+    model(tokens, attention_mask=torch.arange(20) < torch.tensor([[20], [5], [9]]))

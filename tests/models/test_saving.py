@@ -20,6 +20,7 @@ from twinyoke.models import apply, convert, load, loading, save
 from twinyoke.models.integration import install, plan_restored
 from twinyoke.models.learned import new_adapters
 from twinyoke.models.saving import plan_of
+from twinyoke.runtime import record
 
 CHECKED = Conversion(context=256, max_loss=None, checked_loss=0.1, max_kl=0.01, checked_kl=0.004)
 LORA = {"target_modules": ["q_proj"], "init_lora_weights": False}
@@ -85,6 +86,7 @@ CHANGES = {
     "lora": merge_lora,
     "one number": lambda model: model.model.norm.weight.data[3].add_(1e-3),
     "signs": lambda model: model.model.layers[1].mlp.up_proj.weight.data.neg_(),
+    "columns": lambda model: model.lm_head.weight.data.copy_(model.lm_head.weight.data.flip(1)),
     "applied again": change_and_fail_to_convert,
 }
 
@@ -176,11 +178,20 @@ def test_convert_copies_every_weight_and_side_file(command):
     }
     safetensors.torch.save_file(weights, "stock/model.safetensors")
     kept = ["LICENSE", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "model_card.md"]
-    for name in (*kept, "pytorch_model.bin", "onnx/model.onnx", ".git/HEAD", "checkpoint-5/config.json"):
+    for name in (
+        *kept,
+        "pytorch_model.bin",
+        "onnx/model.onnx",
+        ".git/HEAD",
+        "data/train.jsonl",
+        "rng_state.pth",
+        "checkpoint-5/config.json",
+    ):
         Path("stock", name).parent.mkdir(exist_ok=True)
         Path("stock", name).write_text(name)
     for out in ("stock/inside", "fast"):
-        assert command(f"convert stock --out {out} --lossless")[0] == 0
+        status, _, err = command(f"convert stock --out {out} --lossless")
+        assert status == 0 and "does not need them: checkpoint-5, data, " in err
     assert command("convert fast --out again --lossless")[0] == 0
     copied = [*kept, "model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     found = {x.relative_to("again").as_posix() for x in Path("again").rglob("*") if x.is_file()}
@@ -258,3 +269,61 @@ def test_a_disk_that_fills_is_named(command, monkeypatch):
     status, _, err = command("convert stock --out fast --lossless")
     assert (status, err.splitlines()[-1]) == (1, "error: fast: No space left on device")
     assert [path.name for path in Path().iterdir()] == ["stock"]
+
+
+def test_a_link_that_leaves_the_folder_stays_a_link(command):
+    Path("private").mkdir()
+    Path("private/config.json").write_text("secret")
+    Path("stock/notes.txt").symlink_to("../private/config.json")
+    Path("stock/1_Pooling").symlink_to("../private")
+    Path("stock/model.safetensors").rename("weights")
+    Path("stock/model.safetensors").symlink_to("../weights")
+    assert command("convert stock --out fast --lossless")[0] == 0
+    assert Path("fast/notes.txt").is_symlink() and not Path("fast/model.safetensors").is_symlink()
+    assert Path("fast/1_Pooling/config.json").is_symlink()
+
+
+def test_a_checkpoint_with_spare_and_repeated_matrices_is_still_mapped_and_tied(command):
+    model = tiny_model(tie_word_embeddings=True)
+    model.save_pretrained("stock")
+    weights = {name: x.clone() for name, x in model.state_dict().items()} | {
+        "v_head.weight": torch.ones(3, 3)
+    }
+    safetensors.torch.save_file(weights, "stock/model.safetensors")
+    Path("stock/config.json").write_text(
+        Path("stock/config.json").read_text().replace("LlamaFor", "LLaMAFor")
+    )
+    assert command("convert stock --out fast --lossless")[0] == 0
+    with record() as recording:
+        loaded = load("fast")
+    assert not recording.notes and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_the_mark_survives_saving_the_config_again_and_a_failure(tmp_path, monkeypatch):
+    model = apply(tiny_model(), Window(8))
+    for part in (model, model.config):
+        part.save_pretrained(tmp_path / "fast")
+    assert plan_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fast"))
+    monkeypatch.setattr("twinyoke.models.saving.write_weights", None)
+    with pytest.raises(TypeError):
+        model.save_pretrained(tmp_path / "broken")
+    with pytest.raises(FileNotFoundError, match=r"no twinyoke\.json"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "broken")
+
+
+@torch.no_grad()
+def test_an_adapter_in_the_folder_is_loaded(tmp_path):
+    save(checked(tiny_model()), tmp_path)
+    model, tokens = load(tmp_path), random_tokens(1, 30)
+    model.add_adapter(peft.LoraConfig(**LORA))
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    assert_near(loaded(tokens).logits, model.eval()(tokens).logits)
+    assert plan_of(loaded).conversion is None
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_weights_that_loading_has_rounded_lose_the_budget_when_saved(stored, tmp_path):
+    save(checked(tiny_model().to(stored)), tmp_path / "first")
+    save(load(tmp_path / "first", dtype="bfloat16"), tmp_path / "second")
+    assert (plan_of(load(tmp_path / "second")).conversion == CHECKED) == (stored == torch.bfloat16)

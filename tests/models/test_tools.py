@@ -69,6 +69,7 @@ def test_four_tools_in_a_program_that_does_not_import_twinyoke(folder, tmp_path)
             chat = {{"model": folder, "messages": [{{"role": "user", "content": prompt}}], "max_tokens": 8}}
             with TestClient(server.config.app) as client:
                 answer = client.post("/v1/chat/completions", json=chat | {{"temperature": 0}})
+            assert answer.is_success, answer.text
             results["serve"] = answer.json()["choices"][0]["message"]["content"]
 
         uvicorn.Server.run = ask
@@ -103,7 +104,7 @@ def test_once_twinyoke_is_imported_no_code_from_the_folder_is_needed(folder):
     (folder / "twinyoke_config.py").write_text("raise SystemExit")
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, attention_dropout=0.5)
     assert plan_of(model) and model.dtype == torch.float32 and model.config.attention_dropout == 0.5
-    assert type(model.config) is transformers.LlamaConfig and model.config.architectures == [
+    assert isinstance(model.config, transformers.LlamaConfig) and model.config.architectures == [
         "LlamaForCausalLM"
     ]
     assert AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16").dtype == torch.bfloat16

@@ -39,38 +39,62 @@ def attend_without_gaps(
     return reordered(out, order.argsort(dim=1)).masked_fill(is_moved[:, None, :, None], 0)
 
 
-class RowCaches:
-    """A `KVCache` for each row of a batch, which is given only the tokens that stay. The others get zeros."""
+def pick_heads(from_first: Sequence[bool], first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([(first if flag else second)[:, head] for head, flag in enumerate(from_first)], 1)
 
-    def __init__(self, rows: list[KVCache], given: Tensor) -> None:
+
+class RowCaches:
+    """A `KVCache` for each row of a batch, which is given only the tokens that stay. The others get zeros.
+
+    Heads that are flagged in `by_position` count padding too. If there are any, `whole` is given every token.
+    """
+
+    def __init__(
+        self, rows: list[KVCache], given: Tensor, whole: KVCache | None, by_position: Sequence[bool]
+    ) -> None:
+        self._whole, self._by_position = whole if any(by_position) else None, by_position
         self._rows, self._given = rows, given
         """[batch, tokens] on the CPU: which tokens each row's cache was given."""
         self.routes, self.growth, self.can_forget = rows[0].routes, rows[0].growth, rows[0].can_forget
 
     @staticmethod
-    def split(cache: KVCache, batch: int) -> "RowCaches":
+    def split(cache: KVCache, batch: int, by_position: Sequence[bool]) -> "RowCaches":
         rows = [cache.fork() for _ in range(batch)]
         for number, row in enumerate(rows):
             row.rearrange_batch(lambda x, number=number: x[number : number + 1].clone())  # type: ignore[misc]
-        return RowCaches(rows, torch.ones(batch, cache.tokens, dtype=torch.bool, device="cpu"))
+        return RowCaches(
+            rows, torch.ones(batch, cache.tokens, dtype=torch.bool, device="cpu"), cache, by_position
+        )
 
     @staticmethod
     def restored(
-        empty: KVCache, k: Tensor, v: Tensor, mask: Tensor, first_kept: Sequence[int]
+        empty: KVCache,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor,
+        first_kept: Sequence[int],
+        by_position: Sequence[bool],
     ) -> "RowCaches":
         """As `KVCache.restore`."""
         given, rows = stays(mask), [empty.fork() for _ in mask]
         for row, keys, values, real, kept in zip(rows, k, v, mask, given, strict=True):
             firsts = [int(kept[:first].sum()) for first in first_kept]
             row.restore(keys[None, :, kept], values[None, :, kept], real[None, kept], firsts)
-        return RowCaches(rows, given.cpu())
+        if any(by_position):
+            empty.restore(k, v, mask, first_kept)
+        return RowCaches(rows, given.cpu(), empty, by_position)
 
     @property
     def tokens(self) -> int:
         return self._given.shape[1]
 
     def fork(self) -> "RowCaches":
-        return RowCaches([row.fork() for row in self._rows], self._given)
+        return RowCaches(
+            [row.fork() for row in self._rows],
+            self._given,
+            self._whole and self._whole.fork(),
+            self._by_position,
+        )
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
@@ -92,6 +116,11 @@ class RowCaches:
                 queries, keys, values = (x[number, None, :, places] for x in (q, k, v))
                 settings = None if row_mask.all() else row_mask.to(q.device), scale, softcap, feature_map
                 out[number][:, places] = row.attend(queries, keys, values, *settings)[0]
+        if self._whole:
+            new_mask = None if mask is None else mask[:, self.tokens :]
+            out = pick_heads(
+                self._by_position, self._whole.attend(q, k, v, new_mask, scale, softcap, feature_map), out
+            )
         self._given = torch.cat([self._given, given], 1)
         return out
 
@@ -101,11 +130,15 @@ class RowCaches:
     def check_forget(self, tokens: int) -> None:
         for row, count in zip(self._rows, self._given_among_last(tokens), strict=True):
             row.check_forget(count)
+        if self._whole:
+            self._whole.check_forget(tokens)
 
     def forget(self, tokens: int) -> None:
         self.check_forget(tokens)
         for row, count in zip(self._rows, self._given_among_last(tokens), strict=True):
             row.forget(count)
+        if self._whole:
+            self._whole.forget(tokens)
         self._given = self._given[:, : max(0, self.tokens - tokens)]
 
     def rearrange_batch(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -115,6 +148,8 @@ class RowCaches:
             if numbers[place] in numbers[:place]:  # A copy must not write to the same memory.
                 row.rearrange_batch(torch.clone)
         self._rows, self._given = rows, self._given[numbers]
+        if self._whole:
+            self._whole.rearrange_batch(change)
 
     def keys_and_values(self) -> tuple[Tensor, Tensor] | None:
         """As `KVCache`'s, with zeros for the padding that was taken out."""
@@ -127,4 +162,4 @@ class RowCaches:
         return k, v
 
     def tensors(self) -> list[Tensor]:
-        return [x for row in self._rows for x in row.tensors()]
+        return [x for cache in (*self._rows, self._whole) if cache for x in cache.tensors()]

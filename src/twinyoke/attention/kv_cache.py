@@ -133,6 +133,8 @@ class KVCache:
         self._kinds = tuple(route.kind for route in routes)
         self.can_forget = not any(kind.has_state for kind in self._kinds)
         self.tokens = 0
+        self.keeps_all = False
+        """Whether tokens that have left every window are kept all the same."""
         self._stores: list[_Store] = []
         self._states: dict[Linear, Tensor] = {}
         self._form: tuple[object, ...] = ()
@@ -175,7 +177,7 @@ class KVCache:
             out = attend_runs(attend_checked, q, k, v, runs, scale, mask, softcap, feature_map)
             for store in self._stores:
                 store.append(k, v, mask)
-                store.trim(end)
+                self._trim(store, end)
             self.tokens = end
             return out
         outputs = []
@@ -207,9 +209,13 @@ class KVCache:
                 assert feature_map
                 problem.routes, problem.states = store.learned_routes, store.tails
                 out = learned.add_tails(problem, feature_map, k.shape[2])
-            store.trim(self.tokens + k.shape[2])
+            self._trim(store, self.tokens + k.shape[2])
         self.tokens += k.shape[2]
         return out
+
+    def _trim(self, store: _Store, position: int) -> None:
+        if not self.keeps_all:
+            store.trim(position)
 
     def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
         """Start from the keys and values of all past tokens. No head may have a state.

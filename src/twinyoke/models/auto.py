@@ -1,10 +1,15 @@
 """Teach transformers' Auto classes to load a converted folder with its plan. See `marking.py`."""
 
+import functools
+import logging
 from typing import Any
 
 import transformers
 
-from .marking import CONFIG_CLASSES, MODEL_TYPE, ConvertedConfig, stock_config
+from twinyoke.runtime import recording
+
+from .families import family_of, names_a_causal_lm
+from .marking import ADVICE, MODEL_TYPE, marked, stock_config, unmarked
 from .storage import load_as
 
 _TASKS = (
@@ -15,7 +20,7 @@ _TASKS = (
 
 
 def _loader(auto_class: Any, converted: Any) -> type:
-    """It stands where the Auto class expects a model's class."""
+    """What `auto_class` is told is the model's class. It only loads."""
 
     class ConvertedModel:
         config_class = converted
@@ -29,15 +34,52 @@ def _loader(auto_class: Any, converted: Any) -> type:
 
         @staticmethod
         def _from_config(config: Any, **options: Any) -> Any:
-            """New weights have no plan."""
+            recording.note(
+                "a model that is built from a config has no plan: use from_pretrained", logging.WARNING
+            )
             return auto_class.from_config(stock_config(config), **options)
 
     return ConvertedModel
 
 
+class ConvertedConfig(transformers.PreTrainedConfig):
+    """It reads a marked file as a subclass of the original's config, so that tools find its settings."""
+
+    model_type = MODEL_TYPE
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        settings = unmarked(config_dict)
+        result = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        changes: dict[str, Any] = {"transformers_weights": ADVICE}
+        if family_of(config).causal and names_a_causal_lm(config):
+            changes["architectures"] = ["AutoModelForCausalLM"]  # `transformers serve` loads that class.
+        original = {key: value for key, value in vars(config).items() if key in changes}
+        vars(config).update(changes, twinyoke=original)
+        config.__class__ = _config_class(type(config))
+        return result
+
+
+def _blank_config(stock: Any) -> Any:
+    return object.__new__(_config_class(stock))
+
+
+@functools.cache
+def _config_class(stock: Any) -> Any:
+    """The Auto classes go by a config's class, and they learn this one here."""
+    members = {
+        "twinyoke_stock": stock,
+        "to_diff_dict": lambda config: marked(stock_config(config).to_diff_dict()),  # For `save_pretrained`.
+        "__reduce_ex__": lambda config, _: (_blank_config, (stock,), vars(config)),
+        "__module__": __name__,
+    }
+    converted = type(f"Converted{stock.__name__}", (stock,), members)
+    for auto_class in (getattr(transformers, f"AutoModel{task}") for task in _TASKS):
+        if stock in auto_class._model_mapping:
+            auto_class.register(converted, _loader(auto_class, converted), exist_ok=True)
+    return converted
+
+
 def register() -> None:
     transformers.AutoConfig.register(MODEL_TYPE, ConvertedConfig, exist_ok=True)
-    for auto_class in (getattr(transformers, f"AutoModel{task}") for task in _TASKS):
-        for model_type, converted in CONFIG_CLASSES.items():
-            if transformers.CONFIG_MAPPING[model_type] in auto_class._model_mapping:
-                auto_class.register(converted, _loader(auto_class, converted), exist_ok=True)

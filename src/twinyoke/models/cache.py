@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from twinyoke.attention.gaps import RowCaches, stays
+from twinyoke.attention.gaps import RowCaches, has_gaps, stays
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.headplan.growth import Growth
+from twinyoke.headplan.kinds import Window
 from twinyoke.headplan.kinds.head import MAX_TOKENS
 from twinyoke.headplan.routes import Route
 from twinyoke.kernels.gpu.target import is_capturing
@@ -29,15 +30,20 @@ class LayerHeads(NamedTuple):
 
     routes: tuple[Route, ...]
     growth: Growth | None
-    is_local: bool
-    """By design. Its windows then count positions, as the original's do."""
+    local_window: int | None
+
+    @property
+    def by_position(self) -> tuple[bool, ...]:
+        """Which heads have the layer's own window. It counts padding too, as the original's does."""
+        return tuple(
+            bool(self.local_window) and x.kind == Window(self.local_window or 1) for x in self.routes
+        )
 
     @property
     def counts_real_tokens(self) -> bool:
         """Whether padding between tokens must be kept from using up some head's window."""
-        return not self.is_local and any(
-            route.kind.reach(True, MAX_TOKENS).behind < MAX_TOKENS for route in self.routes
-        )
+        pairs = zip(self.routes, self.by_position, strict=True)
+        return any(not own and x.kind.reach(True, MAX_TOKENS).behind < MAX_TOKENS for x, own in pairs)
 
 
 class ConvertedLayer(CacheLayerMixin):
@@ -117,8 +123,9 @@ class Past:
 
     caches: dict[int, KVCache | RowCaches] = dataclasses.field(default_factory=dict)
     mask: Tensor | None = None
-    """Of the first layer's first tokens. Those after it are real."""
+    """The padding mask of the cached tokens, or None if they are all real."""
     has_padding_after_a_token: bool = False
+    has_gaps: bool = False
     tokens_before_call: int = 0
 
     def fork(self) -> "Past":
@@ -139,6 +146,7 @@ class Past:
     def set_mask(self, mask: Tensor | None) -> None:
         self.mask = None if mask is None else mask.clone()
         self.has_padding_after_a_token = mask is not None and not is_capturing() and not stays(mask).all()
+        self.has_gaps = mask is not None and self.has_padding_after_a_token and bool(has_gaps(mask))
 
 
 class PlannedLayer(ConvertedLayer):
@@ -159,14 +167,35 @@ class PlannedLayer(ConvertedLayer):
 
     def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
         """As `KVCache.restore`."""
-        empty = KVCache(self.heads.routes, self.heads.growth)
         if self.index == 0:
             self.past.set_mask(mask)
-        if mask is not None and self.heads.counts_real_tokens and not stays(mask).all():
-            self.past.caches[self.index] = RowCaches.restored(empty, k, v, mask, first_kept)
+        self._restore(k, v, mask, first_kept)
+
+    def _restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
+        heads, empty = self.heads, KVCache(self.heads.routes, self.heads.growth)
+        if mask is not None and heads.counts_real_tokens and not stays(mask).all():
+            self.past.caches[self.index] = RowCaches.restored(
+                empty, k, v, mask, first_kept, heads.by_position
+            )
         else:
             empty.restore(k, v, mask, first_kept)
             self.past.caches[self.index] = empty
+
+    def _allow_for_gaps(self, mask: Tensor | None) -> None:
+        """A batch that is padded on the right is seldom continued, so it stays together until it is."""
+        if (
+            isinstance(cache := self.kv_cache, KVCache)
+            and cache.keeps_all
+            and (both := cache.keys_and_values())
+        ):
+            self._restore(*both, None if mask is None else mask[:, : cache.tokens], [0] * both[0].shape[1])
+        cache, past = self.kv_cache, self.past
+        if isinstance(cache, KVCache) and past.has_padding_after_a_token and self.heads.counts_real_tokens:
+            assert mask is not None
+            if cache.can_forget and not cache.tokens and not past.has_gaps:
+                cache.keeps_all = True
+            else:
+                past.caches[self.index] = RowCaches.split(cache, len(mask), self.heads.by_position)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
@@ -174,15 +203,10 @@ class PlannedLayer(ConvertedLayer):
         scale: float, softcap: float | None, feature_map: FeatureMap | None,
     ) -> Tensor:  # fmt: skip
         """`mask` covers the past and the new tokens."""
-        cache = self.kv_cache
         if self.index == 0:  # One layer's check serves for all, and each would make a GPU wait.
-            self.past.take_mask(mask, cache.tokens)
-        if (
-            isinstance(cache, KVCache)
-            and self.past.has_padding_after_a_token
-            and self.heads.counts_real_tokens
-        ):
-            self.past.caches[self.index] = cache = RowCaches.split(cache, len(q))
+            self.past.take_mask(mask, self.kv_cache.tokens)
+        self._allow_for_gaps(mask)
+        cache = self.kv_cache
         if isinstance(cache, KVCache) and mask is not None:
             mask = mask[:, cache.tokens :]
         return cache.attend(q, k, v, mask, scale, softcap, feature_map)

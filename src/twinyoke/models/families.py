@@ -1,5 +1,11 @@
-"""Where each supported architecture keeps its attention."""
+"""Where a model keeps its attention.
 
+A decoder needs no entry in `FAMILIES`. Its blocks and attention are found by what they do, and `proof.py`
+then shows that exact heads give its own results. The listed decoders are proven by the tests instead.
+"""
+
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,24 +14,34 @@ from typing import Any, Literal, cast
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 from . import gpt_neo
 from .subclassing import Members
 
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
-def _sliding_window(attention: Any) -> int | None:
-    window: int | None = getattr(attention, "sliding_window", None)
-    return window
+
+def _sliding_window(config: Any, index: int) -> int | None:
+    """Without a list of layer types, a window serves every layer."""
+    types = getattr(config, "layer_types", None)
+    is_local = not types or types[index] == "sliding_attention"
+    return (getattr(config, "sliding_window", None) or None) if is_local else None
+
+
+def _no_window(config: Any, index: int) -> None:
+    return None
 
 
 @dataclass(frozen=True)
 class Family:
-    blocks: str = "layers"
-    """The list of blocks, from the base model."""
-    attention: str = "self_attn"
-    """The attention module, from a block."""
-    local_window: Callable[[Any], int | None] = _sliding_window
-    """How many tokens an attention module sees by design; None for all."""
+    paths: tuple[str, str] | None = None
+    """Of the list of blocks from the base model, and of a block's attention; or None to find them."""
+    local_window: Callable[[Any, int], int | None] = _sliding_window
+    """From the config and a layer's number: how many tokens the layer sees by design, or None for all."""
     attention_members: Members | None = None
     """Other methods for attention modules that bypass transformers' AttentionInterface."""
     import_offline: Callable[[], None] = lambda: None
@@ -35,29 +51,29 @@ class Family:
     takes: Literal["text", "images"] = "text"
 
 
-_BERT = Family("encoder.layer", "attention.self", causal=False)
+_FOUND = Family()
+_BERT = Family(("encoder.layer", "attention.self"), _no_window, causal=False)
 
 FAMILIES = {
     "bert": _BERT,
-    "distilbert": Family("transformer.layer", "attention", causal=False),
+    "distilbert": Family(("transformer.layer", "attention"), _no_window, causal=False),
     "electra": _BERT,
-    "gemma": Family(),
+    "gemma": Family(local_window=_no_window),
     "gemma2": Family(),
     "gemma3_text": Family(),
-    "gpt2": Family("h", "attn"),
+    "gpt2": Family(local_window=_no_window),
     "gpt_neo": Family(
-        "h",
-        "attn.attention",
-        lambda attention: attention.config.window_size if attention.attention_type == "local" else None,
+        ("h", "attn.attention"),
+        lambda config, index: config.window_size if config.attention_layers[index] == "local" else None,
         gpt_neo.members,
         gpt_neo.import_offline,
     ),
-    "llama": Family(),
-    "mistral": Family(local_window=lambda attention: attention.config.sliding_window),
+    "llama": Family(local_window=_no_window),
+    "mistral": Family(local_window=lambda config, _: config.sliding_window),
     "qwen2": Family(),
     "qwen3": Family(),
     "roberta": _BERT,
-    "vit": Family(attention="attention", causal=False, takes="images"),
+    "vit": Family(("layers", "attention"), _no_window, causal=False, takes="images"),
     "xlm-roberta": _BERT,
 }
 
@@ -69,14 +85,30 @@ class Layer:
     local_window: int | None
 
 
+def _why_no_plain_decoder(config: Any) -> str | None:
+    """What the config alone shows."""
+    encoders = ", ".join(name for name, family in FAMILIES.items() if not family.causal)
+    has_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(
+        config, "is_encoder_decoder", False
+    )
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_encoder:
+        return f"they are neither decoders nor one of these encoders: {encoders}"
+    if config.get_text_config() is not config:
+        return "their text model is one of several parts"
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_LAYER_TYPES)):
+        return f"they have layers of the type {others[0]!r}"
+    for name in ("hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
+        if not isinstance(getattr(config, name, None), int):
+            return f"their config has no single {name}"
+    return None
+
+
 def family_of(config: Any) -> Family:
-    if config.model_type not in FAMILIES:
-        raise ValueError(
-            f"models of type {config.model_type!r} are not supported; these are: {', '.join(FAMILIES)}"
-        )
+    if config.model_type not in FAMILIES and (reason := _why_no_plain_decoder(config)):
+        raise ValueError(f"models of type {config.model_type!r} are not supported, because {reason}")
     if getattr(config, "add_cross_attention", False):
         raise ValueError("models with cross-attention are not supported")
-    family = FAMILIES[config.model_type]
+    family = FAMILIES.get(config.model_type, _FOUND)
     if not family.causal:
         if getattr(config, "is_decoder", False):
             raise ValueError(f"a {config.model_type} model that is set up as a decoder is not supported")
@@ -89,10 +121,10 @@ def token_limit(config: Any) -> int:
     """RoBERTa numbers its positions from after the padding token's."""
     skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
     rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)] or [rope]
-    return min(_extended(config.max_position_embeddings, settings) for settings in by_layer_type) - int(
-        skipped
-    )
+    # Sliding layers never see far, so their RoPE sets no limit.
+    by_layer_type = [x for name, x in rope.items() if isinstance(x, dict) and name != "sliding_attention"]
+    limit = min(_extended(config.max_position_embeddings, settings) for settings in by_layer_type or [rope])
+    return limit - int(skipped)
 
 
 def _extended(positions: int, rope: dict[str, Any]) -> int:
@@ -101,6 +133,13 @@ def _extended(positions: int, rope: dict[str, Any]) -> int:
         return positions
     trained = rope.get("original_max_position_embeddings") or positions
     return max(positions, int(trained * (rope.get("factor") or 1)))
+
+
+def names_a_causal_lm(config: Any) -> bool:
+    """Whether its class is a language model, or is not given. Letter case varies, as in LLaMAForCausalLM."""
+    names = {name.lower() for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() if isinstance(name, str)}
+    saved = vars(config).get("twinyoke", {}).get("architectures") or config.architectures
+    return not saved or saved[0].lower() in names
 
 
 def check_context(config: Any, context: Any) -> int:
@@ -124,11 +163,29 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"{type(model).__name__} is not supported: pass a loaded transformers model")
     family = family_of(model.config)
-    attention = attrgetter(family.attention)
-    return [
-        Layer(b, attention(b), family.local_window(attention(b)))
-        for b in attrgetter(family.blocks)(model.base_model)
-    ]
+    blocks, attention = map(attrgetter, family.paths or _find_paths(model))
+    try:
+        return [
+            Layer(block, attention(block), family.local_window(model.config, index))
+            for index, block in enumerate(blocks(model.base_model))
+        ]
+    except AttributeError:
+        raise ValueError(
+            f"{type(model).__name__} is not supported: some of its layers have no attention"
+        ) from None
+
+
+def _find_paths(model: PreTrainedModel) -> tuple[str, str]:
+    """Attention is a module whose `forward` looks its function up in transformers' `AttentionInterface`."""
+    for name, module in model.base_model.named_modules():
+        forwards = (vars(kind).get("forward") for kind in type(module).__mro__)
+        codes = (getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward)
+        is_attention = any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+        if is_attention and (found := re.fullmatch(r"(.+?)\.\d+\.(.+)", name)):
+            return found[1], found[2]
+    raise ValueError(
+        f"{type(model).__name__} is not supported: its blocks do not use transformers' AttentionInterface"
+    )
 
 
 def check_predicts_tokens(model: PreTrainedModel) -> None:

@@ -26,6 +26,7 @@ from .evaluate.report import (
     variants_of,
     warn_if_no_probe_is_answered,
 )
+from .evaluate.running import check_logits
 from .families import check_context, family_of, token_limit
 from .identity import checkpoint_fingerprint
 from .loading import StoredModel, open_model
@@ -34,6 +35,7 @@ from .progress import Progress
 from .saving import plan_of
 
 DEFAULT_CONTEXT = 4096
+_REWRITTEN = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
 _PLAN_BYTES = 16 << 20
 """Room for a plan and its smoothing constants."""
 
@@ -55,7 +57,10 @@ def convert_folder(
     most = 1 if family_of(config).causal else pipeline.UNSEEN_EXAMPLES
     evaluation = _Evaluation(stored, data, options.context, most) if options.lossless and has_data else None
     weights = stored.files.weight_files(config)
-    files = list(dict.fromkeys([*stored.files.side_files(), *weights]))
+    side_files, others = stored.files.side_files()
+    files = list(dict.fromkeys([*side_files, *weights]))
+    if left_out := [name for name in others if stored.files.folder / name not in weights]:
+        progress.tell(f"These are not copied, since the model does not need them: {', '.join(left_out)}")
     saving.check_destination(out, sum(path.stat().st_size for path in files) + _PLAN_BYTES)
 
     model = open_model(stored)
@@ -68,7 +73,7 @@ def convert_folder(
         report = evaluation.run(model, progress) if evaluation else describe(model, plan, options.context)
 
     with saving.staged(out) as staging:
-        _copy(stored, files, staging)
+        _copy(stored, files, weights, staging)
         saving.write_plan(model, plan, staging, fingerprint)
     if checkpoint and plan.learned:
         checkpoint.unlink(missing_ok=True)
@@ -77,12 +82,17 @@ def convert_folder(
     return report
 
 
-def _copy(stored: StoredModel, files: list[Path], folder: Path) -> None:
+def _copy(stored: StoredModel, files: list[Path], weights: list[Path], folder: Path) -> None:
     """Byte for byte, so that no weight is lost or rounded. Only the processor's settings are rewritten."""
+    rewritten = [folder / name for name in _REWRITTEN]
     for path in files:
         copy = folder / path.relative_to(stored.files.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+        # Such a link stays a link, so that no private file becomes part of the folder.
+        if stored.files.links_elsewhere(path) and path not in weights and copy not in rewritten:
+            copy.symlink_to(path.resolve())
+        else:
+            shutil.copyfile(path, copy)
     if family_of(stored.config).takes == "images":
         stored.processor.save_pretrained(folder)  # It may have been given another size.
         return
@@ -140,6 +150,7 @@ class _Evaluation:
         plan = plan_of(model)
         progress.start("Measuring")
         if family_of(model.config).causal:
+            check_logits(model)
             figures = language.measure(model, variants_of(plan), self._samples, progress)
             warn_if_no_probe_is_answered(report := language_report(model, plan, self._context, figures))
             return report

@@ -1,6 +1,7 @@
 """Tell which model a plan was made for, and whether its weights are still those that it was checked with."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,11 @@ def identity_of(model: PreTrainedModel) -> Identity:
     embeddings = next(x for x in model.get_input_embeddings().modules() if x._parameters)
     sample = _weight_of(embeddings)
     signs = sample[:: max(1, len(sample) // 256)].cpu().signbit().numpy()
-    norms = [x for name, x in layers[0].block.named_children() if name in ("input_layernorm", "ln_1")]
+    norms = [
+        x
+        for name, x in layers[0].block.named_children()
+        if name in ("input_layernorm", "ln_1") and any(True for _ in x.parameters())
+    ]
     return Identity(
         model_type=model.config.model_type,
         layers=len(layers),
@@ -90,12 +95,15 @@ def _resolved(expected: mapped.Source | int | None) -> int | None:
 
 
 def _checksum(weight: Tensor) -> int | None:
-    """The sums of each row's bits, weighted by the row's number. None for a weight that is offloaded."""
+    """Of the sums of the bits in each row and in each column. None for a weight that is offloaded."""
     if weight.is_meta:
         return None
     values = mapped.stored(weight)
     values = values.as_subclass(Tensor) if type(values) is not Tensor else values
     rows = torch.atleast_2d(values).flatten(1)
     parts = rows.split(max(1, (1 << 20) // max(1, rows.shape[1])))
-    sums = torch.cat([part.float().contiguous().view(torch.int32).sum(1) for part in parts])
-    return int((sums * torch.arange(1, len(sums) + 1, device=sums.device)).sum())
+    by_row, by_column = [], []
+    for bits in (part.float().contiguous().view(torch.int32) for part in parts):
+        by_row.append(bits.sum(1))
+        by_column.append(bits.sum(0))
+    return zlib.crc32(torch.cat([*by_row, *by_column]).cpu().numpy().tobytes())

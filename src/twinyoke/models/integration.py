@@ -12,8 +12,8 @@ from torch.overrides import handle_torch_function
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache
 
-from twinyoke.attention.api import attend_checked, check_tensors
-from twinyoke.attention.gaps import attend_without_gaps, has_gaps
+from twinyoke.attention.api import attend_checked, check_scale, check_tensors
+from twinyoke.attention.gaps import attend_without_gaps, has_gaps, pick_heads
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.runs import attend_runs
 from twinyoke.fused.tracing import current_trace
@@ -26,12 +26,17 @@ from twinyoke.kernels.gpu.target import is_capturing
 from . import fusing, learned, saving, subclassing
 from .cache import LayerHeads, PlannedLayer, claim_layer
 from .engine import methods
-from .families import family_of, head_counts, head_size, layers_of
+from .families import FAMILIES, family_of, head_counts, head_size, layers_of
 from .identity import Checksums
 from .packing import refuse_packing
+from .proof import prove
 
 IMPLEMENTATION = "twinyoke"
 _DROPOUTS = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+_UNDERSTOOD = {"is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict"}
+"""Keywords of the attention function that are checked elsewhere, or mean nothing to it."""
+_NOT_COMPUTED = {"s_aux", "sinks", "position_bias", "indices", "block_indices", "head_mask"}
+"""Keywords that change the result of transformers' own attention functions."""
 _IS_UNBROKEN = "twinyoke_is_unbroken"
 """An attribute of a padding mask: it is known to have no padding between real tokens."""
 
@@ -63,6 +68,8 @@ class LayerPlan:
     """As they run, after `confine`."""
     stock_implementation: str
     causal: bool
+    is_strict: bool = False
+    """Whether every keyword must be understood, as in the proof. Tools pass some that stock ignores."""
     attend: Callable[..., Tensor] = attend_layer
     """Serves calls without a cache. Scoring and distilling replace it, to see the inputs.
 
@@ -76,17 +83,34 @@ def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]])
     `heads` is one kind for every head, a list with one kind for each head of a layer, or one such list
     for each layer. In a layer that is local by design, `Full()` means that layer's own window.
     """
-    layers = len(layers_of(model))
-    install(model, ModelPlan(_by_layer(heads, layers, head_counts(model.config)[0])))
+    install(model, _plan_for(model, heads))
     return model
 
 
 def install(model: PreTrainedModel, plan: ModelPlan) -> None:
+    if model.config.model_type not in FAMILIES:
+        if not subclassing.stock_class(model.base_model).__module__.startswith("transformers."):
+            raise ValueError(f"{type(model).__name__} is not supported: its code is not transformers' own")
+        prove(model.config, _make_exact_and_strict)
+    _install(model, plan)
+
+
+def _make_exact_and_strict(model: PreTrainedModel) -> None:
+    _install(model, _plan_for(model, Full()))
+    for layer in layers_of(model):
+        layer.attention.twinyoke.is_strict = True
+
+
+def _plan_for(model: PreTrainedModel, heads: Any) -> ModelPlan:
+    return ModelPlan(_by_layer(heads, len(layers_of(model)), head_counts(model.config)[0]))
+
+
+def _install(model: PreTrainedModel, plan: ModelPlan) -> None:
     layers = layers_of(model)
     _, kv_heads = head_counts(model.config)
     _check_feature_maps(model.config, plan)
     growths, family = [growth_of(plan, layer.local_window) for layer in layers], family_of(model.config)
-    if family.attention_members and any(subclassing.is_wrapped_for_good(x.attention) for x in layers):
+    if family.attention_members and any(subclassing.has_foreign_forward(x.attention) for x in layers):
         raise ValueError(
             "this model's attention has a forward of another library's: apply the plan before that"
         )
@@ -103,7 +127,7 @@ def install(model: PreTrainedModel, plan: ModelPlan) -> None:
         module = layer.attention
         routes = routes_of([confine(kind, layer.local_window) for kind in kinds], kv_heads)
         module.register_forward_pre_hook(_pass_cache_on, with_kwargs=True)
-        heads = LayerHeads(routes, growths[index], bool(layer.local_window))
+        heads = LayerHeads(routes, growths[index], layer.local_window)
         module.twinyoke = LayerPlan(index, plan, heads, stock_implementation, family.causal)
         fusing.install(layer.block)
         if family.attention_members:
@@ -182,6 +206,12 @@ def _set_implementation(model: PreTrainedModel, name: str) -> None:
     """Changes a copy of the config, since other models may have been built from the same object."""
     shared, private = model.config, copy.deepcopy(model.config)
     private._attn_implementation = name
+    is_converted = name == IMPLEMENTATION
+    private.__class__ = (
+        subclassing.subclass_of(private, saving.config_members)
+        if is_converted
+        else subclassing.stock_class(private)
+    )
     for module in model.modules():
         if getattr(module, "config", None) is shared:
             module.config = private  # type: ignore[assignment]
@@ -227,6 +257,8 @@ def _key_mask(
     )
     tracing = torch.compiler.is_compiling() or is_capturing()
     is_plain = allow_is_causal_skip or kwargs.get("allow_is_bidirectional_skip")
+    if kwargs.get("local_size") not in (None, getattr(kwargs.get("config"), "sliding_window", None)):
+        raise ValueError("attention in chunks is not supported")
     if kwargs.get("use_vmap") or not (is_plain or tracing):
         raise ValueError(refusal)
     if not is_plain:
@@ -258,7 +290,9 @@ def _attend_uncached(
 
     if mask is None or getattr(mask, _IS_UNBROKEN, False) or not plan.heads.counts_real_tokens:
         return attend(q, k, v, mask)
-    return attend_without_gaps(attend, q, k, v, mask)
+    out = attend_without_gaps(attend, q, k, v, mask)
+    by_position = plan.heads.by_position
+    return pick_heads(by_position, attend(q, k, v, mask), out) if any(by_position) else out
 
 
 def _attention(
@@ -268,7 +302,7 @@ def _attention(
     v: Tensor,
     attention_mask: Any,
     *,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     twinyoke_cache: PlannedLayer | None = None,
@@ -292,6 +326,16 @@ def _attention(
     plan: LayerPlan = module.twinyoke
     if plan.causal and kwargs.get("is_causal") is False:
         raise ValueError("a decoder with bidirectional attention is not supported")
+    for name, value in kwargs.items():
+        is_unknown = name not in _UNDERSTOOD if plan.is_strict else name in _NOT_COMPUTED
+        if is_unknown and value is not None and value is not False:
+            raise ValueError(
+                f"attention was given the keyword {name}, which a converted model does not understand"
+            )
+    if (q.shape[1], k.shape[1]) != (len(plan.heads.routes), plan.heads.routes[-1].kv_head + 1):
+        raise ValueError(
+            f"attention has {q.shape[1]} heads on {k.shape[1]} key/value heads, unlike its config"
+        )
     past = twinyoke_cache.get_seq_length() if twinyoke_cache else 0
     expected = (q.shape[0], past + q.shape[2])
     if attention_mask is not None and tuple(attention_mask.shape) != expected:
@@ -302,7 +346,7 @@ def _attention(
     if q.dtype != v.dtype:  # Under autocast, rotary embeddings return float32.
         q, k = q.to(v.dtype), k.to(v.dtype)
     check_tensors(q, k, v, None if attention_mask is None else attention_mask[:, past:], plan.causal)
-    scale, feature_map = float(scaling), learned.feature_map_of(module)
+    scale, feature_map = check_scale(scaling, q.shape[3]), learned.feature_map_of(module)
     if twinyoke_cache:
         out = twinyoke_cache.attend(q, k, v, attention_mask, scale, softcap, feature_map)
     else:

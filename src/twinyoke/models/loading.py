@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import CONFIG_NAME, logging
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from twinyoke.devices.torch_device import usable_device
 from twinyoke.headplan.plan import PLAN_FILE
 
-from .families import check_vocabulary, family_of
+from .families import check_vocabulary, family_of, names_a_causal_lm
 from .marking import is_marked, stock_config
 from .repository import Repository
 from .stock import default_dtype, read_config
@@ -82,21 +81,20 @@ def _read_config(files: Repository) -> Any:
         raise ValueError(f"cannot read the config of {files.name}: {' '.join(str(error).split())}") from None
 
 
-def _check_supported(files: Repository, config: Any, was_accepted: bool) -> None:
-    """Refuse what would load as another model. With `was_accepted`, its plan was made for that other one."""
+def _check_supported(files: Repository, config: Any, is_unmarked: bool) -> None:
+    """Refuse what would load as another model. A folder with a plan and no mark has always loaded so."""
     name, family = files.name, family_of(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
-    if was_accepted:
+    if is_unmarked:
         return
     if getattr(config, "auto_map", None):
         raise ValueError(f"{name} has model code of its own (auto_map), and the commands never run such code")
     if files.file(ADAPTER_CONFIG_NAME):
         raise ValueError(f"{name} has an adapter: merge it into the weights first")
-    expected = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, "")
-    if family.causal and (saved := (config.architectures or [expected])[0]).lower() != expected.lower():
+    if family.causal and not names_a_causal_lm(config):
         raise ValueError(
-            f"{name} is a {saved}, and the commands take a decoder only as a {expected}. "
+            f"{name} is a {config.architectures[0]}, and the commands take only language models. "
             "In Python, twinyoke.models.apply and save take any head"
         )
 

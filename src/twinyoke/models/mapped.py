@@ -192,15 +192,27 @@ def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
     return state, sources
 
 
+def drop_copies(state: dict[str, Tensor], sources: dict[int, Source], tied: dict[str, str]) -> None:
+    """A checkpoint may store a tied weight twice. transformers would compare two NaNs, and untie them."""
+    for copy, original in tied.items():
+        pair = [sources.get(state[name].data_ptr()) for name in (copy, original) if name in state]
+        if len(pair) == 2 and pair[0] and pair[1]:
+            if torch.equal(pair[0].tensor, pair[1].tensor):
+                del state[copy]
+            pair[0].release()
+            pair[1].release()
+
+
 def adopt(model: nn.Module, sources: dict[int, Source]) -> bool:
-    """Tie `model`'s placeholders to their sources. False if loading has copied, changed or dropped any."""
+    """Tie `model`'s placeholders to their sources. False if loading has copied or changed any."""
     found = {
         parameter: sources[parameter.data_ptr()]
         for parameter in model.parameters()
         if parameter.data_ptr() in sources
     }
     is_whole = all((x.shape, x.stride()) == (source.tensor.shape, (2, 1)) for x, source in found.items())
-    if len(found) != len(sources) or not is_whole:
+    others = (x for x in (*model.parameters(), *model.buffers()) if x not in found and x.is_floating_point())
+    if not is_whole or any(x.isnan().any() for x in others):
         return False
     for parameter, source in found.items():
         setattr(parameter, _SOURCE, source)

@@ -17,8 +17,11 @@ def refuse_packing(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], c
     inputs: Any = dict(zip(names, args, strict=False), **kwargs)
     tokens = inputs.get("inputs_embeds" if inputs.get("input_ids") is None else "input_ids")
     starts, positions, mask = (inputs.get(x) for x in ("cu_seq_lens_q", "position_ids", "attention_mask"))
-    if starts is not None and tokens is not None and len(starts) > len(tokens) + 1:
-        raise ValueError(REFUSAL)
+    if starts is not None and tokens is not None:
+        lengths = torch.as_tensor(starts).diff().tolist()
+        real = mask[:, -tokens.shape[1] :].sum(1).tolist() if getattr(mask, "ndim", 0) == 2 else None
+        if lengths not in ([tokens.shape[1]] * len(tokens), real):
+            raise ValueError(REFUSAL)
     if causal and positions is not None and positions.ndim == 2 and (count := positions.shape[1]) > 1:
         fits = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= count
         refuse_restarts(positions, mask[:, -count:].to(positions.device) != 0 if fits else None)

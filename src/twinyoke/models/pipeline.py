@@ -29,7 +29,7 @@ from .evaluate.report import (
     variants_of,
     warn_if_no_probe_is_answered,
 )
-from .evaluate.running import evaluating
+from .evaluate.running import check_logits, evaluating
 from .evaluate.sample import Sample
 from .families import check_context, check_vocabulary, family_of, token_limit
 from .integration import install, plan_restored
@@ -192,6 +192,7 @@ class _LanguageJob:
         return _LanguageJob(tokenizer, sets[: len(wanted)], unseen, questions, budget, training, reports)
 
     def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
+        check_logits(model)
         scoring, check = self.texts[:2]
         unseen_tokens = PROBE_TOKENS + sum(len(sample.tokens) for sample in self.unseen[0] + self.questions)
         progress.expect(2 * unseen_tokens + self.reports * len(check[0].tokens))  # A pass for each variant.

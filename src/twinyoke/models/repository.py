@@ -10,15 +10,32 @@ from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from twinyoke.headplan.plan import PLAN_FILE
-
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_NOT_SIDE_FILES = [
-    *(".*", "*/.*", "twinyoke[._]*", "checkpoint-*/*", "optimizer.pt"),
-    *("model*.safetensors*", "pytorch_model*", "consolidated*", "tf_model*", "flax_model*", "rust_model*"),
-    *("*.onnx*", "*.gguf", "*.tflite", "onnx/*", "openvino/*", "coreml/*", "original/*"),
-]
-"""Hidden files, an earlier plan, Trainer's checkpoints, and the weights in any format."""
+_SIDE_FOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "additional_chat_templates")
+"""sentence-transformers numbers the folders of its modules."""
+_WEIGHT_SUFFIXES = (
+    *(
+        ".safetensors",
+        ".index.json",
+        ".bin",
+        ".pt",
+        ".pth",
+        ".ckpt",
+        ".checkpoint",
+        ".pkl",
+        ".h5",
+        ".msgpack",
+    ),
+    *(".ot", ".onnx", ".onnx_data", ".gguf", ".tflite"),
+)
+"""Beside the config, these hold the weights in some format, or a trainer's state."""
+
+
+def _is_side_file(name: str) -> bool:
+    first, *others = name.split("/")
+    if others:
+        return any(fnmatchcase(first, pattern) for pattern in _SIDE_FOLDERS) and "/." not in name
+    return not name.startswith((".", "twinyoke.", "twinyoke_")) and not name.endswith(_WEIGHT_SUFFIXES)
 
 
 def is_path(name: str | os.PathLike[str]) -> bool:
@@ -80,16 +97,28 @@ class Repository:
         is_inside = not Path(name).is_absolute() and ".." not in Path(name).parts
         return self.file(name) if is_inside and name.endswith((".safetensors", ".index.json")) else None
 
-    def side_files(self) -> list[Path]:
-        """All but the weights: the config, the tokenizer, a licence, sentence-transformers' modules..."""
+    def side_files(self) -> tuple[list[Path], list[str]]:
+        """The config, the tokenizer, a licence and the like; and the names of what else the folder holds.
+
+        Other folders often hold a user's data, logs or checkpoints, which must not be published by accident.
+        """
         if self.hub_options:
-            snapshot_download(self.name, ignore_patterns=_NOT_SIDE_FILES, **self.hub_options)
-        found = []
-        for parent, folders, names in os.walk(self.folder):
-            # An earlier conversion may have been saved inside the model's folder.
-            folders[:] = [x for x in folders if x[0] != "." and not Path(parent, x, PLAN_FILE).exists()]
-            for path in (Path(parent, name) for name in sorted(names)):
-                relative = path.relative_to(self.folder).as_posix()
-                if path.is_file() and not any(fnmatchcase(relative, x) for x in _NOT_SIDE_FILES):
-                    found.append(path)
-        return found
+            wanted = [f"{pattern}/*" for pattern in _SIDE_FOLDERS]
+            snapshot_download(self.name, allow_patterns=wanted, **self.hub_options)
+            unwanted = ["*/*", ".*", *(f"*{suffix}" for suffix in _WEIGHT_SUFFIXES)]
+            snapshot_download(self.name, ignore_patterns=unwanted, **self.hub_options)
+        found, others = [], []
+        for entry in sorted(self.folder.iterdir()):
+            is_side_folder = entry.is_dir() and _is_side_file(f"{entry.name}/file")
+            paths = sorted(entry.rglob("*")) if is_side_folder else [entry]
+            names = ((path, path.relative_to(self.folder).as_posix()) for path in paths if path.is_file())
+            kept = [path for path, name in names if _is_side_file(name)]
+            found += kept
+            if not kept and not entry.name.startswith((".", "twinyoke")):
+                others.append(entry.name)
+        return found, others
+
+    def links_elsewhere(self, path: Path) -> bool:
+        """In the Hub's cache every file is a link, to its own contents."""
+        is_cached = self.hub_options or "snapshots" in self.folder.absolute().parts[-3:-1]
+        return not is_cached and not path.resolve().is_relative_to(self.folder.resolve())

@@ -1,6 +1,7 @@
 """Write a model's plan beside its weights, for `save`, `convert` and the model's `save_pretrained`."""
 
 import dataclasses
+import errno
 import functools
 import inspect
 import logging
@@ -16,6 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME
 
 from twinyoke.files import temporary_sibling, write_atomically
 from twinyoke.headplan.plan import PLAN_FILE, Digests, ModelPlan, plan_text
@@ -31,8 +33,11 @@ from .repository import Repository
 from .smoothing import write_smoothing
 from .subclassing import stock_class
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 CHECKSUMS = "twinyoke_checksums"
 """The attribute of a model whose plan was checked against a budget."""
+IS_ROUNDED = "twinyoke_is_rounded"
+"""The attribute of a model that was loaded in a dtype which may not hold its stored weights."""
 
 
 def plan_of(model: PreTrainedModel) -> ModelPlan | None:
@@ -59,6 +64,13 @@ def plan_that_holds(model: PreTrainedModel, state: Mapping[str, Tensor] | None =
     return dispatcher.plan_that_holds(model) if plan and dispatcher and not checksums else plan
 
 
+def plan_to_save(model: PreTrainedModel, state: Mapping[str, Tensor] | None = None) -> ModelPlan | None:
+    plan = plan_that_holds(model, state)
+    if plan and vars(model).get(IS_ROUNDED):
+        return unchecked(plan, "loading has rounded the weights")
+    return plan
+
+
 def why_not_loadable(model: PreTrainedModel) -> str | None:
     """Why `load` could not rebuild the model from what it saves."""
     stock = stock_class(model)
@@ -72,21 +84,40 @@ def why_not_loadable(model: PreTrainedModel) -> str | None:
             model.named_parameters(remove_duplicate=False)
         )
     if missing:
-        return f"its {min(missing)} has been wrapped or removed: if that is an adapter, merge it first"
+        return f"its {min(missing)} is missing, or wrapped as by an adapter; if so, merge it first"
     return None
 
 
 def write_plan(model: PreTrainedModel, plan: ModelPlan, folder: Path, fingerprint: str | None = None) -> None:
     """`folder` has the model's config and weights. By default the fingerprint is of those."""
+    try:
+        mark(folder, model.config.model_type)  # First, so that a failure below leaves a folder that stops.
+    except BaseException:
+        (folder / CONFIG_NAME).unlink(missing_ok=True)
+        raise
     if plan.conversion or plan.formats:
         fingerprint = fingerprint or checkpoint_fingerprint(Repository(folder).weight_files())
     digests = Digests(write_weights(plan.learned, folder), write_smoothing(plan, folder), fingerprint)
     write_atomically(folder / PLAN_FILE, plan_text(plan, identity_of(model), digests).encode())
-    mark(folder)
+
+
+def config_members(stock: Any) -> dict[str, Any]:
+    """For a converted model's config. Scripts often save it again, and the mark must stay."""
+
+    @functools.wraps(stock.save_pretrained)
+    def save_pretrained(config: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        stock.save_pretrained(config, save_directory, *args, **kwargs)
+        if Path(save_directory, PLAN_FILE).exists():
+            mark(Path(save_directory), config.model_type)
+
+    return {"save_pretrained": save_pretrained}
 
 
 def members(stock: Any) -> dict[str, Any]:
-    """For `subclassing`. `push_to_hub` and Trainer's checkpoints go through `save_pretrained` too."""
+    """For a converted model. `push_to_hub` and Trainer's checkpoints go through `save_pretrained` too.
+
+    Learned weights go into the model's files as well as their own, since Trainer restores a model from those.
+    """
     signature = inspect.signature(stock.save_pretrained)
 
     @functools.wraps(stock.save_pretrained)
@@ -97,7 +128,7 @@ def members(stock: Any) -> dict[str, Any]:
         reason = why_not_loadable(model)
         if given["variant"] or given.get("distributed_checkpoint"):
             reason = "it is saved as a variant or a distributed checkpoint"
-        plan = plan_that_holds(model, given["state_dict"])
+        plan = plan_to_save(model, given["state_dict"])
         if plan is None or reason or folder.is_file():
             recording.note(
                 f"the model is saved without a plan, because {reason or 'it has none'}", logging.WARNING
@@ -153,7 +184,11 @@ def staged(folder: Path) -> Iterator[Path]:
     except Exception as error:
         # safetensors and tokenizers raise errors of their own, with the system's number in the text.
         found = re.search(r"\(os error (\d+)\)", str(error))
-        if number := int(found[1]) if found else getattr(error, "errno", None):
+        number, name = (
+            int(found[1]) if found else getattr(error, "errno", None),
+            getattr(error, "filename", None),
+        )
+        if number and (number in _NO_ROOM or not name or Path(name).is_relative_to(staging)):
             raise OSError(number, os.strerror(number), str(folder)) from error
         raise
     finally:

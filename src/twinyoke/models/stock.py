@@ -10,12 +10,13 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.runtime import recording
 
 from . import mapped
-from .families import family_of
+from .families import family_of, names_a_causal_lm
 from .marking import is_marked
 from .repository import Repository
 
@@ -50,7 +51,7 @@ def class_of(config: Any, name: str, auto_class: Any = None) -> Any:
     family, stock_type = family_of(config), transformers.CONFIG_MAPPING[config.model_type]
     family.import_offline()
     saved = (vars(config).get("twinyoke", {}).get("architectures") or config.architectures or [None])[0]
-    if auto_class is None and family.causal and not (saved and is_marked(config)):
+    if auto_class is None and family.causal and (names_a_causal_lm(config) or not is_marked(config)):
         auto_class = AutoModelForCausalLM
     if auto_class or saved is None:
         return (auto_class or transformers.AutoModel)._model_mapping[stock_type]
@@ -84,6 +85,8 @@ def load_stock(
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and transformers' lists of the weights that it could not load."""
     paths = [path for path in files.weight_files(config) if path.suffix == ".safetensors"]
+    if (own_adapter := files.file(ADAPTER_CONFIG_NAME)) and not files.file(ADAPTER_SAFE_WEIGHTS_NAME):
+        raise FileNotFoundError(f"{files.name} has an adapter, but no {ADAPTER_SAFE_WEIGHTS_NAME}")
     has_settings = files.file(GENERATION_CONFIG_NAME)
     # By default transformers looks for kernels on the Hub, and would run them.
     common = {
@@ -94,7 +97,7 @@ def load_stock(
     }
     with _reading_weights(files.name):
         loaded = None
-        if may_map and _can_map(model_class, config, options):
+        if may_map and _can_map(model_class, config, options) and not own_adapter:
             settings = GenerationConfig.from_pretrained(files.folder) if has_settings else None
             loaded = _load_mapped(
                 model_class, paths, settings or GenerationConfig.from_model_config(config), common
@@ -106,20 +109,26 @@ def load_stock(
                 )
             loaded = model_class.from_pretrained(files.folder, **common | options, use_safetensors=True)
     model, found = loaded
+    if own_adapter and not getattr(model, "_hf_peft_config_loaded", False):
+        raise ValueError(f"{files.name} has an adapter, which needs peft: pip install peft")
     model.name_or_path = model.config.name_or_path = files.name
     return model, found
 
 
-def check_whole(name: str, found: dict[str, Any]) -> None:
-    """transformers fills what it could not load with random numbers."""
-    if unusable := {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}:
+def check_whole(name: str, model: PreTrainedModel, found: dict[str, Any], *, has_new_head: bool) -> None:
+    """transformers fills what it could not load with random numbers. That suits only a new head."""
+    unusable = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    if has_new_head:
+        base = "" if model.base_model is model else f"{model.base_model_prefix}."
+        unusable = {key for key in unusable if key.startswith(base) and "pooler" not in key}
+    if unusable:
         raise ValueError(
             f"the weights of {name} do not match its config: {len(unusable)} are missing or have "
             f"another shape, such as {min(unusable)}"
         )
 
 
-def has_adapter(options: dict[str, Any]) -> bool:
+def _has_adapter(options: dict[str, Any]) -> bool:
     return "_adapter_model_path" in options.get("adapter_kwargs", {})
 
 
@@ -134,7 +143,7 @@ def _can_map(model_class: Any, config: Any, options: dict[str, Any]) -> bool:
         and first_device(device_map).type == "cpu"
         and "disk" not in places
         and options.keys() <= {"dtype", "torch_dtype", "device_map", "adapter_kwargs", "attn_implementation"}
-        and not (has_adapter(options) or getattr(config, "quantization_config", None))
+        and not (_has_adapter(options) or getattr(config, "quantization_config", None))
         and bool(host_target())
     )
 
@@ -145,6 +154,8 @@ def _load_mapped(
 ) -> Any:
     """With its matrices left in their files. None if the checkpoint does not allow that."""
     state, sources = mapped.map_files(paths)
+    if getattr(common["config"], "tie_word_embeddings", False):
+        mapped.drop_copies(state, sources, getattr(model_class, "_tied_weights_keys", None) or {})
     loaded = model_class.from_pretrained(
         None, state_dict=state, generation_config=settings, dtype=torch.float32, **common
     )

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from transformers import PreTrainedModel
 
 from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, ModelPlan, read_plan
@@ -28,7 +29,7 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: A
         raise ValueError("this model has no plan to save: call apply or convert first")
     if reason := saving.why_not_loadable(model):
         raise ValueError(f"this model could not be loaded again, because {reason}")
-    plan = saving.plan_that_holds(model)
+    plan = saving.plan_to_save(model)
     assert plan
     with saving.staged(Path(folder)) as staging:
         with set_aside(model):
@@ -51,7 +52,7 @@ def load_as(
     auto_class: Any, name: str | os.PathLike[str], options: dict[str, Any], original: bool = False
 ) -> Any:
     """As `load`, in the class that `auto_class` has for the model, or with None in the one that was saved."""
-    if not Path(name).is_dir() and (is_path(name) or "/" not in str(name)):
+    if not Path(name).is_dir() and (is_path(name) or "/" not in str(name) or Path(name).parent.is_dir()):
         raise FileNotFoundError(f"{name} is not a converted model: there is no such folder")
     files = Repository(name, **{key: options.pop(key) for key in HUB_OPTIONS if key in options})
     return load_from(files, options, auto_class, original)
@@ -68,14 +69,13 @@ def load_from(
         options.pop(key, False) for key in ("output_loading_info", "ignore_mismatched_sizes")
     )
     config, options = stock.read_config(files, options)
+    stored_dtype = stock.read_config(files, {})[0].dtype
     if stored and not options.keys() & {"dtype", "torch_dtype"}:
         options["dtype"] = stock.default_dtype(stock.first_device(options.get("device_map")), config.dtype)
     model_class, saved_class = (stock.class_of(config, files.name, x) for x in (auto_class, None))
     config = stock_config(config)
     model, found = stock.load_stock(files, model_class, config, options, may_map=bool(stored))
-    # Another class has another head, which starts at random and is there to be trained.
-    if model_class is saved_class and not may_differ:
-        stock.check_whole(files.name, found)
+    stock.check_whole(files.name, model, found, has_new_head=may_differ or model_class is not saved_class)
     if stored:
         plan = _completed(files, model, *stored)
         if model_class is not saved_class or found["mismatched_keys"]:
@@ -85,6 +85,7 @@ def load_from(
         elif stored[2].checkpoint not in (None, checkpoint_fingerprint(files.weight_files(config))):
             plan = saving.unchecked(plan, f"the weights in {files.name} have changed")
         install(model, plan)
+        vars(model)[saving.IS_ROUNDED] = model.dtype not in (stored_dtype, torch.float32, torch.float64)
     return (model, found) if wants_lists else model
 
 

@@ -25,12 +25,16 @@ def _subclass(stock: Any, members: Members) -> type[nn.Module]:
     return type(stock.__name__, (stock,), members(stock) | common)
 
 
-def stock_class(module: nn.Module) -> Any:
+def stock_class(module: object) -> Any:
     return vars(type(module)).get("twinyoke_origin", (type(module),))[0]
 
 
+def subclass_of(instance: Any, members: Members) -> Any:
+    return _subclass(stock_class(instance), members)
+
+
 def install(module: nn.Module, members: Members) -> None:
-    _become(module, _subclass(stock_class(module), members))
+    _become(module, subclass_of(module, members))
 
 
 def remove(module: nn.Module) -> None:
@@ -47,7 +51,7 @@ def _bound_forwards(module: nn.Module) -> list[str]:
     ]
 
 
-def is_wrapped_for_good(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     """Whether its `forward` was replaced by code that would not notice a new class."""
     return "forward" in vars(module) and not _bound_forwards(module)
 

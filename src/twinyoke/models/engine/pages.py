@@ -70,11 +70,13 @@ class CacheLayout:
         self._windows: dict[int, tuple[NDArray[np.int64], int]] = {}
 
     def _add(self, layer: CachedLayer, kv_head: int) -> Home:
-        routes, growth, is_local = layer.heads
+        routes, growth, _ = layer.heads
         reaches = [route.kind.reach(True, MAX_TOKENS) for route in routes if route.kv_head == kv_head]
         behind, _, sinks = map(max, zip(*reaches, strict=True))
         need = (
-            Need(behind, sinks, growth, not is_local) if behind < MAX_TOKENS else Need(behind, 0, None, False)
+            Need(behind, sinks, growth, layer.heads.counts_real_tokens)
+            if behind < MAX_TOKENS
+            else Need(behind, 0, None, False)
         )
         offset = self.block_bytes.get(need, 0)
         self.block_bytes[need] = offset + layer.shape.format.size
@@ -95,7 +97,8 @@ class CacheLayout:
 
 def _windows(heads: LayerHeads, position: int) -> list[Window]:
     kinds = (heads.growth.kind_at(x.kind, position) if heads.growth else x.kind for x in heads.routes)
-    return [Window(*x.reach(True, FAR)[::2], cutoff_word(x.skips_below), not heads.is_local) for x in kinds]
+    pairs = zip(kinds, heads.by_position, strict=True)
+    return [Window(*x.reach(True, FAR)[::2], cutoff_word(x.skips_below), not own) for x, own in pairs]
 
 
 class PagedCache:
@@ -192,6 +195,13 @@ class PagedCache:
             return 0
         first = int(self.mask[sequence, :stop].argmax())
         return first if self.mask[sequence, first] else stop
+
+    def growth_positions(self, sequence: int, start: int, stop: int) -> NDArray[np.int64] | None:
+        """Of those tokens, without the padding in gaps; or None if that changes nothing."""
+        if not (self.has_gaps and self.layout.layers[0].heads.growth):
+            return None
+        counts = self.mask[sequence, :stop] | (np.arange(stop) < self.first_real(sequence, stop))
+        return (np.cumsum(counts, dtype=np.int64) - counts)[start:]
 
     def _first_key(self, need: Need, position: int, spare: int = 0) -> int:
         """The earliest that a query from `position` on may read, besides the sinks, with `spare` more."""

@@ -63,7 +63,7 @@ class Engine:
         shape = LayerShape(
             page, heads, kv_heads, bool(node.softcap), any(route.kind.skips_below for route in routes)
         )
-        heads_of_layer = LayerHeads(routes, growth, bool(local_window))
+        heads_of_layer = LayerHeads(routes, growth, local_window)
         return CachedLayer(heads_of_layer, shape, size, constants.astype(np.float32).tobytes())
 
     def _numbers_in_words(self) -> str:
@@ -206,7 +206,7 @@ class _Runner:
                     cache.first_real(sequence, past + count),
                     cache.has_gaps,
                 )
-                for name, position, size, windows in _spans(cache.layout, past + start, past + stop):
+                for name, position, size, windows in _spans(cache, sequence, past + start, past + stop):
                     spans[name].append(Span(row + position - past - start, size, position, *common, windows))
             extents.append(Extent(len(places), len(spans[PREFILL_SPANS]), len(spans[DECODE_SPANS])))
         inputs[TOKEN_PLACES][: len(places)] = places
@@ -216,11 +216,14 @@ class _Runner:
         return ChunkSize(extents[1], extents[0], torch.get_num_threads())
 
 
-def _spans(layout: CacheLayout, start: int, stop: int) -> list[tuple[str, int, int, int]]:
+def _spans(cache: PagedCache, sequence: int, start: int, stop: int) -> list[tuple[str, int, int, int]]:
     """(kernel, position, count, windows) for the queries from `start` to `stop`. The costliest come first."""
-    spans = []
+    spans, first, positions = [], start, cache.growth_positions(sequence, start, stop)
     while start < stop:
-        windows, change = layout.windows_at(start)
+        windows, change = cache.layout.windows_at(
+            start if positions is None else int(positions[start - first])
+        )
+        change = change if positions is None else first + int(positions.searchsorted(change))
         count = min(stop, change, start + MAX_QUERIES) - start
         if count <= _MOST_DECODED:
             spans += [(DECODE_SPANS, position, 1, windows) for position in range(start, start + count)]

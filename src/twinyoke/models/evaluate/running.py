@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from ..cache import cache_argument
+from ..families import FAMILIES
+from ..subclassing import stock_class
 from .sample import Sample
 
 LOGIT_ROWS = 128
 """Logits are made for this many tokens at a time."""
+_LOGIT_SETTINGS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 
 Extend = Callable[[Tensor, Any], tuple[Tensor, Any]]
 """As `continue_cache`, for one model."""
@@ -41,8 +44,23 @@ def not_finite(what: str, dtype: torch.dtype) -> ValueError:
 
 def logits_of(model: Any, hidden: Tensor) -> Tensor:
     logits: Tensor = model.get_output_embeddings()(hidden).float()
-    cap = getattr(model.config, "final_logit_softcapping", None)
+    cap, divisor, factor = (getattr(model.config, name, None) for name in _LOGIT_SETTINGS)
+    logits = logits * ((factor or 1) / (divisor or 1)) if factor or divisor else logits
     return cap * (logits / cap).tanh() if cap else logits
+
+
+@torch.no_grad()
+def check_logits(model: Any) -> None:
+    """Refuse a model whose logits are not those of `logits_of`, since every figure would be wrong."""
+    if model.config.model_type in FAMILIES:
+        return
+    tokens, options = torch.arange(2, device=model.device)[None], {"use_cache": False, "return_dict": True}
+    expected = stock_class(model).forward(model, input_ids=tokens, **options).logits[0].float()
+    found = logits_of(model, model.base_model(tokens, **options)[0][0])
+    if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():
+        raise ValueError(
+            f"the quality of a {type(model).__name__} cannot be measured: its output layer is unusual"
+        )
 
 
 def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:

@@ -25,7 +25,8 @@ def forward(loss: Loss, layers: list[Layer]) -> tuple[list[Call], Tensor]:
 
     def record(module: Any, args: Any, kwargs: Any) -> None:
         torch.set_grad_enabled(False)
-        calls.append((args, kwargs))
+        others = {name: value for name, value in kwargs.items() if name != "hidden_states"}
+        calls.append((args or (kwargs["hidden_states"],), others))
 
     def start_graph(module: Any, args: Any, output: Any) -> Any:
         torch.set_grad_enabled(True)

@@ -293,9 +293,8 @@ class _Emitter:
         if self.source.is_sparse:
             for number in code.range(0, count):
                 values.prefetch(first + picked[number])
-        step = code.lanes * (
-            4 if len(decays) < 4 or code.lanes != 8 else 2
-        )  # So that the sums fit registers.
+        # The sums of a step's columns fit the registers.
+        step = code.lanes * (4 if len(decays) < 4 or code.lanes != 8 else 2)
         for left in range(0, width, step):
             columns = range(left, min(left + step, width), code.lanes)
             sums = {

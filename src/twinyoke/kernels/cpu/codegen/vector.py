@@ -59,7 +59,10 @@ def pair_sums(a: Value, b: Value, size: int) -> Value:
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """Lane i of the result is the sum of the lanes of vectors[i]. Fewer vectors are from `pair_sums`."""
+    """Lane i of the result is the sum of the lanes of vectors[i].
+
+    It also takes half as many vectors, each of which is the `pair_sums` of two.
+    """
     while len(vectors) > 1:
         size = (vectors[0].lanes or 1) // len(vectors)
         vectors = [pair_sums(a, b, size) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
