@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import os
 import socket
 import threading
+import warnings
 from pathlib import Path
 
 import clusters
@@ -11,8 +13,12 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from distributed import get_client
 from matrices import factor_ratio, normal, only, positive_definite, solve_ratio, svd_ratios
+from scipy.linalg import LinAlgWarning, hilbert
 
+from twinyoke import linalg
+from twinyoke.linalg.cluster.files import read_lazily
 from twinyoke.runtime.cluster import client as cluster_client
 
 A = positive_definite(600)
@@ -69,6 +75,57 @@ def test_a_bad_matrix_is_named_and_nothing_is_written(place, value, message, run
     np.save("a.npy", spoiled)
     status, _, err = run("cholesky a.npy --out l.npy")
     assert status == 1 and message in err and not Path("l.npy").exists()
+
+
+def test_a_worker_s_warning_reaches_the_caller(run):
+    np.save("a.npy", hilbert(12))
+    np.save("b.npy", np.ones(12))
+    with pytest.warns(LinAlgWarning):
+        status, out, _ = run("solve a.npy b.npy --out x.npy --json")
+    assert status == 0 and "Ill-conditioned" in json.loads(out)["notes"][0]
+    with warnings.catch_warnings(), pytest.raises(LinAlgWarning):
+        warnings.simplefilter("error", LinAlgWarning)
+        linalg.solve(da.from_array(hilbert(12)), np.ones(12), assume_a="pos").compute()
+
+
+def save(path, a):
+    """Any two such files of one shape have the same sizes and modification times."""
+    if path.suffix == ".npy":
+        np.save(path, a)
+    else:
+        zarr.create_array(path, data=a, chunks=(300, 300), compressors=None, overwrite=True)
+    for file in [path, *path.rglob("*")]:
+        os.utime(file, (0, 0))
+
+
+CHANGED = A + np.diag(np.arange(600) == 599)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.zarr"])
+def test_a_file_that_changes_after_the_client_has_seen_it(name, address, tmp_path):
+    save(tmp_path / name, A)
+    lazy = read_lazily(tmp_path / name)
+    save(tmp_path / name, CHANGED)
+    with pytest.raises(ValueError, match="changed during the run"):
+        lazy.compute()
+
+
+@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="no path differs from process to process")
+@pytest.mark.parametrize("name", ["a.npy", "a.zarr"])
+@pytest.mark.parametrize(
+    ("theirs", "message"), [(A, ""), (CHANGED, "is not the one here"), (None, "does not see")]
+)
+def test_workers_with_disks_of_their_own(name, theirs, message, run, tmp_path, monkeypatch):
+    """/proc/self/cwd is one path that leads to another folder in each process, as on separate nodes."""
+    save(tmp_path / name, A)
+    (node := tmp_path / "node").mkdir()
+    if theirs is not None:
+        save(node / name, theirs)
+    get_client().run(os.chdir, node)
+    monkeypatch.setattr(Path, "resolve", lambda path, strict=False: path.absolute())
+    status, _, err = run(f"cholesky /proc/self/cwd/{name} --out l.npy")
+    assert status == bool(message) and message in err
+    assert not Path("l.npy").exists() if message else factor_ratio(A, np.load("l.npy")) < 30
 
 
 def test_an_unreachable_scheduler_and_one_with_no_workers(cli, monkeypatch):

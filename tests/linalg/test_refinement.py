@@ -79,7 +79,7 @@ def test_nan_raises_on_the_way(refining):
 
 
 def test_a_nearly_singular_matrix_warns_as_in_scipy(refining):
-    with pytest.warns(LinAlgWarning, match="ill-conditioned") as caught:
+    with pytest.warns(LinAlgWarning, match="Ill-conditioned") as caught:
         refining(np.diag([1.0, 1e-20]), np.ones(2))
     assert caught[0].filename == __file__
 

@@ -65,9 +65,10 @@ def cho_factor(
     *,
     devices: Any = None,
     plan: Plan | str | None = None,
-) -> tuple[Any, bool]:
-    """The factor and `lower`, for `cho_solve`."""
-    return cholesky(a, lower, overwrite_a, check_finite, devices=devices, plan=plan), lower
+) -> tuple[Any, Any]:
+    """The factor and `lower`, for `cho_solve`. For a batch, `lower` is an array of flags, as in SciPy."""
+    c = cholesky(a, lower, overwrite_a, check_finite, devices=devices, plan=plan)
+    return c, np.full(tuple(c.shape[:-2]), lower) if c.ndim > 2 else lower
 
 
 def cho_solve(
@@ -81,7 +82,7 @@ def cho_solve(
 ) -> Any:
     """x with a x = b, given `cho_factor(a)`."""
     c, lower = c_and_lower
-    if not isinstance(lower, int):  # SciPy's cho_factor gives one flag for each matrix of a batch.
+    if not isinstance(lower, int):  # cho_factor gives one flag for each matrix of a batch.
         if np.any(lower) != np.all(lower) and np.size(lower):
             raise ValueError("the factors of a batch must be all lower or all upper")
         lower = np.any(lower)

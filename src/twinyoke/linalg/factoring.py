@@ -23,7 +23,7 @@ def routine(name: str, dtype: np.dtype[Any]) -> Any:
     return lapack.get_lapack_funcs(name, dtype=dtype)
 
 
-def factor(a: Array, lower: bool, overwrite: bool, setup: Setup) -> Array:
+def factor(a: Array, lower: bool, overwrite: bool, setup: Setup, *, solving: bool = False) -> Array:
     """NaN or inf anywhere in the triangle ends up on the factor's diagonal, or stops the factorization.
     So the input is scanned only after a failure, or before it is overwritten."""
     overwrite = overwrite and a.flags.writeable
@@ -37,11 +37,14 @@ def factor(a: Array, lower: bool, overwrite: bool, setup: Setup) -> Array:
         minor = failure.minor
     if not overwrite:
         require_finite_triangle(a, lower, "a")
-    raise not_positive_definite(minor, setup.resources.plan.lowest_precision if setup.devices else None)
+    lowest = setup.resources.plan.lowest_precision if setup.devices else None
+    raise not_positive_definite(minor, lowest, solving)
 
 
-def not_positive_definite(minor: int, lowest: str | None) -> np.linalg.LinAlgError:
-    hint = f" (products as coarse as {lowest} were allowed, which may be the cause)" if lowest else ""
+def not_positive_definite(minor: int, lowest: str | None, solving: bool) -> np.linalg.LinAlgError:
+    """SciPy's `solve` calls such a matrix singular, and programs look for that word."""
+    hint = ", so the matrix is singular or indefinite" if solving else ""
+    hint += f" (products as coarse as {lowest} were allowed, which may be the cause)" if lowest else ""
     return np.linalg.LinAlgError(f"{minor}-th leading minor of the array is not positive definite{hint}")
 
 

@@ -44,6 +44,8 @@ def svd(
     plan: Plan | str | None = None,
 ) -> Any:
     """(U, s, Vh) with a = U diag(s) Vh and s descending; or s alone, unless `compute_uv`."""
+    if not isinstance(lapack_driver, str):
+        raise TypeError(f"lapack_driver must be a string, not {lapack_driver!r}")
     if lapack_driver not in ("gesdd", "gesvd"):
         raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
     if is_lazy(a):

@@ -57,7 +57,7 @@ def solve_positive(a: Array, x: Array, lower: bool, overwrite: bool, setup: Setu
             require_finite_triangle(a, lower, "a")
             note(f"factoring again in double precision, because {reason}", logging.WARNING)
     norm = _norm(a, lower)
-    factored = factor(a, lower, overwrite, setup)
+    factored = factor(a, lower, overwrite, setup, solving=True)
     _warn_if_singular(factored, lower, norm)
     substitute_twice(factored, x, lower, setup)
 
@@ -180,10 +180,14 @@ def _first_level_outside() -> int:
     return next((level for level, package in enumerate(packages, 1) if package != __package__), 1)
 
 
+def ill_conditioned(reciprocal: float) -> str:
+    return f"Ill-conditioned matrix (rcond={reciprocal:.3g}): the result may not be accurate"
+
+
 def _warn_if_singular(factored: Array, lower: bool, norm: float) -> None:
     if norm < math.inf:
         seen, side = _as_fortran(factored, lower)
         reciprocal, _ = routine("pocon", seen.dtype)(seen, norm, side)
         if reciprocal < _epsilon(seen.dtype):
-            message = f"ill-conditioned matrix (rcond={reciprocal:.3g}): the result may not be accurate"
+            note(message := ill_conditioned(reciprocal), logging.DEBUG)
             warnings.warn(message, LinAlgWarning, stacklevel=_first_level_outside())

@@ -17,6 +17,7 @@ from twinyoke.runtime.recording import log
 
 from ..operands import NAMES
 from .setup import cluster_in_use
+from .sources import Source
 
 
 def read_lazily(path: Path, **table_options: Any) -> da.Array:
@@ -30,13 +31,13 @@ def read_lazily(path: Path, **table_options: Any) -> da.Array:
             "%s is read here, and sent to the workers; they would read .npy or .zarr themselves", path
         )
         return da.from_array(whole, tile_chunks(whole.shape, whole.dtype))
+    source = Source.of(path)
     with errors_naming(path):
         shape, stored = npy_header(path, is_read_whole=False)
-    dtype, status = computed_type(np.empty(0, stored), path), path.stat()
-    read = functools.partial(_npy_chunk, path.resolve(), status.st_size, dtype)
-    name = f"read-{path.resolve()}-{status.st_mtime_ns}"
+    dtype = computed_type(np.empty(0, stored), path)
+    read = functools.partial(_npy_chunk, source, dtype)
     meta = np.empty((0,) * len(shape), dtype)
-    return da.map_blocks(read, chunks=tile_chunks(shape, dtype), meta=meta, token=name)
+    return da.map_blocks(read, chunks=tile_chunks(shape, dtype), meta=meta, token=f"read-{uuid4()}")
 
 
 def tile_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], ...]:
@@ -46,22 +47,22 @@ def tile_chunks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tuple[int
     return tuple(tuple(stop - start for start, stop in spans) for spans in tiles)
 
 
-def _npy_chunk(path: Path, size: int, dtype: np.dtype[Any], block_info: Any) -> Array:
-    if not path.is_file() or path.stat().st_size != size:
-        raise _not_shared(path)
-    return np.array(np.load(path, mmap_mode="r", allow_pickle=False)[_chunk_slices(block_info)], dtype)
+def _npy_chunk(source: Source, dtype: np.dtype[Any], block_info: Any) -> Array:
+    source.check()
+    chunk = np.array(
+        np.load(source.path, mmap_mode="r", allow_pickle=False)[_chunk_slices(block_info)], dtype
+    )
+    source.check()  # It may have been written meanwhile.
+    return chunk
 
 
 def _read_zarr(path: Path) -> da.Array:
     require_installed("zarr")
     import zarr
-    from distributed import get_client
 
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder")
-    # Zarr reads a missing chunk as zeros, so a worker without the folder would raise no error.
-    if not all(get_client().run(path.resolve().is_dir).values()):
-        raise _not_shared(path)
+    source = Source.of(path)
     try:
         stored = zarr.open_array(path.resolve(), mode="r")
     except (ValueError, KeyError, TypeError, OSError) as error:
@@ -75,12 +76,21 @@ def _read_zarr(path: Path) -> da.Array:
         for axis, wanted in enumerate(map(max, chunks)):
             group[axis] *= max(1, min(wanted // group[axis], tile_size // math.prod(group)))
         chunks = da.core.normalize_chunks(tuple(group), stored.shape)
-    read = functools.partial(_zarr_chunk, stored, path, dtype)
+    read = functools.partial(_zarr_chunk, stored, path, source, uuid4().hex, dtype)
     meta = np.empty((0,) * stored.ndim, dtype)
     return da.map_blocks(read, chunks=chunks, meta=meta, token=f"read-{uuid4()}")
 
 
-def _zarr_chunk(stored: Any, path: Path, dtype: np.dtype[Any], block_info: Any) -> Array:
+@functools.lru_cache(maxsize=16)
+def _check_once(source: Source, run: str) -> None:
+    """A folder may hold very many files, so a worker looks at them once in a run, and not for each chunk."""
+    source.check()
+
+
+def _zarr_chunk(
+    stored: Any, path: Path, source: Source, run: str, dtype: np.dtype[Any], block_info: Any
+) -> Array:
+    _check_once(source, run)  # Zarr would read a missing chunk as zeros, and raise no error.
     try:
         return np.asarray(stored[_chunk_slices(block_info)], dtype)
     except (RuntimeError, ValueError, OSError, EOFError, zlib.error) as error:  # Codecs raise different ones.
@@ -89,7 +99,3 @@ def _zarr_chunk(stored: Any, path: Path, dtype: np.dtype[Any], block_info: Any) 
 
 def _chunk_slices(block_info: Any) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in block_info[None]["array-location"])
-
-
-def _not_shared(path: Path) -> FileNotFoundError:
-    return FileNotFoundError(f"a worker does not see {path}: put it on a file system that they all share")

@@ -1,6 +1,7 @@
 """Cholesky and the solves that follow it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -14,12 +15,13 @@ from twinyoke.planning.graph import Span, Task
 from twinyoke.planning.linalg.plan import Plan
 from twinyoke.planning.linalg.tilings import Factorization, Substitution, Workers, cut
 from twinyoke.planning.machine import DType
-from twinyoke.runtime.cluster.building import Prioritised, spans_of
+from twinyoke.runtime.cluster.building import Key, Prioritised, spans_of
 
 from .. import operands
 from ..factoring import not_positive_definite, require_finite_factor
 from ..operands import NAMES, require_finite, require_finite_solution, require_finite_triangle
 from ..substitution import CONJUGATED, PLAIN
+from . import condition
 from .setup import as_lazy, builder_for, cluster_in_use, plan_of
 
 _MOST_CHAINED = 4
@@ -47,11 +49,11 @@ class _System:
         room = 2 * chained * (self.size / max(1, len(self.tiles))) ** 2 * ITEM_BYTES[self.dtype]
         self.builder = builder_for(self.dtype, devices, self.plan, room, a.name, self.tiles, *identity)
 
-    def factor(self, a: da.Array, lower: bool) -> None:
+    def factor(self, a: da.Array, lower: bool, *, solving: bool = False) -> None:
         """The array "factor" becomes L, with a = L L^H."""
         self.builder.take("source", a, transposed=not lower, conjugated=not lower)
         graph = Factorization(self.size, self.dtype).graph_over(self.tiles, "overlap", Workers(1, 1))
-        factor = functools.partial(_factor, lowest=self.plan.lowest_precision)
+        factor = functools.partial(_factor, lowest=self.plan.lowest_precision, solving=solving)
         self.builder.add(graph.tasks, {"copy": _copy, "factor": factor})
 
     def substitute(self, sides: int, triangle: str, lower: bool, how: int, unit: bool = False) -> None:
@@ -62,6 +64,11 @@ class _System:
         graph = problem.graph_over(self.tiles, "overlap", Workers(strips, 1))
         self.builder.add(map(_with_offset, graph.tasks), {"solve": functools.partial(_solve, unit=unit)})
 
+    def substitute_twice(self, sides: int) -> None:
+        """Solve with L L^H in place."""
+        for how in (PLAIN, CONJUGATED):
+            self.substitute(sides, "factor", True, how)
+
     def take_sides(self, b: da.Array) -> int:
         if len(b) != self.size:
             raise ValueError(f"the shapes of a {(self.size, self.size)} and b {b.shape} are incompatible")
@@ -70,9 +77,9 @@ class _System:
         self.builder.take("x", checked, transposed=True, conjugated=True)
         return int(columns.shape[1])
 
-    def solution(self, b: da.Array, sides: int) -> da.Array:
+    def solution(self, b: da.Array, sides: int, after: Sequence[Key] = ()) -> da.Array:
         self.builder.mirror("solution", "x", transposed=True, conjugated=True)
-        result = self.builder.result("solution", (self.size, sides), require_finite_solution)
+        result = self.builder.result("solution", (self.size, sides), require_finite_solution, after)
         (x,) = self.builder.finish(result)
         x = x[:, 0] if b.ndim == 1 else x
         return Prioritised(x.dask, x.name, x.chunks, meta=x._meta)
@@ -94,17 +101,19 @@ def solve(
     """`given` is the positive definite matrix, or its factor."""
     a, b = as_lazy(given, "c" if is_factor else "a", 2), as_lazy(sides, "b", 1, 2)
     dtype = common_type(a._meta, b._meta) if is_factor else operands.solve_type(a._meta, b._meta)
-    system = _System(a, dtype, devices, plan, "solve", b.name, lower, is_factor)
+    raises = condition.is_warning_an_error()
+    system = _System(a, dtype, devices, plan, "solve", b.name, lower, is_factor, raises)
     count = system.take_sides(b)
     if not b.size:
         return b.astype(dtype)
+    checks = []
     if is_factor:
         system.builder.take("factor", a, transposed=not lower, conjugated=not lower)
     else:
-        system.factor(a, lower)
-    for how in (PLAIN, CONJUGATED):
-        system.substitute(count, "factor", True, how)
-    return system.solution(b, count)
+        system.factor(a, lower, solving=True)
+        checks.append(condition.add_check(system.builder, system.tiles, system.substitute_twice, raises))
+    system.substitute_twice(count)
+    return system.solution(b, count, checks)
 
 
 def solve_triangular(
@@ -125,12 +134,12 @@ def _copy(into: Array, source: Array, *, diagonal: int | None) -> None:
     require_finite(into, "a")
 
 
-def _factor(a: Array, *, offset: int, lowest: DType | None) -> None:
+def _factor(a: Array, *, offset: int, lowest: DType | None, solving: bool) -> None:
     try:
         host.factor(a, offset=offset)
         require_finite_factor(a, offset)
     except NotPositiveDefinite as failure:
-        raise not_positive_definite(failure.minor, lowest) from None
+        raise not_positive_definite(failure.minor, lowest, solving) from None
 
 
 def _with_offset(task: Task) -> Task:

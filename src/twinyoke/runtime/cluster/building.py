@@ -162,9 +162,16 @@ class DaskGraphBuilder:
         return TileRecipe(region.shape, tuple(reversed(parts)))
 
     def result(
-        self, name: str, shape: tuple[int, int], function: Callable[[Array], Array] = np.asarray
+        self,
+        name: str,
+        shape: tuple[int, int],
+        function: Callable[[Array], Array] = np.asarray,
+        after: Sequence[Key] = (),
     ) -> "ResultArray":
-        """Export the array `name`, chunked as it was last written. `function` is applied to each chunk."""
+        """Export the array `name`, chunked as it was last written. `function` is applied to each chunk.
+
+        Each chunk also waits for the tasks `after`, so those run whichever chunk is computed.
+        """
         edges, sides = self.arrays[name][-1].edges, []
         for length, cuts in zip(shape, (edges[:, :2], edges[:, 2:]), strict=True):
             sides.append(list(itertools.pairwise(sorted({0, length, *map(int, cuts[cuts < length])}))))
@@ -172,7 +179,7 @@ class DaskGraphBuilder:
         for (i, rows), (j, columns) in itertools.product(*map(enumerate, sides)):
             arguments: dict[Key, int] = {}
             tile = self._tile(Region(name, rows, columns), self.arrays[name], arguments)
-            tasks[i, j] = _Applied(function, tile, self.dtype), list(arguments)
+            tasks[i, j] = _Applied(function, tile, self.dtype), [*arguments, *after]
         return ResultArray(name, tasks, tuple(tuple(b - a for a, b in spans) for spans in sides), self.dtype)
 
     def finish(self, *results: "ResultArray") -> list[da.Array]:

@@ -153,10 +153,16 @@ def _devices(named: tuple[tuple[str, int | None], ...] | None) -> list[Attached]
 def tell(message: str) -> None:
     """Send `message` to the worker's log and to the cluster's events, once."""
     log.warning("twinyoke: %s", message)
+    if worker := current_worker():
+        worker.log_event(TOPIC, f"worker {worker.name}: {message}")
+
+
+def current_worker() -> Any:
+    """The Dask worker that runs this task, or None."""
     if distributed := sys.modules.get("distributed"):
         with contextlib.suppress(ValueError):  # This is no worker.
-            worker = distributed.get_worker()
-            worker.log_event(TOPIC, f"worker {worker.name}: {message}")
+            return distributed.get_worker()
+    return None
 
 
 def start_afresh() -> None:
