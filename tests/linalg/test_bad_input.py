@@ -120,7 +120,7 @@ def test_mistakes_are_named(call, message):
 @pytest.fixture
 def no_free_memory(monkeypatch):
     monkeypatch.setattr(arrays, "_UNCHECKED_BYTES", 0)
-    monkeypatch.setattr(arrays.psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
+    monkeypatch.setattr(arrays.memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
 
 
 @pytest.mark.usefixtures("no_free_memory")

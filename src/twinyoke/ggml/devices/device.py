@@ -8,8 +8,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy.typing as npt
-import psutil
 
+from twinyoke.arrays import memory
 from twinyoke.kernels.cpu.codegen.rows import DType
 from twinyoke.planning import load_machine
 from twinyoke.planning.machine import Accelerator
@@ -114,7 +114,7 @@ class Device(ABC):
         """A new value. Only WRITE and SET_ROWS may change an input: their destination, which they return."""
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return memory.free_bytes()
 
     def _profile(self) -> Accelerator:
         if accelerators := load_machine(self.machine).accelerators:
