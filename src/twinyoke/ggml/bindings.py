@@ -135,8 +135,9 @@ class Ggml:
         """ggml's OpenMP threads. Its CPU backend may be a plug-in, and not linked to the main library."""
         if team := team_of(self.library):
             return team
-        with contextlib.suppress(OSError):
-            return team_of(ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD))
+        if hasattr(os, "RTLD_NOLOAD"):  # Windows has neither this flag nor that library.
+            with contextlib.suppress(OSError):
+                return team_of(ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD))
         return None
 
 
