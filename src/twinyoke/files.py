@@ -2,16 +2,27 @@
 
 import json
 import os
+import signal
+import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from types import MappingProxyType
 from typing import BinaryIO, TypeVar
 
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
 Record = TypeVar("Record", bound=BaseModel)
+
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+)
+"""The signals that ask a program to stop, and let it clean up first."""
+_temporaries: ContextVar[Mapping[Path, Path]] = ContextVar("temporaries", default=MappingProxyType({}))
+"""For each path that a `replaced_together` block lists, where it is written meanwhile."""
 
 
 def cache_folder() -> Path:
@@ -48,24 +59,104 @@ def read_record(path: Path, record: type[Record], what: str, newest_format: int,
 
 def temporary_sibling(path: Path) -> Path:
     """An unused name beside `path`: on the same file system, so renaming it is atomic."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:12]}.tmp")  # A name may have 255 bytes.
 
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the new one, never a part, even after a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = temporary_sibling(path)
-    try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replaced_together([path]):
+        temporary = _temporaries.get()[path]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with _naming(path, temporary), temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+        except BaseException:
+            _remove([temporary])  # At once, or a group whose block goes on would take it as finished.
+            raise
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     with open_atomically(path) as file:
         file.write(content)
+
+
+@contextmanager
+def replaced_together(paths: Iterable[Path | None]) -> Iterator[None]:
+    """What `open_atomically` writes to `paths` in this block appears when it ends: every file, or none.
+
+    A path that an enclosing block lists waits for that block.
+    """
+    outer = _temporaries.get()
+    own = {path: temporary_sibling(path) for path in paths if path and path not in outer}
+    token = _temporaries.set({**outer, **own})
+    try:
+        yield
+        if written := {path: temporary for path, temporary in own.items() if temporary.exists()}:
+            _replace_all(written)
+    finally:
+        _temporaries.reset(token)
+        _remove(own.values())
+
+
+def _replace_all(written: Mapping[Path, Path]) -> None:
+    """Rename each temporary file to its path, and undo it all if one fails.
+
+    Every old file moves aside before a new one moves in. So even SIGKILL cannot leave old beside new.
+    """
+    if len(written) == 1:
+        ((path, temporary),) = written.items()
+        with _naming(path, temporary):
+            temporary.replace(path)
+        return
+    aside = {path: temporary_sibling(path) for path in written if path.is_file() or path.is_symlink()}
+    moves = [(path, path, old) for path, old in aside.items()]
+    moves += [(path, temporary, path) for path, temporary in written.items()]
+    done = []
+    with _signals_held():
+        try:
+            for path, source, destination in moves:
+                with _naming(path, source):
+                    source.replace(destination)
+                done.append((source, destination))
+        except BaseException:
+            for source, destination in reversed(done):
+                destination.replace(source)
+            raise
+        _remove(aside.values())
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):  # It was never made, and the error that tells why must not be hidden.
+            path.unlink()
+
+
+@contextmanager
+def _naming(path: Path, temporary: Path) -> Iterator[None]:
+    """The system's errors name the temporary file, or no file. Name the one that the user asked for."""
+    try:
+        yield
+    except OSError as error:
+        if (
+            not error.errno
+            or isinstance(error, ConnectionError)
+            or error.filename not in (None, str(temporary))
+        ):
+            raise  # It comes from the source of the data.
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A signal that would stop the program waits until the block ends."""
+    held: list[int] = []
+    with ExitStack() as restoring:
+        restoring.callback(lambda: [signal.raise_signal(number) for number in held])
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if (handler := signal.getsignal(number)) is not None:  # None is a handler that C has set.
+                restoring.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: held.append(number))
+        yield

@@ -4,6 +4,7 @@ import io
 import sys
 
 from . import exits
+from .termination import unwinding_on_termination
 
 __all__: list[str] = []
 
@@ -15,7 +16,8 @@ def main() -> None:
         from .commands import app  # Imported here, so that Ctrl-C during the import prints no traceback.
 
         try:
-            app(prog_name="twinyoke")
+            with unwinding_on_termination():
+                app(prog_name="twinyoke")
         except SystemExit:
             exits.flush()
             raise

@@ -9,7 +9,7 @@ MISTAKE, FAULT_FOUND, INTERRUPTED, CLOSED_PIPE = 1, 3, 130, 141
 
 def status_after(error: BaseException) -> int | None:
     """Print what the user should know, and return the status. None for a bug, which keeps its traceback."""
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     # Libraries wrap Ctrl-C in other errors, and typer and rich turn a closed pipe into SystemExit(1).
     if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
         return INTERRUPTED
@@ -41,7 +41,7 @@ def _drop_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__context__

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from twinyoke.files import STOP_SIGNALS
+
 _RETRY_SECONDS = 0.02
 
 
@@ -49,6 +51,6 @@ class _DeferredHandler:
 def hold_signals() -> None:
     """Defer the signal handlers. Call it often, since notebooks set theirs anew for each cell."""
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGALRM", signal.SIGINT)):
+        for number in (*STOP_SIGNALS, getattr(signal, "SIGALRM", signal.SIGINT)):
             if callable(handler := signal.getsignal(number)) and not isinstance(handler, _DeferredHandler):
                 signal.signal(number, _DeferredHandler(handler))

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 from typing import IO, Any, Literal
 
 import numpy as np
 import scipy.io
 
 from twinyoke.arrays import Array, check_size, common_type, is_lazy, require_numbers
-from twinyoke.files import open_atomically
+from twinyoke.files import open_atomically, replaced_together
 
 from .delimited import parse_delimited
 from .matrix_market import read_matrix_market
@@ -114,12 +115,13 @@ def result_paths(out: Path, names: Sequence[str]) -> dict[str, Path]:
 
 
 def write_results(paths: dict[str, Path], results: dict[str, Array]) -> None:
-    """`paths` is from `result_paths`."""
-    for path, name in {path: name for name, path in paths.items()}.items():
-        if path.suffix.lower() == ".npz":
-            _write_archive(path, results)
-        else:
-            write_matrix(path, results[name])
+    """`paths` is from `result_paths`. All of the files are replaced, or none."""
+    with replaced_together(paths.values()):
+        for path, name in {path: name for name, path in paths.items()}.items():
+            if path.suffix.lower() == ".npz":
+                _write_archive(path, results)
+            else:
+                write_matrix(path, results[name])
 
 
 def _write_archive(path: Path, matrices: dict[str, Array]) -> None:
@@ -137,7 +139,8 @@ def _write(file: IO[bytes], suffix: str, matrix: Array) -> None:
         check_size(matrix.shape, matrix.nbytes)
         matrix = np.asarray(matrix)
     if suffix == ".npy":
-        np.save(file, matrix)
+        # Given a real file, NumPy writes it from C, and loses the cause of a failure.
+        np.save(SimpleNamespace(write=file.write), matrix)
         return
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     if suffix == ".mtx":

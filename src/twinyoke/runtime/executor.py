@@ -10,6 +10,7 @@ from typing import Any
 from twinyoke.arrays import Array
 from twinyoke.devices import host
 from twinyoke.devices.device import Device
+from twinyoke.files import STOP_SIGNALS
 from twinyoke.planning.graph import Region
 from twinyoke.planning.program import HOST, Program, Step
 from twinyoke.planning.readiness import Readiness
@@ -102,26 +103,26 @@ class _WorkerPool:
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
-        """Defer Ctrl-C, except inside a step. Raised inside `threading`, it could leave a lock held."""
-        previous = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
-            yield
-            return
+        """Defer signals to stop, except inside a step. Raised in `threading`, one could leave a lock held."""
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
 
         def handle(number: int, frame: Any) -> None:
             try:
-                previous(number, frame)
+                previous[number](number, frame)
             except BaseException as error:
                 self.failure = error
                 if threading.get_ident() in self.performing:
                     self.performing.discard(threading.get_ident())
                     raise
 
-        signal.signal(signal.SIGINT, handle)
         try:
+            for number in previous:
+                signal.signal(number, handle)
             yield
         finally:
-            signal.signal(signal.SIGINT, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
     def _work(self, lane: str, unit: int, parent_core: int | None = None) -> None:
         try:

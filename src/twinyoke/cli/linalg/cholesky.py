@@ -25,6 +25,7 @@ def cholesky(
 ) -> None:
     """Factor a positive definite matrix."""
     from twinyoke import linalg
+    from twinyoke.files import replaced_together
     from twinyoke.io.matrix_files import check_suffix, write_matrix
     from twinyoke.linalg.diagnostics import RANDOM_VECTORS, cholesky_residual
 
@@ -34,7 +35,7 @@ def cholesky(
     check_suffix(out)
     inputs.check_outputs([out, options.trace], [file])
     keywords = library_keywords(options, model, refinement, bool(scheduler))
-    with connection(scheduler, options.trace):
+    with replaced_together([out, options.trace]), connection(scheduler, options.trace):
         a = read_hermitian(file, bool(scheduler), triangle)
         cluster_work = scheduler and f"cholesky, n = {len(a)}, {a.dtype}"
         factor, report = run(lambda: linalg.cholesky(a, lower=True, **keywords), options.trace, cluster_work)

@@ -30,6 +30,7 @@ def pca(
 ) -> None:
     """Find the principal components of a table."""
     from twinyoke import linalg
+    from twinyoke.files import replaced_together
     from twinyoke.io.matrix_files import write_results
     from twinyoke.linalg.diagnostics import variance_shares
 
@@ -40,14 +41,17 @@ def pca(
     paths = checked_result_paths(out, names, file, options.trace, plot)
     keywords = library_keywords(options, model)
     samples = read_finite(file, on_cluster=False, header=header, index=index)
-    result, report = run(lambda: linalg.pca(samples, components, **keywords), options.trace)
-    variances = result.explained_variance.astype("float64")
-    shares, mean = variance_shares(samples, variances)
-    write_results(paths, result._asdict() | {"mean": mean.astype(samples.dtype)})
-    if plot:
-        from ..plots import plot_spectrum
+    with replaced_together([*paths.values(), options.trace, plot]):
+        result, report = run(lambda: linalg.pca(samples, components, **keywords), options.trace)
+        variances = result.explained_variance.astype("float64")
+        shares, mean = variance_shares(samples, variances)
+        write_results(paths, result._asdict() | {"mean": mean.astype(samples.dtype)})
+        if plot:
+            from ..plots import plot_spectrum
 
-        plot_spectrum(plot, f"{file.name}, {len(samples)} samples", "explained variance", variances.tolist())
+            plot_spectrum(
+                plot, f"{file.name}, {len(samples)} samples", "explained variance", variances.tolist()
+            )
     if options.as_json:
         report |= {
             "shape": samples.shape,

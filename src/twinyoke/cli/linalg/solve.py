@@ -23,6 +23,7 @@ def solve(
 ) -> None:
     """Solve A X = B for a positive definite A."""
     from twinyoke import linalg
+    from twinyoke.files import replaced_together
     from twinyoke.io.matrix_files import check_suffix, write_matrix
     from twinyoke.linalg.diagnostics import solve_residual
 
@@ -32,7 +33,7 @@ def solve(
     check_suffix(out)
     inputs.check_outputs([out, options.trace], [matrix, sides])
     keywords = library_keywords(options, model, refinement, bool(scheduler))
-    with connection(scheduler, options.trace):
+    with replaced_together([out, options.trace]), connection(scheduler, options.trace):
         a = read_hermitian(matrix, bool(scheduler), triangle)
         b = read_right_sides(sides, bool(scheduler), len(a), matrix)
         cluster_work = scheduler and f"solve, n = {len(a)}"

@@ -38,6 +38,7 @@ def svd(
     import numpy as np
 
     from twinyoke import linalg
+    from twinyoke.files import replaced_together
     from twinyoke.io.matrix_files import write_results
     from twinyoke.linalg.diagnostics import RANDOM_VECTORS, numerical_rank, svd_residual
 
@@ -49,7 +50,7 @@ def svd(
     vectors = bool(out or full) if vectors is None else vectors
     paths = checked_result_paths(out, ("s", "u", "vh") if vectors else ("s",), file, options.trace, plot)
     keywords = library_keywords(options, model, refinement, bool(scheduler), band=band, depth=depth)
-    with connection(scheduler, options.trace):
+    with replaced_together([*paths.values(), options.trace, plot]), connection(scheduler, options.trace):
         a = read_finite(file, bool(scheduler), header, index)
         shape = f"{a.shape[0]} x {a.shape[1]}"
         cluster_work = scheduler and f"svd, {shape}, {a.dtype}"
@@ -61,10 +62,10 @@ def svd(
         if vectors and rank:
             report["residual"] = svd_residual(a, results["u"], s, results["vh"])
         write_results(paths, results)
-    if plot:
-        from ..plots import plot_spectrum
+        if plot:
+            from ..plots import plot_spectrum
 
-        plot_spectrum(plot, f"{file.name}, {shape}", "singular value", s.tolist())
+            plot_spectrum(plot, f"{file.name}, {shape}", "singular value", s.tolist())
     if options.as_json:
         print_json(report | {"out": {name: str(path) for name, path in paths.items()}})
         return

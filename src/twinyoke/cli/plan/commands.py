@@ -117,17 +117,19 @@ def fused(
     options: PlanOptions,
 ) -> None:
     """Compare a fused operator with its ops run one by one, and choose its tiles."""
+    from twinyoke.files import replaced_together
     from twinyoke.fused.catalogue import plan_fused
 
     report = plan_fused(operator.lower(), (m, k, n), lowered(dtype), options.machine, options.lowest)
     chosen, schedules = report.chosen, {"separate": report.separate, "fused": report.schedule}
-    if options.plot:
-        from ..plots import plot_timelines
+    with replaced_together([options.plot, options.trace]):
+        if options.plot:
+            from ..plots import plot_timelines
 
-        plot_timelines(options.plot, predictions.plot_title(report), schedules)
-    if options.trace:
-        tracks = {f"predicted, {name}": schedule for name, schedule in schedules.items()}
-        predictions.save_trace(options.trace, report.work, tracks)
+            plot_timelines(options.plot, predictions.plot_title(report), schedules)
+        if options.trace:
+            tracks = {f"predicted, {name}": schedule for name, schedule in schedules.items()}
+            predictions.save_trace(options.trace, report.work, tracks)
     columns = ["rows", "columns", "depth", "tasks to a block", "predicted"]
     rows = [
         [*map(str, dataclasses.astuple(tile)[:4]), marked_time(tile, chosen)] for tile in report.candidates

@@ -58,13 +58,18 @@ def save_trace(path: Path, title: str, schedules: "dict[str, Schedule]") -> None
 
 
 def save_files(report: "Report[Any]", options: PlanOptions, summary: str, curves: Curves) -> None:
-    if options.plot:
-        from ..plots import plot_times
+    from twinyoke.files import replaced_together
 
-        chosen = (curves.chosen, report.chosen.seconds)
-        plot_times(options.plot, plot_title(report), curves.axis, curves.lines, chosen, curves.logarithmic)
-    if options.trace:
-        save_trace(options.trace, f"{report.work}: {summary}", {"predicted": report.schedule})
+    with replaced_together([options.plot, options.trace]):
+        if options.plot:
+            from ..plots import plot_times
+
+            chosen = (curves.chosen, report.chosen.seconds)
+            plot_times(
+                options.plot, plot_title(report), curves.axis, curves.lines, chosen, curves.logarithmic
+            )
+        if options.trace:
+            save_trace(options.trace, f"{report.work}: {summary}", {"predicted": report.schedule})
 
 
 def print_plan(
