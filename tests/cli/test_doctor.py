@@ -97,6 +97,14 @@ def test_the_profile_in_use(doctor, profile_path):
     assert (found["status"], found["value"], found["reason"]) == ("ok", str(profile_path), "A test.")
 
 
+def test_another_cpu_s_profile_is_no_fault(doctor, profile_path):
+    machine = profiles.assumed_machine()
+    host = machine.host.model_copy(update={"hardware": "abacus"})
+    profiles.write_profile(machine.model_copy(update={"host": host}), profile_path)
+    found = doctor()[1]["profile"]
+    assert found["status"] == "missing" and "another CPU (abacus)" in found["reason"]
+
+
 def test_a_damaged_profile_and_a_cache_that_cannot_be_written(doctor, profile_path, monkeypatch):
     profile_path.write_text('{"format": ')
     monkeypatch.setenv("TWINYOKE_CACHE", str(profile_path / "cache"))

@@ -203,6 +203,7 @@ def test_calibrate_writes_a_profile_that_plans_then_use(cli, monkeypatch, profil
     machine = load_machine()
     assert status == 0 and "matmul" in out and machine == load_machine(profile_path)
     assert machine.source.startswith("Measured") and machine.accelerators[0].name == "cpu"
+    assert machine.host.hardware and machine.accelerators[0].hardware == machine.host.hardware
     assert set(machine.host.engines[0].rates["matmul"]) == {"float32", "float64", "complex64", "complex128"}
     for command in ("attention", "cholesky 500 --refinement 3"):
         assert json.loads(cli(f"plan {command} --json")[1])["machine"] == "local"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from twinyoke.planning import load_machine, plan_attention, plan_cholesky
+from twinyoke.planning import hardware, load_machine, plan_attention, plan_cholesky, profiles
 from twinyoke.planning.cost import rate_at
 from twinyoke.planning.linalg.plan import Plan
 from twinyoke.planning.profiles import cached_profile, write_profile
@@ -20,7 +20,7 @@ def test_a_shipped_machine_plans_both_jobs_and_survives_saving(name, tmp_path):
     assert plan_cholesky(2000, machine=machine, plan=Plan(refinement=4)).chosen.seconds > 0
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_every_format_loads_whole(number):
     path = STORED.with_name(f"machine_format_{number}.json")
     assert json.loads(load_machine(path).model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
@@ -70,8 +70,8 @@ def test_a_missing_rate_is_named_when_work_needs_it(tmp_path):
 def test_unknown_newer_and_damaged_profiles(tmp_path):
     with pytest.raises(ValueError, match=r"'gaudi9' is no file.*gaudi1"):
         load_machine("gaudi9")
-    with pytest.raises(ValueError, match=r"format 5.*upgrade"):
-        load_machine(edited(tmp_path, "format", 5))
+    with pytest.raises(ValueError, match=r"format 6.*upgrade"):
+        load_machine(edited(tmp_path, "format", 6))
     for content, cause in (("{", "not JSON"), ("[]", "not a JSON object"), (" " * (2 << 20), "larger than")):
         (tmp_path / "m.json").write_text(content)
         with pytest.raises(ValueError, match=cause):
@@ -97,6 +97,52 @@ def test_a_cached_profile_is_measured_once_and_leaves_the_local_one_alone(
     stored.write_text("{")
     assert cached_profile("a build", lambda: second) == load_machine(stored) == second
     assert load_machine() == load_machine(STORED if is_calibrated else "assumed")
+
+
+@pytest.fixture
+def move_to(monkeypatch):
+    """Makes this another machine with the same cache, and returns a profile as measured there."""
+
+    def move(cpu):
+        for module in (hardware, profiles):
+            monkeypatch.setattr(module, "this_cpu", lambda: cpu)
+        profiles.local_machine.cache_clear()
+        machine = load_machine(STORED.with_name("machine_format_5.json"))
+        return machine.model_copy(update={"host": machine.host.model_copy(update={"hardware": cpu})})
+
+    return move
+
+
+def test_machines_that_share_a_cache_each_plan_with_their_own_profile(move_to, profile_path, caplog):
+    profiles.write_local_profile(first := move_to("first"))
+    second = move_to("second")
+    assert load_machine().name == "assumed" and "another CPU (first)" in caplog.text
+    assert load_machine(profile_path) == first
+    profiles.write_local_profile(second)
+    assert load_machine() == second
+    move_to("first")
+    assert load_machine() == first
+    profile_path.unlink()
+    move_to("first")
+    assert load_machine().name == "assumed"
+
+
+@pytest.mark.parametrize("is_this_cpu", [True, False])
+def test_an_older_profile_names_its_cpu_in_its_source(is_this_cpu, profile_path):
+    cpu = hardware.this_cpu().split(",")[0] if is_this_cpu else "pentium4"
+    source = f"Measured on {cpu} with 2 threads, 2026-01-05."
+    write_profile(load_machine(STORED).model_copy(update={"source": source}), profile_path)
+    assert (load_machine().source == source) == is_this_cpu
+
+
+def test_a_cached_profile_is_measured_on_each_cpu(move_to, monkeypatch, tmp_path):
+    monkeypatch.setenv("TWINYOKE_CACHE", str(tmp_path))
+    first = move_to("first")
+    assert cached_profile("a build", lambda: first) == first
+    second = move_to("second")
+    assert cached_profile("a build", lambda: second) == second
+    move_to("first")
+    assert cached_profile("a build", pytest.fail) == first
 
 
 def test_a_profile_that_cannot_be_cached_still_serves(monkeypatch, tmp_path):

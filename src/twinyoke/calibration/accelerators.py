@@ -6,7 +6,14 @@ from functools import partial
 
 import torch
 
-from twinyoke.devices.torch_device import DTYPES, Attached, TorchDevice, assumed_profile, profile_of
+from twinyoke.devices.torch_device import (
+    DTYPES,
+    Attached,
+    TorchDevice,
+    assumed_profile,
+    hardware_of,
+    profile_of,
+)
 from twinyoke.kernels.gpu.target import why_no_kernels
 from twinyoke.planning.cost import ITEM_BYTES, Work
 from twinyoke.planning.machine import Accelerator, DType, Host, Link
@@ -70,4 +77,5 @@ def measure_accelerator(
     streams = assumed.link.streams
     table = rates.table("matmul", "triangular", "factor", "softmax", "sdpa", "linear", "chunked")
     link = Link(bandwidth=streams * typical(bandwidths[max(bandwidths)]), latency=latency, streams=streams)
-    return profile_of(name, memory, memory_bandwidth(name), link, launch, table)
+    profile = profile_of(name, memory, memory_bandwidth(name), link, launch, table)
+    return profile.model_copy(update={"hardware": hardware_of(torch.device(name))})

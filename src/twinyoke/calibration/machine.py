@@ -10,6 +10,7 @@ import torch
 
 from twinyoke.devices.torch_device import DTYPES, TorchDevice, present
 from twinyoke.kernels.cpu.target import host_target
+from twinyoke.planning.hardware import this_cpu
 from twinyoke.planning.machine import FORMAT, LOOP_CLASSES, SVD_CLASSES, DType, Engine, Host, Machine, OpClass
 from twinyoke.planning.profiles import assumed_machine, host_of
 from twinyoke.planning.threads import blas_threads
@@ -93,6 +94,7 @@ def _measure_host(threads: int, seconds: float, progress: Callable[[float], None
     engines = [{"name": kind, "kind": kind, "rates": table, **shared} for kind, table in kinds.items()]
     return Host(
         name="host",
+        hardware=this_cpu(),
         memory_bytes=psutil.virtual_memory().total,
         memory_bandwidth=memory_bandwidth("cpu"),
         shared_cores=True,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from twinyoke.arrays import Array
+from twinyoke.planning.hardware import this_cpu
 from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Rate
 from twinyoke.planning.profiles import local_machine
 from twinyoke.planning.report import check_count
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 DTYPES: tuple[DType, ...] = ("float64", "float32", "complex128", "complex64")
 _USABLE_SHARE = 0.8
 """Of free memory, for tiles. The rest is for torch's workspaces and its allocator's rounding."""
+_first_calls = threading.Lock()
 
 
 def present() -> list[str]:
@@ -44,6 +47,22 @@ def usable_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
     return probe.device
+
+
+def hardware_of(device: torch.device) -> str | None:
+    """The device's model, where torch tells it."""
+    import torch
+
+    if device.type == "cpu":
+        return this_cpu()
+    module = torch.get_device_module(device)
+    return str(module.get_device_name(device)) if hasattr(module, "get_device_name") else None
+
+
+@functools.cache
+def _warn_of_other_hardware(name: str, measured: str | None, found: str | None) -> None:
+    message = "twinyoke: planning %s with assumed rates until you run `twinyoke calibrate`: it is %s, not %s"
+    logging.getLogger("twinyoke").warning(message, name, found, measured)
 
 
 class TorchDevice:
@@ -70,6 +89,9 @@ class TorchDevice:
         """Calibrated if it has been, and assumed if not; with the memory that it has now."""
         name = str(self._device)
         known = [profile for profile in local_machine().accelerators if profile.name == name]
+        if known and known[0].hardware and known[0].hardware != (found := hardware_of(self._device)):
+            _warn_of_other_hardware(name, known[0].hardware, found)
+            known = []
         profile = known[0] if known else assumed_profile(self._device)
         room = self._memory_bytes or self._free_bytes() or profile.memory_bytes
         return profile.model_copy(update={"memory_bytes": room})
@@ -142,6 +164,7 @@ class Attached:
     """The runtime's side of a TorchDevice, kept apart so that the public class has no methods."""
 
     def __init__(self, device: TorchDevice) -> None:
+        abilities(device._device)  # It makes the first calls of torch.linalg, before any thread of ours can.
         self.profile = device._profile()
         self.upload, self.download, self.compute = device._upload, device._download, device._compute
 
@@ -225,9 +248,18 @@ def _factor(a: torch.Tensor, *, offset: int) -> None:
     a.copy_(factor)
 
 
-@functools.cache
 def abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
-    """The types in which a device does each op class, found by trying: mps, for one, has no float64."""
+    """The types in which a device does each op class, found by trying: mps, for one, has no float64.
+
+    One thread tries at a time. torch loads CUDA's linear algebra at its first use, and if two threads get
+    there at once, one fails with "lazy wrapper should be called at most once".
+    """
+    with _first_calls:
+        return _tried_abilities(device)
+
+
+@functools.cache
+def _tried_abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
     import torch
 
     def works(op: str, dtype: DType) -> bool:

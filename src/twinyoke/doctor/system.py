@@ -102,14 +102,15 @@ def cache() -> Finding:
 def profile() -> Finding:
     from twinyoke.planning import profiles
 
-    path, machine = profiles.local_profile_path(), profiles.local_machine()
-    if machine is not profiles.assumed_machine():
-        return Finding("profile", "ok", str(path), machine.source)
-    if not path.exists():
-        return Finding("profile", "missing", "assumed rates", "`twinyoke calibrate` measures this machine's")
+    advice = "`twinyoke calibrate` measures this machine's"
     try:
-        profiles.read_profile(path)
-        cause = f"the profile {path} has no host"
+        path, machine = profiles.read_local_profile()
+    except (FileNotFoundError, NotADirectoryError):
+        return Finding("profile", "missing", "assumed rates", advice)
+    except profiles.OtherCpu as error:
+        return Finding("profile", "missing", "assumed rates", f"{error}; {advice}")
     except (ValueError, OSError) as error:
-        cause = str(error)
-    return Finding("profile", "broken", "assumed rates", f"{cause}; `twinyoke calibrate` writes a new one")
+        return Finding(
+            "profile", "broken", "assumed rates", f"{error}; `twinyoke calibrate` writes a new one"
+        )
+    return Finding("profile", "ok", str(path), machine.source)

@@ -4,8 +4,9 @@ from typing import Annotated, Final, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-FORMAT: Final = 4
-"""Format 2 added "sdpa"; 3 `buffer_bytes`, "fused", "eager" and SVD_CLASSES; 4 `network` and LOOP_CLASSES."""
+FORMAT: Final = 5
+"""Format 2 added "sdpa"; 3 `buffer_bytes`, "fused", "eager" and SVD_CLASSES; 4 `network` and LOOP_CLASSES;
+5 `hardware`."""
 
 DType: TypeAlias = Literal["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 OpClass: TypeAlias = Literal[
@@ -45,6 +46,7 @@ class Engine(_Record):
 
 class Processor(_Record):
     name: str
+    hardware: str | None = None
     memory_bytes: Positive
     memory_bandwidth: Positive
     shared_cores: bool = False
@@ -111,7 +113,7 @@ class Accelerator(Processor):
 
 
 class Machine(_Record):
-    format: Literal[1, 2, 3, 4]
+    format: Literal[1, 2, 3, 4, 5]
     name: str
     source: str = ""
     host: Host | None = None

@@ -9,9 +9,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from twinyoke.files import cache_folder, read_record, write_atomically
+from twinyoke.files import cache_folder, read_record, replaced_together, write_atomically
 
 from .cost import Work, price, real_type
+from .hardware import other_cpu, this_cpu
 from .machine import FORMAT, DType, Host, Machine, OpClass, Rate
 from .threads import blas_threads
 
@@ -38,14 +39,43 @@ def local_profile_path() -> Path:
     return cache_folder() / "machine.json"
 
 
+class OtherCpu(ValueError):
+    """The stored profile is sound, but another machine measured it."""
+
+
+def _path_for_this_cpu() -> Path:
+    return local_profile_path().with_name("machines") / f"{_digest(this_cpu())}.json"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def write_local_profile(machine: Machine) -> None:
+    """A copy is kept for this kind of CPU, in case another machine that shares the cache calibrates later."""
+    with replaced_together(paths := [local_profile_path(), _path_for_this_cpu()]):
+        for path in paths:
+            write_profile(machine, path)
+    local_machine.cache_clear()
+
+
+def read_local_profile() -> tuple[Path, Machine]:
+    """The stored profile that holds for this machine, and its file."""
+    machine = read_profile(path := local_profile_path())
+    if other := other_cpu(machine):
+        if not (own := _path_for_this_cpu()).exists():
+            raise OtherCpu(f"the profile {path} is of another CPU ({other}) than this one ({this_cpu()})")
+        machine = read_profile(path := own)
+    if not machine.host:
+        raise ValueError(f"the profile {path} has no host")
+    return path, machine
+
+
 @functools.cache
 def local_machine() -> Machine:
     """What `twinyoke calibrate` measured, or else assumed figures. It never measures anything."""
     try:
-        machine = read_profile(local_profile_path())
-        if machine.host:
-            return machine
-        raise ValueError(f"the profile {local_profile_path()} has no host")
+        return read_local_profile()[1]
     except (FileNotFoundError, NotADirectoryError):
         log.info("twinyoke: planning with assumed rates; `twinyoke calibrate` measures this machine's")
     except (ValueError, OSError) as error:
@@ -59,11 +89,11 @@ def assumed_machine() -> Machine:
 
 
 def cached_profile(conditions: object, measure: Callable[[], Machine]) -> Machine:
-    """A profile that holds only under `conditions`, such as a library's build. It is measured on first use.
+    """A profile that holds only on this CPU and under `conditions`, such as a build. First use measures it.
 
     Each has a file of its own, written whole. So processes need no lock, and `local_machine` is not affected.
     """
-    path = cache_folder() / "profiles" / f"{hashlib.sha256(repr(conditions).encode()).hexdigest()[:32]}.json"
+    path = cache_folder() / "profiles" / f"{_digest((this_cpu(), conditions))}.json"
     with contextlib.suppress(OSError, ValueError):  # It is missing or damaged.
         return read_profile(path)
     machine = measure()

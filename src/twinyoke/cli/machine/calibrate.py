@@ -19,14 +19,22 @@ def calibrate(
     """Measure this machine's engines, in under a minute, so that plans fit it."""
     from twinyoke.calibration import machine as calibration
     from twinyoke.planning.cost import rate_at
-    from twinyoke.planning.profiles import local_machine, local_profile_path, write_profile
+    from twinyoke.planning.profiles import (
+        local_machine,
+        local_profile_path,
+        write_local_profile,
+        write_profile,
+    )
 
     path = out or local_profile_path()
     check_outputs([path], [])
     with progress_bars() as progress:
         machine = calibration.calibrate(device, progress)
-    write_profile(machine, path)
-    local_machine.cache_clear()
+    if out:
+        write_profile(machine, out)
+        local_machine.cache_clear()  # `out` may be the file in the cache.
+    else:
+        write_local_profile(machine)
     if as_json:
         print(machine.model_dump_json())
     else:
