@@ -153,8 +153,13 @@ def _naming(path: Path, temporary: Path) -> Iterator[None]:
 def _signals_held() -> Iterator[None]:
     """A signal that would stop the program waits until the block ends."""
     held: list[int] = []
+
+    def deliver() -> None:
+        for number in held:
+            signal.raise_signal(number)
+
     with ExitStack() as restoring:
-        restoring.callback(lambda: [signal.raise_signal(number) for number in held])
+        restoring.callback(deliver)
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if (handler := signal.getsignal(number)) is not None:  # None is a handler that C has set.
                 restoring.callback(signal.signal, number, handler)

@@ -58,13 +58,13 @@ def should_run(problem: Problem, why_no_kernels: str | None) -> bool:
         _announce(True, why_no_kernels)
         return True
 
+    from twinyoke.devices.torch_device import calibrated_for
     from twinyoke.planning.head_split import HeadShape, sdpa_is_faster
-    from twinyoke.planning.profiles import local_machine
 
     q = problem.q
     dtype: Any = str(q.dtype).removeprefix("torch.")
     shape = HeadShape(q.shape[3], problem.k.shape[2], problem.causal, dtype)
-    faster, reason = sdpa_is_faster(local_machine(), str(q.device), shape)
+    faster, reason = sdpa_is_faster(calibrated_for(q.device), str(q.device), shape)
     _announce(faster, reason)
     return faster
 

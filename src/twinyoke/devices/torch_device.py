@@ -13,7 +13,7 @@ import numpy as np
 
 from twinyoke.arrays import Array
 from twinyoke.planning.hardware import this_cpu
-from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Rate
+from twinyoke.planning.machine import Accelerator, DType, Engine, Link, Machine, Rate
 from twinyoke.planning.profiles import local_machine
 from twinyoke.planning.report import check_count
 
@@ -59,10 +59,19 @@ def hardware_of(device: torch.device) -> str | None:
     return str(module.get_device_name(device)) if hasattr(module, "get_device_name") else None
 
 
-@functools.cache
-def _warn_of_other_hardware(name: str, measured: str | None, found: str | None) -> None:
+def calibrated_for(device: torch.device) -> Machine:
+    """This machine's profile. If its rates for `device` were measured on another model, it has no devices."""
+    return _checked(local_machine(), device)
+
+
+@functools.lru_cache(maxsize=64)
+def _checked(machine: Machine, device: torch.device) -> Machine:
+    measured = next((card.hardware for card in machine.accelerators if card.name == str(device)), None)
+    if measured is None or measured == (found := hardware_of(device)):
+        return machine
     message = "twinyoke: planning %s with assumed rates until you run `twinyoke calibrate`: it is %s, not %s"
-    logging.getLogger("twinyoke").warning(message, name, found, measured)
+    logging.getLogger("twinyoke").warning(message, device, found, measured)
+    return machine.model_copy(update={"accelerators": ()})
 
 
 class TorchDevice:
@@ -88,10 +97,7 @@ class TorchDevice:
     def _profile(self) -> Accelerator:
         """Calibrated if it has been, and assumed if not; with the memory that it has now."""
         name = str(self._device)
-        known = [profile for profile in local_machine().accelerators if profile.name == name]
-        if known and known[0].hardware and known[0].hardware != (found := hardware_of(self._device)):
-            _warn_of_other_hardware(name, known[0].hardware, found)
-            known = []
+        known = [profile for profile in calibrated_for(self._device).accelerators if profile.name == name]
         profile = known[0] if known else assumed_profile(self._device)
         room = self._memory_bytes or self._free_bytes() or profile.memory_bytes
         return profile.model_copy(update={"memory_bytes": room})
