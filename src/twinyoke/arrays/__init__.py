@@ -5,8 +5,9 @@ import sys
 from typing import Any, TypeAlias
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
+
+from .memory import free_bytes
 
 Array: TypeAlias = NDArray[Any]
 
@@ -43,7 +44,7 @@ def check_size(shape: tuple[int, ...], needed_bytes: int) -> None:
             f"a matrix of {' x '.join(map(str, shape[-2:]))} is too large: "
             f"LAPACK's 32-bit indices reach {MAX_ELEMENTS:,} elements"
         )
-    if needed_bytes > _UNCHECKED_BYTES and needed_bytes > (free := psutil.virtual_memory().available):
+    if needed_bytes > _UNCHECKED_BYTES and needed_bytes > (free := free_bytes()):
         raise MemoryError(
             f"an array of shape {shape} is too large: it needs {needed_bytes / 1e6:,.0f} MB of memory, "
             f"and {free / 1e6:,.0f} MB are free"
