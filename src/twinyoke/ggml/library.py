@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ def build_library() -> Path:
     paths = {"LIBPYTHON": _libpython(), "EXECUTABLE": sys.executable}
     source = "".join(f"#define {name} {_literal(path)}\n" for name, path in paths.items())
     source += (Path(__file__).parent / "loader.c").read_text(encoding="utf-8")
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(f"{platform.machine()}\n{source}".encode()).hexdigest()[:16]
     path = cache_folder().absolute() / "ggml" / digest / "libggml-twinyoke.so"
     if path.is_file():
         return path

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from twinyoke.devices.torch_device import calibrated_for
 from twinyoke.headplan.growth import Growth, Run, confine
 from twinyoke.headplan.kinds import Full, Head
 from twinyoke.headplan.plan import ModelPlan
@@ -81,7 +82,7 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
         return np.array([[seconds(kind) for kind in heads] for heads in layers])
 
     # Only ratios matter, so an uncalibrated GPU, or a CPU without kernels, uses substitute rates.
-    for processor in local_machine().accelerators:
+    for processor in calibrated_for(model.device).accelerators:
         if processor.name == str(model.device):
             with contextlib.suppress(CannotRun):  # One launch serves a whole layer's heads.
                 return costs(processor, "bfloat16", head_counts(config)[0])

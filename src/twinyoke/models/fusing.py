@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from twinyoke.devices.torch_device import calibrated_for
 from twinyoke.fused import api, catalogue, running
 from twinyoke.fused.tracing import Trace, current_trace
 from twinyoke.planning.machine import Machine
-from twinyoke.planning.profiles import local_machine
 from twinyoke.runtime import recording
 
 from . import subclassing
@@ -57,7 +57,7 @@ def _should_fuse(block: nn.Module, x: Tensor) -> bool:
         if "twinyoke_size" not in vars(block):
             vars(block)["twinyoke_size"] = sum(weight.numel() for weight in block.parameters())
         shape = (x.shape[:-1].numel(), x.shape[-1], max(2, vars(block)["twinyoke_size"] // (3 * x.shape[-1])))
-        fuses, why = _plan(shape, x.dtype, x.device, torch.get_num_threads(), local_machine())
+        fuses, why = _plan(shape, x.dtype, x.device, torch.get_num_threads(), calibrated_for(x.device))
         if fuses and (name := watched_part(block)):
             fuses, why = False, f"{name} has hooks, is wrapped or is compiled"
     recording.note(f"blocks are {'fused' if fuses else 'not fused'}, because {why}", logging.DEBUG)
