@@ -72,6 +72,18 @@ def test_a_table_with_one_triangle_left_blank(cli, triangle, text):
     assert "NaNs" in cli(f"cholesky a.csv --out l.npy --triangle {other}")[2]
 
 
+def test_each_of_solves_tables_has_its_own_options(cli):
+    Path("a.csv").write_text("7;8\n2;0\n0;4\n")
+    Path("b.csv").write_text("id;load\n1;2,000\n2;2\n")
+    line = "solve a.csv b.csv --out x.csv --json"
+    for option in ("--header", "--b-index", "--decimal comma"):
+        status, _, err = cli(line)
+        assert status == 1 and option in err
+        line += f" {option}"
+    assert "b.csv: column 1 ('id')" in json.loads(cli(line)[1])["skipped"]
+    np.testing.assert_allclose(np.loadtxt("x.csv"), [1, 0.5])
+
+
 def test_the_residual_of_a_solution_near_overflow(cli):
     np.save("a.npy", positive_definite(50, "float64"))
     np.save("b.npy", np.full(50, 1e306 / 4))
@@ -114,7 +126,8 @@ DENSE = b"%%MatrixMarket matrix array real symmetric\n"
         ("a.csv", b"4,2\n2,nan\n", "infs or NaNs"),
         ("a.csv", b"4,2,1\n2\n1,1,9\n", "line 2 has 1 values"),
         ("a.csv", b"4,2x\n2,9\n", "line 1, value 2: '2x' is not a number"),
-        ("a.csv", b"4x,2\n2,9\n", "first column mixes"),
+        ("a.csv", b"4x,2\n2,9\n", "line 1, value 1: '4x' is not a number"),
+        ("a.csv", b",2,1\n2,5,3\n1,3,6\n", "line 1, value 1 is empty"),
         ("a.csv", b"4,2,1\n2,,1\n1,1,9\n", "line 2, value 2"),
         ("a.csv", b"1,000;2\n2;9\n", "decimal mark or separate thousands"),
         ("a.csv", b"4,2,1\n2,9,1\n", "square"),

@@ -49,18 +49,27 @@ def test_pca_of_a_table_with_names(cli, caplog):
         np.testing.assert_allclose(saved[name], array)
     shares = expected.explained_variance / x.var(0, ddof=1).sum()
     np.testing.assert_allclose(report["explained_variance_ratio"], shares)
-    assert "the first column ('name')" in caplog.text
+    assert "column 1 ('name')" in caplog.text and "x.csv: column 1 ('name')" in report["skipped"]
     assert "100.00%" in cli("pca x.csv --out r.csv")[1] and np.loadtxt(
         "r.components.csv", delimiter=","
     ).shape == (3, 3)
+
+
+def test_pca_stops_until_each_doubt_is_settled(cli):
+    Path("x.csv").write_text("id,x,y,kind\n1,1,2,a\n2,3,4,b\n3,8,0,a\nTotal,12,6,\n")
+    line = "pca x.csv --out r.npz --json"
+    for option in ("--index", "--skip-totals"):
+        status, out, err = cli(line)
+        assert status == 1 and option in err and not out
+        line += f" {option}"
+    assert json.loads(cli(line)[1])["shape"] == [3, 2] and np.load("r.npz")["mean"].tolist() == [4, 2]
 
 
 @pytest.mark.parametrize("command", ["svd", "pca"])
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b,kind\n1,2,x\n3,4,y\n", "line 2, value 3 ('kind'): 'x' is not a number"),
-        ("id,a,kind,b\nr,1,x,2\ns,3,y,4\n", "line 2, value 3 ('kind'): 'x' is not a number"),
+        ("a,b,kind\n1,2,x\n3,4,y\n5,6,7\n", "column 3 ('kind') mixes text and numbers"),
         ("a,b,c\n1,2,3\n4,,6\n", "line 3, value 2 ('b') is empty"),
         ("a,b,c\n1,2,3\n4,5,\n7,8,9\n", "line 3, value 3 ('c') is empty"),
         ("a,b,c\n1,2,\n4,5,6\n", "line 2, value 3 ('c') is empty"),
@@ -71,7 +80,6 @@ def test_pca_of_a_table_with_names(cli, caplog):
         ("n,a,b\nx,1,2\ny,3,\n", "line 3, value 3 ('b') is empty"),
         ("n,a,b\nx,1,2\n" + "y,3,\n" * 40, "line 3, value 3 ('b') is empty"),
         ("n,a,b\nx,1,\ny,2,3\nz,4,7\n", "line 2, value 3 ('b') is empty"),
-        ("a,b,note\n1,2,odd\n3,4,\n5,7,\n", "('note')"),
         ("a,b\nNA,NA\n1,2\n4,7\n", "line 2, value 1 ('a'): 'NA' is not a number"),
         ("day,a,b\nMon,,\nTue,1,2\nWed,4,7\n", "line 2, value 2 ('a') is empty"),
         ("n,a,b\nx,1,2\ny,3,5\nSource: me\n", "line 4 has 1 values"),

@@ -11,6 +11,7 @@ from twinyoke.io.matrix_files import read_matrix
     "text",
     [
         "%%MatrixMarket matrix array real general\n2 2\n+4.5\n-2\n-2\n0.325D+01 ",
+        "\n \t%%MatrixMarket matrix array real symmetric\n 2 2\n 4.5\n -2\n 3.25\n",
         "\ufeff%%MATRIXMARKET Matrix Array Integer Symmetric\r\n% note\r\n\r\n2 2\r\n4.5\r\n-2\r\n3.25\r",
         "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4.5\n1 2 -2\n2 1 -2\n2 2 3.25\n",
         "%%MatrixMarket matrix coordinate real symmetric\n2 2 4\n1 1 4\n1 2 -2\n1 1 .5\n2 2 3.25\n",

@@ -38,7 +38,7 @@ def read_documents(path: Path) -> list[Document]:
     if path.is_dir():
         return _read_folder(path)
     content = text.read_text(path)
-    return _documents_of(content, path) if path.suffix.lower() in _JSON else [content]
+    return _documents_of(content, path) if text.format_suffix(path) in _JSON else [content]
 
 
 def chat_of(messages: object, origin: str) -> Chat:

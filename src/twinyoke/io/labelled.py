@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .text import read_text, table_rows
+from .rows import Row, find_header, text_rows
+from .text import format_suffix, read_text
 
 log = logging.getLogger("twinyoke")
 
@@ -90,39 +91,35 @@ def read_images(folder: Path, config: Any) -> Labelled:
     return Labelled(paths, labels if len(labels) == len(paths) else None)
 
 
-def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+def _rows(text: str, separator: str, path: Path) -> list[Row]:
     """Quotes in a TSV are read as plain text, as GLUE's are, if they pair badly or would enclose a tab."""
     if separator != "\t":
-        return table_rows(text, separator, path)
+        return text_rows(text, separator, path)
     with contextlib.suppress(ValueError):
-        rows = table_rows(text, separator, path)
+        rows = text_rows(text, separator, path)
         if not any("\t" in cell for _, row in rows for cell in row):
             return rows
     quoted = re.compile(r'"((?:[^"]|"")*+)"')
     rows = [
         (line, [found[1].replace('""', '"') if (found := quoted.fullmatch(cell)) else cell for cell in row])
-        for line, row in table_rows(text, separator, path, quotes=False)
+        for line, row in text_rows(text, separator, path, quotes=False)
     ]
     return [(line, row) for line, row in rows if any(row)]
 
 
 def read_table(path: Path, config: Any) -> Labelled:
-    text = read_text(path)
-    # A title may hold a column's name too, so the header is the first line with the most of them.
-    starts = [
-        (-len(known), number, -line.count(separator), separator)
-        for number, line in enumerate(text.split("\n", 20)[:20])
-        for separator in "\t,;|"
-        if (known := set(map(_normalized, line.split(separator))) & {*_TEXTS, *_LABELS}) & set(_TEXTS)
-    ]
-    if not starts:
+    def known_names(cells: list[str]) -> int:
+        names = set(map(_normalized, cells))
+        return len(names & {*_TEXTS, *_LABELS}) if names & set(_TEXTS) else 0
+
+    if not (found := find_header(read_text(path), known_names)):
         raise ValueError(
             f"{path} has no header that names a column of text, such as sentence, or sentence1 and sentence2"
         )
-    _, skipped, separators, separator = min(starts)
-    if not separators and path.suffix.lower() == ".csv":
+    text, separator = found
+    if separator not in text.lstrip("\n").partition("\n")[0] and format_suffix(path) == ".csv":
         separator = "\x1f"  # One column. With a separator that never occurs, commas are text.
-    (_, header), *rows = _rows("\n" * skipped + text.split("\n", skipped)[-1], separator, path)
+    (_, header), *rows = _rows(text, separator, path)
     names = [_normalized(cell) for cell in header]
     texts = (i for i, name in enumerate(names) if name in _TEXTS)
     columns = sorted(texts, key=lambda i: _pair_position(names[i]))

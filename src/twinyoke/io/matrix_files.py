@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import scipy.io
@@ -15,9 +15,10 @@ import scipy.io
 from twinyoke.arrays import Array, check_size, common_type, is_lazy, require_numbers
 from twinyoke.files import open_atomically
 
-from .delimited import parse_delimited
+from .delimited import read_delimited
 from .matrix_market import read_matrix_market
-from .text import read_text
+from .table_layout import Height, TableOptions
+from .text import checked_size, format_suffix
 
 MAX_DELIMITED_BYTES = 1 << 30
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": " "}
@@ -32,24 +33,29 @@ def check_suffix(path: Path, also: str = "") -> str:
 
 def read_matrix(
     path: Path,
-    height: int | Literal["square"] | None = None,
+    height: Height = None,
     *,
     gaps: bool = False,
-    header: bool | None = None,
-    index: bool = False,
+    options: TableOptions | None = None,
+    skipped: list[str] | None = None,
 ) -> Array:
-    """A vector or matrix, in the type that it will be computed in. The options are `parse_delimited`'s."""
+    """A vector or matrix, in the type that it will be computed in. The options are `read_delimited`'s."""
     if path.suffix.lower() == ".zarr":
         raise ValueError(f"{path} is read in chunks by a cluster's workers, so it needs --scheduler")
-    suffix = check_suffix(path)
+    suffix = format_suffix(path) if format_suffix(path) in (".mtx", *_DELIMITED) else check_suffix(path)
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
-    text = read_text(path, MAX_DELIMITED_BYTES) if suffix in _DELIMITED else ""
     with errors_naming(path):
-        if text:
-            matrix = parse_delimited(text, str(path), height, gaps=gaps, header=header, index=index)
+        if suffix == ".npy":
+            matrix = _read_npy(path)
+        elif suffix == ".mtx":
+            is_packed = path.suffix.lower() == ".gz"
+            size = checked_size(path, MAX_DELIMITED_BYTES) if is_packed else path.stat().st_size
+            matrix = read_matrix_market(path, size)
         else:
-            matrix = _read_npy(path) if suffix == ".npy" else read_matrix_market(path)
+            matrix = read_delimited(
+                path, MAX_DELIMITED_BYTES, height, gaps, options or TableOptions(), skipped
+            )
     return matrix.astype(computed_type(matrix, path), copy=False)
 
 
@@ -60,7 +66,8 @@ def errors_naming(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise MemoryError(f"cannot read {path}: {error}") from None
     except (ValueError, OverflowError, EOFError, SyntaxError, TokenError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        is_named = str(error).startswith(str(path))
+        raise ValueError(str(error) if is_named else f"cannot read {path}: {error}") from None
 
 
 def computed_type(matrix: Array, path: Path) -> np.dtype[Any]:

@@ -12,6 +12,8 @@ import numpy as np
 
 from twinyoke.arrays import Array, check_size
 
+from .text import open_text
+
 _VALUES = {"pattern": 0, "real": 1, "double": 1, "integer": 1, "complex": 2}
 """For each field, how many numbers make one value."""
 _MIRRORS: dict[str, Callable[[Array], Array]] = {
@@ -19,8 +21,9 @@ _MIRRORS: dict[str, Callable[[Array], Array]] = {
 }  # fmt: skip
 
 
-def read_matrix_market(path: Path) -> Array:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:  # Comments come in any encoding.
+def read_matrix_market(path: Path, size: int) -> Array:
+    """`size` is the file's length in bytes, unpacked."""
+    with open_text(path, errors="replace") as file:  # Comments come in any encoding.
         lines = (line.lower() for line in file if line.strip())
         sparse, field, symmetry = _banner(next(lines, ""))
         lines = (line for line in lines if not line.lstrip().startswith("%"))
@@ -33,7 +36,7 @@ def read_matrix_market(path: Path) -> Array:
             raise ValueError(f"it is {symmetry}, but not square: {rows} x {columns}")
         stored = rows * (rows + 1) // 2 - skew * rows if mirror else rows * columns
         count, width = int(sizes[2]) if sparse else stored, 2 * sparse + _VALUES[field]
-        if 2 * count * width > path.stat().st_size and sparse:
+        if 2 * count * width > size and sparse:
             raise ValueError(f"it is too short for the {count:,} entries in its header")
         check_size(shape, 8 * (rows * columns * (2 if field == "complex" else 1) + count * width))
         table = _entries(lines, count, width)
@@ -55,7 +58,7 @@ def read_matrix_market(path: Path) -> Array:
 
 def _banner(line: str) -> tuple[bool, str, str]:
     """Whether the file is sparse, its field, and its symmetry."""
-    match line.lstrip("%").split():
+    match line.strip().lstrip("%").split():
         case ["matrixmarket", "matrix", "array" | "coordinate" as layout, field, symmetry]:
             sparse = layout == "coordinate"
             if field in _VALUES and symmetry in ("general", *_MIRRORS) and (sparse or field != "pattern"):

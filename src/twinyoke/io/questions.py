@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .records import checked_text, field, field_name, json_records, kind_of
-from .text import read_text, table_rows
+from .rows import find_header, text_rows
+from .text import format_suffix, read_text
 
 MAX_QUESTIONS = 10_000
 _FIELDS = ("context", "question", "answer")
@@ -26,7 +27,7 @@ class Question:
 
 def read_questions(path: Path) -> list[Question]:
     text = read_text(path)
-    is_table = path.suffix.lower() in (".csv", ".tsv")
+    is_table = format_suffix(path) in (".csv", ".tsv")
     # Decimal keeps an answer's digits as they are written: 2.50, not 2.5.
     records = _table_records(text, path) if is_table else json_records(text, path, parse_float=Decimal)
     questions = [question_of(*record) for record in itertools.islice(records, MAX_QUESTIONS + 1)]
@@ -52,19 +53,12 @@ def question_of(record: Mapping[str, Any], origin: str) -> Question:
 
 
 def _table_records(text: str, path: Path) -> Iterator[tuple[dict[str, str], str]]:
-    """Lines above the header are titles."""
-    lines = text.split("\n", 20)
-    headers = [
-        (skipped, separator)
-        for (skipped, line), separator in itertools.product(enumerate(lines[:20]), ",\t;|")
-        if {field_name(cell.replace('"', "")) for cell in line.split(separator)} >= set(_FIELDS)
-    ]
-    if not headers:
+    found = find_header(text, lambda cells: {field_name(c.replace('"', "")) for c in cells} >= set(_FIELDS))
+    if not found:
         raise ValueError(
             f'{path}, line 1: the header must name the columns "context", "question" and "answer"'
         )
-    skipped, separator = headers[0]
-    (first, header), *rows = table_rows("\n" * skipped + "\n".join(lines[skipped:]), separator, path)
+    (first, header), *rows = text_rows(*found, path)
     names = list(map(field_name, header))
     if repeated := [name for name in _FIELDS if names.count(name) > 1]:
         raise ValueError(f'{path}, line {first}: "{repeated[0]}" is given more than once')

@@ -1,49 +1,61 @@
-"""Plain text: a user's file, its rows if it is a table, or the text that comes with Python."""
+"""Plain text: a user's file, which may be gzipped, or the text that comes with Python."""
 
-import csv
-import io
+import gzip
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 MAX_TEXT_BYTES = 256 << 20
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
-    limit = limit or MAX_TEXT_BYTES
-    with path.open(encoding="utf-8-sig") as file:
+def format_suffix(path: Path) -> str:
+    """The suffix that names the file's format: ".csv" for both a.CSV and a.csv.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def checked_size(path: Path, limit: int) -> int:
+    """The size in bytes, unpacked. A .gz is unpacked only as far as the limit, and nothing is kept."""
+    size = path.stat().st_size
+    if path.suffix.lower() == ".gz" and size <= limit:
         try:
-            text = "" if path.stat().st_size > limit else file.read(limit + 1)
+            with gzip.open(path) as file:
+                while file.read(1 << 20) and file.tell() <= limit:
+                    pass
+                size = file.tell()
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is not a whole gzip file ({error})") from None
+    if size > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MB")
+    return size
+
+
+def open_text(path: Path, errors: str = "strict") -> IO[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors=errors)
+
+
+def text_blocks(path: Path, limit: int) -> Iterator[str]:
+    """The text in pieces of whole lines, so that a large file need not be in memory."""
+    checked_size(path, limit)
+    length, is_blank = 0, True
+    with open_text(path) as file:
+        try:
+            while block := file.read(1 << 16) + file.readline(limit):
+                if (length := length + len(block)) > limit:  # A pipe has no size to check beforehand.
+                    raise ValueError(f"{path} is larger than the limit of {limit >> 20} MB")
+                if "\0" in block:
+                    raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+                is_blank &= block.isspace()
+                yield block
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if max(len(text), path.stat().st_size) > limit:
-        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MB")
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
-    if not text.strip():
+    if is_blank:
         raise ValueError(f"{path} is empty")
-    return text
 
 
-def table_rows(text: str, separator: str, path: Path, *, quotes: bool = True) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each after the number of its first line. Cells are stripped."""
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    rows, line = [], 1
-    # The default limit of 128 KB is less than a long context. The limit is global, so it is restored.
-    limit = csv.field_size_limit(len(text))
-    try:
-        for row in reader:
-            rows.append((line, [cell.strip() for cell in row]))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}; check the row's quotes") from None
-    finally:
-        csv.field_size_limit(limit)
-    return [(line, row) for line, row in rows if any(row)]
+def read_text(path: Path) -> str:
+    return "".join(text_blocks(path, MAX_TEXT_BYTES))
 
 
 def bundled_text() -> str:

@@ -7,7 +7,7 @@ import typer
 
 from .. import inputs
 from .display import print_solution
-from .options import MatrixFile, RunOptions, Scheduler, Triangle
+from .options import MatrixFile, ReadOptions, RunOptions, Scheduler, Triangle
 
 
 def cholesky(
@@ -18,6 +18,7 @@ def cholesky(
         bool, typer.Option("--lower/--upper", help="Write L with A = L L^H, or U = L^H.")
     ] = True,
     triangle: Triangle = None,
+    reading: ReadOptions,
     model: inputs.Model = None,
     refinement: inputs.Refinement = None,
     scheduler: Scheduler = None,
@@ -34,12 +35,18 @@ def cholesky(
     check_suffix(out)
     inputs.check_outputs([out, options.trace], [file])
     keywords = library_keywords(options, model, refinement, bool(scheduler))
+    skipped: list[str] = []
     with connection(scheduler, options.trace):
-        a = read_hermitian(file, bool(scheduler), triangle)
+        a = read_hermitian(file, bool(scheduler), triangle, reading, skipped)
         cluster_work = scheduler and f"cholesky, n = {len(a)}, {a.dtype}"
         factor, report = run(lambda: linalg.cholesky(a, lower=True, **keywords), options.trace, cluster_work)
         residual = cholesky_residual(a, factor)
         write_matrix(out, factor if lower else factor.conj().T)
     report |= {"n": len(a), "dtype": str(a.dtype), "lower": lower, "residual": residual, "out": str(out)}
     written = "the lower factor L" if lower else "the upper factor L^H"
-    print_solution(report, f"|A - L L^H| / |A|, on {RANDOM_VECTORS} random vectors", written, options.as_json)
+    print_solution(
+        report | {"skipped": skipped},
+        f"|A - L L^H| / |A|, on {RANDOM_VECTORS} random vectors",
+        written,
+        options.as_json,
+    )

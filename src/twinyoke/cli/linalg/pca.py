@@ -8,7 +8,7 @@ import typer
 from .. import inputs
 from ..display import print_json, show, table
 from .display import MOST_VALUES_SHOWN, print_runs, print_written
-from .options import Header, Index, RunOptions
+from .options import ReadOptions, RunOptions
 
 
 def pca(
@@ -22,8 +22,7 @@ def pca(
             "Or NAME.npy, .mtx or .csv for the scores, beside NAME.components.* and so on."
         ),
     ] = None,
-    header: Header = None,
-    index: Index = False,
+    reading: ReadOptions,
     model: inputs.SvdModel = None,
     plot: inputs.Plot = None,
     options: RunOptions,
@@ -39,7 +38,8 @@ def pca(
     names = ("scores", "components", "explained_variance", "mean")
     paths = checked_result_paths(out, names, file, options.trace, plot)
     keywords = library_keywords(options, model)
-    samples = read_finite(file, on_cluster=False, header=header, index=index)
+    skipped: list[str] = []
+    samples = read_finite(file, on_cluster=False, reading=reading, skipped=skipped)
     result, report = run(lambda: linalg.pca(samples, components, **keywords), options.trace)
     variances = result.explained_variance.astype("float64")
     shares, mean = variance_shares(samples, variances)
@@ -50,6 +50,7 @@ def pca(
         plot_spectrum(plot, f"{file.name}, {len(samples)} samples", "explained variance", variances.tolist())
     if options.as_json:
         report |= {
+            "skipped": skipped,
             "shape": samples.shape,
             "dtype": str(samples.dtype),
             "out": {name: str(path) for name, path in paths.items()},

@@ -1,5 +1,6 @@
 """`twinyoke solve`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from .. import inputs
 from .display import print_solution
-from .options import MatrixFile, RunOptions, Scheduler, Triangle
+from .options import MatrixFile, ReadOptions, RunOptions, Scheduler, Triangle, table_option
 
 
 def solve(
@@ -16,6 +17,15 @@ def solve(
     sides: Annotated[Path, typer.Argument(metavar="B", help="Right-hand sides, one in each column.")],
     out: Annotated[Path, typer.Option(help="Where to write the solution: .npy, .mtx or .csv.")],
     triangle: Triangle = None,
+    reading: ReadOptions,
+    b_header: Annotated[bool | None, table_option("As --header, for B.")] = None,
+    b_index: Annotated[bool | None, table_option("As --index, for B.")] = None,
+    b_skip_line: Annotated[
+        list[int] | None, table_option("As --skip-line, for B.", metavar="N", min=1)
+    ] = None,
+    b_skip_column: Annotated[
+        list[str] | None, table_option("As --skip-column, for B.", metavar="NAME")
+    ] = None,
     model: inputs.Model = None,
     refinement: inputs.Refinement = None,
     scheduler: Scheduler = None,
@@ -32,9 +42,13 @@ def solve(
     check_suffix(out)
     inputs.check_outputs([out, options.trace], [matrix, sides])
     keywords = library_keywords(options, model, refinement, bool(scheduler))
+    b_reading = replace(
+        reading, header=b_header, index=b_index, skip_line=b_skip_line, skip_column=b_skip_column
+    )
+    skipped: list[str] = []
     with connection(scheduler, options.trace):
-        a = read_hermitian(matrix, bool(scheduler), triangle)
-        b = read_right_sides(sides, bool(scheduler), len(a), matrix)
+        a = read_hermitian(matrix, bool(scheduler), triangle, reading, skipped)
+        b = read_right_sides(sides, bool(scheduler), len(a), matrix, b_reading, skipped)
         cluster_work = scheduler and f"solve, n = {len(a)}"
         keywords |= {"lower": True, "assume_a": "pos"}
         x, report = run(lambda: linalg.solve(a, b, **keywords), options.trace, cluster_work)
@@ -42,4 +56,4 @@ def solve(
         write_matrix(out, x)
     report |= {"n": len(a), "dtype": str(x.dtype), "residual": residual, "out": str(out)}
     written = f"the solution of shape {x.shape}"
-    print_solution(report, "|b - A x| / (|A| |x|), at worst", written, options.as_json)
+    print_solution(report | {"skipped": skipped}, "|b - A x| / (|A| |x|), at worst", written, options.as_json)

@@ -8,7 +8,7 @@ import typer
 from .. import inputs
 from ..display import print_json, show
 from .display import MOST_VALUES_SHOWN, print_runs, print_written
-from .options import Header, Index, RunOptions, Scheduler
+from .options import ReadOptions, RunOptions, Scheduler
 
 
 def svd(
@@ -24,8 +24,7 @@ def svd(
         bool | None, typer.Option("--vectors/--values-only", help="Default: vectors if there is --out.")
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Square U and Vh.")] = False,
-    header: Header = None,
-    index: Index = False,
+    reading: ReadOptions,
     model: inputs.SvdModel = None,
     band: inputs.Band = None,
     depth: inputs.Depth = None,
@@ -49,8 +48,9 @@ def svd(
     vectors = bool(out or full) if vectors is None else vectors
     paths = checked_result_paths(out, ("s", "u", "vh") if vectors else ("s",), file, options.trace, plot)
     keywords = library_keywords(options, model, refinement, bool(scheduler), band=band, depth=depth)
+    skipped: list[str] = []
     with connection(scheduler, options.trace):
-        a = read_finite(file, bool(scheduler), header, index)
+        a = read_finite(file, bool(scheduler), reading, skipped)
         shape = f"{a.shape[0]} x {a.shape[1]}"
         cluster_work = scheduler and f"svd, {shape}, {a.dtype}"
         result, report = run(lambda: linalg.svd(a, full, vectors, **keywords), options.trace, cluster_work)
@@ -66,7 +66,7 @@ def svd(
 
         plot_spectrum(plot, f"{file.name}, {shape}", "singular value", s.tolist())
     if options.as_json:
-        print_json(report | {"out": {name: str(path) for name, path in paths.items()}})
+        print_json(report | {"skipped": skipped, "out": {name: str(path) for name, path in paths.items()}})
         return
     shown = [f"{value:.8g}" for value in s]
     shown = shown if len(s) <= MOST_VALUES_SHOWN else [*shown[: MOST_VALUES_SHOWN - 2], "...", shown[-1]]
