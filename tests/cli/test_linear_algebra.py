@@ -76,7 +76,7 @@ def test_each_of_solves_tables_has_its_own_options(cli):
     Path("a.csv").write_text("7;8\n2;0\n0;4\n")
     Path("b.csv").write_text("id;load\n1;2,000\n2;2\n")
     line = "solve a.csv b.csv --out x.csv --json"
-    for option in ("--header", "--b-index", "--decimal comma"):
+    for option in ("--header", "--b-index", "--b-decimal comma"):
         status, _, err = cli(line)
         assert status == 1 and option in err
         line += f" {option}"

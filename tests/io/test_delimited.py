@@ -53,7 +53,6 @@ def read(tmp_path):
         "a,b,c\n4.5,-2,\n-2,3.25,\n",
         '"V1" "V2"\n"1" 4.5 -2\n"2" -2 3.25\n',
         '"400","402"\n4.5,-2\n-2,3.25\n',
-        "0,1\n4.5,-2.0\n-2.0,3.25\n",
         "0.45D+01 -2\n-2.d0 3.25\n",
         "4.5+0i,-2\n-2+0i,(3.25+0j)\n",
         "# a comment\n4.5E0|\N{MINUS SIGN}2\n-2|+3.25\n",
@@ -116,6 +115,8 @@ YEARS = "A,1,5,2,8\nB,3,4,9,7\n"
         ("GDP, by land\nland,2020,2021\n" + ROWS, {"--header": PLAIN}),
         ("Spectra\n400.5,450\n3.5,1\n7,7.5\n2,4\n", {"--header": PLAIN}),
         ("gene,24,6\na,0.5,1.5\n", {"--header": [[0.5, 1.5]], "--no-header": [[24, 6], [0.5, 1.5]]}),
+        ("0,1\n3.5,1\n7,7.5\n2,4\n", {"--header": PLAIN, "--no-header": [[0, 1], *PLAIN]}),
+        ("Land,00,05,19\nA,7,2,9\n", {"--header": [[7, 2, 9]]}),
         ("x,2020\n3.5,1\n7,7.5\n2,4\n", {"--header": PLAIN}),
         ("10,20,30\n5,90,2\n", {"--header": [[5, 90, 2]], "--no-header": [[10, 20, 30], [5, 90, 2]]}),
         ("id,a\n1,5\n2,3\n3,9\n", {"--index": [[5], [3], [9]], "--no-index": [[1, 5], [2, 3], [3, 9]]}),
@@ -194,6 +195,8 @@ def test_a_plain_table_needs_no_option(read, text, expected):
         ('x,y,n\n1,2,"a\n3,4,b\n', "line 2: unexpected end of data; check the row's quotes"),
         ("1,2,3\n4,5\n6,7\n8,9\n", "line 1 has 3 values"),
         ("1.5;2\n4.5,5\n6.5,7\n8.5,9\n", "line 1 has 1 values"),
+        ("n,a\nx,?\ny,2\nz,3\n", "line 2, value 2 ('a'): '?' is not a number"),
+        ("n,x,y\n#2 pencil,3.5,x\npen,1,2\n", "line 2 ('#2 pencil') could be a comment"),
         ("# nothing\n", "no rows of numbers"),
         ("n,x,y\n" + ROWS * 3000 + "5,1,2\n", "such as '5' in line 9002"),
         ("n,x,y\n" + ROWS * 3000 + "d,1,2,3\n", "line 9002 has 4 values"),
@@ -227,6 +230,10 @@ def test_a_triangle_longer_than_the_sample(read, upper):
     rows = [[""] * i + list(row[i:]) if upper else row[: i + 1] for i, row in enumerate(full)]
     table = read("\n".join(",".join(map(str, row)) for row in rows), "square", gaps=True)
     np.testing.assert_array_equal(np.nan_to_num(table), np.triu(full) if upper else np.tril(full))
+
+
+def test_a_row_of_many_columns(read):
+    assert read(",".join(["1.5"] * 50_000)) == [[1.5] * 50_000]
 
 
 def test_a_complex_number_far_down(read):

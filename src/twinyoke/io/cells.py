@@ -8,8 +8,8 @@ import numpy as np
 
 from twinyoke.arrays import Array
 
-MISSING = re.compile(r"|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]")
-"""What R, databases and spreadsheets write where there is no value."""
+MISSING = re.compile(r"|[-?.\u2013\u2014]|--|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]")
+"""What R, databases, spreadsheets and people write where there is no value."""
 _SPACING = "' \u2019\xa0\u2009\u202f"
 """Apostrophes and spaces, which can only separate thousands."""
 _REAL = rf"(?:\d{{1,3}}(?:[.,{_SPACING}]\d{{3}})+|\d++|(?=[.,]\d))(?:\.\d*+|,\d++)?(?:[eEdD][+-]?\d++)?"

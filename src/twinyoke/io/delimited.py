@@ -17,7 +17,7 @@ from .rows import Row, stripped, table_rows
 from .separators import SEPARATORS, find_separator
 from .table_body import Body, is_marked, take
 from .table_layout import Height, Layout, TableOptions, find_layout
-from .text import text_blocks
+from .text import checked_size, text_blocks
 
 log = logging.getLogger("twinyoke")
 
@@ -34,6 +34,7 @@ def read_delimited(
 ) -> Array:
     """With `gaps`, a missing value is NaN. What is left out is logged, and described in `skipped`."""
     decimal = _chosen("--decimal", options.decimal, _DECIMALS)
+    checked_size(path, limit)
     head = take(chain.from_iterable(_lines(path, limit, options)), 1 << 16, len)
     separator = _chosen("--separator", options.separator, SEPARATORS) or find_separator(
         "".join(head), decimal

@@ -13,8 +13,13 @@ def table_rows(
     lines: Iterable[str], separator: str, path: Path, *, quotes: bool = True
 ) -> Generator[Row, None, None]:
     """The rows that are not blank."""
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     # The default limit of 128 KB is less than a long context. The limit is global, so it is restored.
     line, limit = 1, csv.field_size_limit(2**31 - 1)
     try:

@@ -84,7 +84,10 @@ class Body:
         layout, options, width = self.layout, self.options, len(self.layout.names)
         if is_marked(cells[0], self.parser.separator, options):
             values = [cells[j] for j in layout.numeric if 0 < j < len(cells)]
-            if any(map(is_number, values)) and not any(map(is_text, values)) and not any(cells[width:]):
+            is_prose = any(map(is_text, values)) and (
+                self.parser.separator == " " or not any(map(is_number, values))
+            )
+            if any(values) and not is_prose and not any(cells[width:]):
                 if options.comments is None and 0 not in layout.numeric:
                     raise ValueError(
                         f"line {line} ({cells[0][:40]!r}) could be a comment, or a row with a label; "

@@ -78,7 +78,7 @@ def find_layout(rows: list[Row], lines: list[str], height: Height, options: Tabl
             )
         if is_header or is_unclear or (options.header and not names):
             top, names = top + 1, table[top]
-    texts = [j for j in range(width) if j not in numeric]
+    texts = sorted(set(range(width)) - set(numeric))
     layout = Layout(rows[top - 1][0] if top else 0, padded(names, width)[:width], numeric, texts)
     _drop_columns(layout, table[top:], height, options)
     return layout
@@ -123,11 +123,8 @@ def _is_written_as_header(
             names or values[1:] == counts[: len(values) - 1] or (not height and "".join(values).isdecimal())
         )
         return 0 not in numeric or (labels == counts[: len(labels)] and bool(are_names))
-    if names or len(values) < 2:
-        return False
-    if sources[0].count('"') == 2 * len(rows[0]) and '"' not in sources[1]:
-        return "," not in "".join(values)  # A decimal comma needs its quotes.
-    return values == counts[: len(values)] and not (height or any(_is_whole(rows[1][j]) for j in numeric))
+    is_quoted = sources[0].count('"') == 2 * len(rows[0]) and '"' not in sources[1]
+    return is_quoted and not names and "," not in "".join(values)  # A decimal comma needs its quotes.
 
 
 def _is_whole(cell: str) -> bool:
@@ -146,16 +143,17 @@ def _could_be_header(rows: list[list[str]], numeric: list[int], is_named: bool) 
     first, rest, steps = table[0], table[1:], np.diff(table)
     are_years = (np.abs(table - 2000) <= 200).all(1) & (table % 1 == 0).all(1)
     if is_named:  # The words above may be a title.
-        return bool(labels and len(first) > 1 and are_years[0] and not are_years[1:].any())
-    is_ordered = len(first) > 1 and abs(np.sign(steps[0]).sum()) == len(first) - 1
+        return bool(len(first) > 1 and are_years[0] and not are_years[1:].any())
+    is_ordered, next_is_ordered = np.abs(np.sign(steps[:2]).sum(1)) == max(1, len(first) - 1)
     is_even = [len(row) > 1 and np.ptp(row) <= 1e-6 * abs(row[0]) for row in steps[:2]]
     is_apart = len(rest) > 1 and max(first.min() - rest.max(), rest.min() - first.max()) > 3 * np.ptp(rest)
-    alone_is_whole = all(map(_is_whole, values)) and (rest % 1 != 0).mean() > 0.5
+    is_whole, has_fractions = all(map(_is_whole, values)), (rest % 1 != 0).mean() > 0.5
     return bool(
         (are_years[0] and not are_years.all())
         or (is_even[0] and not is_even[1])
-        or (is_ordered and is_apart)
-        or (alone_is_whole and (is_ordered or labels or values == ["0"]))
+        or (is_ordered and (is_apart or values == [str(j) for j in range(len(values))]))
+        or (is_whole and has_fractions and (is_ordered or labels or values == ["0"]))
+        or (is_whole and labels and len(first) > 2 and is_ordered and not next_is_ordered)
     )
 
 

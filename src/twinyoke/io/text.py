@@ -37,7 +37,6 @@ def open_text(path: Path, errors: str = "strict") -> IO[str]:
 
 def text_blocks(path: Path, limit: int) -> Iterator[str]:
     """The text in pieces of whole lines, so that a large file need not be in memory."""
-    checked_size(path, limit)
     length, is_blank = 0, True
     with open_text(path) as file:
         try:
@@ -55,6 +54,7 @@ def text_blocks(path: Path, limit: int) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
+    checked_size(path, MAX_TEXT_BYTES)
     return "".join(text_blocks(path, MAX_TEXT_BYTES))
 
 

@@ -41,7 +41,9 @@ def read_right_sides(
     try:
         sides = _read(path, on_cluster, reading, skipped, height=height)
     except ValueError as error:  # These options have other names for B than for A.
-        raise ValueError(re.sub(r" --(no-)?(?=header|index|skip-[lc])", r" --\1b-", str(error))) from None
+        raise ValueError(
+            re.sub(r" --(no-)?(?=header|index|decimal|separator|skip-[lc])", r" --\1b-", str(error))
+        ) from None
     if not on_cluster:
         require_finite(sides, str(path))
     if sides.shape == (1, height):

@@ -1,6 +1,5 @@
 """`twinyoke solve`"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +19,8 @@ def solve(
     reading: ReadOptions,
     b_header: Annotated[bool | None, table_option("As --header, for B.")] = None,
     b_index: Annotated[bool | None, table_option("As --index, for B.")] = None,
+    b_decimal: Annotated[str | None, table_option("As --decimal, for B.", metavar="MARK")] = None,
+    b_separator: Annotated[str | None, table_option("As --separator, for B.", metavar="NAME")] = None,
     b_skip_line: Annotated[
         list[int] | None, table_option("As --skip-line, for B.", metavar="N", min=1)
     ] = None,
@@ -42,8 +43,15 @@ def solve(
     check_suffix(out)
     inputs.check_outputs([out, options.trace], [matrix, sides])
     keywords = library_keywords(options, model, refinement, bool(scheduler))
-    b_reading = replace(
-        reading, header=b_header, index=b_index, skip_line=b_skip_line, skip_column=b_skip_column
+    b_reading = ReadOptions(
+        b_header,
+        b_index,
+        reading.comments,
+        reading.skip_totals,
+        b_decimal,
+        b_separator,
+        b_skip_line,
+        b_skip_column,
     )
     skipped: list[str] = []
     with connection(scheduler, options.trace):
