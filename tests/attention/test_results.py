@@ -236,6 +236,24 @@ def test_each_linear_gradient_when_values_share_a_mean(dtype, kind, causal):
         assert_near(found, wanted)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("first", [0, 70])
+def test_linear_heads_take_huge_values(first, masked, causal):
+    """With a scale of 1, one key's features can be 2^30 times those of the keys before it."""
+    q, k, v = torch.randn(3, 2, 2, 150, 16)
+    v[:, :, first:] *= 1e30
+    key_mask = torch.rand(2, 150) > 0.3 if masked else None
+    check_gradients(q, k, v, Linear(), causal=causal, scale=1.0, key_mask=key_mask)
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+def test_elu_features_may_be_huge(queries):
+    q, k, v = torch.randn(3, 2, 2, 100, 16) * 1e30
+    check(q[:, :, -queries:], k, v, Linear("elu"))
+    check_gradients(q[:, :, -queries:], k, v / 1e30, Linear("elu"))
+
+
 def test_gradients_with_a_softcap():
     check_gradients(*qkv(70), [Full(), Window(9, 1)], scale=1.0, softcap=2.0)
 

@@ -8,11 +8,12 @@ a feature and m the offset:
 
 m[f] is always l_k[j, f] of a key that the query sees, so the denominator is at least 1 and nothing
 leaks from the future. A key that would exceed m by more than HEADROOM ends the chunk; the next chunk
-starts with that key and raises m to it.
+starts with that key and raises m to it. A key with a huge value gets no headroom, or v[j] b[j] would overflow.
 
 A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -25,13 +26,46 @@ from ..matmul.microkernel import adding_to, multiply
 from .operands import FLOOR, Operands, Sequence, Sizes, TileMover
 
 HEADROOM = 30.0
+HUGE = 2.0**60
+"""Values up to this, times 2^HEADROOM, leave float32 room for sums of 2^37 terms."""
 
 Features: TypeAlias = Literal["favor", "elu", "learned"]
 """FAVOR+; elu(x) + 1 = (1 + max(x, 0)) exp(min(x, 0)); or exp(x), of logs that the caller has computed."""
 
 
 def plain_exponent(feature_map: Features, x: Value) -> Value:
-    return (x.min(0.0) if feature_map == "elu" else x) * LOG2_E
+    if feature_map != "elu":
+        return x * LOG2_E
+    return x.min(0.0).fma(LOG2_E, _elu_power(x).convert("sitofp", F32))
+
+
+def _elu_power(x: Value) -> Value:
+    """floor(log2(1 + max(x, 0))), as an integer. It stops at 126, so that 2 to minus it is a normal float."""
+    return (((x.max(0.0) + 1.0).bits_as(I32) >> 23) - 127).min(126)
+
+
+def elu_mantissa(x: Value) -> Value:
+    """What `plain_exponent` leaves of 1 + max(x, 0). The offsets take the rest, so no product overflows."""
+    return (x.max(0.0) + 1.0) * ((127 - _elu_power(x)) << 23).bits_as(F32)
+
+
+class Widths(NamedTuple):
+    features: int
+    values: int
+
+
+def lacks_headroom(
+    code: Code, exponents: Matrix, offsets: Matrix, values: Matrix, rows: tuple[Index, Index], widths: Widths
+) -> Value:
+    """Whether, from rows[0] to rows[1], an exponent is too far above its offset for the largest value."""
+    highest, largest = Variable(code.vector(-math.inf)), Variable(code.vector(0.0))
+    for row in code.range(*rows):
+        excesses = [exponents[row, at] - offsets[0, at] for at in range(0, widths.features, code.lanes)]
+        sizes = [abs(values[row, at]) for at in range(0, widths.values, code.lanes)]
+        highest.set(functools.reduce(Value.max, excesses, highest.get()))
+        largest.set(functools.reduce(Value.max, sizes, largest.get()))
+    headroom = (largest > HUGE).any().select(code.real(0.0), HEADROOM)
+    return (highest > headroom).any()
 
 
 class Pass(NamedTuple):
@@ -188,7 +222,7 @@ class _Emitter:
 
     def feature(self, exponent: Value, inputs: Matrix, row: Index, column: Index) -> Value:
         power = exp2(exponent)
-        return power if self.feature_map != "elu" else power * (inputs[row, column].max(0.0) + 1.0)
+        return power if self.feature_map != "elu" else power * elu_mantissa(inputs[row, column])
 
     def squares(self, row: Index) -> Value:
         """A vector whose lanes sum to a key's squared norm."""
@@ -259,25 +293,17 @@ class _Chunked(_Emitter):
 
     def exponentiate_keys(self, limit: Value) -> Value:
         """Turn exponents into features up to the first key that needs higher offsets; return how many."""
-        code = self.code
+        code, widths = self.code, Widths(self.features, self.sizes.value_dim)
 
-        def excess(row: Index) -> Value:
-            highest = code.vector(-math.inf)
-            for column in self.columns:
-                highest = highest.max(self.key_features[row, column] - self.offsets[0, column])
-            return highest
+        def too_high(first: Index, stop: Index) -> Value:
+            return lacks_headroom(code, self.key_features, self.offsets, self.values, (first, stop), widths)
 
-        def too_high(excesses: Value) -> Value:
-            return reduce(excesses, Value.max) > HEADROOM
-
-        count, highest = Variable(limit), Variable(code.vector(-math.inf))
-        for row in code.range(0, limit):
-            highest.set(highest.max(excess(row)))
-        with code.when(too_high(highest.get())):
-            with code.when(too_high(excess(0))):  # A later key must not change even the rounding.
+        count = Variable(limit)
+        with code.when(too_high(0, limit)):
+            with code.when(too_high(0, 1)):  # A later key must not change even the rounding.
                 self.raise_offsets(self.key_features)
             count.set(1)
-            for _ in code.repeat_while(lambda: (count < limit) & ~too_high(excess(count.min(limit - 1)))):
+            for _ in code.repeat_while(lambda: (count < limit) & ~too_high(count.get(), limit.min(count + 1))):
                 count.set(count + 1)
         for row in code.range(0, count):
             for column in self.columns:

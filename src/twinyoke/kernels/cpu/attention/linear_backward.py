@@ -22,7 +22,7 @@ from ..codegen.values import F32, I32, I64, Index, Value, Variable
 from ..codegen.vector import exp2, fill, reduce, store_rows, transpose
 from ..matmul.microkernel import adding_to, multiply
 from .grad_output import Gradients, GradOutput, Queries, gradient_rows
-from .linear import HEADROOM, Features, plain_exponent
+from .linear import HEADROOM, Features, Widths, elu_mantissa, lacks_headroom, plain_exponent
 from .operands import FLOOR, Operands, Sequence, Sizes
 
 
@@ -193,18 +193,17 @@ class _Emitter:
 
     def exponentiate(self, side: _Side, row: Index, column: int, exponent: Value) -> None:
         power = exp2(exponent.min(2 * HEADROOM))
-        side.features[row, column] = power * self.elu_factor(side, row, column)
+        if self.source.feature_map == "elu":
+            power *= elu_mantissa(side.inputs[row, column])
+        side.features[row, column] = power
 
     def map_sources(self, limit: Value) -> Value:
         """Up to the first that needs higher offsets; returns how many. The others' features are zeros."""
         code, side = self.code, self.sources
+        widths = Widths(self.features, self.sizes.value_dim + code.lanes)
 
         def is_too_high(first: Index, stop: Index) -> Value:
-            highest = Variable(code.vector(-math.inf))
-            for row in code.range(first, stop):
-                for column in self.columns:
-                    highest.set(highest.max(side.features[row, column] - self.offsets[0, column]))
-            return reduce(highest.get(), Value.max) > HEADROOM
+            return lacks_headroom(code, side.features, self.offsets, side.payloads, (first, stop), widths)
 
         count = Variable(limit)
         with code.when(is_too_high(0, limit)):

@@ -15,7 +15,7 @@ the first, with queries as sources, its slopes are the gradient at the keys' log
 
 m[f] is always l[f] of a source that the reader sees, so nothing leaks from the future and nothing that
 matters underflows. A source that would exceed m by more than HEADROOM ends the chunk; the next chunk starts
-with that source and raises m to it.
+with that source and raises m to it. A source with a huge u or w gets no headroom, or u[j] b[j] would overflow.
 
 A state is float32 [value_dim + 2, features]: the rows of S (`sums`), then z (`totals`), then m (`offsets`).
 """
@@ -30,6 +30,8 @@ from .softmax import normalise
 from .softmax_backward import GradOutput
 
 HEADROOM = tl.constexpr(40.0)
+HUGE = tl.constexpr(2.0**50)
+"""Payloads up to this, times 2^HEADROOM, leave float32 room for sums of 2^37 terms."""
 
 
 class Member(NamedTuple):
@@ -213,10 +215,12 @@ def _state_addresses(
 
 
 @triton.jit
-def _fitting(log_phi: tl.tensor, offsets: tl.tensor, most: tl.tensor, skipped: tl.constexpr) -> tl.tensor:
-    """How many sources lie within the headroom, up to `most`. The first `skipped` count as within it."""
+def _fitting(
+    log_phi: tl.tensor, offsets: tl.tensor, headroom: tl.tensor, most: tl.tensor, skipped: tl.constexpr
+) -> tl.tensor:
+    """How many sources lie within their headroom, up to `most`. The first `skipped` count as within it."""
     rows = tl.arange(0, log_phi.shape[0])
-    over = (tl.max(log_phi - offsets[None, :], 1) > HEADROOM) & (rows >= skipped)
+    over = (tl.max(log_phi - offsets[None, :], 1) > headroom) & (rows >= skipped)
     return tl.minimum(tl.min(tl.where(over, rows, most), 0), most)
 
 
@@ -344,12 +348,14 @@ def _advance(
     )
     log_phi = _log_features(given, directions, sources, at, not REVERSED, TILE)
     if CHECKED:
-        fitting = _fitting(log_phi, offsets, count, 0)
+        sizes = tl.maximum(tl.max(tl.abs(sources.payload.to(tl.float32)), 1), tl.abs(sources.weight))
+        headroom = tl.where(sizes > HUGE, 0.0, HEADROOM)
+        fitting = _fitting(log_phi, offsets, headroom, count, 0)
         if fitting == 0:
             raised = tl.maximum(offsets, tl.max(tl.where(rows[:, None] == 0, log_phi, -INF), 0))
             shrink = tl.exp2(offsets - raised)
             sums, totals, offsets = sums * shrink[None, :], totals * shrink, raised
-            fitting = _fitting(log_phi, offsets, count, 1)
+            fitting = _fitting(log_phi, offsets, headroom, count, 1)
         count = fitting
     live = rows < count
     b = tl.exp2(log_phi - offsets[None, :])
@@ -415,13 +421,15 @@ def sweep(
             )
     else:
         # Once the segment's largest l is within the headroom, no chunk can end early. The rest is then a
-        # counted loop, whose loads Triton pipelines.
+        # counted loop, whose loads Triton pipelines. Huge payloads show in the segment's own sums.
         peaks = tl.full([TILE.features], INF, tl.float32)
         if TILE.stages > 1 and own_slot < filled:
-            _s, _s_inside, own, own_inside = _state_addresses(
+            own_s, own_s_inside, own, own_inside = _state_addresses(
                 slots, own_slot * batches * states + state, features, value_dim, TILE
             )
-            peaks = tl.load(own + features, own_inside, FLOOR)
+            largest = tl.max(tl.abs(tl.load(own_s, own_s_inside, 0.0)))
+            largest = tl.maximum(largest, tl.max(tl.abs(tl.load(own, own_inside, 0.0))))
+            peaks = tl.where(largest > HUGE, INF, tl.load(own + features, own_inside, FLOOR))
         while (place < end) & (tl.max(tl.where(peaks == INF, INF, peaks - offsets), 0) > HEADROOM):
             count, sums, totals, offsets = _advance(
                 given, grad_output, results, at, directions, first_source + place, first_reader + place,
