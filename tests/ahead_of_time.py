@@ -61,6 +61,7 @@ def describe(name, args, compiled):
         "name": name,
         "cache_entry": str(Path(next(iter(compiled.metadata_group.values()))).parent),
         "tile": {field: constant.value for field, constant in tile.items()},
+        "signature": {key: kind for key, kind in compiled.src.signature.items() if isinstance(kind, str)},
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -100,7 +101,8 @@ def every_op(x, bits, mask):
         mask & (x != 0) | ~(x <= 1), x.exp().log1p().sqrt().log(), x.tanh().erf().expm1().sigmoid()
     )
     y = y.round() + y.floor().maximum(y.ceil()).minimum(-y) / bits - y.amax(-1, keepdim=True)
-    return y.half(), y.to(torch.int8), y > 0, y.sum(-1)
+    wide = (y.long() & 0xFFFFFFFF) > 1_700_000_000_000
+    return y.half(), y.to(torch.int8), y > 0, y.sum(-1), wide
 
 
 def fused_cases():

@@ -82,6 +82,7 @@ def test_autocast_and_torch_func_run_in_torch():
         lambda a: (a @ a.T).softmax(2),
         lambda a: (a @ a.T).masked_fill(a[:, :4], 0),
         lambda a: (a @ a.T).view(3, 3),
+        lambda a: a.int().clamp(max=2**40),
         lambda a: torch.bmm(a + 1, a.T),
         lambda a: (a + 1).add_(a.expand(2, -1, -1)),
     ],

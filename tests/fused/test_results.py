@@ -1,5 +1,6 @@
 """Fused results against eager torch, on each set of kernels."""
 
+import itertools
 import math
 
 import pytest
@@ -131,6 +132,66 @@ def test_reductions(keepdim):
     a = torch.randn(2, 21, 9)
     a[0, 3, 1], a[1, 2, 0] = math.nan, math.inf
     check(function, a, torch.randn(9, 70))
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift"), [(1, 1e6), (1e20, 0), (1e-25, 0), (1e18, 1e24), (5e37, 0), (0, 12345.678), (0, 3e38)]
+)
+def test_a_spread_is_right_at_any_size_and_offset(scale, shift):
+    def function(x):
+        return x.std(-1), x.var(-1)
+
+    x = torch.randn(5, 768) * scale + shift
+    torch.testing.assert_close(fuse(function, strict=True)(x), function(x), rtol=2e-6, atol=0)
+
+
+def test_layer_norm_is_right_at_any_offset():
+    function = fuse(lambda x: F.layer_norm(x, (768,)), strict=True)
+    constants = torch.tensor([12345.678, -0.1, 7654321.0, 1.2345e15, 3.21e30])
+    assert not function(constants[:, None].repeat(1, 768)).any()
+    x = torch.randn(5, 768) + torch.tensor([0, 1e2, 1e4, 1e6, -1e7])[:, None]
+    assert_agrees(function(x), F.layer_norm(x.double(), (768,)).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_scalars_are_rounded_to_16_bits_only_where_torch_rounds_them(dtype):
+    def function(x, scalar):
+        return x * scalar, scalar * x, x / scalar, scalar / x, x + scalar, scalar - x, x.clone().mul_(scalar)
+
+    x = (torch.randn(3, 40) / 10).to(dtype)
+    numbers = [65536.0, 1e-9, 1.2345678]
+    for scalar in (*numbers, *map(torch.tensor, numbers), torch.tensor(70001), torch.tensor([70001])):
+        results = fuse(function, strict=True)(x, scalar)
+        torch.testing.assert_close(results, function(x, scalar), rtol=0, atol=0, equal_nan=True)
+
+
+def test_numbers_keep_all_their_bits():
+    def function(x):
+        return x & 0xFFFFFFFF, x > 1_700_000_000_000, x.masked_fill(x > 0, 1e10 + 1)
+
+    check(function, torch.randint(-(2**42), 2**42, (3, 40)))
+
+
+def test_float32_and_float64_keep_their_own_precision_in_one_kernel(kernels):
+    if kernels == "triton":
+        pytest.skip("they have no float64")
+
+    def mixed(x, y):
+        h = x @ x.T
+        return x == 0.1, (x + 1e8 - 1e8).double() + y, (h == h.amax(-1, keepdim=True)).float().sum(-1)
+
+    x, y = torch.randn(9, 9), 2.0**30 + torch.arange(81, dtype=torch.float64).view(9, 9)
+    x[0, 0] = 0.1
+    check(mixed, x, y)
+    check(lambda y: y > 2.0**30 + 3, y)
+    check(lambda y: y.long(), y)
+
+
+def test_results_are_written_with_eagers_strides():
+    for order in itertools.permutations(range(3)):
+        x = torch.randn(18, 35, 33).permute(order)
+        result = fuse(lambda x: x * 2, strict=True)(x)
+        assert result.stride() == x.stride() and torch.equal(result, x * 2)
 
 
 def test_a_long_sum_keeps_its_precision(kernels):

@@ -1,6 +1,7 @@
 """A fused function's ops run later than eager torch's. Nothing that a user does in between may show it."""
 
 import copy
+import itertools
 import pickle
 import types
 
@@ -8,13 +9,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import assert_agrees, check, leaky
+from fusing import UNARY, assert_agrees, check, leaky
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from twinyoke.fused import FusionError, FusionWarning, fuse, running
 
 pytestmark = pytest.mark.filterwarnings("ignore::twinyoke.fused.FusionWarning")
+
+
+SCRIPT = torch.jit.CompilationUnit("""
+def clear(x):
+    x.zero_()
+
+def sine(x):
+    return x.sin()
+""")
 
 
 class Reversed(torch.autograd.Function):
@@ -47,6 +58,20 @@ def with_changed_operand(a, b):
     return y
 
 
+def with_operand_changed_by_a_script(a, b):
+    x = a.sin()
+    y = x + b
+    SCRIPT.clear(x)
+    return y
+
+
+def with_inference_mode(a, b):
+    y = a @ b
+    with torch.inference_mode():
+        y.cumsum(0)
+    return y.mul_(2)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -59,6 +84,12 @@ def with_changed_operand(a, b):
         with_hook,
         with_inner_gradient,
         with_changed_operand,
+        with_operand_changed_by_a_script,
+        with_inference_mode,
+        lambda a, b: SCRIPT.sine(a @ b),
+        lambda a, b: SCRIPT.sine(a @ b) * 2,
+        lambda a, b: torch.func.grad(lambda x: (x * x * b).sum())(a @ b),
+        lambda a, b: (a.T * 2).std(-1) + (b.T + a).var(-1, correction=2),
     ],
 )
 def test_gradients_are_eagers(function):
@@ -121,6 +152,13 @@ def test_what_was_stored_is_computed_after_an_exception_and_after_explain():
         lambda b: b.untyped_storage().resize_(0),
         lambda b: b[1:].zero_(),
         lambda b: setattr(b, "data", b.flip(0)),
+        lambda b: b.set_(torch.zeros(8, 8)),
+        lambda b: b.set_(),
+        lambda b: torch.utils.swap_tensors(b, torch.randn(8, 8)),
+        lambda b: SCRIPT.clear(b),
+        lambda b: SCRIPT.clear(b[2:]),
+        lambda b: torch.ops.aten._native_batch_norm_legit(b + 1, None, None, b[0], b[1], True, 0.5, 0.1),
+        lambda b: torch.batch_norm(torch.ones(4, 8), None, None, b[0], b[1], True, 0.5, 0.1, False),
         lambda b: F.embedding(torch.arange(8), b, max_norm=0.1),
         lambda b: F.batch_norm(torch.ones(4, 8), b[0], b[1], training=True),
     ],
@@ -133,6 +171,120 @@ def test_an_operand_can_change_after_its_use(change):
 
     a, b = torch.randn(2, 8, 8)
     assert_agrees(fuse(function)(a, b.clone()), a @ b)
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_swapped_tensors_are_read_as_they_were_at_each_use(requires_grad):
+    def function(x, y):
+        before = x * 2
+        torch.utils.swap_tensors(x, y)
+        return before, x * 3
+
+    x, y = torch.randn(2, 8, 8)
+    result = fuse(function)(*(z.clone().requires_grad_(requires_grad) for z in (x, y)))
+    assert_agrees(result, (x * 2, y * 3))
+
+
+def test_swapping_a_fused_result_is_an_error():
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        fuse(lambda x: torch.utils.swap_tensors(x, x * 2))(torch.ones(8, 8))
+
+
+def test_an_operand_can_change_through_another_storage():
+    array = np.ones((8, 8), np.float32)
+    whole, part = torch.from_numpy(array), torch.from_numpy(array[1:])
+    assert_agrees(fuse(lambda: (whole * 2, part.zero_())[0])(), torch.full((8, 8), 2.0))
+
+
+def test_backward_leaves_what_was_made_from_a_gradient():
+    def function(x):
+        before = x.grad * 2
+        x.sum().backward()
+        return before
+
+    x = torch.ones(8, 8, requires_grad=True)
+    x.grad = torch.ones(8, 8)
+    assert_agrees(fuse(function)(x), torch.full((8, 8), 2.0))
+
+
+def with_dual_level(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+        lambda function, x: torch.func.vmap(function)(x),
+        lambda function, x: torch.func.vmap(lambda x: function(x.add_(1)))(x),
+        lambda function, x: torch.func.jvp(function, (x,), (x + 1,))[1],
+        lambda function, x: torch.func.vjp(function, x)[1](x + 1)[0],
+        lambda function, x: torch.func.hessian(lambda x: function(x).sum())(x[0]),
+        with_dual_level,
+    ],
+)
+def test_a_transform_inside_the_function_runs_in_torch_and_says_so(transform):
+    def function(a, b):
+        x, weight = a * 2, b / 4
+        earlier = x + 1
+        return transform(lambda x: (x @ weight.T).tanh(), x) + earlier
+
+    a, b = torch.randn(2, 8, 8)
+    with pytest.warns(FusionWarning, match="torch.func or forward mode"):
+        assert_agrees(fuse(function)(a, b), function(a, b))
+
+
+def test_contiguous_copies_and_view_works_where_they_do_in_eager():
+    def function(x):
+        a = x.T * 2
+        copied, reshaped = a.contiguous(), a.reshape(-1)
+        copied += 1
+        reshaped += 2
+        return a, copied, reshaped, (x.T * 2).T.view(-1)
+
+    x = torch.randn(20, 35)
+    assert_agrees(fuse(function)(x), function(x))
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        fuse(lambda x: (x.T * 2).view(-1))(x)
+
+
+STRIDED = [
+    *UNARY,
+    F.logsigmoid, F.gelu, F.selu, F.hardsigmoid, torch.tril, torch.clone, torch.zeros_like, torch.logical_not,
+    lambda x: x**2,
+    lambda x: x.to(torch.float16),
+    lambda x: x.new_ones(x.shape),
+    lambda x: x.masked_fill(x > 0, 1.0),
+    lambda x: torch.where(x[0] > 0, x.contiguous(), x),
+    lambda x: x[..., :1] + x[:1],
+    lambda x: x.sum(-1),
+    lambda x: x.std(-1, keepdim=True),
+    lambda x: x.norm(dim=-1),
+    lambda x: x.logsumexp(-1),
+    lambda x: x.max(-1).values,
+    lambda x: x.max(-1).indices,
+    lambda x: F.normalize(x, dim=-1),
+    lambda x: x @ x.mT,
+    lambda x: x[0, 0] @ x.mT,
+    lambda x: x @ x[0, 0, 0],
+    lambda x: x[0, 0, 0] @ x.mT,
+    lambda x: F.linear(x, x[0, 0], x[0, 0, :, 0]),
+    lambda x: torch.einsum("bhik,bhjk->bhij", x, x[:1]),
+]  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:std")  # Of one element.
+@pytest.mark.parametrize("function", STRIDED)
+def test_every_op_has_eagers_strides(function):
+    def strides(x):
+        y = function(x)
+        return [stride for size, stride in zip(y.shape, y.stride(), strict=True) if size > 1]
+
+    for order in itertools.permutations(range(4)):
+        x = torch.randn(2, 3, 4, 5).permute(order)
+        for layout in (x, x[:, :1], x[..., ::2], x[:1].expand_as(x)):
+            assert fuse(strides, strict=True)(layout) == strides(layout), layout.stride()
 
 
 def test_a_shape_that_changes_in_place_leaves_views_alone():
@@ -189,6 +341,7 @@ def test_a_dispatch_mode_sees_every_op():
     assert_agrees(graph(b), leaky(b, b, b[0]))
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_function_can_be_called(capfd):
     inner, a = torch.compile(lambda x: (x @ x).tanh(), backend="eager"), torch.randn(8, 8)
     assert_agrees(fuse(lambda a: inner(a * 2) + a)(a), inner(a * 2) + a)

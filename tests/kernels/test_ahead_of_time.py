@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -116,6 +117,14 @@ def test_each_fused_operator_compiles_once_for_any_rows(compiled):
     )
     assert fused.pop(("attention", "torch.float32")) == 2  # With a head size of 64, and of 13.
     assert len(fused) == 10 and set(fused.values()) == {1}
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_a_fused_kernel_takes_integers_and_its_rows_in_64_bits(compiled, capability):
+    """The interpreter ignores an argument's declared type, so only the compiled signature shows it."""
+    (signature,) = (kernel["signature"] for kernel in compiled[capability] if kernel["case"] == "every_op")
+    assert {kind for name, kind in signature.items() if re.fullmatch(r"n\d+", name)} == {"i64", "fp32"}
+    assert signature["rows"] == "i64"
 
 
 def test_the_usual_softmax_kernels_spill_no_registers_on_hopper(compiled):

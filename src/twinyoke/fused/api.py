@@ -12,7 +12,6 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from . import running
@@ -151,12 +150,11 @@ def call(trace: Trace, function: Callable[[], Any]) -> Any:
 
 
 def _traced(trace: Trace, function: Callable[[], Any]) -> Any:
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        trace.refuse("every op", "the kernels' gradients do not serve torch.func or forward mode")
+    if reason := running.why_transformed():
+        trace.refuse("every op", reason)
         return function()
     try:
-        with trace:
-            return function()
+        return trace.follow(function)
     except OpaqueGradient:
         pass
     except Exception:
@@ -165,7 +163,7 @@ def _traced(trace: Trace, function: Callable[[], Any]) -> Any:
         if not trace.has_failed:
             trace.release()
         raise
-    reason = "a custom autograd function takes a fused result"
+    reason = "a custom autograd function, TorchScript or torch.func takes a fused result"
     if trace.has_changed_a_tensor:
         raise FusionError(f"{reason}, after a tensor was changed in place: move it outside")
     trace.refuse("every op", reason)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .nodes import Node
+from .nodes import Node, Shape
 
 
 class _DeadEnd(torch.autograd.Function):
@@ -46,14 +46,18 @@ class Deferred(Tensor):
     result: Tensor | None = None
     compute: Callable[[Sequence[Deferred]], None]
     place: torch.device
+    strides: Shape
+    """Those that eager torch would give it."""
 
     @staticmethod
-    def like(shape: Sequence[int], dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Deferred:
-        made = Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=device)
+    def like(
+        shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool
+    ) -> Deferred:
+        made = Tensor._make_wrapper_subclass(Deferred, shape, strides, dtype=dtype, device=device)
         if requires_grad:
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             made = _DeadEnd.apply(anchor, [made])  # type: ignore[no-untyped-call]
-        made.place, made.hides_gradient = device, requires_grad
+        made.place, made.strides, made.hides_gradient = device, strides, requires_grad
         return made
 
     def value(self) -> Tensor:

@@ -1,7 +1,6 @@
 """From expressions to a launch: an operator, which holds no sizes, and the tensors and numbers to give it."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from twinyoke.kernels.operator import PRODUCTS, LaunchLayout, Op, Operator
 
 from .nodes import NAMES, Node, Shape
+from .strides import contiguous_strides
 
 
 class Launch(NamedTuple):
@@ -23,6 +23,8 @@ class Launch(NamedTuple):
     roots: Sequence[Node]
     """The outputs, which all have the same leading dimensions."""
     device: torch.device
+    strides: tuple[Shape, ...]
+    """Of each output."""
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -59,17 +61,21 @@ class _Numbering:
         return self._done[node, is_weight]
 
 
-def lower(roots: Sequence[Node], device: torch.device) -> Launch:
+def lower(roots: Sequence[Node], device: torch.device, strides: Sequence[Shape] = ()) -> Launch:
+    """The outputs are contiguous, unless their `strides` are given."""
     found = _Numbering()
     outputs = tuple([found.visit(root, False) for root in roots])
     ops, widths = zip(*found.places, strict=True)
     tensors, nodes = [x for _, x in found.tensors.values()], list(found.nodes.values())
-    return Launch(_shared(ops, outputs), widths, tensors, found.numbers, nodes, roots, device)
+    strides = tuple(strides or (contiguous_strides(root.shape) for root in roots))
+    return Launch(_shared(ops, outputs), widths, tensors, found.numbers, nodes, roots, device, strides)
 
 
 def layout_of(launch: Launch) -> LaunchLayout:
     views = tuple((x.shape, x.stride()) for x in launch.tensors)
-    return _layout(launch.operator, launch.widths, views, launch.shapes)
+    return _layout(
+        launch.operator, launch.widths, views, tuple(zip(launch.shapes, launch.strides, strict=True))
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -77,10 +83,9 @@ def _layout(
     operator: Operator,
     widths: tuple[int, ...],
     views: tuple[tuple[Shape, Shape], ...],
-    shapes: tuple[Shape, ...],
+    outputs: tuple[tuple[Shape, Shape], ...],
 ) -> LaunchLayout:
-    leading = (1, *max(shapes, key=len)[:-1])
-    outputs = [(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))) for shape in shapes]
+    leading = (1, *max((shape for shape, _ in outputs), key=len)[:-1])
     all_strides = []
     for shape, strides in (*views, *outputs):
         broadcast = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -144,10 +145,9 @@ def as_type(x: Operand, dtype: torch.dtype) -> Node:
     if not isinstance(x, (int, float)) or (isinstance(x, int) and not -(2**63) <= x < 2**63):
         raise BadOperands(f"it has an operand of type {type(x).__name__}")
     if dtype.is_floating_point:
-        return cast(Node("number", working(dtype), (), value=float(x)), dtype)
-    if isinstance(x, float):
-        return cast(Node("number", torch.float32, (), value=x), dtype)
-    return cast(Node("number", torch.int64, (), value=int(x)), dtype)
+        value = float(x) if dtype == torch.float64 else ctypes.c_float(x).value
+        return cast(Node("number", working(dtype), (), value=value), dtype)
+    return cast(Node("number", torch.int64, (), value=int(bool(x) if dtype == torch.bool else x)), dtype)
 
 
 def operand(x: Operand, dtype: torch.dtype) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from twinyoke.kernels.cpu import threads
 from twinyoke.kernels.cpu.codegen import jit
@@ -24,7 +25,15 @@ from .nodes import leaf
 from .tiling import TileSizes
 
 
+def why_transformed() -> str | None:
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "the kernels' gradients do not serve torch.func or forward mode"
+    return None
+
+
 def why_no_kernels(device: torch.device) -> str | None:
+    if reason := why_transformed():
+        return reason
     if device.type == "meta":
         return None
     if torch._C._len_torch_dispatch_stack():
@@ -53,7 +62,10 @@ def run(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
 
 
 def empty_results(launch: Launch) -> list[Tensor]:
-    return [torch.empty(root.shape, dtype=root.dtype, device=launch.device) for root in launch.roots]
+    return [
+        torch.empty_strided(root.shape, strides, dtype=root.dtype, device=launch.device)
+        for root, strides in zip(launch.roots, launch.strides, strict=True)
+    ]
 
 
 def _forward(launch: Launch, keep_packed: bool = True) -> list[Tensor]:
@@ -81,7 +93,7 @@ def along_depth(weight: Tensor, keep: bool = True) -> Tensor:
 
 
 def run_on_cpu(launch: Launch, results: list[Tensor], count: int, tiles: TileSizes | None = None) -> None:
-    """Run on `count` threads. Weights must be contiguous along the depth, and `results` contiguous."""
+    """Run on `count` threads. Weights must be contiguous along the depth, and `results` have its strides."""
     operator, layout = launch.operator, layout_of(launch)
     tiles = tiles or costs.host_tiles(operator, layout, count)
     kernel, tasks, table = _prepared(operator, layout, tiles, host_target())

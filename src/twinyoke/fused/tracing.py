@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .changes import EXPOSING, changes_a_tensor, copy_operands, is_plain
+from .changes import EXPOSING, Aliases, changes_a_tensor, copy_operands, is_plain
 from .deferred import Deferred
 from .lowering import Launch, lower
 from .nodes import NAMES, BadOperands, NeedsMemory, Node, Shape, Unfusable, leaf, regrouped, transposed
 from .rules import RULES
 from .rules.registry import ALIASING, IN_PLACE, NEEDS_DEVICE, Extreme, Squeezed
-from .running import why_no_kernels, why_not_in
+from .running import why_no_kernels, why_not_in, why_transformed
+from .strides import contiguous_strides, result_strides
+from .unseen import unwatched, watching
 
 MAX_DEPTH = 160
 """A longer chain of ops is cut into several kernels, which keeps compiling quick."""
@@ -30,14 +33,13 @@ MAX_DEPTH = 160
 _ABOUT_SHAPES = {
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout",
     "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "itemsize",
-    "element_size", "result_type",
+    "element_size", "result_type", "stride", "is_contiguous",
 }  # fmt: skip
 _NO_ARITHMETIC = {
     "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "view", "view_as", "reshape",
     "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to",
     "__getitem__", "narrow", "select", "chunk", "split", "unbind", "diagonal", "contiguous", "detach", "data",
-    "new_empty", "new_tensor", "empty_like", "as_tensor", "stride",
-    "is_contiguous", "requires_grad",
+    "new_empty", "new_tensor", "empty_like", "as_tensor", "requires_grad",
 }  # fmt: skip
 """These run in torch with no warning."""
 _COPY_IF_STRIDED = {"reshape", "flatten"}
@@ -47,11 +49,16 @@ _VIEWS = {"T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", *_RESH
 
 
 class OpaqueGradient(BaseException):
-    """A deferred tensor reached a custom autograd function, which cannot see its history."""
+    """A deferred tensor reached a custom autograd function, TorchScript or torch.func. None sees its history."""
 
 
 def current_trace() -> "Trace | None":
     return next((mode for mode in _get_current_function_mode_stack() if isinstance(mode, Trace)), None)
+
+
+def _is_in_compiled_function() -> bool:
+    """Under a dispatch mode Dynamo skips frames, but would compile those that run once the mode is lifted."""
+    return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def _saving_hooks() -> Any:
@@ -79,23 +86,34 @@ class Trace(TorchFunctionMode):
         """`refuse` is told each op that is about to run in torch, and why."""
         super().__init__()
         self.run, self.refuse = run, refuse
-        self.has_changed_a_tensor = self.has_failed = False
+        self.has_changed_a_tensor = self.has_failed = self._has_lost_a_gradient = False
         self._with_gradients, self._hooks = torch.is_grad_enabled(), _saving_hooks()
+        self._in_inference, self._aliases = torch.is_inference_mode_enabled(), Aliases()
         self._made: list[weakref.ref[Deferred]] = []
         self._deferred: list[weakref.ref[Deferred]] = []
         self._regrouped: dict[tuple[Node, Shape], Node] = {}
 
+    def follow(self, function: Callable[[], Any]) -> Any:
+        """Call `function` under this trace."""
+        with watching(self._prepare_unseen), self:
+            result = function()
+        if self._has_lost_a_gradient:
+            raise OpaqueGradient
+        return result
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # A compiled function was called. Dynamo must not follow us.
-            return torch.compiler.disable(self._handle)(function, types, args, kwargs or {})
+        if _is_in_compiled_function():  # Dynamo must not follow us.
+            return torch.compiler.disable(unwatched)(self._handle, function, types, args, kwargs or {})
         try:
-            return self._handle(function, types, args, kwargs or {})
+            return unwatched(self._handle, function, types, args, kwargs or {})
         except Exception:
             self.has_failed = True
             raise
 
     def _handle(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
+        if self._has_lost_a_gradient:
+            raise OpaqueGradient
         if self._is_in_autograd_function():
             self._check_gradients(tree_leaves((args, kwargs)))
         if name in _ABOUT_SHAPES and all(kind is Deferred for kind in types):
@@ -161,7 +179,8 @@ class Trace(TorchFunctionMode):
                     groups.setdefault((base.place, leading), {})[id(base)] = base
         with self._as_on_entry():
             for group in sorted((list(members.values()) for members in groups.values()), key=_least_depth):
-                results = self.run(lower([x.node for x in group if x.node], group[0].place))
+                roots, strides = [x.node for x in group if x.node], [x.strides for x in group]
+                results = self.run(lower(roots, group[0].place, strides))
                 for x, result in zip(group, results, strict=True):
                     x.node, x.result = None, result
             for x in wanted:
@@ -170,30 +189,39 @@ class Trace(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _as_on_entry(self) -> Iterator[None]:
-        """Restore the grad mode and hooks of the trace's start, so `checkpoint` sees no earlier op."""
-        saving: Any = contextlib.nullcontext()
-        if _saving_hooks() != self._hooks:
-            saving = torch.autograd.graph.saved_tensors_hooks(*self._hooks or (Tensor.detach, lambda x: x))
-        with torch._C.DisableTorchFunction(), torch.set_grad_enabled(self._with_gradients), saving:
-            yield
+        """Restore the modes and hooks of the trace's start, so `checkpoint` and the like see no earlier op."""
+        with torch._C.DisableTorchFunction(), contextlib.ExitStack() as stack:
+            if torch._C._are_functorch_transforms_active():
+                stack.enter_context(temporarily_clear_interpreter_stack())
+            if torch.is_inference_mode_enabled() != self._in_inference:
+                stack.enter_context(torch.inference_mode(self._in_inference))
+            if _saving_hooks() != self._hooks:
+                hooks = self._hooks or (Tensor.detach, lambda x: x)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            with torch.set_grad_enabled(self._with_gradients):
+                yield
 
-    def _new(self, shape: Sequence[int], like: Node | None, device: torch.device) -> Deferred:
+    def _new(self, shape: Shape, strides: Shape, like: Node | None, device: torch.device) -> Deferred:
         """A deferred tensor with the type of `like`, or int64 indices if that is None."""
         dtype, needs_gradient = (like.dtype, like.requires_grad) if like else (torch.int64, False)
-        made = Deferred.like(shape, dtype, device, needs_gradient and self._with_gradients)
+        made = Deferred.like(shape, strides, dtype, device, needs_gradient and self._with_gradients)
         made.compute = self.compute
         self._made.append(weakref.ref(made))
         self._deferred.append(self._made[-1])
         return made
 
-    def _wrap(self, result: Node | Squeezed, device: torch.device) -> Deferred:
+    def _wrap(self, result: Node | Squeezed, device: torch.device, strides: Shape | None = None) -> Deferred:
+        """It is contiguous, unless `strides` are given."""
+        shape = _shape_of(result)
+        strides = strides or contiguous_strides(shape)
         if isinstance(result, Node):
-            made = self._new(result.shape, result, device)
+            made = self._new(shape, strides, result, device)
             made.node = result
             return made
         node, dim = result
-        made = self._new([*node.shape[:dim], *node.shape[dim:][1:]], node, device)
-        made.source, made.finish, made.is_view = self._wrap(node, device), lambda x: x.squeeze(dim), True
+        made, place = self._new(shape, strides, node, device), len(node.shape) + dim
+        made.source = self._wrap(node, device, (*strides[:place], 1, *strides[place:]))
+        made.finish, made.is_view = lambda x: x.squeeze(dim), True
         return made
 
     def _node(self, x: Tensor) -> Node:
@@ -213,17 +241,19 @@ class Trace(TorchFunctionMode):
             raise Unfusable("the kernels take only plain, dense tensors")
         if x.dtype not in NAMES:
             raise Unfusable(f"there are no kernels for {x.dtype}")
-        return leaf(x)
+        return leaf(self._aliases.of(x))
 
     def _defer_view(self, function: Any, name: str, x: Deferred, args: Sequence[Any]) -> Any:
         """The result of a view op on `x`, without computing `x`; or None if `x` must be computed first."""
         source = x if x.source is None else x.source
-        if not source.node or not (x.node or x.is_view):
+        if not source.node or not (x.node or x.is_view) or why_transformed():
             return None
         if name == "requires_grad":
             return self._with_gradients and source.node.requires_grad
-        if name == "contiguous" and (x.node or x.keeps_order) and not args:
-            return x
+        with torch._C.DisableTorchFunctionSubclass():
+            is_contiguous = x.is_contiguous()
+        if name == "contiguous" and not args and (is_contiguous or x.node):
+            return x if is_contiguous else self._wrap(source.node, source.place)
         is_view = name in _VIEWS and (x.node or x.keeps_order or name not in _COPY_IF_STRIDED)
         if not is_view or any(isinstance(arg, (Tensor, torch.dtype)) for arg in tree_leaves(args)):
             return None
@@ -232,10 +262,14 @@ class Trace(TorchFunctionMode):
         def view(value: Tensor) -> Tensor:
             return function(before(value), *args)  # type: ignore[no-any-return]
 
-        shape = view(torch.empty(source.node.shape, device="meta")).shape
+        whole = torch.empty_strided(source.node.shape, source.strides, device="meta")
+        viewed = view(whole)
+        shape = tuple(viewed.shape)
+        if not is_contiguous and not torch._C._is_alias_of(viewed, whole):  # The op makes a copy.
+            return self._defer_view(function, name, self._wrap(x.node, x.place), args) if x.node else None
         if x.node and shape == x.node.shape and name == "flatten":
             return x
-        made = self._new(shape, source.node, source.place)
+        made = self._new(shape, viewed.stride(), source.node, source.place)
         made.source, made.finish, made.is_view = source, view, True
         made.keeps_order = name in _RESHAPES and (x.node is not None or x.keeps_order)
         made.is_transpose = x.node is not None and _swaps_last_two(name, len(shape), args)
@@ -262,6 +296,8 @@ class Trace(TorchFunctionMode):
         nodes = {id(x): self._node(x) for x in tensors}
         if in_place and not (isinstance(args[0], Deferred) and args[0].node):
             raise Unfusable("it changes a tensor that is in memory")
+        if in_place and any(isinstance(x, Deferred) and x.source is args[0] for x in tensors):
+            raise Unfusable("it changes a tensor whose view it reads")
         if any(0 in node.shape for node in nodes.values()):
             raise Unfusable("")
         if torch.is_grad_enabled() != self._with_gradients and (
@@ -297,10 +333,13 @@ class Trace(TorchFunctionMode):
             args[0].node = node
             args[0].hides_gradient = node.requires_grad and self._with_gradients
             return args[0]
+        with torch._C.DisableTorchFunctionSubclass():
+            layouts = [_computed(x) for x in args], {key: _computed(x) for key, x in options.items()}
+            made = self._wrap(whole, device, result_strides(function, name, *layouts, _shape_of(whole)))
         if isinstance(result, Extreme):
             source = self._wrap(nodes[id(tensors[0])], device)
-            return self._with_indices(self._wrap(whole, device), source, name, isinstance(whole, Node))
-        return self._wrap(whole, device)
+            return self._with_indices(made, source, name, isinstance(whole, Node))
+        return made
 
     def _with_indices(self, values: Deferred, source: Deferred, name: str, keepdim: bool) -> Any:
         def find(x: Tensor) -> Tensor:
@@ -308,7 +347,8 @@ class Trace(TorchFunctionMode):
             return getattr(x, name)(-1, keepdim).indices  # type: ignore[no-any-return]
 
         assert source.node
-        indices = self._new(source.node.shape[:-1] + ((1,) if keepdim else ()), None, source.place)
+        shape = source.node.shape[:-1] + ((1,) if keepdim else ())
+        indices = self._new(shape, contiguous_strides(shape), None, source.place)
         indices.source, indices.finish = source, find
         return getattr(torch.return_types, name)((values, indices))
 
@@ -325,21 +365,58 @@ class Trace(TorchFunctionMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if tensors and reason and name not in _NO_ARITHMETIC and name not in _ABOUT_SHAPES:
             self.refuse(name, reason)
+        if torch._C._are_functorch_transforms_active():
+            wrapped = [_unwrapped(x) for x in tensors if not isinstance(x, Deferred)]
+            self._check_gradients(wrapped)
+            self.compute([x for x in wrapped if isinstance(x, Deferred)])
+        args, kwargs = self._prepare(function, name, args, kwargs, tensors)
+        return function(*args, **kwargs)
+
+    def _prepare_unseen(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if torch.is_grad_enabled() and any(isinstance(x, Deferred) and x.hides_gradient for x in tensors):
+            self._has_lost_a_gradient = True  # TorchScript would turn an exception into its own.
+        return self._prepare(op, name_of(op), args, kwargs, tensors)
+
+    def _prepare(
+        self, function: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Compute the operands of an op that torch will run, and shield expressions from what it changes."""
         deferred = [x for x in tensors if isinstance(x, Deferred)]
         if deferred:
             self.compute(deferred)
             args, kwargs, tensors = tree_map_only(Deferred, Deferred.value, (args, kwargs, tensors))
         changes = bool(tensors) and changes_a_tensor(function, name, kwargs)
-        self.has_changed_a_tensor |= changes
-        if changes or name in EXPOSING:
+        accumulates = name == "backward"  # It adds to `.grad` tensors that are not among its arguments.
+        self.has_changed_a_tensor |= accumulates or (changes and name != "requires_grad_")
+        if changes or accumulates or name in EXPOSING:
+            self._aliases.forget()
             # Views are taken now, since an op such as t_ changes the shape that they start from.
             self.compute([x for x in self._alive() if _is_view_of_result(x)])
-            if all(map(is_plain, tensors)):
+            if not accumulates and all(map(is_plain, tensors)):
                 with self._as_on_entry():
                     copy_operands([x.node for x in self._alive() if x.node], tensors)
             else:
                 self.finish()
-        return function(*args, **kwargs)
+        return args, kwargs
+
+
+def _shape_of(result: Node | Squeezed) -> Shape:
+    if isinstance(result, Node):
+        return result.shape
+    return (*result.node.shape[: result.dim], *result.node.shape[result.dim :][1:])
+
+
+def _computed(x: Any) -> Any:
+    """A deferred tensor's result if it has one, since an op such as t_ may have changed its layout."""
+    return x.result if isinstance(x, Deferred) and x.result is not None else x
+
+
+def _unwrapped(x: Tensor) -> Tensor:
+    """The tensor inside the wrappers of torch.func's transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
 
 
 def _referents(references: list[weakref.ref[Deferred]]) -> list[Deferred]:

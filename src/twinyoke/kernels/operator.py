@@ -101,7 +101,11 @@ class Operator:
 
     @functools.cached_property
     def is_double(self) -> bool:
-        return any(op.dtype == "float64" for i, op in enumerate(self.ops) if op.args or i in self.outputs)
+        """Whether any op needs float64. A float64 tensor that is only cast to a narrower float does not."""
+        needed = {*self.outputs, *(i for i, op in enumerate(self.ops) if op.args)}
+        for op in self.ops:
+            needed.update(() if op.name == "cast" and op.dtype in FLOATS else op.args)
+        return any(self.ops[i].dtype == "float64" for i in needed)
 
     @functools.cached_property
     def divides(self) -> bool:

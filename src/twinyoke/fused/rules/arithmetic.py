@@ -6,51 +6,82 @@ from functools import partial
 
 import torch
 
-from ..nodes import BadOperands, Node, Operand, Unfusable, apply, cast, operand, promoted, where
-from .registry import quotient_type, real, rule
+from ..nodes import (
+    BadOperands,
+    Node,
+    Operand,
+    Unfusable,
+    apply,
+    as_type,
+    cast,
+    operand,
+    promoted,
+    where,
+    working,
+)
+from .masks import filling
+from .registry import NEEDS_DEVICE, quotient_type, real, rule
 
 
-def _arithmetic(name: str, a: Operand, b: Operand, alpha: float = 1) -> Node:
+def _arithmetic(name: str, a: Operand, b: Operand, alpha: float = 1, *, on_cpu: bool = False) -> Node:
+    """Beside a 16-bit float, torch keeps some scalars in float32 and rounds others to 16 bits first.
+
+    On a GPU it keeps Python numbers. On the CPU it keeps only the second operand of mul and div, if that is
+    a number or has one element. So there `x * torch.tensor(65536.0)` can be finite in float16.
+    """
     dtype = quotient_type(promoted(a, b)) if name == "div" else promoted(a, b)
     has_bool = any(isinstance(x, bool) or getattr(x, "dtype", None) == torch.bool for x in (a, b))
     if dtype == torch.bool or (name == "sub" and has_bool):
         raise BadOperands("it is not fused for bools")
     if isinstance(alpha, float) and not dtype.is_floating_point:
         raise BadOperands("its alpha is no integer")
-    right = operand(b, dtype) if alpha == 1 else operand(b, dtype) * operand(alpha, dtype)
-    return cast(apply(name, operand(a, dtype), right), dtype)
+
+    def widened(x: Operand) -> Node:
+        return operand(as_type(x, dtype) if on_cpu else x, dtype)
+
+    is_kept = on_cpu and name in ("mul", "div") and (not isinstance(b, Node) or b.rows * b.width == 1)
+    right = as_type(b, working(dtype)) if is_kept else widened(b)
+    return cast(apply(name, widened(a), right if alpha == 1 else right * widened(alpha)), dtype)
 
 
 @rule("add", "__add__", "__radd__")
-def _add(input: Operand, other: Operand, *, alpha: float = 1) -> Node:
-    return _arithmetic("add", input, other, alpha)
+def _add(device: torch.device, input: Operand, other: Operand, *, alpha: float = 1) -> Node:
+    return _arithmetic("add", input, other, alpha, on_cpu=device.type == "cpu")
 
 
 @rule("sub", "subtract", "__sub__")
-def _sub(input: Operand, other: Operand, *, alpha: float = 1) -> Node:
-    return _arithmetic("sub", input, other, alpha)
+def _sub(device: torch.device, input: Operand, other: Operand, *, alpha: float = 1) -> Node:
+    return _arithmetic("sub", input, other, alpha, on_cpu=device.type == "cpu")
 
 
 @rule("rsub", "__rsub__")
-def _rsub(input: Operand, other: Operand) -> Node:
-    return _arithmetic("sub", other, input)
+def _rsub(device: torch.device, input: Operand, other: Operand) -> Node:
+    return _sub(device, other, input)
 
 
 @rule("mul", "multiply", "__mul__", "__rmul__")
-def _mul(input: Operand, other: Operand) -> Node:
-    return _arithmetic("mul", input, other)
+def _mul(device: torch.device, input: Operand, other: Operand) -> Node:
+    return _arithmetic("mul", input, other, on_cpu=device.type == "cpu")
 
 
 @rule("div", "divide", "true_divide", "__truediv__", "__div__")
-def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
+def _div(device: torch.device, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode:
         raise Unfusable("it is not fused with a rounding mode")
-    return _arithmetic("div", input, other)
+    return _arithmetic("div", input, other, on_cpu=device.type == "cpu")
 
 
 @rule("__rtruediv__", "__rdiv__")
-def _rdiv(input: Operand, other: Operand) -> Node:
-    return _arithmetic("div", other, input)
+def _rdiv(device: torch.device, input: Node, other: Operand) -> Node:
+    """torch multiplies by the reciprocal, which it has rounded."""
+    return _mul(device, _elementary(lambda x: 1.0 / x, input), other)
+
+
+NEEDS_DEVICE.update([_add, _sub, _rsub, _mul, _div, _rdiv])
+
+
+def quotient(a: Node, b: Node) -> Node:
+    return _arithmetic("div", a, b)
 
 
 @rule()
@@ -84,7 +115,7 @@ def _pow(input: Node, exponent: float) -> Node:
 
 @rule()
 def _square(input: Node) -> Node:
-    return _mul(input, input)
+    return _arithmetic("mul", input, input)
 
 
 @rule("clamp", "clip", "clamp_min")
@@ -96,7 +127,7 @@ def clamp(input: Node, min: "Operand | None" = None, max: "Operand | None" = Non
             dtype = promoted(input, limit)
             if dtype == torch.bool:
                 raise BadOperands("it is not fused for bools")
-            x, bound = operand(input, dtype), operand(limit, dtype)
+            x, bound = operand(input, dtype), operand(filling(limit, dtype), dtype)
             inside = x >= bound if name == "maximum" else x <= bound
             input = cast(where(inside, x, apply(name, x, bound)), dtype)
     return input

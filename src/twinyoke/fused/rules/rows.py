@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..nodes import BadOperands, Node, Unfusable, apply, cast, operand, reduce, where
-from .arithmetic import clamp, div, maximum, minimum
+from .arithmetic import clamp, maximum, minimum, quotient
 from .registry import Extreme, Squeezed, real, rule
 
 
@@ -65,20 +65,29 @@ def _root(x: Node) -> Node:
     return where(apply("eq", x, 0.0), 0.0, apply("sqrt", where(apply("eq", x, 0.0), 1.0, x)))
 
 
-def _spread(finish: Callable[[Node], Node]) -> Callable[..., Node | Squeezed]:
+def _spread(finish: Callable[[Node, Node], Node]) -> Callable[..., Node | Squeezed]:
+    """torch takes a variance in float64. To match it in float32, each row is first mapped onto [-1, 1].
+
+    Then no large mean cancels, and no square overflows or underflows. `finish` takes the variance of the
+    mapped row, and the scale that it was divided by.
+    """
+
     def spread(
         input: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Node | Squeezed:
         x = _along_row(input, None if isinstance(dim, bool) else dim)
+        high, low = reduce("amax", x) * 0.5, reduce("amax", -x) * -0.5
+        scale = where(apply("eq", high, low), 1.0, high - low)
+        x = (x - (high + low)) / scale
         centred = x - _average(x)
         variance = _average(centred * centred, unbiased if correction is None else correction)
-        return _reduced(finish(variance), input.dtype, keepdim)
+        return _reduced(finish(variance, scale), input.dtype, keepdim)
 
     return spread
 
 
-rule("var")(_spread(lambda x: x))
-rule("std")(_spread(_root))
+rule("var")(_spread(lambda variance, scale: variance * scale * scale))
+rule("std")(_spread(lambda variance, scale: _root(variance) * scale))
 
 
 @rule("norm", spaces=[torch, Tensor])
@@ -104,7 +113,7 @@ def _linalg_norm(
 def _normalize(input: Node, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Node:
     norm = _norm(input, p, dim, True, out)
     assert isinstance(norm, Node)
-    return div(input, clamp(norm, eps))
+    return quotient(input, clamp(norm, eps))
 
 
 @rule()
@@ -131,6 +140,19 @@ def _log_softmax(input: Node, dim: Any = None, dtype: Any = None, _stacklevel: i
     return cast(x - apply("log", reduce("sum", apply("exp", x))), dtype or input.dtype)
 
 
+def _centred(x: Node) -> tuple[Node, Node]:
+    """`x` less its mean, and its variance, by the corrected two-pass method.
+
+    The first mean has a rounding error, which can exceed the row's spread. The sweep that sums the squares
+    also measures that error.
+    """
+    x = x - _average(x)
+    error, squares = _average(x), _average(x * x)
+    variance = squares - error * error
+    variance = where(apply("eq", squares, math.inf), squares, where(variance < 0.0, 0.0, variance))
+    return x - error, variance
+
+
 def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine: Node | None) -> Node:
     if len(shape) > 1:
         raise Unfusable("only norms over the last dimension are fused")
@@ -141,8 +163,8 @@ def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine
     dtypes = {param.dtype for param in given}
     if len(dtypes) > 1 or not dtypes <= {input.dtype, x.dtype}:
         raise BadOperands("its types differ")
-    x = x - _average(x) if centre else x
-    x = x * (1.0 / apply("sqrt", _average(x * x) + operand(eps, x.dtype)))
+    x, variance = _centred(x) if centre else (x, _average(x * x))
+    x = x * (1.0 / apply("sqrt", variance + operand(eps, x.dtype)))
     for name, param in zip(("mul", "add"), affine, strict=False):
         x = x if param is None else apply(name, x, cast(param, x.dtype))
     return cast(x, input.dtype)

@@ -17,13 +17,13 @@ FLOOR = tl.constexpr(-3e38)
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, except that a new value of an `int` argument compiles nothing.
+    """`triton.jit`, except that a new value of an `int` or `tl.int64` argument compiles nothing.
 
     Triton compiles anew when an integer becomes 1, or a multiple of 16. That is wanted for strides, and
-    cannot be turned off inside a tuple, so lengths are never passed in one.
+    cannot be turned off inside a tuple, so lengths are never passed in one. An `int` has 32 bits.
     """
     parameters = inspect.signature(function).parameters.values()
-    lengths = [parameter.name for parameter in parameters if parameter.annotation is int]
+    lengths = [given.name for given in parameters if given.annotation is int or given.annotation is tl.int64]
     return triton.jit(function, do_not_specialize=lengths)
 
 

@@ -303,7 +303,9 @@ class _Chunked(_Emitter):
             with code.when(too_high(0, 1)):  # A later key must not change even the rounding.
                 self.raise_offsets(self.key_features)
             count.set(1)
-            for _ in code.repeat_while(lambda: (count < limit) & ~too_high(count.get(), limit.min(count + 1))):
+            for _ in code.repeat_while(
+                lambda: (count < limit) & ~too_high(count.get(), limit.min(count + 1))
+            ):
                 count.set(count + 1)
         for row in code.range(0, count):
             for column in self.columns:

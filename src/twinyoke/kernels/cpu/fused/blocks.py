@@ -24,10 +24,15 @@ class Blocks:
         return block
 
     def write(self, block: Matrix, top: Value, rows: Value, left: Value, columns: Value) -> None:
-        """The tensor's rows are contiguous."""
+        """Whole blocks go as vectors, if the tensor's rows or its columns are contiguous."""
         code, lanes, corner = self.code, self.tensor.lanes, self.tensor.offset(top, left)
         done = Variable(code.integer(0))
-        with code.when(rows.equals(lanes) & columns.equals(lanes)):
+        is_whole = rows.equals(lanes) & columns.equals(lanes)
+        with code.when(is_whole & code.integer(corner.row_stride).equals(1)):
+            done.set(rows)
+            for column in code.range(0, lanes):
+                corner[0, column] = self.elements.narrow(block[column, 0], self.dtype)
+        with code.when(is_whole & code.integer(corner.column_stride).equals(1)):
             done.set(rows)
             for i, vector in enumerate(transposed([block[j, 0] for j in range(lanes)])):
                 corner[i, 0] = self.elements.narrow(vector, self.dtype)

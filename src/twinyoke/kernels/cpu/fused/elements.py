@@ -92,6 +92,10 @@ class Elements:
             return x.convert("sext", I64)
         return self.widen(x.to(STORED[dtype]), dtype)
 
+    def rounded(self, x: Value, dtype: str) -> Value:
+        """A kernel that has any float64 computes its float32 ops in that too, and must round them."""
+        return x.to(F32).to(self.real) if dtype == "float32" else x
+
     def apply(self, op: Op, args: list[Value]) -> Value:
         if op.name == "cast":
             return self.cast(args[0], op.dtype)
@@ -102,4 +106,4 @@ class Elements:
             return result.convert("zext", I32)
         if op.dtype == "bool":
             return result & 1
-        return result if op.dtype in FLOATS else self.cast(result, op.dtype)
+        return self.rounded(result, op.dtype) if op.dtype in FLOATS else self.cast(result, op.dtype)

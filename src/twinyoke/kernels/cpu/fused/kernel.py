@@ -283,7 +283,9 @@ class _Emitter:
                     sources[i] = self.blocks(ops[i].value).read(top, rows, first, count)
             sums = {i: Variable(self.full(0.0)) for i in self.operator.named(["sum"], folds)}
             for j in code.range(0, count):
-                values = narrow | {i: source[j, 0] for i, source in sources.items()}
+                values = dict(narrow)
+                for i, source in sources.items():
+                    values[i] = self.elements.rounded(source[j, 0], ops[i].dtype)
                 for i in self.operator.named(["shared"], set(sweep.ops) - set(narrow)):
                     values[i] = self.scalar(ops[i], 0, first + j).splat(lanes)
                 self.evaluate(list(sweep.ops), values)

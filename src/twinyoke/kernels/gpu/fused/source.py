@@ -93,8 +93,9 @@ class _Writer:
         parameters = [
             "scratch",
             *(f"t{t}" for t in self.tensors),
-            *(f"n{n}: int" if dtype == "int64" else f"n{n}" for n, dtype in numbers),
-            *(f"{name}: int" for name in ("rows", "tasks", "parts", *(f"b{d}" for d in self.batch))),
+            *(f"n{n}: tl.int64" if dtype == "int64" else f"n{n}" for n, dtype in numbers),
+            "rows: tl.int64",
+            *(f"{name}: int" for name in ("tasks", "parts", *(f"b{d}" for d in self.batch))),
             *(f"w{i}" for i in with_widths(self.operator)),
             *(f"s{t}_{d}" for t in self.tensors for d in (*self.batch, "row", "column")),
             "tile",
@@ -238,7 +239,8 @@ class _Writer:
             for i in kept:
                 self.emit(f"tl.store(m{i} + column, {names[i]}.to(tl.float32), in_column)")
             for t, i in outputs.items():
-                self.emit(f"tl.store(p{t} + row * s{t}_row + column, {names[i]}, live & in_column)")
+                address = f"p{t} + row * s{t}_row + column * s{t}_column"
+                self.emit(f"tl.store({address}, {names[i]}, live & in_column)")
             for i, source in zip(sweep.folds, folded, strict=True):
                 self.fold(i, names[source], width)
 
