@@ -12,10 +12,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from . import running
-from .deferred import Deferred
+from .arguments import with_values
 from .explanation import Explanation, explain_launch
 from .lowering import Launch
 from .tracing import OpaqueGradient, Trace, current_trace
@@ -144,7 +143,7 @@ def launch_of(function: Callable[[], object]) -> Launch:
 def call(trace: Trace, function: Callable[[], Any]) -> Any:
     result = _traced(trace, function)
     trace.finish()
-    result = result.value() if type(result) is Deferred else tree_map_only(Deferred, Deferred.value, result)
+    result = with_values(result)
     trace.release()
     return result
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,19 +46,22 @@ class _Numbering:
         self._done: dict[tuple[Node, bool], int] = {}
 
     def visit(self, node: Node, is_weight: bool) -> int:
-        if (node, is_weight) not in self._done:
-            name, value, is_product = node.name, node.value, node.name in PRODUCTS
-            args = [self.visit(arg, is_weight or (is_product and i == 1)) for i, arg in enumerate(node.args)]
-            if isinstance(value, Tensor):
-                name = "weight" if is_weight else "input" if len(node.shape) > 1 else "shared"
-                value, _ = self.tensors.setdefault((id(value), name), (len(self.tensors), value))
-            elif name == "number":
-                self.numbers.append(value)
-                value = len(self.numbers) - 1
-            op = Op(name, NAMES[node.dtype], tuple(args), is_product or node.width > 1, value)
-            self._done[node, is_weight] = place = self.places.setdefault((op, node.width), len(self.places))
-            self.nodes.setdefault(place, node)
-        return self._done[node, is_weight]
+        place = self._done.get((node, is_weight))
+        if place is not None:
+            return place
+        name, width, is_product = node.name, node.width, node.name in PRODUCTS
+        value: Any = node.value
+        args = [self.visit(arg, is_weight or (is_product and i == 1)) for i, arg in enumerate(node.args)]
+        if name == "input":
+            name = "weight" if is_weight else "input" if len(node.shape) > 1 else "shared"
+            value, _ = self.tensors.setdefault((id(value), name), (len(self.tensors), value))
+        elif name == "number":
+            self.numbers.append(value)
+            value = len(self.numbers) - 1
+        op = Op(name, NAMES[node.dtype], tuple(args), is_product or width > 1, value)
+        self._done[node, is_weight] = place = self.places.setdefault((op, width), len(self.places))
+        self.nodes.setdefault(place, node)
+        return place
 
 
 def lower(roots: Sequence[Node], device: torch.device, strides: Sequence[Shape] = ()) -> Launch:

@@ -58,7 +58,7 @@ class Node:
         """If this node is a softmax, its input. A product with it then becomes flash attention."""
         self.has_product: bool = name in PRODUCTS
         self.is_pointwise: bool = not self.has_product and name not in REDUCTIONS
-        self.requires_grad: bool = isinstance(value, Tensor) and value.requires_grad
+        self.requires_grad: bool = name == "input" and isinstance(value, Tensor) and value.requires_grad
         self.depth: int = 0
         for arg in args:
             self.has_product |= arg.has_product
@@ -96,6 +96,7 @@ def leaf(tensor: Tensor) -> Node:
     return Node("input", tensor.dtype, tuple(tensor.shape), value=tensor)
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast(a: Shape, b: Shape) -> Shape:
     if a == b or not b:
         return a
@@ -108,10 +109,12 @@ def broadcast(a: Shape, b: Shape) -> Shape:
 
 
 def apply(name: str, *operands: Operand) -> Node:
-    values = operands[1:] if name == "where" else operands  # Its condition does not give the type.
-    dtype = next(x for x in values if isinstance(x, Node)).dtype
+    shape: Shape = ()
+    for x in operands:
+        if isinstance(x, Node):
+            dtype = x.dtype  # The last node's, since the condition of `where` does not give the type.
+            shape = broadcast(x.shape, shape)
     args = [x if isinstance(x, Node) else Node("constant", dtype, (), value=x) for x in operands]
-    shape = functools.reduce(broadcast, [arg.shape for arg in args])
     return Node(name, torch.bool if name in ("lt", "le", "eq", "ne") else dtype, shape, args)
 
 
@@ -200,10 +203,10 @@ def regrouped(x: Node, before: Shape, after: Shape, done: dict[tuple[Node, Shape
     if len(x.shape) < 2 or before == after:
         return x
     if (x, after) not in done:
-        weights = x.args[1:] if x.name in PRODUCTS else ()
-        if x.rows not in (1, math.prod(before)) or any(len(weight.shape) > 2 for weight in weights):
+        rows, weights = x.rows, x.args[1:] if x.name in PRODUCTS else ()
+        if rows not in (1, math.prod(before)) or (weights and len(weights[0].shape) > 2):
             raise NeedsMemory(x)
-        shape = (*(after if x.rows > 1 else (1,) * len(after)), x.width)
+        shape = (*(after if rows > 1 else (1,) * len(after)), x.width)
         args = [regrouped(arg, before, after, done) for arg in x.args[: len(x.args) - len(weights)]]
         value = x.value.reshape(shape) if isinstance(x.value, Tensor) else x.value
         done[x, after] = new = Node(x.name, x.dtype, shape, [*args, *weights], value)

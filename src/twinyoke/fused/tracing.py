@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from .arguments import tensors_in, with_values
 from .changes import EXPOSING, Aliases, changes_a_tensor, copy_operands, is_plain
 from .deferred import Deferred
 from .lowering import Launch, lower
@@ -35,6 +36,10 @@ _ABOUT_SHAPES = {
     "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "itemsize",
     "element_size", "result_type", "stride", "is_contiguous",
 }  # fmt: skip
+_LAYOUT_QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "stride", "is_contiguous")),
+}
 _NO_ARITHMETIC = {
     "T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "view", "view_as", "reshape",
     "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to",
@@ -49,7 +54,7 @@ _VIEWS = {"T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", *_RESH
 
 
 class OpaqueGradient(BaseException):
-    """A deferred tensor reached a custom autograd function, TorchScript or torch.func. None sees its history."""
+    """A custom autograd function, TorchScript or torch.func took a deferred tensor, without its history."""
 
 
 def current_trace() -> "Trace | None":
@@ -102,6 +107,11 @@ class Trace(TorchFunctionMode):
         return result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _LAYOUT_QUERIES and not self._is_in_autograd_function():
+            x = _computed(args[0])  # Most calls ask these, so they take a short cut.
+            if type(x) in (Deferred, Tensor, torch.nn.Parameter):
+                with torch._C.DisableTorchFunctionSubclass():
+                    return function(x, *args[1:], **kwargs or {})
         if _is_in_compiled_function():  # Dynamo must not follow us.
             return torch.compiler.disable(unwatched)(self._handle, function, types, args, kwargs or {})
         try:
@@ -115,7 +125,7 @@ class Trace(TorchFunctionMode):
         if self._has_lost_a_gradient:
             raise OpaqueGradient
         if self._is_in_autograd_function():
-            self._check_gradients(tree_leaves((args, kwargs)))
+            self._check_gradients(tensors_in((args, kwargs)))
         if name in _ABOUT_SHAPES and all(kind is Deferred for kind in types):
             with torch._C.DisableTorchFunctionSubclass():
                 if not any(isinstance(x, Deferred) and x.result is not None for x in args):
@@ -189,7 +199,7 @@ class Trace(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _as_on_entry(self) -> Iterator[None]:
-        """Restore the modes and hooks of the trace's start, so `checkpoint` and the like see no earlier op."""
+        """Restore the modes and hooks of the trace's start, so that `checkpoint` sees no earlier op."""
         with torch._C.DisableTorchFunction(), contextlib.ExitStack() as stack:
             if torch._C._are_functorch_transforms_active():
                 stack.enter_context(temporarily_clear_interpreter_stack())
@@ -255,7 +265,7 @@ class Trace(TorchFunctionMode):
         if name == "contiguous" and not args and (is_contiguous or x.node):
             return x if is_contiguous else self._wrap(source.node, source.place)
         is_view = name in _VIEWS and (x.node or x.keeps_order or name not in _COPY_IF_STRIDED)
-        if not is_view or any(isinstance(arg, (Tensor, torch.dtype)) for arg in tree_leaves(args)):
+        if not is_view or tensors_in(args) or any(isinstance(arg, torch.dtype) for arg in args):
             return None
         before = (lambda value: value) if x.node else x.finish
 
@@ -362,7 +372,7 @@ class Trace(TorchFunctionMode):
             raise OpaqueGradient
 
     def _run_in_torch(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in((args, kwargs))
         if tensors and reason and name not in _NO_ARITHMETIC and name not in _ABOUT_SHAPES:
             self.refuse(name, reason)
         if torch._C._are_functorch_transforms_active():
@@ -373,7 +383,7 @@ class Trace(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _prepare_unseen(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in((args, kwargs))
         if torch.is_grad_enabled() and any(isinstance(x, Deferred) and x.hides_gradient for x in tensors):
             self._has_lost_a_gradient = True  # TorchScript would turn an exception into its own.
         return self._prepare(op, name_of(op), args, kwargs, tensors)
@@ -385,7 +395,7 @@ class Trace(TorchFunctionMode):
         deferred = [x for x in tensors if isinstance(x, Deferred)]
         if deferred:
             self.compute(deferred)
-            args, kwargs, tensors = tree_map_only(Deferred, Deferred.value, (args, kwargs, tensors))
+            args, kwargs, tensors = with_values((args, kwargs, tensors))
         changes = bool(tensors) and changes_a_tensor(function, name, kwargs)
         accumulates = name == "backward"  # It adds to `.grad` tensors that are not among its arguments.
         self.has_changed_a_tensor |= accumulates or (changes and name != "requires_grad_")

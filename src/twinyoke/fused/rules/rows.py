@@ -146,11 +146,12 @@ def _centred(x: Node) -> tuple[Node, Node]:
     The first mean has a rounding error, which can exceed the row's spread. The sweep that sums the squares
     also measures that error.
     """
-    x = x - _average(x)
-    error, squares = _average(x), _average(x * x)
-    variance = squares - error * error
-    variance = where(apply("eq", squares, math.inf), squares, where(variance < 0.0, 0.0, variance))
-    return x - error, variance
+    count = operand(x.width, x.dtype)
+    x = x - reduce("sum", x) / count
+    error, squares = reduce("sum", x) / count, reduce("sum", x * x) / count
+    # The limit keeps the variance from being negative, or NaN where both terms overflow.
+    limit = apply("minimum", squares, torch.finfo(x.dtype).max)
+    return x - error, squares - apply("minimum", error * error, limit)
 
 
 def _normed(input: Node, centre: bool, shape: Sequence[int], eps: float, *affine: Node | None) -> Node:

@@ -8,7 +8,7 @@ a feature and m the offset:
 
 m[f] is always l_k[j, f] of a key that the query sees, so the denominator is at least 1 and nothing
 leaks from the future. A key that would exceed m by more than HEADROOM ends the chunk; the next chunk
-starts with that key and raises m to it. A key with a huge value gets no headroom, or v[j] b[j] would overflow.
+starts with that key and raises m to it. A key with a huge value gets no headroom, or S would overflow.
 
 A state is float32 [value_dim + 2, features]: the rows of S, then z, then m.
 """

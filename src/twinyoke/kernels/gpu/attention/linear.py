@@ -15,7 +15,7 @@ the first, with queries as sources, its slopes are the gradient at the keys' log
 
 m[f] is always l[f] of a source that the reader sees, so nothing leaks from the future and nothing that
 matters underflows. A source that would exceed m by more than HEADROOM ends the chunk; the next chunk starts
-with that source and raises m to it. A source with a huge u or w gets no headroom, or u[j] b[j] would overflow.
+with that source and raises m to it. A source with a huge u or w gets no headroom, or S would overflow.
 
 A state is float32 [value_dim + 2, features]: the rows of S (`sums`), then z (`totals`), then m (`offsets`).
 """
