@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from twinyoke.fused import fuse
 
-pytestmark = pytest.mark.filterwarnings("ignore::twinyoke.fused.FusionWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::twinyoke.fused.FusionWarning", "ignore:Tensor.mT")
 
 NUMBERS = [2, -3, 0.5, 0.1, 1.2345678, 2051, 65536.0]
 DTYPES = [torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32]

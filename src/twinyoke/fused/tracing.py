@@ -275,7 +275,7 @@ class Trace(TorchFunctionMode):
         whole = torch.empty_strided(source.node.shape, source.strides, device="meta")
         viewed = view(whole)
         shape = tuple(viewed.shape)
-        if not is_contiguous and not torch._C._is_alias_of(viewed, whole):  # The op makes a copy.
+        if not is_contiguous and viewed.untyped_storage() is not whole.untyped_storage():  # It is a copy.
             return self._defer_view(function, name, self._wrap(x.node, x.place), args) if x.node else None
         if x.node and shape == x.node.shape and name == "flatten":
             return x

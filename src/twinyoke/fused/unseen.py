@@ -19,7 +19,7 @@ class _Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, prepare: Prepare) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.prepare = prepare
         self.keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
