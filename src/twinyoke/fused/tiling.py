@@ -30,6 +30,8 @@ _COLUMNS = (48, 96, 192, 384)
 _DEPTHS = (64, 128, 256, 512, 1024)
 _MOST_WAVES, _MOST_TILES = 16, 64
 """The most that a timeline shows. Beyond them, one step stands for several."""
+_TIE = 1.005
+"""Predicted times within this ratio are too close for the model to tell apart."""
 _LAUNCH_CALLS = 6
 """Starting a kernel takes about as much Python as tracing this many ops."""
 
@@ -203,7 +205,11 @@ def tilings(processor: Processor, work: Fusable) -> list[TileSizes]:
 
 
 def best_tiles(processor: Processor, work: Fusable) -> TileSizes:
-    return min(tilings(processor, work), key=lambda tiles: kernel_seconds(processor, work, tiles))
+    """The fastest. Of tilings that are predicted to tie, the one that overflows the cache the least."""
+    seconds = {tiles: kernel_seconds(processor, work, tiles) for tiles in tilings(processor, work)}
+    tied = [tiles for tiles in seconds if seconds[tiles] <= min(seconds.values()) * _TIE]
+    cache = _buffer(processor, "matrix")
+    return min(tied, key=lambda tiles: (max(cache, tiles.rows * work.kept_bytes), seconds[tiles]))
 
 
 def _lanes(processor: Processor) -> dict[str, int]:
