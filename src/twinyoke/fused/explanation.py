@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from twinyoke.devices.torch_device import calibrated_for
 from twinyoke.kernels.cpu.target import host_target
 from twinyoke.kernels.gpu.target import is_for_cpu_kernels
 from twinyoke.kernels.operator import ELEMENTWISE, REDUCTIONS, Operator, Sweep
 from twinyoke.planning.cost import CannotRun
 from twinyoke.planning.machine import Processor
-from twinyoke.planning.profiles import local_machine
 
 from . import costs
 from .lowering import Launch, layout_of
@@ -85,7 +85,7 @@ def _calls(launch: Launch) -> dict[int, str]:
 
 
 def explain_launch(launch: Launch) -> KernelExplanation:
-    operator, layout, machine = launch.operator, layout_of(launch), local_machine()
+    operator, layout, machine = launch.operator, layout_of(launch), calibrated_for(launch.device)
     work, ops = costs.describe(operator, layout), costs.separate_ops(launch.roots)
     processor: Processor | None
     if is_for_cpu_kernels(launch.device) or launch.device.type == "meta":

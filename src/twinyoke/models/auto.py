@@ -51,13 +51,14 @@ class ConvertedConfig(transformers.PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         settings = unmarked(config_dict)
         result = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **kwargs)
-        config = result[0] if isinstance(result, tuple) else result
+        config: Any = result[0] if isinstance(result, tuple) else result
         changes: dict[str, Any] = {"transformers_weights": ADVICE}
         if family_of(config).causal and names_a_causal_lm(config):
             changes["architectures"] = ["AutoModelForCausalLM"]  # `transformers serve` loads that class.
         original = {key: value for key, value in vars(config).items() if key in changes}
         vars(config).update(changes, twinyoke=original)
-        config.__class__ = _config_class(type(config))
+        stock: Any = type(config)
+        config.__class__ = _config_class(stock)
         return result
 
 
