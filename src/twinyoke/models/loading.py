@@ -3,7 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoImageProcessor, AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
+
+# In transformers 5.17 the top-level name asks for torchvision, although Pillow is enough.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import CONFIG_NAME, logging
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
