@@ -103,7 +103,8 @@ class Repository:
         Other folders often hold a user's data, logs or checkpoints, which must not be published by accident.
         """
         if self.hub_options:
-            wanted = [f"{pattern}/*" for pattern in _SIDE_FOLDERS]
+            # With no match at all it would print a warning.
+            wanted = [CONFIG_NAME, *(f"{pattern}/*" for pattern in _SIDE_FOLDERS)]
             snapshot_download(self.name, allow_patterns=wanted, **self.hub_options)
             unwanted = ["*/*", ".*", *(f"*{suffix}" for suffix in _WEIGHT_SUFFIXES)]
             snapshot_download(self.name, ignore_patterns=unwanted, **self.hub_options)
