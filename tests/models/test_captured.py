@@ -17,7 +17,7 @@ from support import assert_near
 from tiny import CACHE, CONFIGS, random_tokens, tiny_model
 
 from twinyoke.attention import Full, Window
-from twinyoke.attention.gaps import stays
+from twinyoke.attention.gaps import outside_gaps
 from twinyoke.kernels.cpu.step import driver
 from twinyoke.kernels.cpu.target import TARGETS
 from twinyoke.models import apply
@@ -46,7 +46,7 @@ def test_every_family_in_chunks_and_steps_with_padding(family, is_int8):
         logits, _ = in_portions(model, tokens, [290, 1, 1, 3, 5], mask)
     # GPT-Neo does not scale its scores, so they are four times as large, and so are their errors.
     tolerance *= 2 if family == "gpt_neo" else 1
-    is_defined = stays(mask.bool())  # What padding between tokens predicts depends on the path.
+    is_defined = outside_gaps(mask.bool())  # What padding between tokens predicts depends on the path.
     assert_near(logits[is_defined], uncaptured(model, tokens, attention_mask=mask)[is_defined], tolerance)
 
 

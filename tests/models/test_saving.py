@@ -109,6 +109,14 @@ def test_nor_for_a_state_that_is_saved_in_the_models_place(tmp_path):
     assert plan_of(load(tmp_path)).conversion is None
 
 
+def test_nor_for_other_rope_settings(tmp_path):
+    save(checked(tiny_model()), tmp_path)
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    for loader in (load, transformers.AutoModelForCausalLM.from_pretrained):
+        assert plan_of(loader(tmp_path, use_cache=False)).conversion == CHECKED
+        assert plan_of(loader(tmp_path, rope_parameters=rope)).conversion is None
+
+
 def test_nor_for_weights_that_were_replaced_on_disk(tmp_path, caplog):
     save(checked(tiny_model()), tmp_path)
     assert plan_of(load(tmp_path, dtype="bfloat16")).conversion == CHECKED
@@ -160,6 +168,7 @@ def test_a_decoder_keeps_its_head(command):
     ("file", "addition", "cause"),
     [
         ("config.json", {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}, "code of its own"),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": [None, "mine.Mine"]}}, "tokenizer code"),
         ("adapter_config.json", {"peft_type": "LORA"}, "has an adapter"),
         ("config.json", {"transformers_weights": "adapter_model.bin"}, "no weights in safetensors"),
     ],

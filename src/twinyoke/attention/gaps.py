@@ -1,6 +1,6 @@
 """Windows that count real tokens, where padding lies between them.
 
-A kernel's window counts positions. So padding that follows a real token is taken out of the sequence first.
+A kernel's window counts positions. So gaps, the padding that follows a real token, are taken out first.
 Padding on the left stays: it uses up no window, and it counts towards `Growth`'s positions.
 """
 
@@ -14,21 +14,21 @@ from .learned import FeatureMap
 from .problem import empty_output
 
 
-def stays(mask: Tensor) -> Tensor:
+def outside_gaps(mask: Tensor) -> Tensor:
     """Of a [batch, tokens] mask: the real tokens, and the padding before the first."""
     return mask | (mask.cumsum(1) == 0)
 
 
 def has_gaps(mask: Tensor) -> Tensor:
     """Whether some row has padding between real tokens."""
-    return (mask & ((~stays(mask)).cumsum(1) > 0)).any()
+    return (mask & ((~outside_gaps(mask)).cumsum(1) > 0)).any()
 
 
 def attend_without_gaps(
     attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor
 ) -> Tensor:
     """`attend(q, k, v, mask)` for whole sequences, with the padding in their gaps moved to the end."""
-    is_moved = ~stays(mask)
+    is_moved = ~outside_gaps(mask)
     order = is_moved.int().argsort(dim=1, stable=True)
 
     def reordered(x: Tensor, places: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def pick_heads(from_first: Sequence[bool], first: Tensor, second: Tensor) -> Ten
 
 
 class RowCaches:
-    """A `KVCache` for each row of a batch, which is given only the tokens that stay. The others get zeros.
+    """A `KVCache` for each row of a batch, given only the tokens outside gaps. The others get zeros.
 
     Heads that are flagged in `by_position` count padding too. If there are any, `whole` is given every token.
     """
@@ -76,7 +76,7 @@ class RowCaches:
         by_position: Sequence[bool],
     ) -> "RowCaches":
         """As `KVCache.restore`."""
-        given, rows = stays(mask), [empty.fork() for _ in mask]
+        given, rows = outside_gaps(mask), [empty.fork() for _ in mask]
         for row, keys, values, real, kept in zip(rows, k, v, mask, given, strict=True):
             firsts = [int(kept[:first].sum()) for first in first_kept]
             row.restore(keys[None, :, kept], values[None, :, kept], real[None, kept], firsts)
@@ -108,7 +108,7 @@ class RowCaches:
             if mask is None
             else mask.cpu()
         )
-        given, out = stays(real)[:, self.tokens :], empty_output(q, v).zero_()
+        given, out = outside_gaps(real)[:, self.tokens :], empty_output(q, v).zero_()
         for number, row in enumerate(self._rows):
             if len(places := given[number].nonzero()[:, 0]):
                 row_mask = real[number, None, self.tokens + places]

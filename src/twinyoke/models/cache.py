@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from twinyoke.attention.gaps import RowCaches, has_gaps, stays
+from twinyoke.attention.gaps import RowCaches, has_gaps, outside_gaps
 from twinyoke.attention.kv_cache import KVCache
 from twinyoke.attention.learned import FeatureMap
 from twinyoke.headplan.growth import Growth
@@ -145,7 +145,9 @@ class Past:
 
     def set_mask(self, mask: Tensor | None) -> None:
         self.mask = None if mask is None else mask.clone()
-        self.has_padding_after_a_token = mask is not None and not is_capturing() and not stays(mask).all()
+        self.has_padding_after_a_token = (
+            mask is not None and not is_capturing() and not outside_gaps(mask).all()
+        )
         self.has_gaps = mask is not None and self.has_padding_after_a_token and bool(has_gaps(mask))
 
 
@@ -173,7 +175,7 @@ class PlannedLayer(ConvertedLayer):
 
     def _restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
         heads, empty = self.heads, KVCache(self.heads.routes, self.heads.growth)
-        if mask is not None and heads.counts_real_tokens and not stays(mask).all():
+        if mask is not None and heads.counts_real_tokens and not outside_gaps(mask).all():
             self.past.caches[self.index] = RowCaches.restored(
                 empty, k, v, mask, first_kept, heads.by_position
             )

@@ -112,6 +112,8 @@ def _read_processor(files: Repository, config: Any) -> Any:
     except Exception as error:
         raise ValueError(f"{missing} ({' '.join(str(error).split())})") from None
     if not takes_images:
+        if processor.init_kwargs.get("auto_map") and not files.file(PLAN_FILE):
+            raise ValueError(f"{name} has tokenizer code of its own (auto_map), which the commands never run")
         if len(processor) <= len(processor.all_special_ids):
             raise ValueError(missing)
         check_vocabulary(config, processor)

@@ -19,6 +19,9 @@ from .repository import HUB_OPTIONS, Repository, is_path
 from .smoothing import SMOOTHING_FILE, read_smoothing
 from .subclassing import stock_class
 
+_ATTENTION_SETTINGS = ("rope_parameters", "sliding_window", "layer_types")
+"""Users override these when loading, and a budget that was checked with other values does not hold."""
+
 
 def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
@@ -69,7 +72,8 @@ def load_from(
         options.pop(key, False) for key in ("output_loading_info", "ignore_mismatched_sizes")
     )
     config, options = stock.read_config(files, options)
-    stored_dtype = stock.read_config(files, {})[0].dtype
+    as_saved = stock.read_config(files, {})[0]
+    changed = [x for x in _ATTENTION_SETTINGS if getattr(config, x, None) != getattr(as_saved, x, None)]
     if stored and not options.keys() & {"dtype", "torch_dtype"}:
         options["dtype"] = stock.default_dtype(stock.first_device(options.get("device_map")), config.dtype)
     model_class, saved_class = (stock.class_of(config, files.name, x) for x in (auto_class, None))
@@ -82,10 +86,12 @@ def load_from(
             plan = saving.unchecked(plan, f"it was checked with the head of the {saved_class.__name__} saved")
         elif getattr(model, "_hf_peft_config_loaded", False) or getattr(model, "hf_quantizer", None):
             plan = saving.unchecked(plan, "the model has an adapter or is quantized")
+        elif changed:
+            plan = saving.unchecked(plan, f"it was checked with another {changed[0]}")
         elif stored[2].checkpoint not in (None, checkpoint_fingerprint(files.weight_files(config))):
             plan = saving.unchecked(plan, f"the weights in {files.name} have changed")
         install(model, plan)
-        vars(model)[saving.IS_ROUNDED] = model.dtype not in (stored_dtype, torch.float32, torch.float64)
+        vars(model)[saving.IS_ROUNDED] = model.dtype not in (as_saved.dtype, torch.float32, torch.float64)
     return (model, found) if wants_lists else model
 
 
