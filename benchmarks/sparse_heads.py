@@ -18,10 +18,10 @@ from transformers import AutoTokenizer
 from twinyoke.attention import Full, Sparse, attend
 from twinyoke.kernels.cpu.step import driver
 from twinyoke.models import load
+from twinyoke.models.engine.base import CHUNK
 from twinyoke.models.engine.capture import capture
 from twinyoke.models.engine.graph import Attention
 from twinyoke.models.engine.pages import PagedCache
-from twinyoke.models.engine.running import CHUNK
 from twinyoke.models.saving import plan_of
 from twinyoke.timing import seconds_of
 

@@ -11,6 +11,7 @@ from twinyoke.attention import Full
 from twinyoke.kernels.cpu.target import host_int8_target
 from twinyoke.models import apply
 from twinyoke.models.engine.capture import graph_of
+from twinyoke.models.engine.dispatch import captured_part
 from twinyoke.models.evaluate.running import evaluating
 from twinyoke.models.evaluate.sample import Sample
 from twinyoke.models.integration import install
@@ -26,9 +27,9 @@ INT8_ERROR = 0.06
 def in_int8(model=None, heads=Full(), products="w8a8", attention="int8", calibration=None):  # noqa: B008
     """Every product and attention in one format. `calibration` is tokens to take smoothing constants from."""
     model = apply(model or tiny_model(), heads)
-    graph = graph_of(model)
-    formats = {node.name: products for node in graph.products if products}
-    formats |= {node.name: attention for node in graph.attentions if attention}
+    graph = graph_of(captured_part(model))
+    formats = {node.name: products for node in graph.roundable_products if products}
+    formats |= {node.name: attention for node in graph.roundable_attentions if attention}
     with evaluating(model):
         smoothing = {} if calibration is None else calibrate(model, graph, [Sample.of_text(calibration)])
     install(model, dataclasses.replace(plan_of(model), formats=formats, smoothing=smoothing))
@@ -54,7 +55,7 @@ def uncaptured(model, tokens, **options):
 
 def in_portions(model, tokens, portions, mask=None, cache=None):
     """The logits, and the cache."""
-    parts, stop = [], 0 if cache is None else cache.get_seq_length()
+    parts, stop = [], 0 if cache is None else int(cache.get_seq_length())
     for part in tokens.split(portions, 1):
         stop += part.shape[1]
         output = model(part, attention_mask=None if mask is None else mask[:, :stop], **{CACHE: cache})

@@ -101,7 +101,10 @@ def chat_tokenizer():
     return tokenizer
 
 
-ENCODERS = ["bert", "distilbert", "electra", "roberta", "xlm-roberta", "vit"]
+ENCODERS = ["bert", "distilbert", "electra", "roberta", "xlm-roberta", "modernbert", "vit"]
+
+
+_MODERNBERT_TOKENS = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
 
 
 def tiny_encoder(family="bert", **changes):
@@ -114,6 +117,9 @@ def tiny_encoder(family="bert", **changes):
         if family == "vit"
         else {"vocab_size": VOCABULARY, "pad_token_id": 0}
     )
+    if family == "modernbert":
+        sizes |= {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 12}
+        sizes |= {"max_position_embeddings": 512} | dict.fromkeys(_MODERNBERT_TOKENS, 1)
     config = AutoConfig.for_model(
         family, id2label={0: "cat", 1: "sea lion, otary", 2: "dog"}, **sizes | changes
     )

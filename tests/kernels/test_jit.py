@@ -29,8 +29,11 @@ from twinyoke.kernels.cpu.matmul.formats import BLOCK_FORMATS
 from twinyoke.kernels.cpu.matmul.integer import IntegerProduct, Quantize
 from twinyoke.kernels.cpu.matmul.streaming import StreamingProduct
 from twinyoke.kernels.cpu.step import rows
+from twinyoke.kernels.cpu.step.convolution import CausalConvolution
 from twinyoke.kernels.cpu.step.decode import PagedDecode
+from twinyoke.kernels.cpu.step.delta import GatedDelta
 from twinyoke.kernels.cpu.step.driver import Driver
+from twinyoke.kernels.cpu.step.experts import ExpertProduct
 from twinyoke.kernels.cpu.step.pages import Append, PageFormat
 from twinyoke.kernels.cpu.step.prefill import PagedPrefill
 from twinyoke.kernels.cpu.step.spans import LayerShape
@@ -93,13 +96,30 @@ def test_every_integer_kernel_compiles_for_every_target(target):
 
 
 def step_sources(page):
-    shape, x = LayerShape(page, 4, 2, True, True), rows.Place(0)
+    shape, x = LayerShape(page, 4, 2, True, True, True), rows.Place(0)
     steps = [
         rows.Loop(2, 21, rows.Apply(name, (x,)), x) for name in ("silu", "gelu", "gelu_tanh", "cos", "rsqrt")
     ]
-    steps += [rows.Lookup(0, 0, "float16", 21, 0), Append(page, 2, 0, 0, 0, 0)]
+    steps += [rows.Lookup(0, x, 2, "float16", 21, 0), Append(page, 2, 0, 0, 0, 0), rows.Largest(0, 21, 3, 0)]
+    steps += [
+        rows.Loop(1, 21, rows.Place(0, stride=2), rows.Place(0, stride=3)),
+        rows.Loop(2, 21, x, x, "amax"),
+    ]
     steps += [rows.Quantize(0, 1, 48, 16, 2, 0)] if page.is_int8 else []
-    return PagedPrefill(shape), PagedDecode(shape), rows.RowProgram((None,), tuple(steps))
+    dense = int8.Int8Product(48, 1, False) if page.is_int8 else StreamingProduct("bfloat16", True, 50)
+    both_ways = LayerShape(page, 4, 4, False, True, is_causal=False, has_biases=True)
+    return (
+        *(
+            PagedPrefill(shape),
+            PagedDecode(shape),
+            PagedPrefill(both_ways),
+            rows.RowProgram((None,), tuple(steps)),
+        ),
+        *(
+            ExpertProduct(dense, 70, 2, False),
+            CausalConvolution(48, 4) if page.is_int8 else GatedDelta(1, 2, 16, 48),
+        ),
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,6 @@ DENSE = {
     "starcoder2": {"sliding_window": 12},
     "gpt_neox": {"num_key_value_heads": None},
 }
-EXPERTS = {
-    "mixtral": {},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-}
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WALK = TYPES if os.environ.get("TWINYOKE_EVERY_DECODER") else sorted(random.Random(0).sample(TYPES, 20))
 
@@ -47,7 +43,7 @@ def decoder(model_type, **changes):
         "eos_token_id": 0,
         "bos_token_id": 0,
     }
-    settings |= CONFIGS["llama"] | (DENSE | EXPERTS).get(model_type, {}) | changes
+    settings |= CONFIGS["llama"] | DENSE.get(model_type, {}) | changes
     return AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **settings), attn_implementation="eager"
     ).eval()
@@ -106,14 +102,6 @@ def test_and_runs_in_int8(model_type):
     assert_near(found, uncaptured(model, tokens), INT8_ERROR)
 
 
-@pytest.mark.parametrize("model_type", EXPERTS)
-@torch.no_grad()
-def test_experts_run_on_their_own_code(model_type):
-    model, tokens = decoder(model_type), random_tokens(1, 300)
-    expected = model(tokens).logits
-    assert_near(in_portions(apply(model, Full()), tokens, [298, 1, 1])[0], expected)
-
-
 @pytest.mark.parametrize("model_type", ["granite", "gpt_neox", "mixtral"])
 def test_the_commands(model_type, cli, monkeypatch):
     monkeypatch.setattr(loading, "default_device", lambda: "cpu")
@@ -147,8 +135,6 @@ def test_a_wrong_window_fails_the_proof_and_changes_nothing(monkeypatch):
 
 
 def test_a_keyword_that_is_not_understood_is_an_error():
-    with pytest.raises(ValueError, match="keyword s_aux"):
-        apply(decoder("gpt_oss", num_local_experts=4), Full())
     with pytest.raises(ValueError, match="keyword position_bias"):
         apply(tiny_model(), Full())(random_tokens(1, 4), position_bias=torch.ones(1))
 

@@ -13,8 +13,8 @@ from transformers import AutoModel, ViTImageProcessorPil
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.attention.reference import attend_reference
 from twinyoke.models import apply, convert, load, save
+from twinyoke.models.attending import attend_layer
 from twinyoke.models.evaluate.examples import open_image
-from twinyoke.models.integration import attend_layer
 from twinyoke.models.saving import plan_of
 from twinyoke.models.search.classifiers import changes
 

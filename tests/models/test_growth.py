@@ -12,10 +12,11 @@ from twinyoke.attention.learned import FeatureMap
 from twinyoke.attention.reference import attend_reference
 from twinyoke.headplan.growth import Growth
 from twinyoke.headplan.plan import ModelPlan
+from twinyoke.models.attending import attend_layer
 from twinyoke.models.cache import cache_bytes
 from twinyoke.models.costs import work_share
 from twinyoke.models.families import layers_of
-from twinyoke.models.integration import attend_layer, install
+from twinyoke.models.integration import install
 from twinyoke.models.saving import plan_of
 
 CHECKED, STEP = 80, 32

@@ -15,6 +15,7 @@ from .dispatch import needs_gradients, solve, trace
 from .encoding import SCHEMA, encode, problem_of
 from .learned import FeatureMap, attend_learned, check_feature_map
 from .problem import Problem, empty_output
+from .sink_logits import attend_with_sinks
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -125,7 +126,16 @@ def attend_checked(
     key_mask: Tensor | None,
     softcap: float | None,
     feature_map: FeatureMap | None = None,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
+    if sink_logits is not None:
+        solve_all = (
+            torch.compiler.disable(attend_with_sinks) if torch.compiler.is_compiling() else attend_with_sinks
+        )
+        problem = Problem(
+            q, k, v, empty_output(q, v), routes_of(heads, k.shape[1]), causal, scale, key_mask, softcap
+        )
+        return solve_all(problem, sink_logits)
     if any(kind.learned_features for kind in heads):
         checked = check_feature_map(feature_map, heads, q, causal)
         run = torch.compiler.disable(attend_learned) if torch.compiler.is_compiling() else attend_learned

@@ -5,12 +5,12 @@ Padding on the left stays: it uses up no window, and it counts towards `Growth`'
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .kv_cache import KVCache
-from .learned import FeatureMap
 from .problem import empty_output
 
 
@@ -96,10 +96,7 @@ class RowCaches:
             self._by_position,
         )
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float, softcap: float | None, feature_map: FeatureMap | None,
-    ) -> Tensor:  # fmt: skip
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
         """Unlike `KVCache.attend`'s, this `mask` covers the past too."""
         if len(q) != len(self._rows):
             raise ValueError(f"the cache was filled with a batch of {len(self._rows)}, not of {len(q)}")
@@ -114,13 +111,11 @@ class RowCaches:
                 row_mask = real[number, None, self.tokens + places]
                 places = places.to(q.device)
                 queries, keys, values = (x[number, None, :, places] for x in (q, k, v))
-                settings = None if row_mask.all() else row_mask.to(q.device), scale, softcap, feature_map
-                out[number][:, places] = row.attend(queries, keys, values, *settings)[0]
+                key_mask = None if row_mask.all() else row_mask.to(q.device)
+                out[number][:, places] = row.attend(queries, keys, values, key_mask, *settings)[0]
         if self._whole:
             new_mask = None if mask is None else mask[:, self.tokens :]
-            out = pick_heads(
-                self._by_position, self._whole.attend(q, k, v, new_mask, scale, softcap, feature_map), out
-            )
+            out = pick_heads(self._by_position, self._whole.attend(q, k, v, new_mask, *settings), out)
         self._given = torch.cat([self._given, given], 1)
         return out
 

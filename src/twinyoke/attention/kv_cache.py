@@ -17,6 +17,7 @@ from .dispatch import needs_gradients, solve
 from .learned import FeatureMap
 from .problem import Problem, empty_lse, empty_output
 from .runs import attend_runs, join_runs
+from .sink_logits import check_kinds, with_sinks
 
 ROLLBACK = 32
 """Tokens kept beyond a window, so that speculative decoding can take as many back."""
@@ -154,9 +155,10 @@ class KVCache:
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float, softcap: float | None, feature_map: FeatureMap | None = None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None = None, sink_logits: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Attend from new tokens to themselves and the past. The arguments hold only new tokens."""
+        check_kinds(() if sink_logits is None else self._kinds)
         form = _form_of(k, v)
         if self.tokens == 0:
             self._form, self._stores, self._states = form, self._new_stores(k, v), {}
@@ -170,11 +172,11 @@ class KVCache:
         if end > MAX_TOKENS:
             raise ValueError(f"a cache takes at most {MAX_TOKENS} tokens")
         if self.growth is None or (self._start <= past and end <= self._stop):
-            return self._attend_run(q, k, v, mask, scale, softcap, feature_map)
+            return self._attend_run(q, k, v, mask, scale, softcap, feature_map, sink_logits)
 
         runs = self.growth.runs(self._kinds, past, end)
         if past == 0:  # One launch serves every head of a run, and no later query reads a state.
-            out = attend_runs(attend_checked, q, k, v, runs, scale, mask, softcap, feature_map)
+            out = attend_runs(attend_checked, q, k, v, runs, scale, mask, softcap, feature_map, sink_logits)
             for store in self._stores:
                 store.append(k, v, mask)
                 self._trim(store, end)
@@ -185,15 +187,15 @@ class KVCache:
             self._use(kinds, max(start, stop - 1))
             part = slice(start - past, stop - past)
             inputs = q[:, :, part], k[:, :, part], v[:, :, part], None if mask is None else mask[:, part]
-            outputs.append(self._attend_run(*inputs, scale, softcap, feature_map))
+            outputs.append(self._attend_run(*inputs, scale, softcap, feature_map, sink_logits))
         return join_runs(outputs)
 
     def _attend_run(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float, softcap: float | None, feature_map: FeatureMap | None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None, sink_logits: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """Attend from new tokens over which no head's kind changes."""
-        out, lse = empty_output(q, v), empty_lse(q) if self._has_learned else None
+        out, lse = empty_output(q, v), empty_lse(q) if self._has_learned or sink_logits is not None else None
         # With no past, the new tokens are all there is, and one launch serves every head.
         if fresh := self._linear_routes if self.tokens else self._windowed:
             solve(problem := Problem(q, k, v, out, fresh, True, scale, mask, softcap, self._states, lse))
@@ -211,7 +213,7 @@ class KVCache:
                 out = learned.add_tails(problem, feature_map, k.shape[2])
             self._trim(store, self.tokens + k.shape[2])
         self.tokens += k.shape[2]
-        return out
+        return out if sink_logits is None or lse is None else with_sinks(out, lse, sink_logits)
 
     def _trim(self, store: _Store, position: int) -> None:
         if not self.keeps_all:

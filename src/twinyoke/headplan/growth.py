@@ -96,4 +96,4 @@ class Growth:
             return kind
         wider = kind.widened(2 * (tokens - self.after), self.after) or Full()
         sees_all = wider.reach(False, tokens).behind >= tokens - 1 and not wider.skips_below
-        return Full() if sees_all else wider
+        return confine(Full() if sees_all else wider, self.local_window)

@@ -9,7 +9,7 @@ from twinyoke.io.questions import question_of
 
 from . import pipeline
 from .evaluate.examples import Example
-from .families import check_predicts_tokens, family_of
+from .families import check_predicts_tokens, family_of, unwrapped
 from .integration import Model
 from .pipeline import Data, Options
 from .progress import Progress
@@ -52,12 +52,13 @@ def convert(
     Quality is checked on data that scoring did not use. No weight changes, and after an error the model
     is as it was.
     """
-    check_predicts_tokens(model)
+    inner = unwrapped(model)
+    check_predicts_tokens(inner)
     options = Options(context, max_kl, max_loss, max_work, distill, rank, checkpoint, lossless)
-    pipeline.check_options(model.config, options)
-    data = Data() if lossless else _data_of(model.config, tokenizer, text, questions)
-    job = pipeline.prepare(model.config, type(model).__name__, tokenizer, data, options, reports=False)
-    pipeline.run(model, job, Progress())
+    pipeline.check_options(inner.config, options)
+    data = Data() if lossless else _data_of(inner.config, tokenizer, text, questions)
+    job = pipeline.prepare(inner.config, type(inner).__name__, tokenizer, data, options, reports=False)
+    pipeline.run(inner, job, Progress())
     return model
 
 

@@ -8,14 +8,14 @@ import transformers
 
 from twinyoke.runtime import recording
 
-from .families import family_of, names_a_causal_lm
+from .families import family_of, is_multimodal, names_a_causal_lm
 from .marking import ADVICE, MODEL_TYPE, marked, stock_config, unmarked
 from .storage import load_as
 
 _TASKS = (
     *("", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction", "ForTextEncoding"),
     *("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice"),
-    *("ForImageClassification", "ForMaskedImageModeling"),
+    *("ForImageClassification", "ForMaskedImageModeling", "ForImageTextToText", "ForMultimodalLM"),
 )
 
 
@@ -53,8 +53,10 @@ class ConvertedConfig(transformers.PreTrainedConfig):
         result = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **kwargs)
         config: Any = result[0] if isinstance(result, tuple) else result
         changes: dict[str, Any] = {"transformers_weights": ADVICE}
-        if family_of(config).causal and names_a_causal_lm(config):
-            changes["architectures"] = ["AutoModelForCausalLM"]  # `transformers serve` loads that class.
+        if family_of(config).causal and names_a_causal_lm(config):  # `transformers serve` loads this class.
+            changes["architectures"] = [
+                f"AutoModelFor{'ImageTextToText' if is_multimodal(config) else 'CausalLM'}"
+            ]
         original = {key: value for key, value in vars(config).items() if key in changes}
         vars(config).update(changes, twinyoke=original)
         stock: Any = type(config)

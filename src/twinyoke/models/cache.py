@@ -1,5 +1,6 @@
 """transformers cache layers that keep only what a layer's heads need."""
 
+import copy
 import dataclasses
 import inspect
 from abc import abstractmethod
@@ -9,17 +10,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import cache_utils
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from twinyoke.attention.gaps import RowCaches, has_gaps, outside_gaps
 from twinyoke.attention.kv_cache import KVCache
-from twinyoke.attention.learned import FeatureMap
 from twinyoke.headplan.growth import Growth
 from twinyoke.headplan.kinds import Window
 from twinyoke.headplan.kinds.head import MAX_TOKENS
 from twinyoke.headplan.routes import Route
 from twinyoke.kernels.gpu.target import is_capturing
 
+PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", DynamicLayer))
+"""transformers' own, which ours replace. The last, in later releases, is for a block that borrows its keys."""
 CHANGED_MASK = (
     "the attention mask of tokens that are already in the cache must not change: pass it with every call"
 )
@@ -52,9 +62,9 @@ class ConvertedLayer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, index: int) -> None:
-        """The base class's would set `keys` and `values`."""
-        self.index, self.is_initialized, self.claimed = index, True, False
+    def __init__(self, index: int, is_first: bool) -> None:
+        """The base class's would set `keys` and `values`. The first layer acts for all, where one must."""
+        self.index, self.is_first, self.is_initialized, self.claimed = index, is_first, True, False
 
     @property
     @abstractmethod
@@ -66,7 +76,7 @@ class ConvertedLayer(CacheLayerMixin):
         """Take back the last `count` tokens. The first layer raises if any layer cannot."""
 
     @abstractmethod
-    def planned(self, past: "Past") -> "PlannedLayer":
+    def planned(self, past: "Past") -> Any:
         """The same tokens, in the form that the model's own `forward` continues. A new layer joins `past`."""
 
     @abstractmethod
@@ -154,8 +164,8 @@ class Past:
 class PlannedLayer(ConvertedLayer):
     """The attention function gives the new tokens to `attend`."""
 
-    def __init__(self, index: int, heads: LayerHeads, past: Past) -> None:
-        super().__init__(index)
+    def __init__(self, index: int, is_first: bool, heads: LayerHeads, past: Past) -> None:
+        super().__init__(index, is_first)
         self.heads, self.past = heads, past
         past.caches[index] = KVCache(heads.routes, heads.growth)
         self.is_croppable = self.kv_cache.can_forget
@@ -169,7 +179,7 @@ class PlannedLayer(ConvertedLayer):
 
     def restore(self, k: Tensor, v: Tensor, mask: Tensor | None, first_kept: Sequence[int]) -> None:
         """As `KVCache.restore`."""
-        if self.index == 0:
+        if self.is_first:
             self.past.set_mask(mask)
         self._restore(k, v, mask, first_kept)
 
@@ -200,18 +210,15 @@ class PlannedLayer(ConvertedLayer):
                 past.caches[self.index] = RowCaches.split(cache, len(mask), self.heads.by_position)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float, softcap: float | None, feature_map: FeatureMap | None,
-    ) -> Tensor:  # fmt: skip
-        """`mask` covers the past and the new tokens."""
-        if self.index == 0:  # One layer's check serves for all, and each would make a GPU wait.
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+        """As `KVCache.attend`, but `mask` covers the past and the new tokens."""
+        if self.is_first:  # One layer's check serves for all, and each would make a GPU wait.
             self.past.take_mask(mask, self.kv_cache.tokens)
         self._allow_for_gaps(mask)
         cache = self.kv_cache
         if isinstance(cache, KVCache) and mask is not None:
             mask = mask[:, cache.tokens :]
-        return cache.attend(q, k, v, mask, scale, softcap, feature_map)
+        return cache.attend(q, k, v, mask, *settings)
 
     def get_seq_length(self) -> int:
         return self.kv_cache.tokens
@@ -225,17 +232,17 @@ class PlannedLayer(ConvertedLayer):
 
     def reset(self) -> None:
         self.past.caches[self.index] = KVCache(self.heads.routes, self.heads.growth)
-        if self.index == 0:
+        if self.is_first:
             self.past.set_mask(None)
 
     def forget(self, count: int) -> None:
         if count >= self.kv_cache.tokens:
             self.reset()
             return
-        for cache in self.past.caches.values() if self.index == 0 else ():
+        for cache in self.past.caches.values() if self.is_first else ():
             cache.check_forget(count)
         self.kv_cache.forget(count)
-        if self.index == 0 and self.past.mask is not None:
+        if self.is_first and self.past.mask is not None:
             self.past.mask = self.past.mask[:, : self.kv_cache.tokens]
 
     def batch_select_indices(self, indices: Tensor) -> None:
@@ -246,27 +253,39 @@ class PlannedLayer(ConvertedLayer):
 
     def _rearrange(self, change: Callable[[Tensor], Tensor]) -> None:
         self.kv_cache.rearrange_batch(change)
-        if self.index == 0 and self.past.mask is not None:
+        if self.is_first and self.past.mask is not None:
             self.past.mask = change(self.past.mask)
 
 
+def _past_of(layers: Iterable[Any]) -> Past | None:
+    return next((layer.past for layer in layers if isinstance(layer, PlannedLayer)), None)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def claim_layer(cache: Cache, index: int, heads: LayerHeads, mask: Any) -> PlannedLayer:
+def leave_pages(cache: Cache) -> None:
+    """Put a captured model's cache into the form that the model's own `forward` continues."""
+    past = _past_of(cache.layers) or Past()
+    cache.layers[:] = [x.planned(past) if isinstance(x, ConvertedLayer) else x for x in cache.layers]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def claim_layer(cache: Cache, index: int, is_first: bool, heads: LayerHeads, mask: Any) -> PlannedLayer:
     """The cache's layer `index`, for one call. A layer of transformers' own is replaced."""
-    while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
-        cache.layers.append(cache.layer_class_to_replicate())
+    if is_first:
+        leave_pages(cache)
+    # In transformers 5.17, a cache has no layers for the last blocks if they borrow their keys.
+    while len(cache.layers) <= index and type(cache) is cache_utils.DynamicCache:
+        cache.layers.append(DynamicLayer())
     if len(cache.layers) <= index:
         raise ValueError(f"the cache has {len(cache.layers)} layers, fewer than the model")
-    past = getattr(cache.layers[0], "past", None) or Past()
-    if index == 0:
-        cache.layers[:] = [x.planned(past) if isinstance(x, ConvertedLayer) else x for x in cache.layers]
+    past = _past_of(cache.layers) or Past()
     layer = cache.layers[index]
     if not (isinstance(layer, PlannedLayer) and layer.heads == heads):
-        if cache.offloading or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, PlannedLayer):
+        if cache.offloading or type(layer) not in (*PLAIN_LAYERS, PlannedLayer):
             kind = "an offloaded cache" if cache.offloading else type(cache).__name__
             raise ValueError(f"{kind} is not supported: a converted model needs the default DynamicCache")
-        cache.layers[index] = layer = _taken_over(layer, index, heads, past, mask)
-    if index == 0:
+        cache.layers[index] = layer = _taken_over(layer, index, is_first, heads, past, mask)
+    if is_first:
         past.tokens_before_call = layer.get_seq_length()
     elif layer.get_seq_length() != past.tokens_before_call:
         raise ValueError(
@@ -276,13 +295,15 @@ def claim_layer(cache: Cache, index: int, heads: LayerHeads, mask: Any) -> Plann
     return layer
 
 
-def _taken_over(layer: Any, index: int, heads: LayerHeads, past: Past, mask: Any) -> PlannedLayer:
+def _taken_over(
+    layer: Any, index: int, is_first: bool, heads: LayerHeads, past: Past, mask: Any
+) -> PlannedLayer:
     """Softmax heads can continue from plain tensors that hold every token."""
-    tokens = layer.get_seq_length()
+    tokens = layer.get_seq_length() if isinstance(layer, CacheLayerMixin) else 0
     is_plain = not isinstance(layer, PlannedLayer) and tokens and layer.keys.shape[2] == tokens
     if tokens and (not is_plain or any(route.kind.has_state for route in heads.routes)):
         raise ValueError("this cache was filled under another attention plan; start with an empty one")
-    planned = PlannedLayer(index, heads, past)
+    planned = PlannedLayer(index, is_first, heads, past)
     if tokens:
         if layer.keys.shape[1] != heads.routes[-1].kv_head + 1:
             raise ValueError("this cache was filled by a model with another number of key/value heads")
@@ -293,12 +314,21 @@ def _taken_over(layer: Any, index: int, heads: LayerHeads, past: Past, mask: Any
     return planned
 
 
+def _copy_if_state(layer: Any) -> Any:
+    """transformers changes the states of a hybrid's layers in place."""
+    if not isinstance(layer, LinearAttentionLayer):
+        return layer
+    twin = copy.copy(layer)
+    vars(twin).update(tree_map_only(Tensor, Tensor.clone, vars(layer)))
+    return twin
+
+
 @contextmanager
 def whole_or_not_at_all(arguments: Iterable[Any]) -> Iterator[None]:
     """If the call inside fails, a cache among its arguments is left as it was."""
     cache = next((value for value in arguments if isinstance(value, Cache)), None)
-    layers = list(cache.layers) if cache is not None else []
-    past: Past | None = getattr(layers[0], "past", None) if layers else None
+    layers = [_copy_if_state(layer) for layer in cache.layers] if cache is not None else []
+    past = _past_of(layers)
     before = past and past.fork()
     try:
         yield
@@ -319,6 +349,8 @@ def cache_argument(model: Any) -> str:
 
 def cache_bytes(cache: Cache) -> int:
     """The bytes that a cache holds, spare room included."""
-    layers: list[Any] = list(cache.layers)
-    parts = [[x] if isinstance(x, ConvertedLayer) else [x.keys, x.values] for x in layers]
-    return sum(part.nbytes for of_layer in parts for part in of_layer if part is not None)
+    names = ("keys", "values", "conv_states", "recurrent_states")
+    parts = [
+        x if isinstance(x, ConvertedLayer) else [vars(x).get(name) for name in names] for x in cache.layers
+    ]
+    return sum(part.nbytes for part in tree_leaves(parts) if part is not None)

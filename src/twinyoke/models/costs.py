@@ -16,7 +16,7 @@ from twinyoke.planning.head_split import HeadShape, scores
 from twinyoke.planning.machine import DType, Processor
 from twinyoke.planning.profiles import assumed_machine, host_of, local_machine
 
-from .families import family_of, head_counts, head_size, layers_of
+from .families import family_of, head_counts, layers_of
 from .integration import growth_of
 
 
@@ -37,14 +37,17 @@ def _scores(model: PreTrainedModel, plan: ModelPlan, context: int) -> NDArray[np
     """[layers, heads]"""
     causal = family_of(model.config).causal
 
-    def count(kind: Head, tokens: int) -> int:
-        widths = kind.cost(head_size(model.config), context) if tokens else []
+    def count(kind: Head, size: int, tokens: int) -> int:
+        widths = kind.cost(size, context) if tokens else []
         return sum(scores(tokens, width, causal) for width in widths)
 
     rows = []
     for layer, kinds in zip(layers_of(model), _by_layer(model, plan.layers), strict=True):
         runs = _runs(kinds, context, causal, growth_of(plan, layer.local_window))
-        by_run = [[count(kind, run.stop) - count(kind, run.start) for kind in run.kinds] for run in runs]
+        size = layer.head_size
+        by_run = [
+            [count(kind, size, run.stop) - count(kind, size, run.start) for kind in run.kinds] for run in runs
+        ]
         rows.append(np.sum(by_run, 0))
     return np.array(rows, np.float64)
 
@@ -72,14 +75,17 @@ def head_seconds(model: PreTrainedModel, options: Sequence[Head], context: int) 
     """Predicted, as [layers, options]. A short window costs more for each score than a long one."""
     config, layers = model.config, _by_layer(model, [options] * len(layers_of(model)))
 
-    def costs(processor: Processor, dtype: DType, count: int) -> NDArray[np.float64]:
-        shape = HeadShape(head_size(config), context, family_of(config).causal, dtype)
+    sizes = [layer.head_size for layer in layers_of(model)]
 
-        def seconds(kind: Head) -> float:
+    def costs(processor: Processor, dtype: DType, count: int) -> NDArray[np.float64]:
+        def seconds(kind: Head, size: int) -> float:
+            shape = HeadShape(size, context, family_of(config).causal, dtype)
             widths = kind.cost(shape.dim, context)
             return sum(price(processor, shape.window(count, width)).seconds for width in widths) / count
 
-        return np.array([[seconds(kind) for kind in heads] for heads in layers])
+        return np.array(
+            [[seconds(kind, size) for kind in heads] for heads, size in zip(layers, sizes, strict=True)]
+        )
 
     # Only ratios matter, so an uncalibrated GPU, or a CPU without kernels, uses substitute rates.
     for processor in calibrated_for(model.device).accelerators:

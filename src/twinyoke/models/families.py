@@ -12,17 +12,22 @@ from numbers import Integral
 from operator import attrgetter
 from typing import Any, Literal, cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from . import gpt_neo
+from . import gpt_neo, mpnet
 from .subclassing import Members
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+STATE_LAYER_TYPES = ("linear_attention", "conv")
+"""A hybrid's layers that have a state of a fixed size, and no attention heads to plan."""
+_LAYER_TYPES = ("full_attention", "sliding_attention", *STATE_LAYER_TYPES)
+_COUNTS_FROM_PADDING = ("roberta", "xlm-roberta", "mpnet")
+"""These number their real tokens from after the padding token's id."""
 
 
 def _sliding_window(config: Any, index: int) -> int | None:
@@ -30,6 +35,11 @@ def _sliding_window(config: Any, index: int) -> int | None:
     types = getattr(config, "layer_types", None)
     is_local = not types or types[index] == "sliding_attention"
     return (getattr(config, "sliding_window", None) or None) if is_local else None
+
+
+def _window_each_way(config: Any, index: int) -> int | None:
+    behind = _sliding_window(config, index)
+    return behind and 2 * behind + 1
 
 
 def _no_window(config: Any, index: int) -> None:
@@ -49,6 +59,8 @@ class Family:
     causal: bool = True
     """An encoder's first token is its class token."""
     takes: Literal["text", "images"] = "text"
+    distance_biases: Callable[[Any, Tensor], Tensor] | None = None
+    """From the base model and distances, query minus key: what each head adds to a score, [head, distance]."""
 
 
 _FOUND = Family()
@@ -70,6 +82,14 @@ FAMILIES = {
     ),
     "llama": Family(local_window=_no_window),
     "mistral": Family(local_window=lambda config, _: config.sliding_window),
+    "modernbert": Family(("layers", "attn"), _window_each_way, causal=False),
+    "mpnet": Family(
+        ("encoder.layer", "attention.attn"),
+        _no_window,
+        mpnet.members,
+        causal=False,
+        distance_biases=mpnet.biases,
+    ),
     "qwen2": Family(),
     "qwen3": Family(),
     "roberta": _BERT,
@@ -80,9 +100,53 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Layer:
+    """A block that has attention heads."""
+
     block: nn.Module
     attention: Any
     local_window: int | None
+    place: int
+    """Among all the blocks, and so among a cache's layers."""
+    kv_heads: int
+    head_size: int
+
+
+def text_config(config: Any) -> Any:
+    """A multimodal model's config has its text model's inside."""
+    return vars(config).get("text_config") or config
+
+
+def is_multimodal(config: Any) -> bool:
+    return text_config(config) is not config
+
+
+def without_text_marks(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's inputs, without the token types if they say that every token is text."""
+    marks = [name for name in ("token_type_ids", "mm_token_type_ids") if isinstance(inputs.get(name), Tensor)]
+    return {name: x for name, x in inputs.items() if name not in marks or x.any()}
+
+
+def placeholder_tokens(config: Any) -> list[int]:
+    """Those that stand for parts of an image, a video or a sound."""
+    pattern = re.compile(r"(image|video|audio)_token_(id|index)")
+    return [token for name, token in vars(config).items() if pattern.fullmatch(name) and token is not None]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model in a `PeftModel`, or else `model` itself."""
+    is_wrapper = type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
+    return model.get_base_model() if is_wrapper else model
+
+
+def text_model(model: Any) -> Any:
+    """The part that takes tokens to hidden states."""
+    base = model.base_model
+    if not is_multimodal(model.config):
+        return base
+    for part in base.children():
+        if isinstance(part, PreTrainedModel) and part.config is text_config(model.config):
+            return part.base_model
+    raise ValueError(f"{type(model).__name__} is not supported: its text model cannot be found")
 
 
 def _why_no_plain_decoder(config: Any) -> str | None:
@@ -91,11 +155,19 @@ def _why_no_plain_decoder(config: Any) -> str | None:
     has_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(
         config, "is_encoder_decoder", False
     )
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or has_encoder:
+    # The text model of "qwen3_vl", for one, is "qwen3_vl_text", and has no language model of its own.
+    whole = config.model_type if is_multimodal(config) else config.model_type.removesuffix("_text")
+    is_with_images = whole in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and (
+        is_multimodal(config) or whole != config.model_type
+    )
+    generates = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_with_images
+    if has_encoder or not generates:
         return f"they are neither decoders nor one of these encoders: {encoders}"
-    if config.get_text_config() is not config:
+    if config.get_text_config() is not (config := text_config(config)):
         return "their text model is one of several parts"
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_LAYER_TYPES)):
+    if (types := getattr(config, "layer_types", None)) and set(types) <= set(STATE_LAYER_TYPES):
+        return "none of their layers has attention"
+    if others := sorted(set(types or ()) - set(_LAYER_TYPES)):
         return f"they have layers of the type {others[0]!r}"
     for name in ("hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
         if not isinstance(getattr(config, name, None), int):
@@ -103,28 +175,42 @@ def _why_no_plain_decoder(config: Any) -> str | None:
     return None
 
 
+def _is_bidirectional(config: Any) -> bool:
+    """Gemma 4's setting may also be "vision", which concerns images alone."""
+    return getattr(config, "use_bidirectional_attention", False) in (True, "all") or not getattr(
+        config, "is_causal", True
+    )
+
+
 def family_of(config: Any) -> Family:
     if config.model_type not in FAMILIES and (reason := _why_no_plain_decoder(config)):
         raise ValueError(f"models of type {config.model_type!r} are not supported, because {reason}")
+    config = text_config(config)
     if getattr(config, "add_cross_attention", False):
         raise ValueError("models with cross-attention are not supported")
     family = FAMILIES.get(config.model_type, _FOUND)
     if not family.causal:
         if getattr(config, "is_decoder", False):
             raise ValueError(f"a {config.model_type} model that is set up as a decoder is not supported")
-    elif getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+    elif _is_bidirectional(config):
         raise ValueError("decoders with bidirectional attention are not supported")
     return family
 
 
+def first_position(config: Any) -> int:
+    """Of a real token. If it is above 0, padding has the position before, and is not counted."""
+    if config.model_type not in _COUNTS_FROM_PADDING:
+        return 0
+    return 2 if config.model_type == "mpnet" else int(config.pad_token_id) + 1
+
+
 def token_limit(config: Any) -> int:
-    """RoBERTa numbers its positions from after the padding token's."""
-    skipped = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
+    config = text_config(config)
     rope = getattr(config, "rope_parameters", None) or {}
     # Sliding layers never see far, so their RoPE sets no limit.
     by_layer_type = [x for name, x in rope.items() if isinstance(x, dict) and name != "sliding_attention"]
     limit = min(_extended(config.max_position_embeddings, settings) for settings in by_layer_type or [rope])
-    return limit - int(skipped)
+    return limit - first_position(config)
 
 
 def _extended(positions: int, rope: dict[str, Any]) -> int:
@@ -137,7 +223,11 @@ def _extended(positions: int, rope: dict[str, Any]) -> int:
 
 def names_a_causal_lm(config: Any) -> bool:
     """Whether its class is a language model, or is not given. Letter case varies, as in LLaMAForCausalLM."""
-    names = {name.lower() for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() if isinstance(name, str)}
+    classes = (
+        *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+    )
+    names = {name.lower() for name in classes if isinstance(name, str)}
     saved = vars(config).get("twinyoke", {}).get("architectures") or config.architectures
     return not saved or saved[0].lower() in names
 
@@ -152,22 +242,45 @@ def check_context(config: Any, context: Any) -> int:
 
 def check_vocabulary(config: Any, tokenizer: Any) -> None:
     """Added tokens are left out: some published tokenizers have a few that their model lacks."""
-    if tokenizer.vocab_size > config.vocab_size:
+    if tokenizer.vocab_size > (size := text_config(config).vocab_size):
         raise ValueError(
             f"the tokenizer is another model's: it has {tokenizer.vocab_size} tokens, "
-            f"and the model has {config.vocab_size}"
+            f"and the model has {size}"
         )
 
 
-def layers_of(model: PreTrainedModel) -> list[Layer]:
+def _paths(model: PreTrainedModel) -> tuple[str, str]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"{type(model).__name__} is not supported: pass a loaded transformers model")
-    family = family_of(model.config)
-    blocks, attention = map(attrgetter, family.paths or _find_paths(model))
+    return family_of(model.config).paths or _find_paths(model)
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    path = _paths(model)[0]
+    return list(attrgetter(path)(text_model(model)))
+
+
+def state_places(config: Any) -> list[int]:
+    """The numbers of a hybrid's blocks that have no attention heads."""
+    types = getattr(text_config(config), "layer_types", None) or ()
+    return [place for place, kind in enumerate(types) if kind in STATE_LAYER_TYPES]
+
+
+def layers_of(model: PreTrainedModel) -> list[Layer]:
+    blocks, attention = map(attrgetter, _paths(model := unwrapped(model)))
+    family, config, skipped = family_of(model.config), text_config(model.config), state_places(model.config)
     try:
         return [
-            Layer(block, attention(block), family.local_window(model.config, index))
-            for index, block in enumerate(blocks(model.base_model))
+            Layer(
+                block,
+                attention(block),
+                family.local_window(_of_block(config, place), place),
+                place,
+                head_counts(config, place)[1],
+                head_size(config, place),
+            )
+            for place, block in enumerate(blocks(text_model(model)))
+            if place not in skipped
         ]
     except AttributeError:
         raise ValueError(
@@ -177,7 +290,7 @@ def layers_of(model: PreTrainedModel) -> list[Layer]:
 
 def _find_paths(model: PreTrainedModel) -> tuple[str, str]:
     """Attention is a module whose `forward` looks its function up in transformers' `AttentionInterface`."""
-    for name, module in model.base_model.named_modules():
+    for name, module in text_model(model).named_modules():
         forwards = (vars(kind).get("forward") for kind in type(module).__mro__)
         codes = (getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward)
         is_attention = any(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
@@ -197,11 +310,18 @@ def check_predicts_tokens(model: PreTrainedModel) -> None:
         )
 
 
-def head_counts(config: Any) -> tuple[int, int]:
-    """Query heads, and key/value heads."""
+def _of_block(config: Any, place: int) -> Any:
+    config = text_config(config)
+    return config.per_layer_config[place] if config.is_heterogeneous else config
+
+
+def head_counts(config: Any, place: int = 0) -> tuple[int, int]:
+    """Query heads, and key/value heads. The latter may differ from block to block."""
+    config = _of_block(config, place)
     heads = config.num_attention_heads
     return heads, getattr(config, "num_key_value_heads", None) or heads
 
 
-def head_size(config: Any) -> int:
+def head_size(config: Any, place: int = 0) -> int:
+    config = _of_block(config, place)
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

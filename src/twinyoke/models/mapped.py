@@ -5,13 +5,16 @@ needs no float32 copy. Until one is needed, each parameter holds a placeholder. 
 reads a parameter before it hands it out, so only code inside `unread` ever meets a placeholder.
 """
 
+import itertools
 import json
+import math
 import mmap
 import os
+import re
 import threading
 import weakref
 import zlib
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -29,6 +32,9 @@ from twinyoke.kernels.cpu.target import host_target
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _HEADER_SIZE_BYTES = 8
 _SOURCE = "twinyoke_source"
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_JOINED = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
+"""transformers' weight of all experts, and the names that an expert's parts of it may have in a checkpoint."""
 _reading = threading.RLock()
 _is_unread: ContextVar[bool] = ContextVar("is_unread", default=False)
 
@@ -69,22 +75,32 @@ class MappedFile:
 
 
 class Source:
-    """One matrix of a mapped file."""
+    """One matrix of a mapped file, or one for each expert."""
 
     def __init__(self, file: MappedFile, start: int, shape: list[int], dtype: torch.dtype) -> None:
-        self.file, self._start = file, start
-        flat = torch.frombuffer(file.memory, dtype=dtype, count=shape[0] * shape[1], offset=start)
-        self.tensor = flat.view(shape)
+        self.files, self.shape, self._start = {file}, torch.Size(shape), start
+        self._tensor = torch.frombuffer(file.memory, dtype=dtype, count=math.prod(shape), offset=start).view(
+            shape
+        )
         self._digest: int | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._tensor
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self.tensor[indices]
 
     def release(self) -> None:
         """Its pages no longer count as this process's memory, until they are read again."""
         if hasattr(mmap, "MADV_DONTNEED"):
             start = self._start - self._start % mmap.PAGESIZE
-            self.file.memory.madvise(mmap.MADV_DONTNEED, start, self._start + self.tensor.nbytes - start)
+            for file in self.files:
+                file.memory.madvise(mmap.MADV_DONTNEED, start, self._start + self.tensor.nbytes - start)
 
     def read(self) -> Tensor:
-        self.file.check()
+        for file in self.files:
+            file.check()
         values = self.tensor.to(torch.float32, copy=True)
         self._digest = digest_of(values)
         self.release()
@@ -96,6 +112,31 @@ class Source:
             self.read()
         assert self._digest is not None
         return self._digest
+
+
+class JoinedSource(Source):
+    """Experts that a checkpoint stores apart. Its `tensor` is a copy, in their dtype, that is made for each use."""
+
+    def __init__(self, experts: list[list[Source]]) -> None:
+        self._experts, self._digest = experts, None
+        self.files = {file for parts in experts for part in parts for file in part.files}
+        self.shape = torch.Size(
+            [len(experts), sum(part.shape[0] for part in experts[0]), experts[0][0].shape[1]]
+        )
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.rows(torch.arange(len(self._experts), device="cpu"))
+
+    def rows(self, indices: Tensor) -> Tensor:
+        parts = [part for expert in indices.tolist() for part in self._experts[expert]]
+        joined = torch.cat([part.tensor for part in parts]).view(len(indices), *self.shape[1:])
+        for part in parts:
+            part.release()
+        return joined
+
+    def release(self) -> None:
+        """`rows` has."""
 
 
 class _Parameters(UserDict[str, Any]):
@@ -150,6 +191,12 @@ def stored(parameter: Tensor) -> Tensor:
     return source.tensor if source else parameter.detach()
 
 
+def stored_rows(parameter: Tensor, indices: Tensor) -> Tensor:
+    """A float32 copy of those rows, or experts. No others are read."""
+    source = source_of(parameter)
+    return (source.rows(indices) if source else parameter.detach()[indices]).float()
+
+
 def release(parameter: Tensor) -> None:
     if source := source_of(parameter):
         source.release()
@@ -170,26 +217,47 @@ def byte_ranges(path: Path) -> dict[str, list[int]]:
 
 
 def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
-    """A state dict with a placeholder for each float matrix, and the sources by the placeholders' addresses.
-
-    A placeholder is NaN, so that it can never pass for a weight. Its strides overlap, so it takes no memory,
-    and they still show whether a view of it is transposed.
-    """
-    state, sources = {}, {}
+    """A state dict with a placeholder for each float matrix, and the sources by the placeholders' addresses."""
+    state, named = {}, {}
     for path in paths:
         with safe_open(path, "pt") as checked:
             file, (header, start) = MappedFile(path), _header(path)
             for name in checked.keys():  # noqa: SIM118
                 shape, dtype = header[name]["shape"], _FLOATS.get(header[name]["dtype"])
-                if dtype and len(shape) == 2 and min(shape) > 1:
-                    numbers = torch.full((2 * shape[0] + shape[1],), torch.nan, dtype=torch.float32)
-                    state[name] = numbers.as_strided(shape, (2, 1))
-                    sources[numbers.data_ptr()] = Source(
-                        file, start + header[name]["data_offsets"][0], shape, dtype
-                    )
+                if dtype and len(shape) == 2 + (name.rpartition(".")[2] in _JOINED) and min(shape) > 1:
+                    named[name] = Source(file, start + header[name]["data_offsets"][0], shape, dtype)
                 else:
                     state[name] = checked.get_tensor(name).clone()
-    return state, sources
+    _join_experts(named)
+    state |= {name: _placeholder(source.shape) for name, source in named.items()}
+    return state, {state[name].data_ptr(): source for name, source in named.items()}
+
+
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(range(len(shape), 0, -1))
+
+
+def _placeholder(shape: torch.Size) -> Tensor:
+    """It is NaN, so that it can never pass for a weight. Its strides overlap, so it takes no memory, and they
+    still show whether a view of it is transposed."""
+    return torch.full((len(shape) * sum(shape),), torch.nan, dtype=torch.float32).as_strided(
+        shape, _strides(shape)
+    )
+
+
+def _join_experts(sources: dict[str, Source]) -> None:
+    """As transformers would, but without reading them."""
+    counts: dict[str, int] = defaultdict(int)
+    for found in filter(None, map(_EXPERT.fullmatch, sources)):
+        counts[found[1]] = max(counts[found[1]], int(found[2]) + 1)
+    for (module, count), (joined, choices) in itertools.product(counts.items(), _JOINED.items()):
+        for parts in choices:
+            names = [[f"{module}.{expert}.{part}.weight" for part in parts] for expert in range(count)]
+            found_parts = [sources.get(name) for of_expert in names for name in of_expert]
+            if all(found_parts) and len({(x.shape, x.tensor.dtype) for x in found_parts if x}) == 1:
+                sources[f"{module}.{joined}"] = JoinedSource(
+                    [[sources.pop(name) for name in x] for x in names]
+                )
 
 
 def drop_copies(state: dict[str, Tensor], sources: dict[int, Source], tied: dict[str, str]) -> None:
@@ -210,7 +278,9 @@ def adopt(model: nn.Module, sources: dict[int, Source]) -> bool:
         for parameter in model.parameters()
         if parameter.data_ptr() in sources
     }
-    is_whole = all((x.shape, x.stride()) == (source.tensor.shape, (2, 1)) for x, source in found.items())
+    is_whole = all(
+        (x.shape, x.stride()) == (source.shape, _strides(source.shape)) for x, source in found.items()
+    )
     others = (x for x in (*model.parameters(), *model.buffers()) if x not in found and x.is_floating_point())
     if not is_whole or any(x.isnan().any() for x in others):
         return False

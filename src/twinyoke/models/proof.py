@@ -13,45 +13,55 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
 
 from .cache import cache_argument
-from .families import head_counts, head_size, layers_of
+from .families import head_counts, head_size, layers_of, text_config
 from .subclassing import stock_class
 
 _WINDOW, _TOKENS, _VOCABULARY = 8, 24, 64
-_MOST_WEIGHTS = 300_000_000
+_MOST_WEIGHTS, _MOST_EXPERTS = 300_000_000, 32
 _TOLERANCE = 1e-4
 _WIDTHS = (
     *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
     *("shared_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"),
+    *("hidden_size_per_layer_input", "linear_key_head_dim", "linear_value_head_dim"),
 )
 _proven: set[str] = set()
 
 
 def shrunken(config: Any) -> Any:
     """With two heads, narrow MLPs, few tokens and a short window. Its scores are large enough to matter."""
-    small, (heads, kv_heads) = copy.deepcopy(config), head_counts(config)
+    small, (heads, kv_heads) = copy.deepcopy(text_config(config)), head_counts(config)
     small.__class__ = stock_class(small)
+    by_layer, small.per_layer_config = small.to_dict().get("per_layer_config"), None
     sizes: dict[str, Any] = dict.fromkeys(_WIDTHS, 16) | {
         "hidden_size": 2 * head_size(config),
         "word_embed_proj_dim": 2 * head_size(config),
         "num_attention_heads": 2,
         "num_key_value_heads": 2 if kv_heads == heads else 1,
         "vocab_size": _VOCABULARY,
+        "vocab_size_per_layer_input": _VOCABULARY,
         "sliding_window": _WINDOW,
         "initializer_range": (2 * head_size(config)) ** -0.5,
     }
+    if getattr(small, "num_experts", 0) and not hasattr(small, "n_group"):
+        sizes["num_experts"] = min(small.num_experts, _MOST_EXPERTS)
     for name, size in sizes.items():
-        if isinstance(value := getattr(config, name, None), int | float) and value:
+        if isinstance(value := getattr(small, name, None), int | float) and value:
             setattr(small, name, size)
+    if by_layer:
+        small.per_layer_config = {
+            place: {name: sizes.get(name, value) for name, value in changes.items()}
+            for place, changes in by_layer.items()
+        }
     small.pad_token_id, small.dtype, small._attn_implementation = None, torch.float32, "eager"
     small.output_attentions = False
     return small
 
 
 def random_model(config: Any) -> Any:
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or MODEL_MAPPING[type(config)]
     with torch.device("meta"):
         if model_class(copy.deepcopy(config)).num_parameters() > _MOST_WEIGHTS:
             raise ValueError("its config cannot be shrunk")

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import functools
+import hashlib
 import inspect
 import logging
 import os
@@ -24,7 +25,8 @@ from twinyoke.headplan.plan import PLAN_FILE, Digests, ModelPlan, plan_text
 from twinyoke.runtime import recording
 
 from . import mapped
-from .engine.dispatch import dispatcher_of
+from .adapters import ADAPTER_FILES
+from .engine.dispatch import captured_part, dispatcher_of
 from .families import layers_of
 from .identity import Checksums, checkpoint_fingerprint, identity_of
 from .learned import write_weights
@@ -57,11 +59,11 @@ def unchecked(plan: ModelPlan, reason: str) -> ModelPlan:
 
 def plan_that_holds(model: PreTrainedModel, state: Mapping[str, Tensor] | None = None) -> ModelPlan | None:
     """The model's plan, without what a change to its weights has voided. `state` replaces their values."""
-    plan, dispatcher = plan_of(model), dispatcher_of(model)
+    plan, dispatcher = plan_of(model), dispatcher_of(part := captured_part(model))
     checksums: Checksums | None = vars(model).get(CHECKSUMS)
     if plan and checksums and (name := checksums.first_change(model, state)):
         return unchecked(plan, f"{name} has changed")
-    return dispatcher.plan_that_holds(model) if plan and dispatcher and not checksums else plan
+    return dispatcher.plan_that_holds(part) if plan and dispatcher and not checksums else plan
 
 
 def plan_to_save(model: PreTrainedModel, state: Mapping[str, Tensor] | None = None) -> ModelPlan | None:
@@ -88,6 +90,14 @@ def why_not_loadable(model: PreTrainedModel) -> str | None:
     return None
 
 
+def fingerprint_of(files: Repository, config: Any = None) -> str:
+    """Of a folder's weights, and of its adapter if it has one."""
+    fingerprint = checkpoint_fingerprint(files.weight_files(config))
+    for path in filter(None, map(files.file, ADAPTER_FILES)):
+        fingerprint = hashlib.sha256(fingerprint.encode() + path.read_bytes()).hexdigest()
+    return fingerprint
+
+
 def write_plan(model: PreTrainedModel, plan: ModelPlan, folder: Path, fingerprint: str | None = None) -> None:
     """`folder` has the model's config and weights. By default the fingerprint is of those."""
     try:
@@ -96,7 +106,7 @@ def write_plan(model: PreTrainedModel, plan: ModelPlan, folder: Path, fingerprin
         (folder / CONFIG_NAME).unlink(missing_ok=True)
         raise
     if plan.conversion or plan.formats:
-        fingerprint = fingerprint or checkpoint_fingerprint(Repository(folder).weight_files())
+        fingerprint = fingerprint or fingerprint_of(Repository(folder))
     digests = Digests(write_weights(plan.learned, folder), write_smoothing(plan, folder), fingerprint)
     write_atomically(folder / PLAN_FILE, plan_text(plan, identity_of(model), digests).encode())
 

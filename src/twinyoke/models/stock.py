@@ -16,7 +16,7 @@ from twinyoke.kernels.cpu.target import host_target
 from twinyoke.runtime import recording
 
 from . import mapped
-from .families import family_of, names_a_causal_lm
+from .families import family_of, is_multimodal, names_a_causal_lm
 from .marking import is_marked
 from .repository import Repository
 
@@ -53,6 +53,9 @@ def class_of(config: Any, name: str, auto_class: Any = None) -> Any:
     saved = (vars(config).get("twinyoke", {}).get("architectures") or config.architectures or [None])[0]
     if auto_class is None and family.causal and (names_a_causal_lm(config) or not is_marked(config)):
         auto_class = AutoModelForCausalLM
+    # That class might load the text model alone, whose modules have other names than the plan's.
+    if auto_class is AutoModelForCausalLM and is_multimodal(config):
+        auto_class = transformers.AutoModelForImageTextToText
     if auto_class or saved is None:
         return (auto_class or transformers.AutoModel)._model_mapping[stock_type]
     found = getattr(transformers, saved, None)
@@ -128,7 +131,7 @@ def check_whole(name: str, model: PreTrainedModel, found: dict[str, Any], *, has
         )
 
 
-def _has_adapter(options: dict[str, Any]) -> bool:
+def has_adapter(options: dict[str, Any]) -> bool:
     return "_adapter_model_path" in options.get("adapter_kwargs", {})
 
 
@@ -143,7 +146,7 @@ def _can_map(model_class: Any, config: Any, options: dict[str, Any]) -> bool:
         and first_device(device_map).type == "cpu"
         and "disk" not in places
         and options.keys() <= {"dtype", "torch_dtype", "device_map", "adapter_kwargs", "attn_implementation"}
-        and not (_has_adapter(options) or getattr(config, "quantization_config", None))
+        and not (has_adapter(options) or getattr(config, "quantization_config", None))
         and bool(host_target())
     )
 
@@ -159,7 +162,8 @@ def _load_mapped(
     loaded = model_class.from_pretrained(
         None, state_dict=state, generation_config=settings, dtype=torch.float32, **common
     )
-    return loaded if mapped.adopt(loaded[0], sources) else None
+    is_whole = not any(".experts." in key for key in loaded[1]["unexpected_keys"])
+    return loaded if is_whole and mapped.adopt(loaded[0], sources) else None
 
 
 @contextmanager

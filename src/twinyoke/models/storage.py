@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, ModelPlan, read_plan
 
-from . import saving, stock
-from .identity import checkpoint_fingerprint, identity_of
+from . import adapters, saving, stock
+from .families import text_config, unwrapped
+from .identity import identity_of
 from .integration import install
 from .learned import WEIGHTS_FILE, read_weights, set_aside
 from .marking import stock_config
@@ -23,23 +24,27 @@ _ATTENTION_SETTINGS = ("rope_parameters", "sliding_window", "layer_types")
 """Users override these when loading, and a budget that was checked with other values does not hold."""
 
 
-def save(model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
 
     With its tokenizer or image processor, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
     """
-    if saving.plan_of(model) is None:
+    wrapper, inner = model, unwrapped(model)
+    if saving.plan_of(inner) is None:
         raise ValueError("this model has no plan to save: call apply or convert first")
-    if reason := saving.why_not_loadable(model):
+    if reason := saving.why_not_loadable(inner) if wrapper is inner else adapters.why_not_storable(wrapper):
         raise ValueError(f"this model could not be loaded again, because {reason}")
-    plan = saving.plan_to_save(model)
+    plan = saving.plan_to_save(inner)
     assert plan
     with saving.staged(Path(folder)) as staging:
-        with set_aside(model):
-            stock_class(model).save_pretrained(model, staging)
+        with set_aside(inner):
+            if wrapper is inner:
+                stock_class(inner).save_pretrained(inner, staging)
+            else:
+                adapters.write_with_adapter(wrapper, staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        saving.write_plan(model, plan, staging)
+        saving.write_plan(inner, plan, staging)
 
 
 def load(folder: str | os.PathLike[str], *, original: bool = False, **options: Any) -> PreTrainedModel:
@@ -73,7 +78,11 @@ def load_from(
     )
     config, options = stock.read_config(files, options)
     as_saved = stock.read_config(files, {})[0]
-    changed = [x for x in _ATTENTION_SETTINGS if getattr(config, x, None) != getattr(as_saved, x, None)]
+    changed = [
+        x
+        for x in _ATTENTION_SETTINGS
+        if vars(text_config(config)).get(x) != vars(text_config(as_saved)).get(x)
+    ]
     if stored and not options.keys() & {"dtype", "torch_dtype"}:
         options["dtype"] = stock.default_dtype(stock.first_device(options.get("device_map")), config.dtype)
     model_class, saved_class = (stock.class_of(config, files.name, x) for x in (auto_class, None))
@@ -84,11 +93,13 @@ def load_from(
         plan = _completed(files, model, *stored)
         if model_class is not saved_class or found["mismatched_keys"]:
             plan = saving.unchecked(plan, f"it was checked with the head of the {saved_class.__name__} saved")
-        elif getattr(model, "_hf_peft_config_loaded", False) or getattr(model, "hf_quantizer", None):
+        elif stock.has_adapter(options) or getattr(model, "hf_quantizer", None):
             plan = saving.unchecked(plan, "the model has an adapter or is quantized")
+        elif files.file(adapters.ADAPTER_FILES[0]) and stored[2].checkpoint is None:
+            plan = saving.unchecked(plan, "the model has an adapter")
         elif changed:
             plan = saving.unchecked(plan, f"it was checked with another {changed[0]}")
-        elif stored[2].checkpoint not in (None, checkpoint_fingerprint(files.weight_files(config))):
+        elif stored[2].checkpoint not in (None, saving.fingerprint_of(files, config)):
             plan = saving.unchecked(plan, f"the weights in {files.name} have changed")
         install(model, plan)
         vars(model)[saving.IS_ROUNDED] = model.dtype not in (as_saved.dtype, torch.float32, torch.float64)

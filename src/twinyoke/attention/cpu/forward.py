@@ -38,7 +38,7 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
 }
-MAX_DIM = 256
+MAX_DIM = 512
 
 _TASKS_PER_THREAD = 4
 """Enough that the last task to finish keeps the other threads waiting only briefly."""

@@ -16,10 +16,10 @@ from twinyoke.headplan.growth import confine
 from twinyoke.headplan.kinds import Head
 from twinyoke.headplan.routes import Route, routes_of
 
+from ..attending import attend_layer
 from ..evaluate.running import LOGIT_ROWS, final_hidden, logits_of
 from ..evaluate.sample import Sample
-from ..families import layers_of
-from ..integration import attend_layer
+from ..families import blocks_of, layers_of
 from ..search import blockwise
 
 _SHARE_WEIGHT = 0.3
@@ -168,10 +168,10 @@ def match_predictions(model: Any, sample: Sample, original_hidden: Tensor) -> fl
             total.append(part.item())
         return normed, hidden.grad
 
-    layers = layers_of(model)
-    calls, gradient = blockwise.forward(loss, layers)
-    for layer in reversed(layers):
-        hidden, output = blockwise.again(layer, calls.pop())
+    blocks = blocks_of(model)
+    calls, gradient = blockwise.forward(loss, blocks)
+    for block in reversed(blocks):
+        hidden, output = blockwise.again(block, calls.pop())
         output.backward(gradient)
         assert hidden.grad is not None
         gradient = hidden.grad

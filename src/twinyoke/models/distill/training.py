@@ -21,7 +21,7 @@ from ..evaluate.probe_kinds import SCORING_KINDS
 from ..evaluate.probes import probe_samples
 from ..evaluate.running import final_hidden
 from ..evaluate.sample import Sample
-from ..families import head_counts, head_size, layers_of
+from ..families import head_counts, layers_of
 from ..integration import install
 from ..learned import Learned, new_adapters, tensors_of
 from ..progress import Progress
@@ -177,8 +177,8 @@ def distill(
     search.remember = lambda name, compute: checkpoint.remember(f"{model.dtype}/{name}", compute)
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
-        shape = head_counts(model.config)[0], head_size(model.config), FEATURES
-        maps = {str(index): TrialMap(*shape).float() for index in range(len(layers_of(model)))}
+        count, layers = head_counts(model.config)[0], enumerate(layers_of(model))
+        maps = {str(index): TrialMap(count, x.head_size, FEATURES).float() for index, x in layers}
         adapters = new_adapters(model, training.rank) if training.rank else {}
     nn.ModuleList([*maps.values(), *adapters.values()]).to(model.device, torch.float32)
     heads = _Stage("heads", {_HEADS_RATE: maps}, checkpoint)

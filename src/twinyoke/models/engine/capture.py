@@ -8,21 +8,25 @@ from twinyoke.headplan.formats import INT8_ATTENTION, PRODUCT_FORMATS
 from twinyoke.headplan.plan import ModelPlan
 from twinyoke.kernels.cpu.target import host_int8_target, host_target
 
-from ..families import layers_of
+from ..cache import cache_argument
+from ..families import family_of, layers_of
 from ..fusing import watched_part
 from ..mapped import source_of, unread
 from .checking import check
+from .encoder import Encoder
 from .graph import CannotCapture, Graph
 from .products import Packed
 from .running import Engine
 from .tracing import trace
 
-_PACKAGES = ("torch", "transformers", "twinyoke")
+_PACKAGES = ("torch", "transformers", "twinyoke", "peft")
 
 
 @unread()
 def graph_of(model: Any) -> Graph:
-    """`model` is a causal language model with a plan, in evaluation mode."""
+    """`model` is the `captured_part` of a model with a plan, in evaluation mode."""
+    if family_of(model.config).takes != "text":
+        raise CannotCapture("it takes images")
     if host_target() is None:
         raise CannotCapture("there are no kernels for this CPU")
     for name, weight in model.named_parameters():
@@ -41,13 +45,13 @@ def graph_of(model: Any) -> Graph:
             raise CannotCapture(
                 f"{name or 'it'} is a {type(module).__name__}, which is not one of transformers' classes"
             )
-    for file in {source.file for source in map(source_of, model.parameters()) if source}:
+    for file in {file for source in map(source_of, model.parameters()) if source for file in source.files}:
         file.check()
     return trace(model)
 
 
 @unread()
-def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine:
+def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine | Encoder:
     """`plan` need not be the one that `model` has. `packed` keeps int8 weights between captures."""
     if plan.learned or any(kind.has_state for kinds in plan.layers for kind in kinds):
         raise CannotCapture("its plan has linear heads or learned weights")
@@ -55,20 +59,24 @@ def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine
     if target is None:
         raise CannotCapture("this CPU has no instructions that multiply bytes")
     _check_formats(graph, plan)
-    engine = Engine(
+    arguments = (
         graph,
         plan,
-        [layer.local_window for layer in layers_of(model)],
+        layers_of(model),
+        family_of(model.config).causal,
         target,
         {} if packed is None else packed,
     )
-    check(model, engine)
+    engine = Engine(*arguments) if graph.is_language_model else Encoder(*arguments)
+    engine.output_class, engine.cache_key = type(check(model, engine)), cache_argument(model)
     return engine
 
 
 def _check_formats(graph: Graph, plan: ModelPlan) -> None:
-    allowed: dict[str, Any] = {node.name: (PRODUCT_FORMATS, (node.x.size,)) for node in graph.products}
-    allowed |= {node.name: ([INT8_ATTENTION], node.k.shape) for node in graph.attentions}
+    allowed: dict[str, Any] = {
+        node.name: (PRODUCT_FORMATS, (node.depth,)) for node in graph.roundable_products
+    }
+    allowed |= {node.name: ([INT8_ATTENTION], node.k.shape) for node in graph.roundable_attentions}
     for name, number_format in plan.formats.items():
         if name not in allowed:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Let the captured model take a converted model's calls, and tell the user what ran, or why it did not."""
+"""Keep a converted model's engine up to date, and tell the user what ran, or why it did not."""
 
 from __future__ import annotations
 
@@ -11,19 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 
 from twinyoke.headplan.plan import ModelPlan
 from twinyoke.runtime import recording
 
 from ..families import layers_of
 from ..mapped import unread
-from .caching import attach, pages_for
-from .calls import call_of, check_setting, completed, run_uncached
+from .base import BaseEngine
 from .capture import capture
 from .graph import CannotCapture
 from .guard import Structure, Values, matrices_of, sample_of
 from .products import Packed
-from .running import Engine
 
 ATTRIBUTE = "twinyoke_dispatcher"
 _known_current: ContextVar[set[_Captured] | None] = ContextVar("known_current", default=None)
@@ -39,6 +38,11 @@ def generating() -> Iterator[None]:
         _known_current.reset(token)
 
 
+def captured_part(model: Any) -> Any:
+    """A language model, or any other's base model. A plan's number formats go by the names within this."""
+    return model if isinstance(model, GenerationMixin) else model.base_model
+
+
 def dispatcher_of(model: Any) -> Dispatcher | None:
     dispatcher: Dispatcher | None = vars(model).get(ATTRIBUTE)
     return dispatcher
@@ -46,7 +50,7 @@ def dispatcher_of(model: Any) -> Dispatcher | None:
 
 def numbers_that_ran(model: Any) -> str:
     """In words, for the model's last call."""
-    dispatcher = dispatcher_of(model)
+    dispatcher = dispatcher_of(captured_part(model))
     return (
         dispatcher.ran
         if dispatcher and dispatcher.ran
@@ -57,7 +61,7 @@ def numbers_that_ran(model: Any) -> str:
 @dataclasses.dataclass(eq=False)
 class _Captured:
     structure: Structure
-    engine: Engine | None
+    engine: BaseEngine | None
     refusal: str
     """Why there is no engine."""
     watched: list[Tensor]
@@ -106,37 +110,20 @@ class Dispatcher:
         self._packed = {}
         return dataclasses.replace(self._plan, formats={}, smoothing={})
 
-    def run(self, model: Any, inputs: dict[str, Any]) -> Any:
-        check_setting(model, inputs)
-        call, config = call_of(inputs), model.config
-        cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
-        use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
-        if not use_cache and (cache is not None or not self._plan.formats):
-            raise CannotCapture("the cache is off")
-        engine = self._engine(model, cache, call.tokens.shape[1])
-        pages = pages_for(cache, engine.layout, len(call.tokens))
-        call = completed(call, pages, engine, use_cache)
+    @property
+    def has_formats(self) -> bool:
+        return bool(self._plan.formats)
+
+    def announce(self, engine: BaseEngine) -> None:
         self.ran = engine.numbers
         recording.note(f"the captured model runs: {engine.numbers}", logging.DEBUG)
-        if use_cache:
-            pages = pages if inputs.get("labels") is None else pages.fork()  # The loss may still fail.
-            logits = engine.run(call.tokens, call.positions, call.mask, pages, keep=call.keep)
-        else:
-            logits = run_uncached(engine, call)
-        fields: dict[str, Any] = {"logits": logits}
-        if (labels := inputs.get("labels")) is not None:
-            fields["loss"] = model.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size)
-        fields[engine.graph.cache_key] = attach(pages, cache) if use_cache else None
-        output = engine.graph.output_class(**fields)
-        as_dict = config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
-        return output if as_dict else output.to_tuple()
 
-    def _engine(self, model: Any, cache: Any, tokens: int) -> Engine:
+    def engine(self, model: Any, is_brief: bool) -> BaseEngine:
+        """For a call that `is_brief`, the weights are only sampled for changes: reading them all would take longer."""
         captured, known = self._captured, _known_current.get()
         if not (captured and known and captured in known and captured.structure.has_no_new_hook()):
-            is_step = tokens == 1 and hasattr(cache, "get_seq_length") and cache.get_seq_length() > 0
             with unread():
-                if captured is None or not self._is_current(model, captured, is_step):
+                if captured is None or not self._is_current(model, captured, is_brief):
                     self._captured = captured = None
                     self._captured = captured = self._capture(model)
             if known is not None:
@@ -145,11 +132,11 @@ class Dispatcher:
             raise CannotCapture(captured.refusal)
         return captured.engine
 
-    def _is_current(self, model: Any, captured: _Captured, is_step: bool) -> bool:
+    def _is_current(self, model: Any, captured: _Captured, is_brief: bool) -> bool:
         if not captured.structure.is_unchanged(model):
             return False
         before, captured.sample = captured.sample, sample_of(captured.watched)
-        if not captured.watched or (is_step and captured.sample == before):
+        if not captured.watched or (is_brief and captured.sample == before):
             return True
         return self.plan_that_holds(model) is self._plan
 

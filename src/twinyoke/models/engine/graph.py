@@ -1,12 +1,19 @@
-"""What a decoder computes for one token. Each value is an array of floats. Only attention mixes tokens."""
+"""What a model computes for one token. Each value is an array of floats. Only a `Mixing` node mixes tokens."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+
+from twinyoke.kernels.cpu.step.rows import Reduction
+
+from .states import StateShape
+
+TOKENS, POSITIONS, TYPES, IS_REAL = "input_ids", "position_ids", "token_type_ids", "is real"
+"""The names of the `Input`s."""
 
 
 class CannotCapture(Exception):
@@ -48,7 +55,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(eq=False)
 class Input(Node):
-    """A token's id or its position. Both are exact in float32."""
+    """A whole number that each token comes with. It is exact in float32."""
 
     name: str
     limit: int = 1 << 24
@@ -71,8 +78,8 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     strides: tuple[int, ...]
-    sums: bool = False
-    """Whether it is summed along the last dimension, whose stride is then 0."""
+    reduction: Reduction | None = None
+    """Along the last dimension, whose stride is then 0."""
 
 
 @dataclass(eq=False)
@@ -85,21 +92,37 @@ class Computed(Node):
 
 
 @dataclass(eq=False)
+class TopK(Node):
+    """The largest elements of `x`, and after them their indices."""
+
+    x: View
+
+    def reads(self) -> list[View]:
+        return [self.x]
+
+
+@dataclass(eq=False)
 class Embedding(Node):
+    """A row of the table for each index. Those come from an `Input` or a `TopK`."""
+
     table: Tensor
-    index: Input
+    indices: View
+
+    def reads(self) -> list[View]:
+        return [self.indices]
 
 
 class Projection(NamedTuple):
     name: str
     """Of its module."""
     weight: Tensor
+    """A matrix, or one for each expert."""
     transposed: bool
     """Whether the weight is [inputs, outputs], as GPT-2's are."""
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[self.transposed]
+        return self.weight.shape[-1 if self.transposed else -2]
 
 
 @dataclass(eq=False)
@@ -108,6 +131,12 @@ class Product(Node):
 
     x: View
     projections: list[Projection] = field(default_factory=list)
+    is_router: bool = False
+    """A rounding error could send the token to another expert, so a router stays exact."""
+
+    @property
+    def depth(self) -> int:
+        return self.x.size
 
     @property
     def name(self) -> str:
@@ -117,8 +146,38 @@ class Product(Node):
         return [self.x]
 
 
+@dataclass(eq=False, kw_only=True)
+class ExpertProduct(Product):
+    """One projection's result for each of the token's `choices`. `x` is [1 or choices, depth]."""
+
+    choices: View
+
+    @property
+    def depth(self) -> int:
+        return self.x.shape[1]
+
+    def reads(self) -> list[View]:
+        return [self.x, self.choices]
+
+
+class Mixing(Node):
+    """It depends on other tokens of the sequence."""
+
+
 @dataclass(eq=False)
-class Attention(Node):
+class Recurrence(Mixing):
+    """A hybrid's convolution or delta rule. Its kernel reads the operands one after another in a row."""
+
+    shape: StateShape
+    operands: list[View]
+    weight: Tensor | None = None
+
+    def reads(self) -> list[View]:
+        return self.operands
+
+
+@dataclass(eq=False)
+class Attention(Mixing):
     """Its views are [heads, head size]."""
 
     name: str
@@ -128,9 +187,13 @@ class Attention(Node):
     v: View
     scale: float
     softcap: float
+    sink_logits: Tensor | None = None
+    has_biases: bool = False
+    lender: Attention | None = None
+    """An earlier layer with the same keys and values, whose pages and number format this one uses."""
 
     def reads(self) -> list[View]:
-        return [self.q, self.k, self.v]
+        return [self.q] if self.lender else [self.q, self.k, self.v]
 
 
 @dataclass(eq=False)
@@ -144,18 +207,33 @@ class Unknown(Node):
 class Graph:
     nodes: list[Node]
     """In the order in which `forward` made them."""
-    tokens: Input
-    positions: Input
-    head: Product
-    logits: View
-    output_class: Any
-    cache_key: str
-    """What `forward` and its output call the cache. transformers has renamed it."""
+    inputs: dict[str, Input]
+    result: View
+    """A language model's logits, or else the last hidden state."""
+    is_language_model: bool
 
     @property
     def products(self) -> list[Product]:
         return [node for node in self.nodes if isinstance(node, Product)]
 
     @property
+    def head(self) -> Product:
+        """A language model's output layer."""
+        return self.products[-1]
+
+    @property
     def attentions(self) -> list[Attention]:
         return [node for node in self.nodes if isinstance(node, Attention)]
+
+    @property
+    def states(self) -> tuple[StateShape, ...]:
+        return tuple(node.shape for node in self.nodes if isinstance(node, Recurrence))
+
+    @property
+    def roundable_products(self) -> list[Product]:
+        """Those that a plan may give a number format."""
+        return [node for node in self.products if not node.is_router]
+
+    @property
+    def roundable_attentions(self) -> list[Attention]:
+        return [node for node in self.attentions if not node.lender]

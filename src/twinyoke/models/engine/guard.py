@@ -17,9 +17,12 @@ from torch.utils.hooks import RemovableHandle
 
 from twinyoke.kernels.cpu.target import host_target
 
+from ..families import text_config
 from ..mapped import Source, digest_of, parameters_of, source_of, stored
+from . import experts
 
-_TABLES = ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_CHANGING = {"_parameters", "rope_deltas"}
+"""Attributes that are left out: parameters are compared apart, and the other is set by every `generate`."""
 _SAMPLE_BYTES = 64
 
 
@@ -29,12 +32,12 @@ class Structure:
     def __init__(self, model: Any, ignored: str) -> None:
         # The root is left out, and its attribute `ignored` holds this object: either would make a cycle.
         self._modules, self._ignored = list(model.modules())[1:], ignored
-        self._root, self._config = _snapshot(self._attributes(model)), dict(vars(model.config))
+        self._root, self._config = _snapshot(self._attributes(model)), _settings(model)
         self._snapshots = [_snapshot(vars(module)) for module in self._modules]
         self._classes = list({base for module in model.modules() for base in type(module).__mro__})
         self._namespace = vars(sys.modules[type(model).__module__])
         self._tensors = list(itertools.chain(model.parameters(), model.buffers()))
-        self._files = {source.file for source in map(source_of, self._tensors) if source}
+        self._files = {file for source in map(source_of, self._tensors) if source for file in source.files}
         self._state, self._hooks_ever = self._current(model), RemovableHandle.next_id
 
     def _attributes(self, model: Any) -> dict[str, Any]:
@@ -59,8 +62,11 @@ class Structure:
         try:
             is_same = (
                 self._current(model) == self._state
-                and list(map(vars, self._modules)) == self._snapshots
-                and (self._attributes(model), vars(model.config)) == (self._root, self._config)
+                and all(
+                    x.items() <= vars(module).items() and len(vars(module)) == count
+                    for module, (x, count) in zip(self._modules, self._snapshots, strict=True)
+                )
+                and (_snapshot(self._attributes(model)), _settings(model)) == (self._root, self._config)
             )
         except (RuntimeError, ValueError):  # An array was replaced, and arrays compare element by element.
             return False
@@ -69,15 +75,26 @@ class Structure:
         return is_same
 
 
-def _snapshot(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: dict(value) if name in _TABLES else value for name, value in attributes.items()}
+def _snapshot(attributes: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """With their count. Containers are copied, since hooks and an adapter's settings change in place."""
+    kept = ((name, value) for name, value in attributes.items() if name not in _CHANGING)
+    return {name: x.copy() if isinstance(x, dict | list) else x for name, x in kept}, len(attributes)
+
+
+def _settings(model: Any) -> list[dict[str, Any]]:
+    return [dict(vars(config)) for config in (model.config, text_config(model.config))]
 
 
 def matrices_of(model: Any) -> dict[str, Tensor]:
     """Every weight that may be part of an int8 product, by its module's name."""
-    weights = ((name, parameters_of(module).get("weight")) for name, module in model.named_modules())
-    plain = ((name, x) for name, x in weights if x is not None and type(x) in (Tensor, nn.Parameter))
-    return {name: x for name, x in plain if x.ndim == 2 and not x.is_meta}
+    weights = {}
+    for name, module in model.named_modules():
+        parameters = parameters_of(module)
+        if getattr(parameters.get("weight"), "ndim", 0) == 2:
+            weights[name] = parameters["weight"]
+        elif experts.is_experts(module):
+            weights |= {f"{name}.{key}": parameters[key] for key in experts.WEIGHTS}
+    return {name: x for name, x in weights.items() if type(x) in (Tensor, nn.Parameter) and not x.is_meta}
 
 
 class Values:

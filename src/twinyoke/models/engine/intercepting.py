@@ -1,41 +1,35 @@
 """Run a converted model's own `forward`, with its products, embeddings and attention handed to a subclass."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
-from ..cache import Past, PlannedLayer, cache_argument
-from ..families import layers_of
-from ..subclassing import stock_class
+from ..mapped import parameters_of
 from .graph import CannotCapture, Projection
 
 aten = torch.ops.aten
+_current: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
-class _Layer(PlannedLayer):
-    """As a cache layer it receives a layer's queries, keys and values, and the model needs no change."""
+def current_interceptor() -> Interceptor | None:
+    return None if torch.compiler.is_compiling() else _current.get()
 
-    def __init__(self, interceptor: "Interceptor", plan: Any, past: Past) -> None:
-        super().__init__(plan.index, plan.heads, past)
-        self._interceptor = interceptor
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        scale: float,
-        softcap: float | None,
-        *_: Any,
-    ) -> Tensor:
-        with _disable_current_modes():
-            return self._interceptor.attention(self.index, q, k, v, scale, softcap)
+class Scoring(NamedTuple):
+    """How a layer makes its attention weights from q . k."""
+
+    scale: float
+    softcap: float | None
+    sink_logits: Tensor | None
+    biases: Tensor | None
 
 
 class Interceptor(TorchDispatchMode, ABC):
@@ -44,7 +38,15 @@ class Interceptor(TorchDispatchMode, ABC):
     def __init__(self, model: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
-        self.cache_key = cache_argument(model)
+        self.names = {module: name for name, module in model.named_modules()}
+        self._tables: dict[int, Tensor] = {}
+        self._projections: dict[int, Projection] = {}
+        for module, name in reversed(self.names.items()):
+            weight: Any = parameters_of(module).get("weight")
+            if isinstance(module, nn.Embedding):
+                self._tables[weight.data_ptr()] = weight
+            elif weight is not None and weight.ndim == 2:  # A router is not an `nn.Linear`.
+                self._projections[weight.data_ptr()] = Projection(name, weight, isinstance(module, Conv1D))
 
     @abstractmethod
     def product(self, x: Tensor, projection: Projection) -> Tensor: ...
@@ -53,33 +55,33 @@ class Interceptor(TorchDispatchMode, ABC):
     def embedding(self, table: Tensor, indices: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def attention(
-        self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None
-    ) -> Tensor: ...
+    def attention(self, index: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor: ...
+
+    @abstractmethod
+    def experts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """Stands in for the `forward` of a module of `experts.py`."""
+
+    @abstractmethod
+    def mixer(self, module: Any, x: Tensor, run_stock: Callable[[], Tensor]) -> Tensor:
+        """Stands in for the `forward` of a module of `mixers.py`."""
 
     @abstractmethod
     def other(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Any other aten op."""
 
-    def run(self, tokens: Tensor, positions: Tensor) -> Any:
-        cache, mask, past = DynamicCache(), torch.ones_like(tokens), Past()
-        cache.layers = [_Layer(self, layer.attention.twinyoke, past) for layer in layers_of(self.model)]
-        inputs = {
-            "input_ids": tokens,
-            "position_ids": positions,
-            "attention_mask": mask,
-            self.cache_key: cache,
-        }
-        with torch.no_grad():
-            modules = list(self.model.named_modules())
-            self._tables = {x.weight.data_ptr(): x.weight for _, x in modules if isinstance(x, nn.Embedding)}
-            self._projections: dict[int, Projection] = {}
-            for name, module in reversed(modules):
-                if isinstance(module, nn.Linear | Conv1D):
-                    projection = Projection(name, module.weight, isinstance(module, Conv1D))
-                    self._projections[module.weight.data_ptr()] = projection
-            with self:
-                return stock_class(self.model).forward(self.model, **inputs, use_cache=True, return_dict=True)
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        with _disable_current_modes():
+            return self.attention(index, q, k, v, scoring)
+
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> Any:
+        """`inputs` are [batch, tokens]."""
+        mask, token = torch.ones_like(inputs["input_ids"]), _current.set(self)
+        options = {"attention_mask": mask, "use_cache": False, "return_dict": True}
+        try:
+            with torch.no_grad(), self:
+                return forward(**inputs, **options)
+        finally:
+            _current.reset(token)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

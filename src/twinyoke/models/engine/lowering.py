@@ -1,4 +1,4 @@
-"""Cut a graph into stages. Each product and each attention is one, after a row program that makes its input.
+"""Cut a graph into stages. Each product and each mixing of tokens is one, after a row program that makes its input.
 
 A value is computed in the first row program that needs it. It is inlined if it is used once, element by
 element; otherwise it goes to scratch, or to a buffer if a later stage reads it.
@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from twinyoke.attention.cpu.forward import DTYPES
 from twinyoke.kernels.cpu.codegen import jit
-from twinyoke.kernels.cpu.codegen.code import round_up
 from twinyoke.kernels.cpu.matmul.int8 import activation_words, block_size
 from twinyoke.kernels.cpu.matmul.rotation import rotated_width
 from twinyoke.kernels.cpu.step import rows
@@ -28,65 +26,24 @@ from .graph import (
     CannotCapture,
     Computed,
     Embedding,
+    ExpertProduct,
     Input,
+    Mixing,
     Node,
     Part,
     Product,
+    Recurrence,
     Shared,
+    TopK,
     View,
     contiguous_strides,
 )
 from .pages import CacheLayout
-from .products import FloatWeights, Int8Weights
+from .products import Int8Weights, Weights
+from .stages import OUTPUT, TOKEN_PLACES, Buffer, Constant, KernelStage, RowStage, Stage
 
-TOKEN_PLACES = "token places"
-"""The name of the input that has a `pages.Token` for each row."""
-OUTPUT = "output"
-
-
-@dataclass(eq=False)
-class Buffer:
-    """Memory with a row for each token. A named one is an input or the output, and any other is workspace."""
-
-    words: int
-    name: str = ""
-
-    @staticmethod
-    def of_floats(count: int) -> Buffer:
-        """Rows are an odd number of cache lines, so that a column does not crowd into a few cache sets."""
-        return Buffer(round_up(count, 16) | 16)
-
-
-class Constant(NamedTuple):
-    """Memory that all tokens share."""
-
-    address: int
-    keep: object
-
-
-class RowStage(NamedTuple):
-    kernel: jit.Kernel
-    slots: list[Buffer | Constant]
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [slot for slot in self.slots if isinstance(slot, Buffer)]
-
-
-class KernelStage(NamedTuple):
-    """A product, or attention, whose `x` has the queries."""
-
-    node: Product | Attention
-    x: Buffer
-    out: Buffer
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self.x, self.out]
-
-
-Stage: TypeAlias = RowStage | KernelStage
-Weights: TypeAlias = Mapping[Product, FloatWeights | Int8Weights]
+_LARGEST_STRIDE = 16
+"""A vector of strided elements is loaded with all that lies between them."""
 
 
 def lower(
@@ -132,7 +89,7 @@ class _Lowering:
             if node in self.readers and node not in self.buffers:
                 for view in node.reads():
                     self.readers[view.node].append(node)
-        roots = [node for node in nodes if node in self.readers and isinstance(node, Product | Attention)] + [
+        roots = [node for node in nodes if node in self.readers and isinstance(node, Product | Mixing)] + [
             end
         ]
         for root in roots:
@@ -145,31 +102,39 @@ class _Lowering:
 
     def add(self, root: Node) -> None:
         program = _Program(self, root)
-        if isinstance(root, Product | Attention):
-            x = (
-                self._product_input(program, root)
-                if isinstance(root, Product)
-                else self._queries(program, root)
-            )
-            out = self.buffers.setdefault(root, Buffer.of_floats(root.size))
-            self.stages += [*program.stages(), KernelStage(root, x, out)]
+        if isinstance(root, Product):
+            x = self._product_input(program, root)
+        elif isinstance(root, Attention):
+            x = self._queries(program, root)
+        elif isinstance(root, Recurrence):
+            x = self._row_of(program, root.operands)
         else:
             program.compute(root, program.slot(self.buffers[root]))
             self.stages += program.stages()
+            return
+        choices = self._row_of(program, [root.choices]) if isinstance(root, ExpertProduct) else None
+        out = self.buffers.setdefault(root, Buffer.of_floats(root.size))
+        self.stages += [*program.stages(), KernelStage(root, x, out, choices)]
+
+    def _row_of(self, program: _Program, views: list[View]) -> Buffer:
+        """A buffer that has the views one after another."""
+        if len(views) == 1 and (node := views[0].node) in self.buffers and views[0] == node.whole():
+            return self.buffers[node]
+        row, offset = Buffer.of_floats(sum(view.size for view in views)), 0
+        for view in views:
+            program.padded(view, (1, *view.shape)[-1], program.slot(row), offset=offset)
+            offset += view.size
+        return row
 
     def _product_input(self, program: _Program, product: Product) -> Buffer:
-        weights, view = self.weights[product], product.x
-        if isinstance(weights, Int8Weights):
-            width = rotated_width(view.size)
-            block = block_size(width)
-            x = Buffer(weights.passes * activation_words(self.target, width, block))
-            scaled = program.padded(view, width, program.scratch(width), weights.factors)
-            program.steps.append(rows.Quantize(scaled, 1, width, block, weights.passes, program.slot(x)))
-        elif view.node in self.buffers and view == view.node.whole():
-            x = self.buffers[view.node]
-        else:
-            x = Buffer.of_floats(view.size)
-            program.padded(view, view.size, program.slot(x))
+        weights, view, depth = self.weights[product], product.x, product.depth
+        if not isinstance(weights, Int8Weights):
+            return self._row_of(program, [view])
+        width, count = rotated_width(depth), view.size // depth
+        block = block_size(width)
+        x = Buffer(count * weights.passes * activation_words(self.target, width, block))
+        scaled = program.padded(view, width, program.scratch(count * width), weights.factors)
+        program.steps.append(rows.Quantize(scaled, count, width, block, weights.passes, program.slot(x)))
         return x
 
     def _queries(self, program: _Program, attention: Attention) -> Buffer:
@@ -183,6 +148,8 @@ class _Lowering:
             program.steps.append(rows.Quantize(scaled, heads, page.dim, page.dim, 1, program.slot(queries)))
         else:
             program.padded(attention.q, page.dim, program.slot(queries))
+        if attention.lender:
+            return queries
         key_factors = layer.key_factors if page.is_int8 else None
         keys = program.padded(attention.k, page.dim, program.scratch(kv_heads * page.dim), key_factors)
         values = program.padded(attention.v, page.dim, program.scratch(kv_heads * page.dim))
@@ -220,17 +187,18 @@ class _Program:
         array = np.ascontiguousarray(array)
         return self.slot(Constant(array.ctypes.data, array))
 
-    def padded(self, view: View, width: int, slot: int, factors: Any = None) -> int:
-        """Copy a view, times `factors` of its shape, into rows padded to `width`. Returns `slot`."""
+    def padded(self, view: View, width: int, slot: int, factors: Any = None, offset: int = 0) -> int:
+        """Copy a view, times `factors` that broadcast to it, into rows padded to `width`. Returns `slot`."""
         groups, columns = (1, 1, *view.shape)[-2:]
         value = self._value(view)
         if factors is not None:
-            value = rows.Apply(
-                "mul", (value, _place(self.array(factors), 0, view.shape, contiguous_strides(view.shape)))
-            )
-        self.steps.append(rows.Loop(groups, columns, value, rows.Place(slot, 0, width)))
+            place = rows.Place(self.array(factors), 0, columns if groups > 1 and factors.ndim > 1 else 0)
+            value = rows.Apply("mul", (value, place))
+        self.steps.append(rows.Loop(groups, columns, value, rows.Place(slot, offset, width)))
         if columns < width:
-            self.steps.append(rows.Loop(groups, width - columns, 0.0, rows.Place(slot, columns, width)))
+            self.steps.append(
+                rows.Loop(groups, width - columns, 0.0, rows.Place(slot, offset + columns, width))
+            )
         return slot
 
     def compute(self, node: Node, slot: int) -> None:
@@ -239,15 +207,23 @@ class _Program:
             if not table.is_contiguous():
                 raise CannotCapture("an embedding is not contiguous")
             source = self.slot(Constant(table.data_ptr(), table))
-            self.steps.append(
-                rows.Lookup(source, self._slot_holding(node.index), DTYPES[table.dtype], node.size, slot)
+            indices, count = (
+                rows.Place(self._slot_holding(node.indices.node), node.indices.offset),
+                node.indices.size,
             )
+            self.steps.append(
+                rows.Lookup(source, indices, count, DTYPES[table.dtype], node.size // count, slot)
+            )
+            return
+        if isinstance(node, TopK):
+            scores = self.padded(node.x, node.x.size, self.scratch(node.x.size))
+            self.steps.append(rows.Largest(scores, node.x.size, node.size // 2, slot))
             return
         assert isinstance(node, Computed)
         for part in node.parts:
             groups, width = (1, 1, *part.shape)[-2:]
             into = _place(slot, part.offset, part.shape, part.strides)
-            self.steps.append(rows.Loop(groups, width, self._apply(part), into, part.sums))
+            self.steps.append(rows.Loop(groups, width, self._apply(part), into, part.reduction))
 
     def _apply(self, part: Part) -> rows.Expression:
         operands = tuple(self._value(x) if isinstance(x, View) else x for x in part.operands)
@@ -257,7 +233,8 @@ class _Program:
         node, lowering = view.node, self._lowering
         if isinstance(node, Computed) and node not in lowering.buffers and len(lowering.readers[node]) == 1:
             part, *others = node.parts
-            if not (others or part.sums or view.offset) and view.shape == part.shape and view.is_contiguous:
+            is_alike = view.shape in (part.shape, (1, *part.shape)) and view.is_contiguous
+            if is_alike and not (others or part.reduction or view.offset):
                 return self._apply(part)
         return _place(self._slot_holding(node), view.offset, view.shape, view.strides)
 
@@ -270,7 +247,7 @@ class _Program:
             elif isinstance(node, Shared):
                 slot = self.slot(Constant(node.tensor.data_ptr(), node.tensor))
             elif isinstance(node, Input):
-                raise CannotCapture(f"its output layer reads the {node.name}")
+                raise CannotCapture(f"its output layer reads the input {node.name!r}")
             else:
                 if any(lowering.root_of[reader] is not self._root for reader in lowering.readers[node]):
                     slot = self.slot(lowering.buffers.setdefault(node, Buffer.of_floats(node.size)))
@@ -283,6 +260,6 @@ class _Program:
 
 def _place(slot: int, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> rows.Place:
     (groups, width), (group_stride, stride) = (1, 1, *shape)[-2:], (0, 0, *strides)[-2:]
-    if stride > 1 and width > 1:
+    if stride > _LARGEST_STRIDE and width > 1:
         raise CannotCapture(f"it reads elements that lie {stride} apart")
     return rows.Place(slot, offset, group_stride if groups > 1 else 0, stride if width > 1 else 1)

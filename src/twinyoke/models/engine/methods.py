@@ -1,4 +1,4 @@
-"""The methods that a converted language model has in place of its class's own."""
+"""The methods that a converted model has in place of its class's own."""
 
 import functools
 import inspect
@@ -6,27 +6,76 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from twinyoke.headplan.plan import ModelPlan
 
 from .. import saving, subclassing
 from ..cache import whole_or_not_at_all
+from ..families import family_of
 from ..mapped import unread
-from .dispatch import ATTRIBUTE, Dispatcher, dispatcher_of, generating
+from . import calls, encoder_calls, experts, mixers
+from .dispatch import ATTRIBUTE, Dispatcher, captured_part, dispatcher_of, generating
 from .graph import CannotCapture
 
 
 def install(model: Any, plan: ModelPlan) -> None:
-    subclassing.install(model, _members)
-    vars(model)[ATTRIBUTE] = Dispatcher.of(model, plan)
+    part = captured_part(model)
+    if family_of(model.config).takes != "text":
+        subclassing.install(model, saving.members)
+        return
+    if issubclass(type(model), GenerationMixin):
+        subclassing.install(model, _of_language_model)
+    elif part is model:
+        subclassing.install(model, _of_bare_model)
+    else:
+        subclassing.install(model, _of_model_with_head)
+        subclassing.install(part, _of_base_model)
+    for module in part.modules():
+        if experts.is_experts(module) or mixers.is_mixer(module):
+            subclassing.install(module, mixers.members if mixers.is_mixer(module) else experts.members)
+    vars(part)[ATTRIBUTE] = Dispatcher.of(part, plan)
 
 
 def remove(model: Any) -> None:
-    subclassing.remove(model)
-    vars(model).pop(ATTRIBUTE, None)
+    part = captured_part(model)
+    for module in (model, part, *(x for x in part.modules() if experts.is_experts(x) or mixers.is_mixer(x))):
+        subclassing.remove(module)
+    vars(part).pop(ATTRIBUTE, None)
 
 
-def _members(stock: Any) -> dict[str, Any]:
+def _of_language_model(stock: Any) -> dict[str, Any]:
+    @functools.wraps(stock.generate)
+    def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with generating():
+            return stock.generate(model, *args, **kwargs)
+
+    return saving.members(stock) | _captured_members(stock, calls.run) | {"generate": generate}
+
+
+def _of_base_model(stock: Any) -> dict[str, Any]:
+    return _captured_members(stock, encoder_calls.run)
+
+
+def _of_bare_model(stock: Any) -> dict[str, Any]:
+    return saving.members(stock) | _of_base_model(stock)
+
+
+def _of_model_with_head(stock: Any) -> dict[str, Any]:
+    @functools.wraps(stock.forward)
+    def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return stock.forward(model, *args, **kwargs)
+        token = encoder_calls.reading.set(encoder_calls.reading_of(model))
+        try:
+            return stock.forward(model, *args, **kwargs)
+        finally:
+            encoder_calls.reading.reset(token)
+
+    return saving.members(stock) | {"forward": forward}
+
+
+def _captured_members(stock: Any, run: Callable[[Dispatcher, Any, dict[str, Any]], Any]) -> dict[str, Any]:
     signature = inspect.signature(stock.forward)
     names = list(signature.parameters)[1:]
 
@@ -41,16 +90,11 @@ def _members(stock: Any) -> dict[str, Any]:
             and not kwargs.keys() & names[: len(args)]
         ):
             try:
-                return dispatcher.run(model, dict(zip(names, args, strict=False), **kwargs))
+                return run(dispatcher, model, dict(zip(names, args, strict=False), **kwargs))
             except CannotCapture as reason:
                 dispatcher.decline(str(reason))
         with whole_or_not_at_all((*args, *kwargs.values())):
             return stock.forward(model, *args, **kwargs)
-
-    @functools.wraps(stock.generate)
-    def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with generating():
-            return stock.generate(model, *args, **kwargs)
 
     def apply(model: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Serves `to`, `float`, `cuda` and the like."""
@@ -64,9 +108,7 @@ def _members(stock: Any) -> dict[str, Any]:
     # transformers asks for it at every step, and working it out takes 2% of a small model's step.
     forward.__signature__ = signature  # type: ignore[attr-defined]
     return {
-        **saving.members(stock),
         "forward": forward,
-        "generate": generate,
         "_apply": apply,
         **{name: property(_reading_nothing(getattr(stock, name).fget)) for name in ("device", "dtype")},
         **{name: _reading_nothing(getattr(stock, name)) for name in ("num_parameters", "requires_grad_")},

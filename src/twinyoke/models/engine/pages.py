@@ -24,6 +24,7 @@ from twinyoke.kernels.cpu.step.spans import FAR, LayerShape, Window
 from twinyoke.kernels.cpu.target import Target
 
 from ..cache import LayerHeads
+from .states import States, StateShape
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class CachedLayer:
     head_size: int
     smoothing: bytes = field(repr=False)
     """float32 [key/value heads, head size], as bytes so that layers compare."""
+    place: int
+    """The number of its block."""
+    owner: int
+    """The layer whose pages it reads: itself, unless it borrows its keys and values."""
 
     @property
     def query_factors(self) -> NDArray[np.float32]:
@@ -59,22 +64,30 @@ class Need(NamedTuple):
 class CacheLayout:
     """Where each head's pages lie, and what each head sees."""
 
-    def __init__(self, layers: list[CachedLayer], target: Target) -> None:
-        self.layers, self.target = layers, target
+    def __init__(self, layers: list[CachedLayer], states: tuple[StateShape, ...], target: Target) -> None:
+        self.layers, self.states, self.target = layers, states, target
         self.block_bytes: dict[Need, int] = {}
         """By pool."""
-        self.homes = [
-            np.array([self._add(layer, head) for head in range(layer.shape.kv_heads)]) for layer in layers
-        ]
+        homes = {owner: self._homes_of(owner) for owner in dict.fromkeys(layer.owner for layer in layers)}
+        self.homes = [homes[layer.owner] for layer in layers]
         self.first_heads = np.cumsum([0] + [layer.shape.heads for layer in layers]).tolist()
         self._windows: dict[int, tuple[NDArray[np.int64], int]] = {}
 
-    def _add(self, layer: CachedLayer, kv_head: int) -> Home:
-        routes, growth, _ = layer.heads
+    @property
+    def blocks(self) -> int:
+        """Of the model."""
+        return 1 + max([self.layers[-1].place, *(shape.place for shape in self.states)])
+
+    def _homes_of(self, owner: int) -> NDArray[np.int64]:
+        readers = [layer for layer in self.layers if layer.owner == owner]
+        return np.array([self._add(readers, head) for head in range(readers[0].shape.kv_heads)])
+
+    def _add(self, readers: list[CachedLayer], kv_head: int) -> Home:
+        layer, routes = readers[0], [route for reader in readers for route in reader.heads.routes]
         reaches = [route.kind.reach(True, MAX_TOKENS) for route in routes if route.kv_head == kv_head]
         behind, _, sinks = map(max, zip(*reaches, strict=True))
         need = (
-            Need(behind, sinks, growth, layer.heads.counts_real_tokens)
+            Need(behind, sinks, layer.heads.growth, any(x.heads.counts_real_tokens for x in readers))
             if behind < MAX_TOKENS
             else Need(behind, 0, None, False)
         )
@@ -116,6 +129,7 @@ class PagedCache:
         """Whether another sequence may read the page that a sequence would write next."""
         self._dropped = [0] * len(self._needs)
         """For each pool, the position before which pages may be gone."""
+        self.states = States(layout.states, batch)
         self.is_padded = False
         self.has_gaps = False
         """Whether padding has ever followed a real token."""
@@ -140,6 +154,7 @@ class PagedCache:
 
     def select(self, sequences: NDArray[np.int64]) -> None:
         """Pick, reorder or repeat sequences."""
+        self.states.select(sequences.tolist())
         self.blocks, self.table, self.mask = (
             self.blocks[sequences],
             self.table[sequences],
@@ -152,6 +167,7 @@ class PagedCache:
     def reserve(self, count: int, mask: NDArray[Any] | None) -> None:
         """Make room for `count` more tokens, whose `mask` is [sequence, count]."""
         start, stop = self.tokens, self.tokens + count
+        self.states.reserve()
         present, pages = -(-start // PAGE), -(-stop // PAGE)
         if pages > self.table.shape[1]:
             self._grow(2 * pages)
@@ -214,6 +230,7 @@ class PagedCache:
     def advance(self, count: int) -> None:
         """The reserved tokens have been written. Drop the pages that no later query will read."""
         self.tokens += count
+        self.states.advance()
         for pool, need in enumerate(self._needs):
             gone, stop = self._dropped[pool] // PAGE, self._first_key(need, self.tokens, ROLLBACK) // PAGE
             if stop <= gone:
@@ -235,6 +252,10 @@ class PagedCache:
         pairs = zip(self._needs, self._dropped, strict=True)
         if left and any(dropped and self._first_key(need, left) < dropped for need, dropped in pairs):
             raise too_far_back(count)
+        if self.layout.states and count:
+            if left:
+                raise ValueError("tokens cannot be taken back out of the state of a hybrid's layers")
+            self.states = States(self.layout.states, len(self))
         pages = -(-left // PAGE)
         self.blocks[:, pages:], self.table[:, pages:] = None, 0
         self._is_shared |= (
@@ -260,4 +281,5 @@ class PagedCache:
 
     @property
     def nbytes(self) -> int:
-        return sum({id(block): block.nbytes for block in self.blocks.flat if block is not None}.values())
+        pages = {id(block): block.nbytes for block in self.blocks.flat if block is not None}
+        return sum(pages.values()) + self.states.nbytes

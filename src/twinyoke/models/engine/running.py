@@ -1,8 +1,7 @@
-"""A captured model under one plan. It cuts each call into chunks, and runs each chunk in one launch."""
+"""A captured language model under one plan. It cuts each call into chunks, and runs each chunk in one launch."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
@@ -11,25 +10,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from twinyoke.headplan.formats import INT8_ATTENTION
-from twinyoke.headplan.growth import Growth, confine
-from twinyoke.headplan.plan import ModelPlan
-from twinyoke.headplan.routes import routes_of
 from twinyoke.kernels.cpu.codegen.code import round_up
-from twinyoke.kernels.cpu.step.pages import PAGE, PageFormat, Token
+from twinyoke.kernels.cpu.step.pages import PAGE, Token
 from twinyoke.kernels.cpu.step.prefill import MAX_QUERIES
-from twinyoke.kernels.cpu.step.spans import LayerShape, Span
-from twinyoke.kernels.cpu.target import Target
+from twinyoke.kernels.cpu.step.spans import Span
+from twinyoke.kernels.cpu.step.streams import Stream
 
-from ..cache import LayerHeads
-from .graph import Attention, Graph, View
-from .lowering import TOKEN_PLACES, Stage, lower
-from .pages import CachedLayer, CacheLayout, PagedCache
-from .products import Int8Weights, Packed, weights_of
-from .schedule import DECODE_SPANS, PREFILL_SPANS, ChunkSize, Extent, Observer, Schedule, Workspace
+from .base import CHUNK, BaseEngine
+from .graph import IS_REAL, POSITIONS, TOKENS, View
+from .jobs import DECODE_SPANS, PREFILL_SPANS, STREAMS, Extent, Workspace
+from .lowering import lower
+from .pages import CacheLayout, PagedCache
+from .schedule import ChunkSize, Observer, Schedule
+from .stages import TOKEN_PLACES, Stage
 
-CHUNK = 256
-"""Tokens in a launch. Their activations stay in the CPU's cache, and each weight is read once."""
 _MOST_DECODED = 8
 """Up to this many queries, the decode kernel for each is faster than a mostly empty tile."""
 _KEPT_SCHEDULES = 8
@@ -39,52 +33,20 @@ Result: TypeAlias = Literal["logits", "hidden", "logits of hidden"]
 """Hidden states are the input of the output layer."""
 
 
-class Engine:
-    """Any number of threads may call it at once. It assumes that the model's tensors stay where they are."""
-
-    def __init__(
-        self, graph: Graph, plan: ModelPlan, local_windows: list[int | None], target: Target, packed: Packed
-    ) -> None:
-        self.graph, self.plan, self.target = graph, plan, target
-        pairs = zip(graph.attentions, local_windows, strict=True)
-        self.layout = CacheLayout([self._cached_layer(*pair) for pair in pairs], target)
-        self.weights = weights_of(graph.products, plan.formats, plan.smoothing, target, packed)
+class Engine(BaseEngine):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.layout = CacheLayout(self.layers, self.graph.states, self.target)
         self._stages: dict[Result, list[Stage]] = {}
         self._idle: list[_Runner] = []
-        self.numbers = self._numbers_in_words()
-
-    def _cached_layer(self, node: Attention, local_window: int | None) -> CachedLayer:
-        plan, (heads, size), kv_heads = self.plan, node.q.shape, node.k.shape[0]
-        routes = routes_of([confine(kind, local_window) for kind in plan.layers[node.layer]], kv_heads)
-        growth = None if plan.grows_after is None else Growth(plan.grows_after, local_window)
-        page = PageFormat(round_up(size, 16), plan.formats.get(node.name) == INT8_ATTENTION)
-        smoothing = plan.smoothing.get(node.name) if page.is_int8 else None
-        constants = np.ones((kv_heads, size)) if smoothing is None else smoothing
-        shape = LayerShape(
-            page, heads, kv_heads, bool(node.softcap), any(route.kind.skips_below for route in routes)
-        )
-        heads_of_layer = LayerHeads(routes, growth, local_window)
-        return CachedLayer(heads_of_layer, shape, size, constants.astype(np.float32).tobytes())
-
-    def _numbers_in_words(self) -> str:
-        formats, layers = self.plan.formats, self.layout.layers
-        if not formats:
-            return "all in float32"
-        counts = Counter(
-            formats[product.name] if isinstance(weights, Int8Weights) or weights.in_bf16 else "float32"
-            for product, weights in self.weights.items()
-        )
-        products = ", ".join(f"{count} in {name}" for name, count in counts.most_common())
-        int8_layers = sum(layer.shape.format.is_int8 for layer in layers)
-        return f"of the products, {products}; attention in int8 in {int8_layers} of {len(layers)} layers"
 
     def _view(self, result: Result) -> View:
-        return self.graph.head.x if result == "hidden" else self.graph.logits
+        return self.graph.head.x if result == "hidden" else self.graph.result
 
     def stages(self, result: Result) -> list[Stage]:
         if result not in self._stages:
             graph = self.graph
-            given = {node.whole(): node.name for node in (graph.tokens, graph.positions)}
+            given = {node.whole(): node.name for node in graph.inputs.values()}
             given = {graph.head.x: _HIDDEN} if result == "logits of hidden" else given
             stages = lower(graph.nodes, given, self._view(result), self.weights, self.layout, self.target)
             self._stages.setdefault(result, stages)
@@ -100,11 +62,6 @@ class Engine:
             yield runner
         finally:
             self._idle.append(runner)
-
-    def accepts(self, tokens: NDArray[np.int64], positions: NDArray[np.int64]) -> bool:
-        """Whether they are within the embeddings. The kernels do not check."""
-        pairs = (tokens, self.graph.tokens), (positions, self.graph.positions)
-        return all(x.view(np.uint64).max() < node.limit for x, node in pairs)
 
     def run(
         self, tokens: NDArray[Any], positions: NDArray[Any], mask: NDArray[Any] | None, cache: PagedCache,
@@ -139,7 +96,7 @@ class Engine:
 
     def logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
         """For [tokens, hidden size]."""
-        output = torch.empty(len(hidden), self.graph.logits.size, dtype=torch.float32, device="cpu")
+        output = torch.empty(len(hidden), self.graph.result.size, dtype=torch.float32, device="cpu")
         with self._runner() as runner:
             for part, into in zip(hidden.split(CHUNK), output.split(CHUNK), strict=True):
                 runner.inputs[_HIDDEN][: len(part)] = part.numpy()
@@ -153,8 +110,8 @@ class _Runner:
 
     def __init__(self, hidden_size: int) -> None:
         self.inputs: dict[str, NDArray[Any]] = {
-            "tokens": np.zeros(CHUNK, np.float32),
-            "positions": np.zeros(CHUNK, np.float32),
+            **{name: np.zeros(CHUNK, np.float32) for name in (TOKENS, POSITIONS, IS_REAL)},
+            STREAMS: np.zeros((CHUNK, len(Stream._fields)), np.int64),
             _HIDDEN: np.zeros((CHUNK, hidden_size), np.float32),
             TOKEN_PLACES: np.zeros((CHUNK, len(Token._fields)), np.int64),
             PREFILL_SPANS: np.zeros((CHUNK, len(Span._fields)), np.int64),
@@ -194,8 +151,8 @@ class _Runner:
         for start, stop in ((unwanted, count), (0, unwanted)):
             for sequence in sequences if start < stop else ():
                 row, pages = len(places), table + sequence * table_stride
-                inputs["tokens"][row : row + stop - start] = tokens[sequence, start:stop]
-                inputs["positions"][row : row + stop - start] = positions[sequence, start:stop]
+                inputs[TOKENS][row : row + stop - start] = tokens[sequence, start:stop]
+                inputs[POSITIONS][row : row + stop - start] = positions[sequence, start:stop]
                 flags = enumerate(cache.mask[sequence, past + start : past + stop].tolist(), past + start)
                 places += [
                     Token(pages + at // PAGE * page_stride, at % PAGE, is_real) for at, is_real in flags
@@ -213,6 +170,14 @@ class _Runner:
         for name, records in spans.items():
             if records:
                 inputs[name][: len(records)] = records
+        if cache.layout.states:
+            inputs[IS_REAL][: len(places)] = [place.is_real for place in places]
+            wanted, states = count - unwanted, cache.states
+            for number, sequence in enumerate(sequences):
+                rows = extents[0].rows + number * unwanted, number * wanted
+                addresses = (x[sequence].ctypes.data for x in (states.current, states.following))
+                inputs[STREAMS][number] = Stream(count, unwanted, *rows, *addresses)
+            extents[1] = extents[1]._replace(streams=len(sequences))
         return ChunkSize(extents[1], extents[0], torch.get_num_threads())
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..cache import cache_argument
-from ..families import FAMILIES
+from ..families import FAMILIES, text_config, text_model
 from ..subclassing import stock_class
 from .sample import Sample
 
@@ -44,7 +44,7 @@ def not_finite(what: str, dtype: torch.dtype) -> ValueError:
 
 def logits_of(model: Any, hidden: Tensor) -> Tensor:
     logits: Tensor = model.get_output_embeddings()(hidden).float()
-    cap, divisor, factor = (getattr(model.config, name, None) for name in _LOGIT_SETTINGS)
+    cap, divisor, factor = (getattr(text_config(model.config), name, None) for name in _LOGIT_SETTINGS)
     logits = logits * ((factor or 1) / (divisor or 1)) if factor or divisor else logits
     return cap * (logits / cap).tanh() if cap else logits
 
@@ -56,7 +56,7 @@ def check_logits(model: Any) -> None:
         return
     tokens, options = torch.arange(2, device=model.device)[None], {"use_cache": False, "return_dict": True}
     expected = stock_class(model).forward(model, input_ids=tokens, **options).logits[0].float()
-    found = logits_of(model, model.base_model(tokens, **options)[0][0])
+    found = logits_of(model, text_model(model)(tokens, **options)[0][0])
     if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():
         raise ValueError(
             f"the quality of a {type(model).__name__} cannot be measured: its output layer is unusual"
@@ -66,7 +66,7 @@ def check_logits(model: Any) -> None:
 def continue_cache(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
     """The last hidden states of `tokens`, and the cache with them in it."""
     batch = tokens[None].to(model.device)
-    output = model.base_model(batch, use_cache=True, return_dict=True, **{cache_argument(model): cache})
+    output = text_model(model)(batch, use_cache=True, return_dict=True, **{cache_argument(model): cache})
     return output[0][0], output[1]
 
 
@@ -77,7 +77,7 @@ def final_hidden(model: Any, sample: Sample, extend: Extend | None = None) -> Te
         if extend:
             return torch.cat([extend(part, None)[0] for part in parts])
         options = {"use_cache": False, "return_dict": True}
-        return torch.cat([model.base_model(part[None].to(model.device), **options)[0][0] for part in parts])
+        return torch.cat([text_model(model)(part[None].to(model.device), **options)[0][0] for part in parts])
     extend = extend or functools.partial(continue_cache, model)
     trunk, *branches = sample.tokens.tensor_split(sample.branches)
     hidden, cache = extend(trunk, None)

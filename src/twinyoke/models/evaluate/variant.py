@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from twinyoke.headplan.plan import ModelPlan
 
 from ..cache import cache_bytes
 from ..engine.capture import capture
-from ..engine.graph import CannotCapture
+from ..engine.graph import POSITIONS, TOKENS, CannotCapture
 from ..engine.pages import PagedCache
 from ..engine.running import Engine
 from ..integration import switch_to
@@ -38,7 +38,7 @@ class Variant:
         if plan:
             switch_to(model, self._installed)
             try:
-                self.engine = capture(model, plan)
+                self.engine = cast(Engine, capture(model, plan))
                 self.numbers = self.engine.numbers
             except CannotCapture as reason:
                 self.numbers += f"; the model is not captured, because {reason}"
@@ -54,7 +54,7 @@ class Variant:
             return continue_cache(self._model, tokens, cache)
         cache = PagedCache(self.engine.layout, 1) if cache is None else cache
         ids, positions = tokens[None].cpu().numpy(), np.arange(len(tokens))[None] + cache.tokens
-        if not self.engine.accepts(ids, positions):
+        if not self.engine.accepts({TOKENS: ids, POSITIONS: positions}):
             raise ValueError("the text has tokens or positions that the model has no embedding for")
         return self.engine.run(ids, positions, None, cache, "hidden")[0], cache
 

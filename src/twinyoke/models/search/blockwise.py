@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
-
-from ..families import Layer
+from torch import Tensor, nn
 
 Loss: TypeAlias = Callable[[], tuple[Tensor, Tensor | None]]
 """Runs the model. Returns the loss, or a tensor with the loss's gradient at it."""
@@ -18,7 +16,7 @@ def _hidden_of(output: Any) -> Tensor:
     return hidden
 
 
-def forward(loss: Loss, layers: list[Layer]) -> tuple[list[Call], Tensor]:
+def forward(loss: Loss, blocks: list[nn.Module]) -> tuple[list[Call], Tensor]:
     """Each block's arguments, and the gradient of the loss at the last block's output."""
     calls: list[Call] = []
     last: list[Tensor] = []
@@ -33,8 +31,8 @@ def forward(loss: Loss, layers: list[Layer]) -> tuple[list[Call], Tensor]:
         last.append(_hidden_of(output).detach().requires_grad_())
         return (last[0], *output[1:]) if isinstance(output, tuple) else last[0]
 
-    hooks = [layer.block.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]
-    hooks.append(layers[-1].block.register_forward_hook(start_graph))
+    hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in blocks]
+    hooks.append(blocks[-1].register_forward_hook(start_graph))
     try:
         with torch.enable_grad():
             end, gradient = loss()
@@ -44,9 +42,9 @@ def forward(loss: Loss, layers: list[Layer]) -> tuple[list[Call], Tensor]:
             hook.remove()
 
 
-def again(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
+def again(block: nn.Module, call: Call) -> tuple[Tensor, Tensor]:
     """The block's input, and its output with a graph."""
     args, kwargs = call
     with torch.enable_grad():
         hidden = args[0].detach().requires_grad_()
-        return hidden, _hidden_of(layer.block(hidden, *args[1:], **kwargs))
+        return hidden, _hidden_of(block(hidden, *args[1:], **kwargs))

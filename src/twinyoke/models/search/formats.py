@@ -18,6 +18,7 @@ from twinyoke.planning.cost import Work
 
 from ..costs import head_seconds, host_seconds
 from ..engine.capture import capture
+from ..engine.dispatch import captured_part
 from ..engine.graph import CannotCapture, Graph, Product
 from ..engine.products import takes_bf16
 from .candidates import Choices, exact_plan
@@ -43,29 +44,33 @@ class FormatPrices:
         target = host_int8_target()
         if target is None or target.byte_dot is None:
             raise CannotCapture("this CPU has no instructions that multiply bytes")
-        self.graph: Graph = capture(model, exact_plan(model)).graph
-        self._target, self._context, self._answer = target, context, context * _ANSWER_SHARE
+        self.graph: Graph = capture(captured_part(model), exact_plan(model)).graph
+        self._target, self._context, self._answer = (
+            target,
+            context,
+            context * _ANSWER_SHARE * self.graph.is_language_model,
+        )
         self.sparse_tile = (
             PagedPrefill(LayerShape(PageFormat(16, True), 1, 1, False, True)).tiling(target).tile_columns
         )
         """How many queries share one list of keys."""
         self._product_speedup, self.attention_speedup = _SPEEDUPS[target.byte_dot]
-        self.products = np.array([self._product(product) for product in self.graph.products])
+        self.products = np.array([self._product(product) for product in self.graph.roundable_products])
         """[products, options]"""
         heads = np.array([node.q.shape[0] for node in self.graph.attentions])
         floats = heads * head_seconds(model, [Full()], context)[:, 0]
         self.int8_heads = floats / self.attention_speedup
         """Each layer's attention in the prefill. Heads are priced in int8, which costs little quality."""
         reads = np.array([self._reading(2 * context * node.k.size) for node in self.graph.attentions])
-        self.attentions = np.stack([floats - self.int8_heads + 4 * reads, reads], 1)
-        """[layers, options]: what each format costs besides `int8_heads`."""
+        self.attentions = by_owner(self.graph, np.stack([floats - self.int8_heads + 4 * reads, reads], 1))
+        """[layers that own their keys, options]: what each format costs besides `int8_heads`."""
 
     def _reading(self, size: float) -> float:
         return host_seconds(Work("matmul", "float32", 0, 1, self._answer * size))
 
     def _product(self, product: Product) -> list[float]:
-        weights = product.size * product.x.size
-        tokens = 1 if product is self.graph.head else self._context
+        weights = product.size * product.depth
+        tokens = 1 if self.graph.is_language_model and product is self.graph.head else self._context
         prefill, reading = (
             host_seconds(Work("matmul", "float32", 2 * weights * tokens, 256)),
             self._reading(weights),
@@ -85,11 +90,23 @@ class FormatPrices:
         """`weight` multiplies the sensitivities."""
         in_bf16, weights, inputs = weight * rounding.products.numpy().T
         products = np.stack([np.zeros_like(weights), in_bf16, weights, weights + inputs], 1)
-        attentions = np.outer(weight * rounding.attentions.numpy(), [0, 1])
+        attentions = by_owner(self.graph, np.outer(weight * rounding.attentions.numpy(), [0, 1]))
         return (
-            _choices(self.graph.products, _PRODUCT_OPTIONS, self.products, products, smoothing),
-            _choices(self.graph.attentions, [None, INT8_ATTENTION], self.attentions, attentions, smoothing),
+            _choices(self.graph.roundable_products, _PRODUCT_OPTIONS, self.products, products, smoothing),
+            _choices(
+                self.graph.roundable_attentions,
+                [None, INT8_ATTENTION],
+                self.attentions,
+                attentions,
+                smoothing,
+            ),
         )
+
+
+def by_owner(graph: Graph, by_layer: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A layer that borrows its keys has its lender's format, so its row is added to the lender's."""
+    owners = [node.lender or node for node in graph.attentions]
+    return np.array([by_layer[[x is node for x in owners]].sum(0) for node in graph.roundable_attentions])
 
 
 def _choices(

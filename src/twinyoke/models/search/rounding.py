@@ -18,11 +18,13 @@ from torch import Tensor
 
 from twinyoke.kernels.cpu.matmul import quantize, rotation
 
-from ..engine.graph import Attention, Graph, Product, Projection
+from ..attending import attend_layer
+from ..engine import experts
+from ..engine.dispatch import captured_part
+from ..engine.graph import Attention, ExpertProduct, Graph, Product, Projection
 from ..evaluate.running import final_hidden, logits_of
 from ..evaluate.sample import Sample
 from ..families import layers_of
-from ..integration import attend_layer
 from .sensitivity import Attended
 
 _WEIGHT_NOISE, _ACTIVATION_NOISE = (1 / (12 * steps**2) for steps in (45, 35))
@@ -31,7 +33,7 @@ _BF16_NOISE = 2 * 2.7e-6
 """As a share of an element's square; doubled, for weights that may need rounding too."""
 _WITH_ROUNDED_WEIGHTS = 1.5
 """Rounding the attention weights adds about half to the error of rounding queries, keys and values."""
-_SAMPLED_ROWS = 1024
+_SAMPLED_ROWS, _SAMPLED_EXPERTS = 1024, 8
 _FLOOR = 0.25
 """A channel that is quiet in calibration may not stay so. This share of a typical mean square is added."""
 
@@ -39,7 +41,10 @@ Smoothing = dict[str, NDArray[np.float32]]
 
 
 def _rows(projection: Projection) -> Tensor:
-    return projection.weight.detach().T if projection.transposed else projection.weight.detach()
+    """[outputs, inputs]. For experts, some of them, one after another."""
+    weight = projection.weight.detach()
+    weight = weight[:: -(-len(weight) // _SAMPLED_EXPERTS)] if weight.ndim == 3 else weight
+    return (weight.mT if projection.transposed else weight).flatten(0, -2)
 
 
 def _mean_squares(x: Tensor) -> Tensor:
@@ -79,9 +84,15 @@ def _watching(
         )
 
     with ExitStack() as hooks:
-        for product in graph.products:
+        for product in graph.roundable_products:
+            if isinstance(product, ExpertProduct):
+                name, _, key = product.name.rpartition(".")
+                attributes = vars(captured_part(model).get_submodule(name))
+                attributes.setdefault(experts.WATCHER, {})[key] = watcher(product, product.projections[0])
+                hooks.callback(attributes.pop, experts.WATCHER, None)
+                continue
             for projection in product.projections:
-                module = model.get_submodule(projection.name)
+                module = captured_part(model).get_submodule(projection.name)
                 hooks.enter_context(module.register_forward_hook(watcher(product, projection)))
         yield
 
@@ -103,7 +114,7 @@ def calibrate(model: Any, graph: Graph, samples: Sequence[Sample]) -> Smoothing:
                 [_mean_squares(q[0]).unflatten(0, (k.shape[1], -1)).mean(1), _mean_squares(k[0])]
             )
             # At other positions, RoPE turns each channel into the one half a head away.
-            add(node.name, both + both.roll(both.shape[-1] // 2, -1))
+            add((node.lender or node).name, both + both.roll(both.shape[-1] // 2, -1))
             return attend_layer(q, k, *others)
 
         return attend
@@ -120,12 +131,13 @@ def calibrate(model: Any, graph: Graph, samples: Sequence[Sample]) -> Smoothing:
         for plan in plans:
             plan.attend = attend_layer
     smoothing = {}
-    for node in graph.attentions:
+    for node in graph.roundable_attentions:
         queries, keys = inputs[node.name]
         smoothing[node.name] = _balance(_with_floor(queries, keys), _with_floor(keys, queries))
-    for product in graph.products:
-        step = -(-product.size // _SAMPLED_ROWS)
-        columns = _mean_squares(torch.cat([_rows(x)[::step] for x in product.projections]))
+    for product in graph.roundable_products:
+        matrices = [_rows(x) for x in product.projections]
+        step = -(-sum(map(len, matrices)) // _SAMPLED_ROWS)
+        columns = _mean_squares(torch.cat([rows[::step] for rows in matrices]))
         smoothing[product.name] = _balance(_with_floor(inputs[product.name], columns), columns.double())
     return smoothing
 
@@ -148,13 +160,17 @@ class Rounding:
 
     def __init__(self, model: Any, graph: Graph, smoothing: Smoothing) -> None:
         self._model, self._graph, self._smoothing = model, graph, smoothing
-        self._places = {product: number for number, product in enumerate(graph.products)}
+        self._places = {product: number for number, product in enumerate(graph.roundable_products)}
         self._row_energies = {
-            projection.name: (_rows(projection) * torch.from_numpy(smoothing[product.name])).square_().mean(1)
-            for product in graph.products
+            projection.name: (_rows(projection) * torch.from_numpy(smoothing[product.name]))
+            .square_()
+            .mean(1)
+            .view(-1, projection.outputs)
+            .mean(0)
+            for product in graph.roundable_products
             for projection in product.projections
         }
-        self.products = torch.zeros(len(graph.products), 3, dtype=torch.float64)
+        self.products = torch.zeros(len(graph.roundable_products), 3, dtype=torch.float64)
         """For each product: from bfloat16, from its weights in int8, and from its input in int8."""
         self.attentions = torch.zeros(len(graph.attentions), dtype=torch.float64)
         self._weight = 0.0
@@ -191,7 +207,8 @@ class Rounding:
 
     def add_attention(self, attended: Attended) -> None:
         layer, q, k, v = attended[:4]
-        for_queries, for_keys = rotation.factors(self._smoothing[self._graph.attentions[layer].name])
+        node = self._graph.attentions[layer]
+        for_queries, for_keys = rotation.factors(self._smoothing[(node.lender or node).name])
         q = _rounded(q, for_queries.repeat(q.shape[1] // k.shape[1], 0), quantize.ACTIVATIONS)
         k, v = _rounded(k, for_keys, quantize.WEIGHTS), _rounded(v, None, quantize.VALUES)
         self.attentions[layer] += self._weight * _WITH_ROUNDED_WEIGHTS * attended.total_for(q, k, v)

@@ -20,10 +20,10 @@ from torch import Tensor
 from twinyoke.headplan.growth import confine
 from twinyoke.headplan.kinds import Head
 
+from ..attending import attend_layer
 from ..evaluate.running import LOGIT_ROWS, final_hidden, logits_of
 from ..evaluate.sample import Sample
-from ..families import layers_of
-from ..integration import attend_layer
+from ..families import blocks_of, layers_of
 from . import blockwise
 from .blockwise import Loss
 
@@ -153,22 +153,26 @@ def by_option(
     operands: Operands | None = None,
 ) -> Tensor:
     """[layers, heads, options]. `model` has a plan and frozen weights."""
-    layers = layers_of(model)
-    calls, gradient = blockwise.forward(loss, layers)
+    blocks, layers = blocks_of(model), {layer.place: layer for layer in layers_of(model)}
+    calls, gradient = blockwise.forward(loss, blocks)
     advance(_FORWARD_SHARE)
     results = []
-    for index, layer in reversed(list(enumerate(layers))):
+    for place, block in reversed(list(enumerate(blocks))):
+        advance((1 - _FORWARD_SHARE) / len(blocks))
+        if (layer := layers.get(place)) is None:
+            hidden, output = blockwise.again(block, calls.pop())
+            (gradient,) = torch.autograd.grad(output, hidden, gradient)
+            continue
         recorder = _Recorder(options, layer.local_window)
         layer.attention.twinyoke.attend = recorder
         try:
-            hidden, output = blockwise.again(layer, calls.pop())
+            hidden, output = blockwise.again(block, calls.pop())
             gradient, at_heads = torch.autograd.grad(output, (hidden, recorder.out), gradient)
         finally:
             layer.attention.twinyoke.attend = attend_layer
         results.append(recorder.totals(at_heads, total).cpu().double())
         if operands:
-            recorder.offer(operands, index, at_heads, total)
-        advance((1 - _FORWARD_SHARE) / len(layers))
+            recorder.offer(operands, layer.attention.twinyoke.index, at_heads, total)
     return torch.stack(results[::-1])
 
 

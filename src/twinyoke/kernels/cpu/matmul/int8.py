@@ -161,30 +161,44 @@ class Int8Product:
     is_streaming: bool
     """For few tokens: the inner loop prefetches every line of the weights that come next."""
 
+    def tile_rows(self, target: Target) -> int:
+        return _Panels(self.width, target).rows
+
+    def x_words(self, target: Target) -> int:
+        """Of one token."""
+        return self.passes * activation_words(target, self.width, block_size(self.width))
+
     def emit(self, code: Code) -> None:
-        arguments, panels = code.arguments(_Arguments), _Panels(self.width, code.target)
-        height, columns = _tile(code.target)[0] // self.passes, panels.rows
-        count = (arguments.rows + columns - 1) // columns
+        arguments = code.arguments(_Arguments)
         spans = (arguments.tokens + arguments.span - 1) // arguments.span
-        row_stride = activation_words(code.target, self.width, block_size(self.width))
-        x, sums = Matrix(code.pointer(arguments.x, I32), row_stride, code.lanes), code.matrix(height, columns)
-        stream_bytes = panels.stream_bytes(arguments.rows)
+        per_task = arguments.panels_per_task * self.tile_rows(code.target)
+        x = Matrix(code.pointer(arguments.x, I32), self.x_words(code.target), code.lanes)
+        out = Matrix(code.pointer(arguments.out, F32), arguments.out_stride, code.lanes)
         for task in code.tasks():
-            first_panel, start = task // spans * arguments.panels_per_task, task % spans * arguments.span
-            stop = arguments.tokens.min(start + arguments.span)
-            tiles = (stop - start + height - 1) // height
-            for panel in code.range(first_panel, count.min(first_panel + arguments.panels_per_task)):
-                weights = code.pointer(arguments.weights, I8) + panel * panels.strip_bytes
-                corner = code.pointer(arguments.out, F32) + panel * columns
-                out = Matrix(corner, arguments.out_stride, code.lanes)
-                for token, tokens in row_tiles(code, start, stop, height):
-                    prefetch_tile(out.offset(token), tokens, columns)
-                    prefetch = self._prefetcher(code, weights, stream_bytes, (token - start) // height, tiles)
-                    rows, parts = x.offset(token * self.passes), panels.at(weights, stream_bytes)
-                    self._multiply(code, rows, *parts, sums, tokens, prefetch)
-                    _store(
-                        code, sums, out.offset(token), tokens, (arguments.rows - panel * columns).min(columns)
-                    )
+            first, start = task // spans * per_task, task % spans * arguments.span
+            tokens = (arguments.tokens - start).min(arguments.span)
+            part = first, arguments.rows.min(first + per_task)
+            self.block(
+                code, arguments.weights, arguments.rows, part, x.offset(start), tokens, out.offset(start)
+            )
+
+    def block(
+        self, code: Code, weights: Value, rows: Value, part: tuple[Value, Value], x: Matrix, tokens: Value, out: Matrix
+    ) -> None:  # fmt: skip
+        """The columns `part` of `out`, which start at a tile, from the weight of `rows` at an address."""
+        panels = _Panels(self.width, code.target)
+        height, columns = _tile(code.target)[0] // self.passes, panels.rows
+        sums, stream_bytes = code.matrix(height, columns), panels.stream_bytes(rows)
+        passes = Matrix(x.start.view(I32), self.x_words(code.target) // self.passes, code.lanes)
+        tiles = (tokens + height - 1) // height
+        for first in code.range(*part, columns):
+            panel = code.pointer(weights, I8) + first // columns * panels.strip_bytes
+            for token, count in row_tiles(code, 0, tokens, height):
+                prefetch_tile(corner := out.offset(token, first), count, columns)
+                prefetch = self._prefetcher(code, panel, stream_bytes, token // height, tiles)
+                parts = panels.at(panel, stream_bytes)
+                self._multiply(code, passes.offset(token * self.passes), *parts, sums, count, prefetch)
+                _store(code, sums, corner, count, (rows - first).min(columns))
 
     def _prefetcher(
         self, code: Code, panel: Pointer, stream_bytes: Value, tile: Value, tiles: Value

@@ -46,24 +46,45 @@ class StreamingProduct:
     def tile_rows(self, target: Target) -> int:
         return _ROWS * (target.lanes if self.transposed else 1)
 
+    def x_words(self, target: Target) -> int:
+        return self.depth
+
     def emit(self, code: Code) -> None:
-        arguments, rows = code.arguments(_Arguments), self.tile_rows(code.target)
-        weights = Matrix(
-            code.pointer(arguments.weights, STORED_AS[self.dtype]), arguments.weight_stride, code.lanes
-        )
+        arguments = code.arguments(_Arguments)
         x = Matrix(code.pointer(arguments.x, F32), arguments.x_stride, code.lanes)
         out = Matrix(code.pointer(arguments.out, F32), arguments.out_stride, code.lanes)
         for task in code.tasks():
             first = task * arguments.rows_per_task
-            for row in code.range(first, arguments.rows.min(first + arguments.rows_per_task), rows):
-                top = row.min(arguments.rows - rows)
-                for token, count in row_tiles(code, 0, arguments.tokens, 4 if code.lanes == 16 else 2):
-                    if self.transposed:
-                        self._sum_of_rows(
-                            code, weights.offset(0, top), x.offset(token), out.offset(token, top), count
-                        )
-                    else:
-                        self._dots(code, weights.offset(top), x.offset(token), out.offset(token, top), count)
+            part = first, arguments.rows.min(first + arguments.rows_per_task)
+            self.block(
+                code,
+                arguments.weights,
+                arguments.rows,
+                part,
+                x,
+                arguments.tokens,
+                out,
+                arguments.weight_stride,
+            )
+
+    def block(
+        self, code: Code, address: Value, rows: Value, part: tuple[Value, Value], x: Matrix, tokens: Value, out: Matrix,
+        stride: Value | None = None,
+    ) -> None:  # fmt: skip
+        """As `Int8Product.block`. Without a `stride` the weight is contiguous."""
+        dense = rows if self.transposed else self.depth
+        weights = Matrix(
+            code.pointer(address, STORED_AS[self.dtype]), dense if stride is None else stride, code.lanes
+        )
+        for row in code.range(*part, self.tile_rows(code.target)):
+            top = row.min(rows - self.tile_rows(code.target))
+            for token, count in row_tiles(code, 0, tokens, 4 if code.lanes == 16 else 2):
+                if self.transposed:
+                    self._sum_of_rows(
+                        code, weights.offset(0, top), x.offset(token), out.offset(token, top), count
+                    )
+                else:
+                    self._dots(code, weights.offset(top), x.offset(token), out.offset(token, top), count)
 
     def _dots(self, code: Code, weights: Matrix, x: Matrix, out: Matrix, tokens: int) -> None:
         lanes, line = code.lanes, CACHE_LINE // byte_size(weights.start.element)

@@ -136,7 +136,13 @@ class _Emitter:
             finished[0] = 0
             for head in code.range(0, group):
                 tasks = unit * shares, (unit + 1) * shares
-                merge(code, tasks, lambda x: self.partials(x).offset(head), self.result, self.dim)
+                top, total = merge(
+                    code, tasks, lambda x: self.partials(x).offset(head), self.result, self.dim
+                )
+                if self.shape.has_sink_logits:
+                    share = total / (total + arguments.sink_weight(code, kv_head * group + head, top))
+                    for column in range(0, self.dim, code.lanes):
+                        self.result[0, column] = self.result[0, column] * share
                 out = Rows.of(code, arguments.out, "float32", self.dim, 0, kv_head * group + head)
                 out.write(span.row, self.result.start)
 

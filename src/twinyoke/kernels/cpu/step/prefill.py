@@ -1,4 +1,4 @@
-"""Causal attention of many queries over a paged cache, in float32 or in int8.
+"""Attention of many queries over pages of keys, in float32 or in int8.
 
 It is the flash loop of `attention/softmax.py`, with scores as [key, query], but it reads pages where they lie
 and copies no key. A task is one head of one span.
@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ from ..matmul.microkernel import Finish, multiply
 from ..matmul.quantize import ROUNDER, ROUNDER_BITS, TINY
 from ..target import Target
 from .pages import PAGE, Page
-from .spans import FAR, Arguments, LayerShape, Sequence, Span, sees_page, weight_limit
+from .spans import BIAS_MARGIN, FAR, Arguments, LayerShape, Sequence, Span, sees_page, weight_limit
 
 MAX_QUERIES = 64
 """In a span."""
@@ -90,7 +91,10 @@ class _Emitter:
     def task(self, task: Value) -> None:
         code, arguments, width, dim = self.code, self.arguments, self.width, self.format.dim
         span, head = code.entry(Span, arguments.spans, task // self.shape.heads), task % self.shape.heads
-        self.sequence = sequence = Sequence(code, arguments, span, head // self.shape.group)
+        self.span, self.head = span, head
+        self.sequence = sequence = Sequence(
+            code, arguments, span, head // self.shape.group, self.shape.is_causal
+        )
         self.sinks_end = sequence.sinks_end(head)
         self.cutoff = cutoff_of(sequence.window(head).cutoff)
         tiles = (span.count + width - 1) // width
@@ -103,9 +107,9 @@ class _Emitter:
             fill(code, self.totals.offset(tile), 1, width, 0.0)
 
         share = self.format.size // (MAX_QUERIES // width)
-        for number, upcoming in first_then_backwards(code, sequence.first_page, sequence.last_page + 1, 1):
+        for number, upcoming in self.page_order():
             first_key = number * PAGE
-            with code.when(sees_page(first_key, span.position, self.behind(0), self.sinks_end)):
+            with code.when(self.sees(first_key, 0, MAX_QUERIES)):
                 page = self.format.at(code, sequence.address(number))
                 following = code.pointer(sequence.address(upcoming), I8)
                 all_real = reduce(sequence.mask.load(first_key, PAGE), Value.min) > 0
@@ -113,16 +117,56 @@ class _Emitter:
                     position = span.position + tile * width
                     for offset in code.range(tile * share, (tile + 1) * share, CACHE_LINE):
                         (following + offset).prefetch()
-                    is_seen = sees_page(first_key, position, self.behind(tile * width), self.sinks_end)
-                    with code.when(is_seen & (first_key < position + width)):
+                    with code.when(self.sees(first_key, tile * width, width)):
                         self.visit(tile, position, page, first_key, all_real)
 
         out = Rows.of(code, arguments.out, "float32", dim, 0, head)
         for tile in code.range(0, tiles):
             count = (span.count - tile * width).min(width)
+            if self.shape.has_sink_logits:
+                self.add_sink(tile)
             self.mover.write(
                 out, span.row + tile * width, count, self.sums.offset(tile * dim), self.totals.offset(tile)
             )
+
+    def page_order(self) -> Iterator[tuple[Value, Value]]:
+        """As `first_then_backwards`. If later keys are seen too, backwards from the queries' own page."""
+        first, last = self.sequence.first_page, self.sequence.last_page
+        if self.shape.is_causal:
+            yield from first_then_backwards(self.code, first, last + 1, 1)
+            return
+        others, own = (last - first).max(1), (self.span.position // PAGE - first).max(1)
+        for done in self.code.range(0, last + 1 - first):
+            now, following = (first + 1 + (own + 2 * others - step) % others for step in (done, done + 1))
+            yield done.equals(0).select(first, now), following
+
+    def sees(self, first_key: Value, query: Index, count: int) -> Value:
+        """Whether a page matters to any of `count` queries of the span, from `query` on."""
+        position, behind = self.span.position + query, self.behind(query)
+        is_not_behind = sees_page(first_key, position, behind, self.sinks_end)
+        end = position + count if self.shape.is_causal else (position + count + behind).max(self.sinks_end)
+        is_seen: Value = is_not_behind & (first_key < end)
+        return is_seen
+
+    def units(self, tile: Value) -> list[Value]:
+        """What takes a tile's dot products to scores in units of log 2."""
+        unit, queries = (
+            self.code.vector(self.arguments.scale * LOG2_E),
+            self.queries.offset(tile * self.query_words),
+        )
+        if not self.format.is_int8:
+            return [unit for _ in self.columns]
+        return [(unit * queries[self.query_words - 1, x].bits_as(F32)).max(TINY) for x in self.columns]
+
+    @property
+    def scores_have_units(self) -> bool:
+        return self.shape.is_capped or self.shape.has_biases
+
+    def add_sink(self, tile: Value) -> None:
+        for column, unit in zip(self.columns, self.units(tile), strict=True):
+            maximum = self.maxima[tile, column] * (1.0 if self.scores_have_units else unit)
+            weight = self.arguments.sink_weight(self.code, self.head, maximum)
+            self.totals[tile, column] = self.totals[tile, column] + weight
 
     def behind(self, query: Index) -> Value:
         return self.behinds[query].to(I64)
@@ -141,17 +185,14 @@ class _Emitter:
     def visit(self, tile: Value, position: Value, page: Page, first_key: Value, all_real: Value) -> None:
         """Fold a page into a tile. Scores and maxima lack a factor for each query, its unit."""
         code, queries = self.code, self.queries.offset(tile * self.query_words)
-        units = [code.vector(self.arguments.scale * LOG2_E) for _ in self.columns]
-        if self.format.is_int8:
-            scales = [queries[self.query_words - 1, column].bits_as(F32) for column in self.columns]
-            units = [(unit * scale).max(TINY) for unit, scale in zip(units, scales, strict=True)]
-        old = [self.maxima[tile, column] for column in self.columns]
+        units, old = self.units(tile), [self.maxima[tile, column] for column in self.columns]
         maxima = [Variable(value) for value in old]
-        self.score(queries, page, units, maxima)
-        if self.shape.is_capped:
+        self.score(queries, page, units, maxima, position - first_key)
+        if self.scores_have_units:
             units = [code.vector(1.0) for _ in units]
         last_start = position + (self.width - 1) - self.behind(tile * self.width + (self.width - 1))
-        is_inside = (first_key + (PAGE - 1) <= position) & (first_key >= last_start)
+        first_end = position if self.shape.is_causal else position + self.behind(0)
+        is_inside = (first_key + (PAGE - 1) <= first_end) & (first_key >= last_start)
         with code.when(~(is_inside & all_real)):
             for maximum, value in zip(maxima, old, strict=True):
                 maximum.set(value)
@@ -159,11 +200,8 @@ class _Emitter:
 
         new = [maximum.get() for maximum in maxima]
         # Places past the last token may hold anything.
-        keys = (
-            PAGE
-            if self.format.is_int8
-            else (self.sequence.end.min(position + self.width) - first_key).min(PAGE)
-        )
+        end = self.sequence.end.min(position + self.width) if self.shape.is_causal else self.sequence.end
+        keys = PAGE if self.format.is_int8 else (end - first_key).min(PAGE)
         if not self.shape.is_sparse:
             self.fold(tile, page, keys, False, [_Lanes(*x, None) for x in zip(old, new, units, strict=True)])
             return
@@ -227,13 +265,23 @@ class _Emitter:
                 )
                 self.picked_values[word, column] = functools.reduce(operator.or_, parts)
 
-    def score(self, queries: Matrix, page: Page, units: list[Value], maxima: list[Variable]) -> None:
-        code, words = self.code, self.format.dim // self.format.packing
+    def score(
+        self, queries: Matrix, page: Page, units: list[Value], maxima: list[Variable], distance: Value
+    ) -> None:
+        """`distance` is from the page's first key to the tile's first query."""
+        code, words, length = self.code, self.format.dim // self.format.packing, self.span.length
+        biases = code.pointer(self.span.biases, F32) + (
+            self.head * (2 * (length + BIAS_MARGIN)) + BIAS_MARGIN
+        )
 
         def finish(key: Index, column: int, dots: Value) -> None:
             score = dots * page.key_scales[key] if self.format.is_int8 else dots
+            if self.scores_have_units:
+                score = score * units[column // code.lanes]
             if self.shape.is_capped:
-                score = self.arguments.capped(score * units[column // code.lanes])
+                score = self.arguments.capped(score)
+            if self.shape.has_biases:
+                score = biases.load(length + distance + column - key, code.lanes).fma(LOG2_E, score)
             self.scores[key, column] = score
             maximum = maxima[column // code.lanes]
             maximum.set(score.max(maximum))
@@ -265,13 +313,15 @@ class _Emitter:
         code = self.code
         for row in code.range(0, PAGE):
             key = first_key + row
-            # A key that is not real is put after every query.
-            distances = code.lane_numbers((self.sequence.mask[key] > 0).select(position - key, -self.width))
+            # A key that is not real is put out of every query's reach.
+            hidden = -self.width if self.shape.is_causal else FAR + 1
+            distances = code.lane_numbers((self.sequence.mask[key] > 0).select(position - key, hidden))
             for maximum, column in zip(maxima, self.columns, strict=True):
                 reach = (key < self.sinks_end).select(
                     FAR, self.behinds.load(tile * self.width + column, code.lanes)
                 )
-                score = (distances + column).within(reach).select(self.scores[row, column], -math.inf)
+                distance = distances + column if self.shape.is_causal else abs(distances + column)
+                score = distance.within(reach).select(self.scores[row, column], -math.inf)
                 self.scores[row, column] = score
                 maximum.set(score.max(maximum))
 

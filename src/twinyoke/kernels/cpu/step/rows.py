@@ -11,12 +11,12 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from ..codegen import elementary
 from ..codegen.code import Code, Word
 from ..codegen.rows import STORED_AS, DType, widened
-from ..codegen.values import F32, I8, I64, Index, Pointer, Value, Variable
+from ..codegen.values import F32, I8, I32, I64, Index, Pointer, Value, Variable
 from ..codegen.vector import reduce
 from ..matmul.int8 import activation_words, write_activations
 
@@ -26,12 +26,15 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "clamp_min": Value.max,
+    "clamp_max": Value.min,
     "rsqrt": lambda x: 1.0 / x.sqrt(),
     "sqrt": Value.sqrt,
     "relu": lambda x: x.max(0.0),
     "silu": lambda x: x / (elementary.exp(-x) + 1.0),
     "gelu": lambda x: x * elementary.erf(x * math.sqrt(0.5)).fma(0.5, 0.5),
     "gelu_tanh": lambda x: x * elementary.sigmoid((x * x).fma(0.044715, 1.0) * x * math.sqrt(8 / math.pi)),
+    "softplus": lambda x: x.max(0.0) + elementary.log1p(elementary.exp(-abs(x))),
     "sigmoid": elementary.sigmoid,
     "tanh": elementary.tanh,
     "erf": elementary.erf,
@@ -40,6 +43,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": elementary.cos,
 }
 """By torch's names, but for `gelu_tanh`."""
+
+Reduction: TypeAlias = Literal["sum", "amax"]
+_REDUCTIONS: dict[Reduction, tuple[Callable[[Value, Value], Value], float]] = {
+    "sum": (Value.__add__, 0.0),
+    "amax": (Value.max, -math.inf),
+}
+"""How to combine two values, and the value that changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class Place:
     offset: int = 0
     group_stride: int = 0
     stride: int = 1
-    """1, or 0 for a value that is the same in all columns."""
+    """0 for a value that is the same in all columns."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Step(Protocol):
     def emit(self, code: Code, slots: list[Pointer]) -> None: ...
 
 
-def _vectors(code: Code, width: int, each: Callable[[Index, int], None]) -> None:
+def vectors(code: Code, width: int, each: Callable[[Index, int], None]) -> None:
     """Call `each` with the first column and the lanes of vectors that cover `width`."""
     whole = width - width % code.lanes
     for column in code.range(0, whole, code.lanes) if whole else ():
@@ -85,15 +95,22 @@ def _vectors(code: Code, width: int, each: Callable[[Index, int], None]) -> None
         each(whole, width - whole)
 
 
+def load_strided(first: Pointer, stride: int, lanes: int) -> Value:
+    if stride == 0:
+        return first[0].splat(lanes)
+    whole = first.load(0, (lanes - 1) * stride + 1)
+    return whole if stride == 1 else whole.shuffle(whole, range(0, lanes * stride, stride))
+
+
 @dataclass(frozen=True)
 class Loop:
-    """into[group, column] = value; or with `sums`, into[group] = the sum of the group's values."""
+    """into[group, column] = value; or with a reduction, into[group] = that of the group's values."""
 
     groups: int
     width: int
     value: Expression
     into: Place
-    sums: bool = False
+    reduction: Reduction | None = None
 
     def emit(self, code: Code, slots: list[Pointer]) -> None:
         for group in code.range(0, self.groups):
@@ -110,41 +127,81 @@ class Loop:
                 )
             if not isinstance(expression, Place):
                 return code.real(expression).splat(lanes)
-            pointer = start(expression)
-            return pointer.load(column, lanes) if expression.stride else pointer[0].splat(lanes)
+            return load_strided(start(expression) + column * expression.stride, expression.stride, lanes)
 
-        into, total = start(self.into), Variable(code.vector(0.0))
+        combine, neutral = _REDUCTIONS[self.reduction or "sum"]
+        into, total = start(self.into), Variable(code.vector(neutral))
 
         def each(column: Index, lanes: int) -> None:
             value = evaluate(self.value, column, lanes)
-            if self.sums:
-                total.set(total + value.shuffle(value.like(0.0), [min(i, lanes) for i in range(code.lanes)]))
-            else:
+            if self.reduction:
+                order = [min(lane, lanes) for lane in range(code.lanes)]
+                total.set(combine(total, value.shuffle(value.like(neutral), order)))
+            elif self.into.stride == 1:
                 into[column] = value
+            else:
+                for lane in range(lanes):
+                    into[(column + lane) * self.into.stride] = value.lane(lane)
 
-        _vectors(code, self.width, each)
-        if self.sums:
-            into[0] = reduce(total.get(), Value.__add__)
+        vectors(code, self.width, each)
+        if self.reduction:
+            into[0] = reduce(total.get(), combine)
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """Copy a row of an embedding. The launcher must have checked that the index is within it."""
+    """Copy `count` rows of a table. The launcher must know that the indices are within it."""
 
     table: int
-    index: int
+    indices: Place
+    count: int
     dtype: DType
     width: int
     into: int
 
     def emit(self, code: Code, slots: list[Pointer]) -> None:
-        number = slots[self.index][0].convert("fptosi", I64)
-        row = slots[self.table].view(STORED_AS[self.dtype]) + number * self.width
+        for place in code.range(0, self.count):
+            number = slots[self.indices.slot][place + self.indices.offset].convert("fptosi", I64)
+            row = slots[self.table].view(STORED_AS[self.dtype]) + number * self.width
+
+            def each(column: Index, lanes: int) -> None:
+                slots[self.into][place * self.width + column] = widened(row.load(column, lanes), self.dtype)
+
+            vectors(code, self.width, each)
+
+
+@dataclass(frozen=True)
+class Largest:
+    """The `count` largest of `width` values in falling order, and after them their indices.
+
+    Values are compared by their bits, so the indices are distinct and in range even if some values are NaN.
+    """
+
+    source: int
+    width: int
+    count: int
+    into: int
+
+    def emit(self, code: Code, slots: list[Pointer]) -> None:
+        source, into, keys, taken = (
+            slots[self.source],
+            slots[self.into],
+            code.scratch(self.width, I32),
+            -(2**31),
+        )
 
         def each(column: Index, lanes: int) -> None:
-            slots[self.into][column] = widened(row.load(column, lanes), self.dtype)
+            bits = source.load(column, lanes).bits_as(I32)
+            keys[column] = (bits < 0).select(bits.apply("xor", 2**31 - 1), bits).max(taken + 1)
 
-        _vectors(code, self.width, each)
+        vectors(code, self.width, each)
+        for place in code.range(0, self.count):
+            best, largest = Variable(code.integer(0)), Variable(keys[0])
+            for index in code.range(1, self.width):
+                best.set((keys[index] > largest).select(index, best))
+                largest.set(largest.max(keys[index]))
+            into[place], into[place + self.count] = source[best.get()], best.convert("sitofp", F32)
+            keys[best.get()] = taken
 
 
 @dataclass(frozen=True)

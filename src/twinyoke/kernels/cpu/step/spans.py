@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from ..codegen.code import Code, Word
 from ..codegen.rows import Strided
-from ..codegen.values import I8, I64, Index, Value, Variable
-from ..codegen.vector import LOG2_E, tanh
+from ..codegen.values import F32, I8, I64, Index, Value, Variable
+from ..codegen.vector import LOG2_E, exp2, tanh
 from ..target import Target
 from .pages import PAGE, Home, PageFormat
 
 FAR = 1 << 30
 """Further back than any key."""
+BIAS_MARGIN = 2 * PAGE
+"""Keys and queries past the end are scored too, so a table of biases reaches this much further."""
 
 
 class Span(NamedTuple):
@@ -30,10 +32,17 @@ class Span(NamedTuple):
     """Whether padding may lie between real tokens."""
     windows: Word
     """The address of a `Window` for each query head of the model."""
+    length: Word = 0
+    """Of the whole sequence, if attention is bidirectional."""
+    biases: Word = 0
+    """The address of floats [head, query - key], from -length - BIAS_MARGIN up to the opposite, to add."""
 
 
 class Window(NamedTuple):
-    """The query at position i sees keys i - behind to i, and the first `sinks` real ones."""
+    """The query at position i sees keys i - behind to i, and the first `sinks` real ones.
+
+    If attention is bidirectional, it sees as far ahead as behind.
+    """
 
     behind: Word
     sinks: Word
@@ -56,6 +65,12 @@ class Arguments(NamedTuple):
     pools: Word
     scale: float
     softcap: float
+    sink_logits: Word
+    """The address of a float for each query head: the score of a key that all queries see, with value 0."""
+
+    def sink_weight(self, code: Code, head: Value, maximum: Value) -> Value:
+        """Relative to 2^maximum. Where it is clamped, the result is zero to any precision."""
+        return exp2((-maximum + code.pointer(self.sink_logits, F32)[head] * LOG2_E).min(120.0))
 
     def capped(self, scores: Value) -> Value:
         """Both are in units of log 2."""
@@ -70,6 +85,9 @@ class LayerShape:
     is_capped: bool
     is_sparse: bool
     """Whether some head has a cutoff."""
+    has_sink_logits: bool = False
+    is_causal: bool = True
+    has_biases: bool = False
 
     @property
     def group(self) -> int:
@@ -88,11 +106,13 @@ def weight_limit(target: Target) -> int:
 class Sequence:
     """One span's view of one key/value head."""
 
-    def __init__(self, code: Code, arguments: Arguments, span: Span, kv_head: Value) -> None:
+    def __init__(
+        self, code: Code, arguments: Arguments, span: Span, kv_head: Value, is_causal: bool = True
+    ) -> None:
         self._code, self._arguments, self._span = code, arguments, span
         self._home = code.entry(Home, arguments.homes, kv_head)
         self.mask = code.pointer(span.mask, I8)
-        self.end = span.position + span.count
+        self.end = span.position + span.count if is_causal else span.length
         self.first_page, self.last_page = span.first_real // PAGE, (self.end - 1) // PAGE
 
     def address(self, page: Value) -> Value:
