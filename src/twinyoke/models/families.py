@@ -121,7 +121,8 @@ def is_multimodal(config: Any) -> bool:
 
 
 def without_text_marks(inputs: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model's inputs, without the token types if they say that every token is text."""
+    """A multimodal model's inputs, without those that only say that every token is text."""
+    inputs = {name: x for name, x in inputs.items() if name != "mm_encoder_outputs" or x}
     marks = [name for name in ("token_type_ids", "mm_token_type_ids") if isinstance(inputs.get(name), Tensor)]
     return {name: x for name, x in inputs.items() if name not in marks or x.any()}
 
