@@ -199,7 +199,7 @@ def test_each_job_sees_all_of_the_one_before_with_more_threads_than_cores(thread
     assert (first == 300).all() and (second == 299).all()
 
 
-@pytest.mark.parametrize("name", ["sin", "cos", "silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("name", ["sin", "cos", "silu", "gelu", "gelu_tanh", "relu", "softplus"])
 def test_row_functions_are_torchs(name):
     x = torch.cat([torch.randn(4, 21) * 3, torch.rand(4, 21) * 2e6 - 1e6, torch.full((1, 21), torch.nan)])
     found = np.empty(x.shape, np.float32)

@@ -41,7 +41,8 @@ def test_exact_heads_in_chunks_and_steps_with_padding(name):
 
 @pytest.mark.parametrize("name", MODERN)
 def test_int8_with_windows(name):
-    """These models amplify errors very differently, so the yardstick is noise of int8's size in their weights."""
+    """These models amplify errors very differently, so the yardstick is noise of int8's size in their
+    weights."""
     model, tokens = (
         in_int8(modern_model(name), HEADS, calibration=random_tokens(1, 50)[0]),
         random_tokens(2, 90),

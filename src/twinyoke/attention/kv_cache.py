@@ -155,7 +155,8 @@ class KVCache:
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float, softcap: float | None, feature_map: FeatureMap | None = None, sink_logits: Tensor | None = None,
+        scale: float, softcap: float | None, feature_map: FeatureMap | None = None,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Attend from new tokens to themselves and the past. The arguments hold only new tokens."""
         check_kinds(() if sink_logits is None else self._kinds)

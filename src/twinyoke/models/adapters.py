@@ -1,4 +1,4 @@
-"""Store a model that has a PEFT adapter as transformers loads one: the original weights, and the adapter's files."""
+"""Store a `PeftModel` as transformers loads one: the original weights, and the adapter's files."""
 
 from pathlib import Path
 from typing import Any

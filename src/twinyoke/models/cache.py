@@ -29,7 +29,8 @@ from twinyoke.headplan.routes import Route
 from twinyoke.kernels.gpu.target import is_capturing
 
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", DynamicLayer))
-"""transformers' own, which ours replace. The last, in later releases, is for a block that borrows its keys."""
+"""transformers' own, which ours replace. The last, in later releases, is for a block that borrows its
+keys."""
 CHANGED_MASK = (
     "the attention mask of tokens that are already in the cache must not change: pass it with every call"
 )

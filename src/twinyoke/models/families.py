@@ -60,7 +60,8 @@ class Family:
     """An encoder's first token is its class token."""
     takes: Literal["text", "images"] = "text"
     distance_biases: Callable[[Any, Tensor], Tensor] | None = None
-    """From the base model and distances, query minus key: what each head adds to a score, [head, distance]."""
+    """From the base model and distances, query minus key: what each head adds to a score, [head,
+    distance]."""
 
 
 _FOUND = Family()

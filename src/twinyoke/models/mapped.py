@@ -34,7 +34,8 @@ _HEADER_SIZE_BYTES = 8
 _SOURCE = "twinyoke_source"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 _JOINED = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
-"""transformers' weight of all experts, and the names that an expert's parts of it may have in a checkpoint."""
+"""transformers' weight of all experts, and the names that an expert's parts of it may have in a
+checkpoint."""
 _reading = threading.RLock()
 _is_unread: ContextVar[bool] = ContextVar("is_unread", default=False)
 
@@ -115,7 +116,8 @@ class Source:
 
 
 class JoinedSource(Source):
-    """Experts that a checkpoint stores apart. Its `tensor` is a copy, in their dtype, that is made for each use."""
+    """Experts that a checkpoint stores apart. Its `tensor` is a copy, in their dtype, that is made for each
+    use."""
 
     def __init__(self, experts: list[list[Source]]) -> None:
         self._experts, self._digest = experts, None
@@ -217,7 +219,8 @@ def byte_ranges(path: Path) -> dict[str, list[int]]:
 
 
 def map_files(paths: list[Path]) -> tuple[dict[str, Tensor], dict[int, Source]]:
-    """A state dict with a placeholder for each float matrix, and the sources by the placeholders' addresses."""
+    """A state dict with a placeholder for each float matrix, and the sources by the placeholders'
+    addresses."""
     state, named = {}, {}
     for path in paths:
         with safe_open(path, "pt") as checked:

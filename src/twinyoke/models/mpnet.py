@@ -1,4 +1,4 @@
-"""MPNet computes attention itself, with a bias for each distance. A subclass hands it to the AttentionInterface."""
+"""MPNet computes attention itself, with a bias for each distance. A subclass hands it to us instead."""
 
 from typing import Any
 

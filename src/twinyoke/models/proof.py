@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
 
 from .cache import cache_argument
+from .engine.mixers import as_yardstick
 from .families import head_counts, head_size, layers_of, text_config
 from .subclassing import stock_class
 
@@ -86,7 +87,12 @@ def prove(config: Any, make_exact: Callable[[Any], None]) -> None:
 
 
 def _compare(config: Any, make_exact: Callable[[Any], None]) -> None:
-    with torch.device("cpu"), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.device("cpu"),
+        torch.random.fork_rng([]),
+        warnings.catch_warnings(action="ignore"),
+        as_yardstick(),
+    ):
         torch.default_generator.manual_seed(0)
         model, tokens = random_model(config), torch.randint(_VOCABULARY, (2, _TOKENS))
         recorded: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""What the engines of language models and of encoders share: a graph's weights and attention under one plan."""
+"""What `Engine` and `Encoder` share: a graph's weights and attention under one plan."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -27,7 +27,8 @@ CHUNK = 256
 
 
 class BaseEngine:
-    """Any number of threads may call an engine at once. It assumes that the model's tensors stay where they are."""
+    """Any number of threads may call an engine at once. It assumes that the model's tensors stay where they
+    are."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from ..attending import Extras, attend_layer
 from ..families import family_of, placeholder_tokens
 from ..mapped import release, stored, stored_rows
 from ..subclassing import stock_class
-from . import experts
+from . import experts, mixers
 from .base import BaseEngine
 from .encoder import Batch, Encoder
 from .graph import IS_REAL, POSITIONS, TOKENS, CannotCapture, ExpertProduct, Node, Projection
@@ -137,7 +137,8 @@ class _Checker(Interceptor):
 
     def mixer(self, module: Any, x: Tensor, run_stock: Callable[[], Tensor]) -> Tensor:
         """Its output layer then shows whether the engine's recurrences gave the same."""
-        return run_stock()
+        with mixers.as_yardstick():
+            return run_stock()
 
     def attention(self, index: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         node, (scale, softcap, sink_logits, biases) = self._attentions[index], scoring

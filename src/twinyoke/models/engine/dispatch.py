@@ -119,7 +119,8 @@ class Dispatcher:
         recording.note(f"the captured model runs: {engine.numbers}", logging.DEBUG)
 
     def engine(self, model: Any, is_brief: bool) -> BaseEngine:
-        """For a call that `is_brief`, the weights are only sampled for changes: reading them all would take longer."""
+        """For a call that `is_brief`, the weights are only sampled for changes: reading them all would take
+        longer."""
         captured, known = self._captured, _known_current.get()
         if not (captured and known and captured in known and captured.structure.has_no_new_hook()):
             with unread():

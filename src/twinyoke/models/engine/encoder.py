@@ -1,9 +1,9 @@
-"""A captured base model, which reads whole sequences and keeps no cache: an encoder, or a decoder that embeds.
+"""A captured base model, for whole sequences with no cache: an encoder, or a decoder that embeds.
 
 The tokens of a batch lie one after another without their padding, and are cut into chunks. An encoder's query
-needs the keys of later tokens, so the stages are cut into passes, each from one attention up to the next. Every
-chunk takes one pass before any takes the next. What a later pass reads stays in the chunk's own block of
-memory, and all else is in a workspace that stays in the CPU's cache.
+needs the keys of later tokens, so the stages are cut into passes, each from one attention up to the next.
+Every chunk takes one pass before any takes the next. What a later pass reads stays in the chunk's own block
+of memory, and all else is in a workspace that stays in the CPU's cache.
 """
 
 from __future__ import annotations

@@ -36,9 +36,11 @@ def projection_of(module: Any, module_name: str, name: str) -> Projection:
 
 def mixture(
     module: Any, x: Tensor, choices: Tensor, weights: Tensor,
-    multiply: Callable[[Tensor, str], Tensor], look_up: Callable[[Tensor, Tensor], Tensor] = lambda table, rows: table[rows],
+    multiply: Callable[[Tensor, str], Tensor],
+    look_up: Callable[[Tensor, Tensor], Tensor] = lambda table, rows: table[rows],
 ) -> Tensor:  # fmt: skip
-    """`multiply` takes [tokens, 1 or choices, inputs] and the name of a weight to [tokens, choices, outputs]."""
+    """`multiply` takes [tokens, 1 or choices, inputs] and the name of a weight to [tokens, choices,
+    outputs]."""
 
     def linear(inputs: Tensor, name: str) -> Tensor:
         result = multiply(inputs, name)

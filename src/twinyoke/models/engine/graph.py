@@ -1,4 +1,4 @@
-"""What a model computes for one token. Each value is an array of floats. Only a `Mixing` node mixes tokens."""
+"""What a model computes for one token. Values are arrays of floats. Only a `Mixing` node mixes tokens."""
 
 from __future__ import annotations
 

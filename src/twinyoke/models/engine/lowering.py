@@ -1,4 +1,4 @@
-"""Cut a graph into stages. Each product and each mixing of tokens is one, after a row program that makes its input.
+"""Cut a graph into stages: each product and each `Mixing` node, after a row program that makes its input.
 
 A value is computed in the first row program that needs it. It is inlined if it is used once, element by
 element; otherwise it goes to scratch, or to a buffer if a later stage reads it.

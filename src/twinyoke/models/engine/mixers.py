@@ -1,10 +1,13 @@
 """The modules of hybrids that mix tokens through a state, in terms of a convolution and the delta rule.
 
-Only a trace uses these definitions. Other calls, and the check of a captured model, run the module's own code.
+Only a trace uses these definitions. Other calls, and the check of a captured model, run the module's own
+code.
 """
 
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -72,6 +75,22 @@ def is_mixer(module: Any) -> bool:
 def mix(module: Any, x: Tensor, recurrences: Recurrences) -> Tensor:
     """`x` is [1, 1, hidden size], and zero for padding."""
     return _DEFINITIONS[stock_class(module).__name__](module, x, recurrences)
+
+
+@contextmanager
+def as_yardstick() -> Iterator[None]:
+    """transformers warns that its code for these modules is slow. That misleads if it runs only for a
+    check."""
+    log = logging.getLogger("transformers.integrations.hub_kernels")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "reference PyTorch implementation" not in record.getMessage()
+
+    log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_news)
 
 
 def members(stock: Any) -> dict[str, Any]:

@@ -82,7 +82,8 @@ class FloatExperts:
 
 
 def expert_job(
-    node: ExpertProduct, weights: "AnyWeights", x: Stack, choices: Stack, tokens: int, out: Stack, threads: int, target: Target
+    node: ExpertProduct, weights: "AnyWeights", x: Stack, choices: Stack, tokens: int, out: Stack,
+    threads: int, target: Target
 ) -> Job:  # fmt: skip
     (projection,), chosen = node.projections, node.choices.size
     count = len(projection.weight)

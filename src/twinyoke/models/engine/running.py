@@ -1,4 +1,4 @@
-"""A captured language model under one plan. It cuts each call into chunks, and runs each chunk in one launch."""
+"""A captured language model. It cuts each call into chunks, and runs each chunk in one launch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whole sequences as the attention kernel takes them, in an `Encoder`'s passes: their pages, and their spans."""
+"""Whole sequences as the attention kernel takes them in an `Encoder`: their pages and spans."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from .values import F32, F64, I32, I64, Value
-from .vector import LOG2_E
+from .vector import LOG2_E, exp2
 
 _LN2_HIGH = {F32: 0.693359375, F64: 0.6931471803691238}
 """Short enough that its product with any exponent is exact."""
@@ -97,6 +97,16 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine(x, 1)
+
+
+def gelu(x: Value) -> Value:
+    """In float32, to an absolute error of 2e-7. It is max(x, 0) - |x| P(-|x|), for the normal distribution P.
+
+    log2 P(-|x|) is nearly a parabola, so a minimax fit and one exponential take half the work of `erf`.
+    """
+    size = abs(x).min(6.0)
+    fit = (-1.0, -1.15112768, -0.459001818, -0.0531052371, 7.8856945e-3, -7.11019972e-4, 2.65745212e-5)
+    return (-size).fma(exp2(_polynomial(size, fit)), x.max(0.0))
 
 
 def erf(x: Value) -> Value:

@@ -183,7 +183,8 @@ class Int8Product:
             )
 
     def block(
-        self, code: Code, weights: Value, rows: Value, part: tuple[Value, Value], x: Matrix, tokens: Value, out: Matrix
+        self, code: Code, weights: Value, rows: Value, part: tuple[Value, Value], x: Matrix,
+        tokens: Value, out: Matrix
     ) -> None:  # fmt: skip
         """The columns `part` of `out`, which start at a tile, from the weight of `rows` at an address."""
         panels = _Panels(self.width, code.target)

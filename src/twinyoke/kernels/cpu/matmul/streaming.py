@@ -68,7 +68,8 @@ class StreamingProduct:
             )
 
     def block(
-        self, code: Code, address: Value, rows: Value, part: tuple[Value, Value], x: Matrix, tokens: Value, out: Matrix,
+        self, code: Code, address: Value, rows: Value, part: tuple[Value, Value], x: Matrix,
+        tokens: Value, out: Matrix,
         stride: Value | None = None,
     ) -> None:  # fmt: skip
         """As `Int8Product.block`. Without a `stride` the weight is contiguous."""

@@ -139,7 +139,8 @@ class _Emitter:
         rows, transposed_keys = code.matrix(2 * CHUNK, key_size, skew=True), code.matrix(key_size, CHUNK)
         """`rows` has the keys, then the queries; and so have their products with the state and the keys."""
         read, dots = code.matrix(2 * CHUNK, value_size), code.matrix(2 * CHUNK, CHUNK)
-        # logs[t, s] = G[t] - G[s]. It is summed up directly: after a strong decay, the difference would cancel.
+        # logs[t, s] = G[t] - G[s]. It is summed up directly: after a strong decay, the difference would
+        # cancel.
         logs, from_start = code.matrix(CHUNK, CHUNK), code.scratch(CHUNK)
         since = {column: Variable(code.vector(0.0)) for column in range(0, CHUNK, code.lanes)}
         total = Variable(code.real(0.0))

@@ -1,8 +1,8 @@
 """The product of a mixture of experts: out[token, j] = x[token, j] @ weight[choices[token, j]]^T.
 
 A task is some rows of one expert's weight. It lists the (token, j) pairs that chose that expert, copies their
-inputs together, and multiplies them as a dense product would. So each chosen expert is read once for the whole
-chunk, the others are not read at all, and no sort has to come first.
+inputs together, and multiplies them as a dense product would. So each chosen expert is read once for the
+whole chunk, the others are not read at all, and no sort has to come first.
 """
 
 from dataclasses import dataclass
@@ -94,7 +94,8 @@ class ExpertProduct:
                         _copy(code, results.at(place, first), into, stop - first)
 
     def job(
-        self, weights: int, expert_bytes: int, experts: int, x: Stack, choices: Stack, tokens: int, out: Stack,
+        self, weights: int, expert_bytes: int, experts: int, x: Stack, choices: Stack, tokens: int,
+        out: Stack,
         threads: int, target: Target,
     ) -> Job:  # fmt: skip
         """`choices` are floats below `experts`, and distinct for each token."""

@@ -32,7 +32,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": Value.sqrt,
     "relu": lambda x: x.max(0.0),
     "silu": lambda x: x / (elementary.exp(-x) + 1.0),
-    "gelu": lambda x: x * elementary.erf(x * math.sqrt(0.5)).fma(0.5, 0.5),
+    "gelu": elementary.gelu,
     "gelu_tanh": lambda x: x * elementary.sigmoid((x * x).fma(0.044715, 1.0) * x * math.sqrt(8 / math.pi)),
     "softplus": lambda x: x.max(0.0) + elementary.log1p(elementary.exp(-abs(x))),
     "sigmoid": elementary.sigmoid,
