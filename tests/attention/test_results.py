@@ -95,7 +95,7 @@ def test_a_long_head_is_split_among_threads(dtype, causal, kind, set_threads):
     check(*qkv(1100, 1700, batch=1, heads=1, dtype=dtype), kind, causal=causal, key_mask=mask)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (60, 60), (64, 64), (80, 17), (256, 256), (257, 8)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (60, 60), (64, 64), (80, 17), (512, 256), (513, 8)])
 @pytest.mark.parametrize("queries", [2, 70])
 def test_head_sizes(dim, value_dim, queries):
     check(

@@ -82,6 +82,8 @@ def test_a_type_is_exact_or_refused(model_type):
     if families.family_of(config).causal:
         assert_near(model(tokens, use_cache=False).logits, expected, 1e-4)
         assert_near(*(in_portions(x, tokens, [45, 4, 1])[0] for x in (model, stock)), 1e-4)
+        with torch.no_grad():  # Captured, if it can be.
+            assert_near(*(in_portions(x, tokens, [45, 4, 1])[0] for x in (model, stock)), 1e-4)
 
 
 @pytest.mark.parametrize("model_type", DENSE)

@@ -58,7 +58,10 @@ def trace(model: Any) -> Graph:
         tracer = _Tracer(model)
         takes_types = not is_language_model and TYPES in inspect.signature(type(model).forward).parameters
         given = {name: tracer.input(name, torch.long) for name in (TOKENS, POSITIONS, *[TYPES] * takes_types)}
-        output = tracer.run(_text_forward(model), given)
+        try:
+            output = tracer.run(_text_forward(model), given)
+        except (IndexError, RuntimeError) as error:  # Its code meets stand-ins, which have no true values.
+            raise CannotCapture(f"tracing it failed: {error}") from error
     wanted = "logits" if is_language_model else "last_hidden_state"
     if output.keys() - {"pooler_output"} != {wanted}:
         raise CannotCapture(f"it returns {', '.join(output.keys())}")
@@ -242,7 +245,7 @@ class _Tracer(Interceptor):
         if not largest or x.numel() != x.shape[dim] or x.dtype != torch.float32 or count > x.numel():
             raise CannotCapture("no kernel computes its topk")
         node, shape = TopK(2 * count, self.view(x)), [count if size > 1 else 1 for size in x.shape]
-        return self._result(node, *shape), self.define(torch.zeros(shape, dtype=torch.long), node, count)
+        return self._result(node, *shape), self.define(torch.arange(count).view(shape), node, count)
 
     def other(self, func: Any, args: Any, kwargs: Any) -> Any:
         storages = [_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
