@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,8 +15,10 @@ from .formats import Format
 from .kinds import KINDS, Head
 
 PLAN_FILE = "twinyoke.json"
-FORMAT = 5
+FORMAT = 6
 MAX_PLAN_BYTES = 16 << 20
+
+TaskName: TypeAlias = Literal["classifier", "embedder", "hidden states", "reranker", "tagger"]
 
 
 class _Record(BaseModel):
@@ -41,6 +43,12 @@ class Conversion(_Record):
     """The budget for the mean KL divergence from the original's predictions, in nats."""
     checked_kl: float | None = None
     """The largest mean KL that was measured among those that the budget bounds."""
+    task: TaskName | None = None
+    """None for a language model; and before format 6, for a classifier too."""
+    min_cosine: float | None = None
+    """The budget for the mean cosine to the original's embeddings or hidden states."""
+    checked_cosine: float | None = None
+    """The least mean cosine that was measured."""
 
 
 class Identity(_Record):
@@ -79,7 +87,7 @@ class ModelPlan:
 
 
 class _File(_Record):
-    format: Literal[1, 2, 3, 4, 5]
+    format: Literal[1, 2, 3, 4, 5, 6]
     model: Identity
     conversion: Conversion | None = None
     grows_after: int | None = Field(default=None, gt=0)
@@ -136,6 +144,8 @@ def read_plan(path: Path) -> tuple[ModelPlan, Identity, Digests]:
         raise damaged(f"grows_after needs format 3, and it has format {file.format}")
     if file.formats and file.format < 4:
         raise damaged(f"formats needs format 4, and it has format {file.format}")
+    if file.conversion and file.conversion.task and file.format < 6:
+        raise damaged(f"a task needs format 6, and it has format {file.format}")
 
     def head(layer: int, number: int) -> Head:
         fields = dict(file.layers[layer][number])

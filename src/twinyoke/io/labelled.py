@@ -1,4 +1,4 @@
-"""Read a classifier's data: a folder of images, or a table of texts."""
+"""Read examples: a folder of images, or a table of texts. With a classifier's `config`, their labels too."""
 
 import contextlib
 import logging
@@ -15,6 +15,8 @@ log = logging.getLogger("twinyoke")
 
 _TEXTS = ("sentence", "sentence1", "sentence2", "text", "text1", "text2", "question", "question1",
           "question2", "premise", "hypothesis")  # fmt: skip
+_SEARCH_TEXTS = ("query", "passage", "document")
+"""More columns of text, for a model that is not a classifier."""
 _LABELS = ("label", "labels", "class")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 
@@ -74,6 +76,8 @@ def read_images(folder: Path, config: Any) -> Labelled:
     paths = sorted(_image_paths(folder))
     if not paths:
         raise ValueError(f"{folder} holds no images (files that end in {', '.join(_IMAGES)})")
+    if config is None:
+        return Labelled(paths, None)
     find = _class_finder(config)
 
     def label(path: Path) -> int | None:
@@ -108,9 +112,11 @@ def _rows(text: str, separator: str, path: Path) -> list[Row]:
 
 
 def read_table(path: Path, config: Any) -> Labelled:
+    text_names = {*_TEXTS, *(_SEARCH_TEXTS if config is None else ())}
+
     def known_names(cells: list[str]) -> int:
         names = set(map(_normalized, cells))
-        return len(names & {*_TEXTS, *_LABELS}) if names & set(_TEXTS) else 0
+        return len(names & {*text_names, *_LABELS}) if names & text_names else 0
 
     if not (found := find_header(read_text(path), known_names)):
         raise ValueError(
@@ -121,13 +127,13 @@ def read_table(path: Path, config: Any) -> Labelled:
         separator = "\x1f"  # One column. With a separator that never occurs, commas are text.
     (_, header), *rows = _rows(text, separator, path)
     names = [_normalized(cell) for cell in header]
-    texts = (i for i, name in enumerate(names) if name in _TEXTS)
+    texts = (i for i, name in enumerate(names) if name in text_names)
     columns = sorted(texts, key=lambda i: _pair_position(names[i]))
     if len(columns) > 2 or not rows:
         raise ValueError(
             f"{path} must have one or two columns of text, and some rows: its header is {header}"
         )
-    label_column = next((i for i, name in enumerate(names) if name in _LABELS), None)
+    label_column = next((i for i, name in enumerate(names) if name in _LABELS and config), None)
     examples = []
     for line, row in rows:
         if any(row[len(header) :]) or len(row) <= max(*columns, label_column or 0):
@@ -162,4 +168,4 @@ def _labels(path: Path, cells: dict[int, str], config: Any) -> list[int]:
 
 def _pair_position(name: str) -> int:
     """Whether a column holds the first or the second text of a pair, wherever it stands in the table."""
-    return int(name in ("sentence", "text", "hypothesis") or name.endswith("2"))
+    return int(name in ("sentence", "text", "hypothesis", "passage", "document") or name.endswith("2"))

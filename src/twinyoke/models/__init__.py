@@ -1,8 +1,7 @@
 """Give Hugging Face models a kind of attention for each head, find a good plan, and store it."""
 
 from . import auto
-from .api import convert
-from .integration import apply
+from .api import apply, convert
 from .storage import load, save
 
 __all__ = ["apply", "convert", "load", "save"]

@@ -1,18 +1,37 @@
-"""`convert`, for language models and for classifiers."""
+"""`convert` and `apply`, for a transformers model or a model of sentence-transformers around one."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from twinyoke.headplan.kinds import Head
 from twinyoke.io.documents import Document, chat_of
 from twinyoke.io.questions import question_of
+from twinyoke.runtime import recording
 
-from . import pipeline
+from . import integration, pipeline
+from .data import Data
 from .evaluate.examples import Example
-from .families import check_predicts_tokens, family_of, unwrapped
+from .evaluate.running import evaluating
+from .families import family_of, layers_of, unwrapped
 from .integration import Model
-from .pipeline import Data, Options
+from .pipeline import Options
 from .progress import Progress
+from .tasks.finding import DESCRIPTIONS, make_task, task_for, uses_modules
+from .tasks.sentence_models import kind_of, transformer_in
+from .tasks.task import Task
+
+
+def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]]) -> Model:
+    """Make `model` attend with `heads`, in place, and return it. Any earlier plan is replaced.
+
+    `heads` is one kind for every head, a list with one kind for each head of a layer, or one such list
+    for each layer. In a layer that is local by design, `Full()` means that layer's own window.
+    """
+    integration.apply(transformer_in(model), heads)
+    return model
 
 
 def convert(
@@ -24,6 +43,7 @@ def convert(
     max_kl: float | None = None,
     max_loss: float | None = None,
     max_work: float | None = None,
+    min_cosine: float | None = None,
     questions: Sequence[Mapping[str, Any]] = (),
     lossless: bool = False,
     distill: float | None = None,
@@ -45,32 +65,63 @@ def convert(
     images or their paths, and then `tokenizer` is the image processor. At most `max_loss` percent of the
     predictions change (by default 1).
 
-    On a CPU in float32, a language model's plan also chooses number formats, unless it has `max_work` or
+    An embedder, a reranker, a tagger or a model with any other head takes such a list too, or one string of
+    running text, by default Python's help text. It may be a `SentenceTransformer` or a `CrossEncoder`, which
+    needs no `tokenizer`. Embeddings keep a mean cosine of `min_cosine` to the original's (by default 0.995),
+    and at most `max_loss` percent change of an embedder's nearest neighbours (10), of a reranker's ordered
+    pairs (2), or of a tagger's tags (2). Under any other head, hidden states keep `min_cosine` (0.999).
+
+    On a CPU in float32, a text model's plan also chooses number formats, unless it has `max_work` or
     `distill`. With `lossless`, heads and numbers stay exact. Nothing needs checking then, so only `model` is
     used.
 
     Quality is checked on data that scoring did not use. No weight changes, and after an error the model
     is as it was.
     """
-    inner = unwrapped(model)
-    check_predicts_tokens(inner)
-    options = Options(context, max_kl, max_loss, max_work, distill, rank, checkpoint, lossless)
-    pipeline.check_options(inner.config, options)
-    data = Data() if lossless else _data_of(inner.config, tokenizer, text, questions)
-    job = pipeline.prepare(inner.config, type(inner).__name__, tokenizer, data, options, reports=False)
-    pipeline.run(inner, job, Progress())
+    inner, kind = unwrapped(transformer_in(model)), kind_of(model)
+    layers_of(inner)  # Refuses a model that is not supported.
+    config = inner.config
+    task = task_for(config, type(inner).__name__, inner.get_output_embeddings() is not None, kind)
+    options = Options(context, max_kl, max_loss, max_work, distill, rank, checkpoint, lossless, min_cosine)
+    pipeline.check_options(config, task, options)
+    if kind and isinstance(tokenizer, str | Sequence):
+        raise TypeError(f"a {kind} has its own tokenizer: pass the data as text=...")
+    if kind and tokenizer is None:
+        tokenizer = model.processor
+    if lossless:
+        job = None
+    elif tokenizer is None or (text is None and not (task and _takes_running_text(task, config))):
+        raise TypeError("convert needs a tokenizer and data like your inputs, unless lossless=True")
+    elif task is None:
+        job = pipeline.language_job(
+            config, tokenizer, _language_data(text, questions), options, reports=False
+        )
+    elif questions:
+        raise ValueError(f"questions are for language models, and this is {DESCRIPTIONS[task]}")
+    else:
+        made = make_task(task, config, tokenizer, context, model if uses_modules(task, kind) else None)
+        job = pipeline.task_job(made, _task_data(task, config, text), options)
+    with evaluating(model) if kind and job else contextlib.nullcontext():  # Its other modules too.
+        pipeline.run(inner, job, Progress())
     return model
 
 
-def _data_of(config: Any, tokenizer: Any, text: Any, questions: Sequence[Mapping[str, Any]]) -> Data:
-    if tokenizer is None or text is None:
-        raise TypeError("convert needs a tokenizer and data like your inputs, unless lossless=True")
-    if not family_of(config).causal:
-        if isinstance(text, str):
-            raise TypeError("a classifier's data must be a list of examples, not one string")
-        if questions:
-            raise ValueError("questions are for language models, not encoders")
+def _takes_running_text(task: type[Task], config: Any) -> bool:
+    return task.takes_running_text and family_of(config).takes == "text"
+
+
+def _task_data(task: type[Task], config: Any, text: Any) -> Data:
+    if text is None:
+        recording.note("no text was given, so the plan is checked on Python's help text", logging.WARNING)
+        return Data().with_bundled_text()
+    if not isinstance(text, str):
         return Data(examples=text)
+    if not _takes_running_text(task, config):
+        raise TypeError(f"the data of {DESCRIPTIONS[task]} must be a list of examples, not one string")
+    return Data([[text]])
+
+
+def _language_data(text: Any, questions: Sequence[Mapping[str, Any]]) -> Data:
     if not isinstance(text, Sequence) or isinstance(text, bytes):
         raise TypeError(f"text must be a string, or a list of strings and chats, not {type(text).__name__}")
     documents: list[Document] = [

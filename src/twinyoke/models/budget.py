@@ -1,17 +1,14 @@
-"""What a plan may lose, and how much of that a measured plan has spent."""
+"""What a language model's plan may lose, and how much of that a measured plan has spent."""
 
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 from twinyoke.headplan.plan import Conversion
 
 from .evaluate.metrics import TEXT, Quality
-from .families import family_of
 
 DEFAULT_KL = 0.01
-DEFAULT_CLASSIFIER_LOSS = 1.0
 _MARGINS = 2, 1
 """In standard errors, for KL and for loss. A probe's KL comes from a few answers, so it needs more."""
 
@@ -21,7 +18,7 @@ class Budget:
     max_kl: float | None = None
     """Nats, on the answers of each kind of probe; and on text, unless `max_loss` is given."""
     max_loss: float | None = None
-    """Percent: of perplexity, or of a classifier's predictions."""
+    """Percent of perplexity."""
     max_work: float | None = None
     """Percent of the attention scores. It excludes the other bounds, so quality is then unbounded."""
 
@@ -72,17 +69,16 @@ def share(used: float, bound: float) -> float:
     return math.inf if used > 0 else 0.0
 
 
-def budget_for(config: Any, max_kl: float | None, max_loss: float | None, max_work: float | None) -> Budget:
+def check_loss(max_loss: float | None) -> None:
+    if max_loss is not None and not (isinstance(max_loss, Real) and 0 <= max_loss < math.inf):
+        raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss!r}")
+
+
+def budget_for(max_kl: float | None, max_loss: float | None, max_work: float | None) -> Budget:
     """Check what a user gave, and fill in the defaults."""
     if max_kl is not None and not (isinstance(max_kl, Real) and 0 <= max_kl < math.inf):
         raise ValueError(f"the KL budget must be 0 or more nats, not {max_kl!r}")
-    if max_loss is not None and not (isinstance(max_loss, Real) and 0 <= max_loss < math.inf):
-        raise ValueError(f"the loss budget must be a percentage of 0 or more, not {max_loss!r}")
-    if not family_of(config).causal:
-        if max_kl is not None or max_work is not None:
-            what = "a work budget" if max_kl is None else "a KL budget"
-            raise ValueError(f"{what} is for language models, not encoders")
-        return Budget(max_loss=DEFAULT_CLASSIFIER_LOSS if max_loss is None else float(max_loss))
+    check_loss(max_loss)
     if max_work is None:
         loss = None if max_loss is None else float(max_loss)
         return Budget(DEFAULT_KL if max_kl is None else float(max_kl), loss)

@@ -1,28 +1,27 @@
 """Convert or evaluate a model that is given by its name or folder."""
 
 import dataclasses
+import functools
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from twinyoke.headplan.plan import PLAN_FILE, read_plan
-from twinyoke.io.text import bundled_text
-
 from . import pipeline, saving
-from .evaluate import classifiers, language
+from .data import Data
+from .evaluate import language, tasks
 from .evaluate.corpus import cut
-from .evaluate.examples import Feeder, deal
 from .evaluate.probe_kinds import ALL_KINDS
 from .evaluate.probes import probe_samples
 from .evaluate.questions import question_samples
 from .evaluate.report import (
     Report,
-    classifier_report,
     describe,
     language_report,
+    task_report,
     variants_of,
     warn_if_no_probe_is_answered,
 )
@@ -30,11 +29,16 @@ from .evaluate.running import check_logits
 from .families import check_context, family_of, token_limit
 from .identity import checkpoint_fingerprint
 from .loading import StoredModel, open_model
-from .pipeline import Data, Options
+from .pipeline import Options
 from .progress import Progress
 from .saving import plan_of
+from .tasks.finding import make_task, uses_modules
+from .tasks.sentence_models import open_around
+from .tasks.sets import evaluation_set, fitted_to, longest
+from .tasks.task import Task
 
 DEFAULT_CONTEXT = 4096
+_DEFAULT_SAMPLES, _LOSSLESS_EXAMPLES = 2, 48
 _REWRITTEN = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
 _PLAN_BYTES = 16 << 20
 """Room for a plan and its smoothing constants."""
@@ -47,15 +51,20 @@ def convert_folder(
     folder, config = saving.check_destination(out), stored.config
     checkpoint = folder.with_name(f"{folder.name}.checkpoint") if options.distill is not None else None
     options = dataclasses.replace(options, checkpoint=checkpoint)
-    pipeline.check_options(config, options)
+    pipeline.check_options(config, stored.task, options)
     has_data = bool(data.sources or data.questions or data.examples)
-    if family_of(config).causal:
+    if stored.task is None:
         options = dataclasses.replace(options, context=_context_for(config, options.context, DEFAULT_CONTEXT))
-        if has_data or not options.lossless:
-            data = _with_text(data, progress)
-    job = pipeline.prepare(config, stored.class_name, stored.processor, data, options, reports=True)
-    most = 1 if family_of(config).causal else pipeline.UNSEEN_EXAMPLES
-    evaluation = _Evaluation(stored, data, options.context, most) if options.lossless and has_data else None
+    if has_data or not options.lossless:
+        data = _with_text(data, progress)
+    opened, job, evaluation = functools.cache(functools.partial(open_model, stored)), None, None
+    if options.lossless and has_data:
+        most = _LOSSLESS_EXAMPLES if data.examples else None if stored.task else 1
+        evaluation = _evaluation(stored, opened, data, options.context, most)
+    elif not options.lossless and stored.task:
+        job = pipeline.task_job(_task_of(stored, opened, options.context), data, options)
+    elif not options.lossless:
+        job = pipeline.language_job(config, stored.processor, data, options, reports=True)
     weights = stored.files.weight_files(config)
     side_files, others = stored.files.side_files()
     files = list(dict.fromkeys([*side_files, *weights]))
@@ -63,14 +72,14 @@ def convert_folder(
         progress.tell(f"These are not copied, since the model does not need them: {', '.join(left_out)}")
     saving.check_destination(out, sum(path.stat().st_size for path in files) + _PLAN_BYTES)
 
-    model = open_model(stored)
+    model = opened()
     fingerprint = checkpoint_fingerprint(weights)
     if checkpoint:
         progress.tell(f"{'Resuming from' if checkpoint.exists() else 'Keeping a checkpoint in'} {checkpoint}")
     report, plan = pipeline.run(model, job, progress), plan_of(model)
     assert plan
     if options.lossless:
-        report = evaluation.run(model, progress) if evaluation else describe(model, plan, options.context)
+        report = evaluation(progress) if evaluation else describe(model, plan, options.context)
 
     with saving.staged(out) as staging:
         _copy(stored, files, weights, staging)
@@ -106,14 +115,14 @@ def _copy(stored: StoredModel, files: list[Path], weights: list[Path], folder: P
 def evaluate_folder(
     stored: StoredModel, data: Data, context: int | None, most: int | None, progress: Progress
 ) -> Report:
-    """Take at `most` this many samples of text, or examples for a classifier."""
-    if family_of(stored.config).causal:
-        path = stored.files.file(PLAN_FILE) if stored.has_plan else None
-        conversion = read_plan(path)[0].conversion if path else None
-        context = _context_for(stored.config, context, conversion.context if conversion else DEFAULT_CONTEXT)
-        data = _with_text(data, progress)
-    evaluation = _Evaluation(stored, data, context, most)
-    return evaluation.run(open_model(stored), progress)
+    """Take at `most` this many samples of text, or examples."""
+    converted_at = stored.conversion and stored.conversion.context
+    if stored.task is None:
+        context = _context_for(stored.config, context, converted_at or DEFAULT_CONTEXT)
+    elif context is None and not data.examples:
+        context = converted_at
+    opened = functools.cache(functools.partial(open_model, stored))
+    return _evaluation(stored, opened, _with_text(data, progress), context, most)(progress)
 
 
 def _context_for(config: Any, given: int | None, default: int) -> int:
@@ -121,39 +130,56 @@ def _context_for(config: Any, given: int | None, default: int) -> int:
 
 
 def _with_text(data: Data, progress: Progress) -> Data:
-    if data.sources:
+    if data.sources or data.examples:
         return data
     progress.tell("No --text given: using the English help text that ships with Python (pydoc_data)")
-    return dataclasses.replace(data, sources=[[bundled_text()]], name="Python's help text")
+    return data.with_bundled_text()
 
 
-class _Evaluation:
-    """The constructor checks the data, so that bad data is refused before the weights are read."""
+def _task_of(stored: StoredModel, opened: Callable[[], PreTrainedModel], context: int | None) -> Task:
+    """It reads the weights only for sentence-transformers, which cannot tokenize without them."""
+    assert stored.task
+    whole = None
+    if stored.kind and uses_modules(stored.task, stored.kind):
+        whole = open_around(opened(), stored.files, stored.kind)
+    return make_task(stored.task, stored.config, stored.processor, context, whole)
 
-    def __init__(self, stored: StoredModel, data: Data, context: int | None, most: int | None) -> None:
-        config, processor, self._context = stored.config, stored.processor, context
-        if family_of(config).causal:
-            assert context and most
-            (texts,) = cut(processor, data.sources, context, [most], name=data.name)
-            questions = question_samples(processor, data.questions, token_limit(config))
-            self._samples = [*texts, *probe_samples(processor, texts, ALL_KINDS, "evaluate"), *questions]
-        else:
-            classifiers.check_classifies(stored.class_name, config)
-            limit = None if context is None else check_context(config, context)
-            self._feeder = Feeder(processor, config, limit)
-            (chosen,) = deal(len(data.examples), [most or len(data.examples)], 1)
-            self._data = data.pick(sorted(chosen))
-            self._context = self._feeder.tokens(self._data.examples)
 
-    def run(self, model: PreTrainedModel, progress: Progress) -> Report:
-        assert self._context
-        plan = plan_of(model)
+def _evaluation(
+    stored: StoredModel,
+    opened: Callable[[], PreTrainedModel],
+    data: Data,
+    context: int | None,
+    most: int | None,
+) -> Callable[[Progress], Report]:
+    """Checks the data now, so that bad data is refused before the work starts. The result measures."""
+    if stored.task:
+        task = fitted_to(_task_of(stored, opened, context), data)
+        examples = evaluation_set(task, data, most)
+        tokens = longest(task, [examples])
+
+        def of_task(progress: Progress) -> Report:
+            plan = plan_of(model := opened())
+            progress.start("Measuring")
+            variants = {"before": None} | ({"after": plan} if plan else {})
+            return task_report(
+                model, plan, task, tokens, tasks.measure(model, variants, task, examples, progress)
+            )
+
+        return of_task
+
+    assert context
+    tokenizer = stored.processor
+    (texts,) = cut(tokenizer, data.sources, context, [most or _DEFAULT_SAMPLES], name=data.name)
+    questions = question_samples(tokenizer, data.questions, token_limit(stored.config))
+    samples = [*texts, *probe_samples(tokenizer, texts, ALL_KINDS, "evaluate"), *questions]
+
+    def of_language_model(progress: Progress) -> Report:
+        plan = plan_of(model := opened())
         progress.start("Measuring")
-        if family_of(model.config).causal:
-            check_logits(model)
-            figures = language.measure(model, variants_of(plan), self._samples, progress)
-            warn_if_no_probe_is_answered(report := language_report(model, plan, self._context, figures))
-            return report
-        variants, data = {"before": None} | ({"after": plan} if plan else {}), self._data
-        found = classifiers.measure(model, variants, self._feeder, data.examples, data.labels, progress)
-        return classifier_report(model, plan, self._context, found)
+        check_logits(model)
+        figures = language.measure(model, variants_of(plan), samples, progress)
+        warn_if_no_probe_is_answered(report := language_report(model, plan, context, figures))
+        return report
+
+    return of_language_model

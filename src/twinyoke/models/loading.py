@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoModel, AutoTokenizer, PreTrainedModel
 
 # In transformers 5.17 the top-level name asks for torchvision, although Pillow is enough.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -11,13 +11,17 @@ from transformers.utils import CONFIG_NAME, logging
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from twinyoke.devices.torch_device import usable_device
-from twinyoke.headplan.plan import PLAN_FILE
+from twinyoke.headplan.plan import PLAN_FILE, Conversion, read_plan
 
 from .families import check_vocabulary, family_of, names_a_causal_lm
 from .marking import is_marked, stock_config
 from .repository import Repository
 from .stock import default_dtype, read_config
 from .storage import load_from
+from .tasks import sentence_models
+from .tasks.embedder import Embedder
+from .tasks.finding import task_for
+from .tasks.task import Task
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -36,14 +40,15 @@ class StoredModel(NamedTuple):
     """The tokenizer, or the image processor."""
     hardware: Hardware
     has_plan: bool
+    conversion: Conversion | None
+    task: type[Task] | None
+    """None for a language model."""
+    kind: str | None
+    """The class of sentence-transformers that the folder is for, if any."""
 
     @property
     def name(self) -> str:
         return self.files.name
-
-    @property
-    def class_name(self) -> str:
-        return str((self.config.architectures or [self.config.model_type])[0])
 
 
 def default_device() -> str:
@@ -67,11 +72,16 @@ def open_stored(name: str, device: str | None, dtype: str | None) -> StoredModel
     files = Repository(name)
     found = _read_config(files)
     config, is_converted = stock_config(found), is_marked(found)
-    has_plan = is_converted or bool(files.file(PLAN_FILE))
-    _check_supported(files, config, has_plan and not is_converted)
-    return StoredModel(
-        files, config, _read_processor(files, config), choose_hardware(device, dtype, config), has_plan
-    )
+    path = files.file(PLAN_FILE)
+    has_plan, is_unmarked = is_converted or bool(path), bool(path) and not is_converted
+    _check_supported(files, config, is_unmarked)
+    conversion = read_plan(path)[0].conversion if path else None
+    # A budget without a task was checked on the model's own head, whatever modules the folder has.
+    kind = None if is_unmarked or (conversion and not conversion.task) else sentence_models.kind_in(files)
+    class_name = str((config.architectures or [config.model_type])[0])
+    task = task_for(config, class_name, is_unmarked or names_a_causal_lm(config), kind)
+    processor, hardware = _read_processor(files, config), choose_hardware(device, dtype, config)
+    return StoredModel(files, config, processor, hardware, has_plan, conversion, task, kind)
 
 
 def _read_config(files: Repository) -> Any:
@@ -86,7 +96,8 @@ def _read_config(files: Repository) -> Any:
 
 def _check_supported(files: Repository, config: Any, is_unmarked: bool) -> None:
     """Refuse what would load as another model. A folder with a plan and no mark has always loaded so."""
-    name, family = files.name, family_of(config)
+    name = files.name
+    family_of(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
     if is_unmarked:
@@ -95,11 +106,6 @@ def _check_supported(files: Repository, config: Any, is_unmarked: bool) -> None:
         raise ValueError(f"{name} has model code of its own (auto_map), and the commands never run such code")
     if files.file(ADAPTER_CONFIG_NAME):
         raise ValueError(f"{name} has an adapter: merge it into the weights first")
-    if family.causal and not names_a_causal_lm(config):
-        raise ValueError(
-            f"{name} is a {config.architectures[0]}, and the commands take only language models. "
-            "In Python, twinyoke.models.apply and save take any head"
-        )
 
 
 def _read_processor(files: Repository, config: Any) -> Any:
@@ -122,8 +128,7 @@ def _read_processor(files: Repository, config: Any) -> Any:
 
 def open_model(stored: StoredModel) -> PreTrainedModel:
     """Read the weights, and apply the plan if there is one."""
-    model: PreTrainedModel = load_from(
-        stored.files, {"dtype": stored.hardware.dtype}, original=not stored.has_plan
-    )
+    auto_class, options = AutoModel if stored.task is Embedder else None, {"dtype": stored.hardware.dtype}
+    model: PreTrainedModel = load_from(stored.files, options, auto_class, original=not stored.has_plan)
     model.to(stored.hardware.device)
     return model

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,20 +11,19 @@ import torch
 from transformers import PreTrainedModel
 
 from twinyoke.headplan.plan import Conversion, Distilled, ModelPlan
-from twinyoke.io.questions import Question
 
 from .budget import Budget, budget_for
+from .data import Data
 from .distill.training import TRAINING_TOKENS, Training, distill, settled, training_for
-from .evaluate import classifiers, language
-from .evaluate.corpus import Source, cut
-from .evaluate.examples import Example, Feeder, deal
+from .evaluate import language, tasks
+from .evaluate.corpus import cut
 from .evaluate.probe_kinds import ALL_KINDS
 from .evaluate.probes import PROBE_TOKENS, probe_samples
 from .evaluate.questions import question_samples
 from .evaluate.report import (
     Report,
-    classifier_report,
     language_report,
+    task_report,
     variants_of,
     warn_if_no_probe_is_answered,
 )
@@ -34,14 +32,14 @@ from .evaluate.sample import Sample
 from .families import check_context, check_vocabulary, family_of, token_limit
 from .integration import install, plan_restored
 from .progress import Progress
-from .search import classifiers as classifier_search
 from .search.candidates import Candidates, exact_plan
 from .search.language import ROUNDS, SCORING_TOKENS, LanguageSearch, texts_in
+from .search.tasks import TaskSearch
 from .search.trials import step_back
-
-SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES = 16, 96, 48
-"""The largest size of each of a classifier's sets of examples."""
-FEWEST_EXAMPLES = 20
+from .tasks.finding import DESCRIPTIONS, budget_for_task
+from .tasks.measures import TaskBudget, largest_change, least_cosine
+from .tasks.sets import conversion_sets, fitted_to, longest
+from .tasks.task import ExampleSet, Task
 
 
 @dataclass(frozen=True)
@@ -56,22 +54,7 @@ class Options:
     rank: int = 0
     checkpoint: str | os.PathLike[str] | None = None
     lossless: bool = False
-
-
-@dataclass(frozen=True)
-class Data:
-    """Sources and questions for a language model; examples, and perhaps their labels, for a classifier."""
-
-    sources: Sequence[Source] = ()
-    questions: Sequence[Question] = ()
-    examples: Sequence[Example] = ()
-    labels: Sequence[int] | None = None
-    name: str = "the text"
-    """What an error calls the sources."""
-
-    def pick(self, numbers: Sequence[int]) -> "Data":
-        labels = self.labels and [self.labels[number] for number in numbers]
-        return Data(examples=[self.examples[number] for number in numbers], labels=labels)
+    min_cosine: float | None = None
 
 
 class Selection(NamedTuple):
@@ -99,46 +82,58 @@ class Job(Protocol):
         """Measure the plan on data that neither the search nor an earlier attempt used, while that lasts."""
 
 
-def check_options(config: Any, options: Options) -> tuple[Budget, Training | None]:
+def check_options(config: Any, task: type[Task] | None, options: Options) -> None:
+    """`task` is None for a language model."""
     if options.lossless:
-        for name in ("max_kl", "max_loss", "max_work", "distill"):
+        for name in ("max_kl", "max_loss", "max_work", "min_cosine", "distill"):
             if getattr(options, name) is not None:
                 raise ValueError(f"a lossless conversion keeps every head exact, so it takes no {name}")
-    budget = budget_for(config, options.max_kl, options.max_loss, options.max_work)
+    if family_of(config).takes == "images" and options.context is not None:
+        raise ValueError("an image's tokens follow from the processor's size: leave context unset")
+    if task is None:
+        if options.min_cosine is not None:
+            raise ValueError("a least cosine is for embedders, and this is a language model")
+        budget_for(options.max_kl, options.max_loss, options.max_work)
+    else:
+        given = {
+            "a KL budget": options.max_kl,
+            "a work budget": options.max_work,
+            "distilling": options.distill,
+        }
+        for what in (what for what, value in given.items() if value is not None):
+            raise ValueError(f"{what} is for language models, and this is {DESCRIPTIONS[task]}")
+        budget_for_task(task, options.max_loss, options.min_cosine)
+    _training(options)
+
+
+def _training(options: Options) -> Training | None:
     if options.checkpoint is not None and options.distill is None:
         raise ValueError("a checkpoint keeps the work of distilling: give its minutes as well")
     checkpoint = None if options.checkpoint is None else Path(options.checkpoint)
-    training = training_for(options.distill, options.rank, checkpoint)
-    if training and not family_of(config).causal:
-        raise ValueError("distilling is for language models, not encoders")
-    return budget, training
+    return training_for(options.distill, options.rank, checkpoint)
 
 
-def prepare(
-    config: Any, class_name: str, processor: Any, data: Data, options: Options, *, reports: bool
-) -> Job | None:
-    """Refuse whatever can be refused without the weights. Returns None for a lossless conversion.
+def language_job(config: Any, tokenizer: Any, data: Data, options: Options, *, reports: bool) -> Job:
+    """Refuses bad data, which needs no weights. With `reports`, the job holds out text for the report, and
+    times the stock model too."""
+    check_vocabulary(config, tokenizer)
+    budget = budget_for(options.max_kl, options.max_loss, options.max_work)
+    context = check_context(config, options.context)
+    return _LanguageJob.of(config, tokenizer, data, context, budget, _training(options), reports)
 
-    With `reports`, the job holds out text for the report, and times the stock model too.
-    """
-    budget, training = check_options(config, options)
-    family = family_of(config)
-    if family.takes == "images" and options.context is not None:
-        raise ValueError("an image's tokens follow from the processor's size: leave context unset")
-    if options.lossless:
-        return None
-    if family.takes == "text":
-        check_vocabulary(config, processor)
-    if family.causal:
-        context = check_context(config, options.context)
-        return _LanguageJob.of(config, processor, data, context, budget, training, reports)
-    classifiers.check_classifies(class_name, config)
-    limit = None if options.context is None else check_context(config, options.context)
-    return _ClassifierJob.of(Feeder(processor, config, limit), data, budget)
+
+def task_job(task: Task, data: Data, options: Options) -> Job:
+    """Refuses bad data, which needs no weights."""
+    task = fitted_to(task, data)
+    scoring, check, *unseen = conversion_sets(task, data)
+    longest(task, unseen)
+    context = task.feeder.most_tokens if data.sources else longest(task, [scoring, check])
+    budget = budget_for_task(type(task), options.max_loss, options.min_cosine)
+    return _TaskJob(task, scoring, check, unseen, context, budget)
 
 
 def run(model: PreTrainedModel, job: Job | None, progress: Progress) -> Report:
-    """Leave the plan in `model`. After an error it is as it was."""
+    """Leave the plan in `model`; with no job, the exact one. After an error it is as it was."""
     if job is None:
         install(model, exact_plan(model))
         return {}
@@ -232,43 +227,36 @@ class _LanguageJob:
 
 
 @dataclass(frozen=True)
-class _ClassifierJob:
-    feeder: Feeder
-    scoring: Data
-    check: Data
-    unseen: list[Data]
+class _TaskJob:
+    task: Task
+    scoring: ExampleSet
+    check: ExampleSet
+    unseen: list[ExampleSet]
+    """A held-out set for each attempt at confirming. If the data is short, the last is reused."""
     context: int
-    max_loss: float
-
-    @staticmethod
-    def of(feeder: Feeder, data: Data, budget: Budget) -> "_ClassifierJob":
-        assert budget.max_loss is not None
-        wanted = [SCORING_EXAMPLES, CHECK_EXAMPLES, UNSEEN_EXAMPLES]
-        spare = max(0, min(2, (len(data.examples) - sum(wanted)) // UNSEEN_EXAMPLES))
-        numbers = deal(len(data.examples), wanted + [UNSEEN_EXAMPLES] * spare, FEWEST_EXAMPLES)
-        scoring, check, *unseen = map(data.pick, numbers)
-        feeder.tokens([example for part in unseen for example in part.examples])  # Finds a damaged one.
-        context = feeder.tokens([*scoring.examples, *check.examples])
-        return _ClassifierJob(feeder, scoring, check, unseen, context, budget.max_loss)
+    budget: TaskBudget
 
     def select(self, model: PreTrainedModel, progress: Progress) -> Selection:
-        progress.expect(2 * len(self.unseen[0].examples) * self.context)
-        sets = self.scoring.examples, self.check.examples
-        return Selection(
-            *classifier_search.select(model, self.feeder, *sets, self.context, self.max_loss, progress)
-        )
+        progress.expect(2 * sum(portion.tokens for portion in self.task.portions(self.unseen[0])))
+        search = TaskSearch(model, self.task, self.scoring, self.check, self.context, self.budget, progress)
+        return Selection(*search.select())
 
     def confirm(
         self, model: PreTrainedModel, selection: Selection, attempt: int, progress: Progress
     ) -> Confirmation:
         plan = selection.candidates.plan(selection.number)
-        data = self.unseen[min(attempt, len(self.unseen) - 1)]
-        variants = {"before": None, "after": plan}
-        figures = classifiers.measure(model, variants, self.feeder, data.examples, data.labels, progress)
-        changed = figures["after"].changed
-        progress.tell(f"In confirming, {changed:.1%} of the predictions change")
-        percent = round(100 * changed, 3)
-        conversion = Conversion(context=self.context, max_loss=self.max_loss, checked_loss=percent)
+        examples = self.unseen[min(attempt, len(self.unseen) - 1)]
+        figures = tasks.measure(model, {"before": None, "after": plan}, self.task, examples, progress)
+        measures = figures["after"].measures
+        progress.tell(f"In confirming, {self.budget.outcome(measures)}")
+        cosine = least_cosine(measures)
+        conversion = Conversion(
+            context=self.context,
+            task=self.task.name,
+            **dataclasses.asdict(self.budget),
+            checked_loss=round(largest_change(measures), 3),
+            checked_cosine=cosine and round(cosine, 6),
+        )
         plan = dataclasses.replace(plan, conversion=conversion)
-        report = classifier_report(model, plan, self.feeder.tokens(data.examples), figures)
-        return Confirmation(plan, classifier_search.spent_by(changed, self.max_loss), report)
+        report = task_report(model, plan, self.task, longest(self.task, [examples]), figures)
+        return Confirmation(plan, self.budget.spent(measures), report)

@@ -46,12 +46,16 @@ def read_config(files: Repository, options: dict[str, Any]) -> tuple[Any, dict[s
     return config, options | kept
 
 
-def class_of(config: Any, name: str, auto_class: Any = None) -> Any:
-    """The class that `auto_class` has for a config, which may be marked; or else the one that was saved."""
+def class_of(config: Any, name: str, auto_class: Any = None, has_plan: bool = True) -> Any:
+    """The class that `auto_class` has for a config, which may be marked; or else the one that was saved.
+
+    A decoder that has a plan and no mark is from before any other head could be saved.
+    """
     family, stock_type = family_of(config), transformers.CONFIG_MAPPING[config.model_type]
     family.import_offline()
     saved = (vars(config).get("twinyoke", {}).get("architectures") or config.architectures or [None])[0]
-    if auto_class is None and family.causal and (names_a_causal_lm(config) or not is_marked(config)):
+    is_language_model = names_a_causal_lm(config) or (has_plan and not is_marked(config))
+    if auto_class is None and family.causal and is_language_model:
         auto_class = AutoModelForCausalLM
     # That class might load the text model alone, whose modules have other names than the plan's.
     if auto_class is AutoModelForCausalLM and is_multimodal(config):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, ModelPlan, read_plan
 
@@ -19,6 +19,7 @@ from .marking import stock_config
 from .repository import HUB_OPTIONS, Repository, is_path
 from .smoothing import SMOOTHING_FILE, read_smoothing
 from .subclassing import stock_class
+from .tasks.sentence_models import transformer_in
 
 _ATTENTION_SETTINGS = ("rope_parameters", "sliding_window", "layer_types")
 """Users override these when loading, and a budget that was checked with other values does not hold."""
@@ -28,12 +29,24 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, tokenizer: A
     """Write `model` and its plan to `folder`, which must be new or empty. All is written, or nothing.
 
     With its tokenizer or image processor, the folder also serves `twinyoke generate` and `twinyoke evaluate`.
+    A model of sentence-transformers is written with its own tokenizer, its other modules and its prompts.
     """
-    wrapper, inner = model, unwrapped(model)
+    wrapper = transformer_in(model)
+    inner = unwrapped(wrapper)
     if saving.plan_of(inner) is None:
         raise ValueError("this model has no plan to save: call apply or convert first")
     if reason := saving.why_not_loadable(inner) if wrapper is inner else adapters.why_not_storable(wrapper):
         raise ValueError(f"this model could not be loaded again, because {reason}")
+    if wrapper is not model:
+        if wrapper is not inner:
+            raise ValueError(
+                "this model could not be loaded again, because it has an adapter: merge that first"
+            )
+        with saving.staged(
+            Path(folder)
+        ) as staging:  # Its `save` calls `save_pretrained`, which adds the plan.
+            cast(Any, model).save(str(staging), create_model_card=False)
+        return
     plan = saving.plan_to_save(inner)
     assert plan
     with saving.staged(Path(folder)) as staging:
@@ -85,14 +98,21 @@ def load_from(
     ]
     if stored and not options.keys() & {"dtype", "torch_dtype"}:
         options["dtype"] = stock.default_dtype(stock.first_device(options.get("device_map")), config.dtype)
-    model_class, saved_class = (stock.class_of(config, files.name, x) for x in (auto_class, None))
+    has_plan = bool(files.file(PLAN_FILE))
+    saved_class = checked_class = stock.class_of(config, files.name, None, has_plan)
+    if stored and stored[0].conversion and stored[0].conversion.task == "embedder":
+        # Many embedders' configs name the head that they were pretrained with, and no longer use.
+        checked_class = stock.class_of(config, files.name, AutoModel)
+    model_class = stock.class_of(config, files.name, auto_class) if auto_class else checked_class
     config = stock_config(config)
     model, found = stock.load_stock(files, model_class, config, options, may_map=bool(stored))
     stock.check_whole(files.name, model, found, has_new_head=may_differ or model_class is not saved_class)
     if stored:
         plan = _completed(files, model, *stored)
-        if model_class is not saved_class or found["mismatched_keys"]:
-            plan = saving.unchecked(plan, f"it was checked with the head of the {saved_class.__name__} saved")
+        if model_class is not checked_class or found["mismatched_keys"]:
+            plan = saving.unchecked(
+                plan, f"it was checked with the head of the {checked_class.__name__} saved"
+            )
         elif stock.has_adapter(options) or getattr(model, "hf_quantizer", None):
             plan = saving.unchecked(plan, "the model has an adapter or is quantized")
         elif files.file(adapters.ADAPTER_FILES[0]) and stored[2].checkpoint is None:

@@ -15,7 +15,8 @@ def convert(
     inputs: ModelAndData,
     out: Annotated[Path, option("DIR", "A new or empty folder for the converted model.")],
     context: Annotated[
-        int | None, option("N", "Tokens in your inputs.", "4096, or the model's limit")
+        int | None,
+        option("N", "Tokens in your inputs.", "4096, or 8192 for an embedder; or the model's limit"),
     ] = None,
     max_kl: Annotated[
         float | None,
@@ -29,8 +30,17 @@ def convert(
         float | None,
         option(
             "PERCENT",
-            "Hold the text to this rise in perplexity instead; or, for a classifier, how many "
-            "predictions may change (by default 1).",
+            "Hold the text to this rise in perplexity instead; or how many may change of a classifier's "
+            "predictions (by default 1), a tagger's tags (2), a reranker's ordered pairs (2) or an "
+            "embedder's nearest neighbours (10).",
+        ),
+    ] = None,
+    min_cosine: Annotated[
+        float | None,
+        option(
+            "COSINE",
+            "The least mean cosine to the original's embeddings (by default 0.995); or under any other "
+            "head, to its hidden states (0.999).",
         ),
     ] = None,
     max_work: Annotated[
@@ -51,7 +61,9 @@ def convert(
 
     from .progress import shown_progress
 
-    options = Options(context, max_kl, max_loss, max_work, distill, rank, lossless=lossless)
+    options = Options(
+        context, max_kl, max_loss, max_work, distill, rank, lossless=lossless, min_cosine=min_cosine
+    )
     with shown_progress() as progress:
         report = convert_folder(stored, out, data, options, progress)
     names = {"model": inputs.name, "out": str(out)} | inputs.data_names("before" in report)

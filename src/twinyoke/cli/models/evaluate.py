@@ -13,7 +13,7 @@ def evaluate(
     inputs: ModelAndData,
     context: Annotated[int | None, option("N", "Tokens in each sample.", "as converted")] = None,
     samples: Annotated[
-        int,
+        int | None,
         typer.Option(
             "--samples",
             "--stretches",
@@ -21,9 +21,12 @@ def evaluate(
             min=1,
             max=100_000,
             help="The most samples to take from all over the text; but one from each --text.",
+            show_default="2 for a language model; else by their length",
         ),
-    ] = 2,
-    examples: Annotated[int | None, option("N", "The most images or rows to take.", "all", min=1)] = None,
+    ] = None,
+    examples: Annotated[
+        int | None, option("N", "The most images or rows to take.", "all for a classifier; else 256", min=1)
+    ] = None,
     show_heads: ShowHeads = False,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +34,8 @@ def evaluate(
     stored, data = inputs.open(context)
     if not (data.sources or data.questions or data.examples):
         raise typer.BadParameter(
-            "give the text to measure on with --text, or your questions with --questions"
+            "give the text to measure on with --text, or "
+            + ("your examples with --table" if stored.task else "your questions with --questions")
         )
 
     from twinyoke.models.folders import evaluate_folder

@@ -58,9 +58,13 @@ def generate(
     text = read_prompt(prompt, prompt_file)
 
     from twinyoke.models import generation
+    from twinyoke.models.families import family_of
     from twinyoke.models.loading import open_stored
+    from twinyoke.models.tasks.finding import DESCRIPTIONS
 
     stored = open_stored(name, device, dtype)
+    if stored.task and family_of(stored.config).causal:
+        raise ValueError(f"{name} is {DESCRIPTIONS[stored.task]}, which generates no text")
     result = generation.generate(
         stored,
         text,

@@ -26,7 +26,7 @@ def print_report(report: Report, as_json: bool, show_heads: bool) -> None:
         show("Nothing was measured. `twinyoke evaluate` gives its speed on your inputs.")
     else:
         is_language = "probes" in report["before"]
-        figures = _language_table(report) if is_language else _classifier_table(report)
+        figures = _language_table(report) if is_language else _task_table(report)
         show(_verdict(report, is_language), figures, *_notes(report, is_language))
     if show_heads and "plan" in report:
         show(f"\n{_map_of_heads(report['plan'])}")
@@ -46,7 +46,7 @@ def _verdict(report: Report, is_language: bool) -> str:
             found += f". Perplexity changes by {report['loss_percent']:+z.1f}%{loss_budget}"
         work = f"Prefill of {report['context']} tokens"
     else:
-        found, work = f"{report['loss_percent']:.1f}% of the predictions change{loss_budget}", "It"
+        found, work = _task_findings(report, conversion, loss_budget), "It"
     if _is_exact(report):
         opening = f"Exact, but for rounding in {report['dtype']}"
     else:
@@ -57,6 +57,17 @@ def _verdict(report: Report, is_language: bool) -> str:
     elif is_within is False:
         lines.append("For inputs like these, convert again with them as the data.")
     return "\n".join(lines)
+
+
+def _task_findings(report: Report, conversion: Report, loss_budget: str) -> str:
+    """The worst cosine, and the worst share of changes."""
+    measures, parts = report["after"]["measures"], []
+    if cosines := [(x["cosine"], name) for name, x in measures.items() if "cosine" in x]:
+        budget = f", against a budget of {conversion['min_cosine']:g}" if "min_cosine" in conversion else ""
+        parts.append("the mean cosine is at least {:.4f} ({}){}".format(*min(cosines), budget))
+    if changes := [(x["changed"], name) for name, x in measures.items() if "changed" in x]:
+        parts.append("{:.1%} of the {} change{}".format(*max(changes), loss_budget))
+    return "; ".join(parts) or "there are too few examples to compare"
 
 
 def _is_exact(report: Report) -> bool:
@@ -98,14 +109,23 @@ def _language_table(report: Report) -> Table:
     return table(["", *columns], zip(names, *map(column, columns.values()), strict=True))
 
 
-def _classifier_table(report: Report) -> Table:
-    def column(figures: Report) -> list[str]:
-        right = "no labels" if figures["right"] is None else f"{figures['right'] / figures['examples']:.1%}"
-        agreeing = f"{figures['agreeing']} of {figures['examples']}"
-        return [_timed(figures, report["before"], "seconds"), right, agreeing]
-
-    names, columns = ["time for one", "accuracy", "as the original predicts"], _columns(report)
-    return table(["", *columns], zip(names, *map(column, columns.values()), strict=True))
+def _task_table(report: Report) -> Table:
+    original, columns = report["before"], _columns(report)
+    rows = [["time for one", *(_timed(figures, original, "seconds") for figures in columns.values())]]
+    if "agreeing" in original:
+        right = (
+            "no labels" if x["right"] is None else f"{x['right'] / x['examples']:.1%}"
+            for x in columns.values()
+        )
+        agreeing = (f"{x['agreeing']} of {x['examples']}" for x in columns.values())
+        rows += [["accuracy", *right], ["as the original predicts", *agreeing]]
+    elif "after" in report:
+        for name, x in report["after"]["measures"].items():
+            if "cosine" in x:
+                rows.append([f"mean cosine of {x['count']} {name}", "", f"{x['cosine']:.4f}"])
+            else:
+                rows.append([f"{name} kept", "", f"{round((1 - x['changed']) * x['count'])} of {x['count']}"])
+    return table(["", *columns], rows)
 
 
 def _notes(report: Report, is_language: bool) -> list[str]:
@@ -121,8 +141,7 @@ def _notes(report: Report, is_language: bool) -> list[str]:
     if "plan" not in report:
         return lines
     conversion = report["conversion"] or {}
-    if is_language:
-        lines.append(f"Numbers that ran: {report['after']['numbers']}.")
+    lines.append(f"Numbers that ran: {report['after']['numbers']}.")
     if conversion and _is_exact(report):
         lines.append("No cheaper plan was found that keeps the budget, so the plan is exact.")
     else:

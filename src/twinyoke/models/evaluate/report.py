@@ -1,6 +1,5 @@
 """What `convert` and `evaluate` report, in the form of their JSON. docs/models/convert.md lists the keys."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -14,7 +13,9 @@ from twinyoke.headplan.plan import ModelPlan, head_to_json
 
 from ..budget import Budget
 from ..costs import work_share
-from . import classifiers, language
+from ..tasks.measures import TaskBudget, largest_change, least_cosine
+from ..tasks.task import Task
+from . import language, tasks
 
 log = logging.getLogger("twinyoke")
 
@@ -81,16 +82,23 @@ def warn_if_no_probe_is_answered(report: Report) -> None:
         )
 
 
-def classifier_report(
-    model: PreTrainedModel, plan: ModelPlan | None, context: int, figures: Mapping[str, classifiers.Figures]
+def task_report(
+    model: PreTrainedModel,
+    plan: ModelPlan | None,
+    task: Task,
+    context: int,
+    figures: Mapping[str, tasks.Figures],
 ) -> Report:
-    columns = {name: dataclasses.asdict(column) for name, column in figures.items()}
-    report = describe(model, plan, context) | columns
+    columns = {name: column.as_json() for name, column in figures.items()}
+    report = {"task": task.name} | describe(model, plan, context) | columns
     if plan is None:
         return report
-    loss, bound = 100 * figures["after"].changed, plan.conversion.max_loss if plan.conversion else None
+    measures, made, is_within = figures["after"].measures, plan.conversion, None
+    if made and (made.task or "classifier") == task.name:  # Before format 6 there was no other task.
+        is_within = plan.is_exact or TaskBudget(made.max_loss, made.min_cosine).spent(measures) <= 1
     return report | {
         "speedup": figures["before"].seconds / figures["after"].seconds,
-        "loss_percent": loss,
-        "within_budget": None if bound is None else plan.is_exact or figures["after"].changed <= bound / 100,
+        "loss_percent": largest_change(measures),
+        "cosine": least_cosine(measures),
+        "within_budget": is_within,
     }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from twinyoke.headplan.kinds import Full, Head, Sparse, Window
+from twinyoke.headplan.kinds import Full, Head, Window
 from twinyoke.headplan.plan import ModelPlan
 
 from ..budget import DEFAULT_KL, Budget
@@ -23,21 +23,19 @@ from ..evaluate.probes import probe_samples
 from ..evaluate.running import final_hidden, not_finite
 from ..evaluate.sample import Sample
 from ..evaluate.variant import Predictions, Variant
-from ..families import layers_of
 from ..integration import install
 from ..learned import Learned
 from ..progress import Progress
 from . import sensitivity
 from .candidates import Candidates, exact_plan, head_choices
-from .density import Density
 from .formats import FormatPrices
-from .rounding import Rounding, calibrate
+from .int8 import SHORT_TOKENS, SPARSE_OPTIONS, Int8Scoring, heads_can_pay
+from .rounding import calibrate
 from .sensitivity import SCORING_WORK
 from .trials import AIM, search
 
 SINKS = 4
 SMALLEST_WINDOW = 32
-THRESHOLDS = (1e-4, 4e-4, 2e-3, 1e-2)
 SCORING_TOKENS = 4096
 """The tokens of text to score heads on. The probes have as many again."""
 MOST_TEXTS = 8
@@ -56,13 +54,6 @@ _ROUNDING_WORST_OVER_MEAN = 4.0
 """The same for number formats, whose errors fall on all tokens alike."""
 _SPARSE_WORST_OVER_MEAN = 8.0
 """The same for sparse heads, which never leave out a key that matters much."""
-_HEADS_SAVE = 0.3
-"""The share of attention's time that sparse heads and windows save at the default budget. It grows as
-the budget's root."""
-_LEAST_SAVING = 0.05
-"""The share of the whole time that they must be able to save, to be worth scoring."""
-_SHORT_TOKENS = 1024
-"""Enough for calibrating, and for scoring number formats alone."""
 
 
 def texts_in(tokens: int, context: int, least: int = 1) -> int:
@@ -129,30 +120,24 @@ class LanguageSearch:
             self._progress.tell(f"Int8 is not tried, because {reason}")
             tables = self._sensitivity(options, {}, "", self._texts)
             return self._refined_if_text_counts(options, *tables, lambda x: self._candidates(options, x, {}))
-        options += map(Sparse, THRESHOLDS)
+        options += SPARSE_OPTIONS
         texts = self._texts
-        short = [Sample.of_text(text.tokens[:_SHORT_TOKENS]) for text in texts]
-        saving = min(1.0, _HEADS_SAVE * math.sqrt(self._bounds()[0] / DEFAULT_KL))
-        if saving * prices.attention_share < _LEAST_SAVING:
-            cause = f"attention is {prices.attention_share:.0%} of the time"
-            self._progress.tell(f"Sparse heads and windows are not tried: {cause}")
+        short = [Sample.of_text(text.tokens[:SHORT_TOKENS]) for text in texts]
+        if not heads_can_pay(prices, self._bounds()[0] / DEFAULT_KL, self._progress):
             options, texts = options[:1], short
         self._progress.expect(_tokens_in(short))
         self._progress.start("Calibrating")
         smoothing = calibrate(model, prices.graph, short)
         self._progress.advance(_tokens_in(short))
-        rounding = Rounding(model, prices.graph, smoothing)
-        local_windows = [layer.local_window for layer in layers_of(model)]
-        density = Density(local_windows, len(self._exact.layers[0]), options, prices.sparse_tile)
-        on_probes, on_text = self._sensitivity(options, {}, "", texts, (rounding, density))
-        formats = prices.choices(rounding, smoothing, _ROUNDING_WORST_OVER_MEAN / _WORST_OVER_MEAN)
-        shares = density.shares().flatten(0, 1).numpy() / prices.attention_speedup
-
+        int8 = Int8Scoring(model, prices, smoothing, options)
+        on_probes, on_text = self._sensitivity(options, {}, "", texts, int8)
+        for_formats = _ROUNDING_WORST_OVER_MEAN / _WORST_OVER_MEAN
         weights = [_SPARSE_WORST_OVER_MEAN / _WORST_OVER_MEAN if x.skips_below else 1 for x in options]
 
         def candidates_for(table: Tensor) -> Candidates:
-            heads = head_choices(model, options, table * torch.tensor(weights), self.context)
-            return Candidates(self._exact, (dataclasses.replace(heads, costs=heads.costs * shares), *formats))
+            return Candidates(
+                self._exact, int8.choices(table * torch.tensor(weights), self.context, for_formats)
+            )
 
         return self._refined_if_text_counts(options, on_probes, on_text, candidates_for)
 
@@ -282,23 +267,17 @@ class LanguageSearch:
 
     def _sensitivity(
         self, options: Sequence[Head], feature_maps: Learned, version: str, texts: Sequence[Sample],
-        watchers: tuple[Rounding, Density] | None = None,
+        int8: Int8Scoring | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """The sensitivity on probes, and that on text. A `Rounding` gets the weighted mean of its own."""
+        """The sensitivity on probes, and that on text. `int8` gets the weighted mean of its own."""
 
         def scored(sample: Sample, weight: float) -> Tensor:
             arguments = self.model, sample, options, self._advance(sample)
-            if watchers is None:
+            if int8 is None:
                 name = f"sensitivity/{version}/{_digest(sample.tokens)}"
                 return self.remember(name, functools.partial(sensitivity.sensitivity, *arguments))
-            rounding, density = watchers
-
-            def watch(attended: sensitivity.Attended) -> None:
-                rounding.add_attention(attended)
-                density.add(attended)
-
-            with rounding.summing(weight / sensitivity.gradient_scale(sample)):
-                return sensitivity.sensitivity(*arguments, watch)
+            with int8.rounding.summing(weight / sensitivity.gradient_scale(sample)):
+                return sensitivity.sensitivity(*arguments, int8.watch)
 
         tokens = SCORING_TOKENS * len(texts[0].tokens) // self.context
         sets = probe_samples(self._tokenizer, texts, SCORING_KINDS, "scoring", tokens), texts

@@ -98,7 +98,18 @@ def _watching(
 
 
 def calibrate(model: Any, graph: Graph, samples: Sequence[Sample]) -> Smoothing:
-    """`model` has a plan and frozen weights."""
+    """For a language model."""
+
+    def run() -> None:
+        for sample in samples:
+            hidden = final_hidden(model, sample)
+            logits_of(model, hidden[:: max(1, len(hidden) // 128)])
+
+    return calibrate_on(model, graph, run)
+
+
+def calibrate_on(model: Any, graph: Graph, run: Callable[[], None]) -> Smoothing:
+    """`model` has a plan and frozen weights. `run` calls it on one sequence at a time, without padding."""
     inputs: dict[str, Any] = {}
 
     def add(name: str, squares: Tensor) -> None:
@@ -124,9 +135,7 @@ def calibrate(model: Any, graph: Graph, samples: Sequence[Sample]) -> Smoothing:
         for plan, node in zip(plans, graph.attentions, strict=True):
             plan.attend = recorder(node)
         with _watching(model, graph, watch), torch.enable_grad():
-            for sample in samples:
-                hidden = final_hidden(model, sample)
-                logits_of(model, hidden[:: max(1, len(hidden) // 128)])
+            run()
     finally:
         for plan in plans:
             plan.attend = attend_layer
