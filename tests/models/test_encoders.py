@@ -1,4 +1,3 @@
-import copy
 import json
 from pathlib import Path
 
@@ -7,7 +6,8 @@ import pytest
 import torch
 from PIL import Image
 from support import assert_near
-from tiny import ENCODERS, random_tokens, text, tiny_encoder, tiny_tokenizer
+from tiny import ENCODERS, random_tokens, tiny_encoder
+from tiny_tasks import padding_tokenizer, sentences
 from transformers import AutoModel, ViTImageProcessorPil
 
 from twinyoke.attention import Full, Linear, Window
@@ -16,7 +16,7 @@ from twinyoke.models import apply, convert, load, save
 from twinyoke.models.attending import attend_layer
 from twinyoke.models.evaluate.examples import open_image
 from twinyoke.models.saving import plan_of
-from twinyoke.models.search.classifiers import changes
+from twinyoke.models.tasks.measures import changed_classes
 
 MIX = [Full(), Window(9), Linear(), Linear("elu")]
 
@@ -32,9 +32,7 @@ def inputs_for(family):
 
 @pytest.fixture
 def tokenizer():
-    padded = copy.deepcopy(tiny_tokenizer())
-    padded.pad_token = padded.eos_token
-    return padded
+    return padding_tokenizer()
 
 
 @pytest.mark.parametrize("family", ENCODERS)
@@ -76,16 +74,15 @@ def test_the_class_token_sees_and_is_seen_by_all():
 
 
 def test_changes_are_counted_and_also_expected_from_all_pairs():
+    def changes(found, original):
+        return changed_classes("predictions", original, found, len(found))[1:3]
+
     original = torch.tensor([[1.0, 0], [0, 3], [5, 0], [9, 0]])
     assert changes(original, original) == (0, 0)
     # 2 of the 16 pairs overturn. The rows' means have a variance of 3 / 64, and the columns' of 1 / 64.
     expected = 2 / 16 + (4 / 64 / 4) ** 0.5
     assert changes(original - torch.tensor([[0, 0], [0, 0], [4, 0], [0, 0]]), original) == (0, expected)
     assert changes(original.flip(1), original)[0] == 1
-
-
-def sentences(count):
-    return [text()[300 * number :][:300] for number in range(count)]
 
 
 @torch.no_grad()
@@ -103,13 +100,7 @@ def test_a_larger_budget_buys_a_cheaper_plan(tokenizer):
     [
         (tiny_encoder, sentences(5), ValueError, "at least 20"),
         (tiny_encoder, "one text", TypeError, "list of examples"),
-        (lambda: tiny_encoder().bert, sentences(30), ValueError, "picks no class"),
-        (
-            lambda: tiny_encoder(problem_type="multi_label_classification"),
-            sentences(30),
-            ValueError,
-            "several",
-        ),
+        (tiny_encoder, [1] * 30, TypeError, "must be strings"),
     ],
 )
 def test_what_cannot_be_converted(tokenizer, model, data, error, cause):

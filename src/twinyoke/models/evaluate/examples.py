@@ -79,7 +79,9 @@ class Feeder:
         return encode(self.processor, text)[: self.most_tokens]
 
     def text_of(self, tokens: list[int]) -> str:
-        return str(self.processor.decode(tokens, skip_special_tokens=True))
+        return str(
+            self.processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def batch(self, examples: Sequence[Example], are_queries: bool = False) -> Batch:
         if self.takes_images:

@@ -14,7 +14,7 @@ from .measures import Measure, TaskBudget, changed, cosine
 from .task import MAIN, QUERIES, ExampleSet, Outputs, Task, real_tokens
 
 _PASSAGES = "passages"
-_PASSAGE_COUNT, _PASSAGE_TOKENS = 48, (8, 64)
+_PASSAGE_COUNT, _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 48, 8, 512
 _NEIGHBOURS = 10
 _SHORTEST_WITH_FACTS, _TOKENS_FOR_A_FACT, _MOST_FACTS = 100, 512, 5
 _MEASURED_OVER_ESTIMATE = 3.0
@@ -63,7 +63,9 @@ class Embedder(Task):
         made = self._with_facts([self.feeder.text_of(tokens) for tokens in samples], chance)
         passages = []
         for number in range(_PASSAGE_COUNT):
-            tokens, length = samples[number % len(samples)], chance.randint(*_PASSAGE_TOKENS)
+            tokens = samples[number % len(samples)]
+            longest = min(_LONGEST_PASSAGE, len(tokens) / 2)
+            length = round(_SHORTEST_PASSAGE * (longest / _SHORTEST_PASSAGE) ** chance.random())
             start = chance.randrange(max(1, len(tokens) - length))
             passages.append(self.feeder.text_of(tokens[start : start + length]))
         return ExampleSet({**made.parts, _PASSAGES: list(dict.fromkeys(passages))}, answers=made.answers)

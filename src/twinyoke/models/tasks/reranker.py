@@ -51,17 +51,20 @@ class Reranker(Task):
         return ExampleSet({MAIN: examples} | self._probes(sorted(passages, key=len, reverse=True), chance))
 
     def from_text(self, samples: Sequence[list[int]], chance: random.Random) -> ExampleSet:
-        """A query is a few words of a sample, and its passages are stretches of that sample and the next."""
+        """A query is a few words of a sample. Half of its passages come from that sample, and half from any.
+
+        Passages that have nothing to do with a query score nearly alike, so their order changes first.
+        """
 
         def stretch(tokens: list[int], length: int) -> str:
             start = chance.randrange(max(1, len(tokens) - length))
             return self.feeder.text_of(tokens[start : start + length])
 
         pairs: list[Example] = []
-        for tokens, following in zip(samples, [*samples[1:], samples[0]], strict=True):
+        for tokens in samples:
             query = stretch(tokens, chance.randint(*_QUERY_TOKENS))
             for number, divisor in enumerate(_PASSAGE_SHARES):
-                source = following if number % 4 == 3 else tokens
+                source = chance.choice(samples) if number % 2 else tokens
                 pairs.append((query, stretch(source, max(1, len(tokens) // divisor))))
         return ExampleSet({MAIN: list(dict.fromkeys(pairs))} | self._probes(samples, chance))
 
