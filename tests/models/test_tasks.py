@@ -131,7 +131,7 @@ def test_a_rerankers_order_counts_within_each_query_alone():
 def test_the_commonest_tag_does_not_hide_lost_names():
     original = torch.eye(2)[[0] * 96 + [1] * 4]
     (found,) = task_of(Tagger).compare(None, {MAIN: original}, {MAIN: torch.eye(2)[[0] * 98 + [1] * 2]})
-    assert (found.loss, found.count) == (0.5, 4)
+    assert (found.loss, found.size) == (0.5, 4)
 
 
 def test_padding_is_not_measured():

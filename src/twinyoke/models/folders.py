@@ -116,7 +116,7 @@ def evaluate_folder(
     stored: StoredModel, data: Data, context: int | None, most: int | None, progress: Progress
 ) -> Report:
     """Take at `most` this many samples of text, or examples."""
-    converted_at = stored.conversion and stored.conversion.context
+    converted_at = stored.conversion.context if stored.conversion else None
     if stored.task is None:
         context = _context_for(stored.config, context, converted_at or DEFAULT_CONTEXT)
     elif context is None and not data.examples:

@@ -64,9 +64,11 @@ def _task_findings(report: Report, conversion: Report, loss_budget: str) -> str:
     measures, parts = report["after"]["measures"], []
     if cosines := [(x["cosine"], name) for name, x in measures.items() if "cosine" in x]:
         budget = f", against a budget of {conversion['min_cosine']:g}" if "min_cosine" in conversion else ""
-        parts.append("the mean cosine is at least {:.4f} ({}){}".format(*min(cosines), budget))
+        cosine, name = min(cosines)
+        parts.append(f"the mean cosine is at least {cosine:.4f} ({name}){budget}")
     if changes := [(x["changed"], name) for name, x in measures.items() if "changed" in x]:
-        parts.append("{:.1%} of the {} change{}".format(*max(changes), loss_budget))
+        changed, name = max(changes)
+        parts.append(f"{changed:.1%} of the {name} change{loss_budget}")
     return "; ".join(parts) or "there are too few examples to compare"
 
 

@@ -39,7 +39,7 @@ class Figures:
 
     def as_json(self) -> dict[str, Any]:
         measures = {
-            x.name: ({"cosine": 1 - x.loss} if x.is_cosine else {"changed": x.loss}) | {"count": x.count}
+            x.name: ({"cosine": 1 - x.loss} if x.is_cosine else {"changed": x.loss}) | {"count": x.size}
             for x in self.measures
         }
         counts = {} if self.agreeing is None else {"right": self.right, "agreeing": self.agreeing}

@@ -23,7 +23,7 @@ class Classifier(Task):
     has_random_gradient = False
 
     def run(self, model: Any, batch: Batch) -> Sequence[Tensor]:
-        return self.feeder.logits(model, batch).split(1)
+        return list(self.feeder.logits(model, batch)[:, None])
 
     def watched(self, rows: Tensor) -> Tensor:
         return log_odds(rows, rows.argmax(1, keepdim=True))

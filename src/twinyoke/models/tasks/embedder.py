@@ -29,7 +29,7 @@ class Embedder(Task):
     default_context = 8192
 
     def run(self, model: Any, batch: Batch) -> Sequence[Tensor]:
-        return F.normalize(self.feeder.embeddings(model, batch), dim=2).split(1)
+        return list(F.normalize(self.feeder.embeddings(model, batch), dim=2)[:, None])
 
     def watched(self, rows: Tensor) -> Tensor:
         return rows[0]

@@ -19,8 +19,8 @@ class Measure(NamedTuple):
     """One minus a mean cosine, or the share of some decisions that changed."""
     cautious: float
     """The loss to allow for on other data. A trial goes by this."""
-    count: int
-    """Of the vectors or the decisions."""
+    size: int
+    """How many vectors or decisions there are."""
     is_cosine: bool = False
 
     def in_words(self) -> str:

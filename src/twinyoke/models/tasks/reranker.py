@@ -27,7 +27,7 @@ class Reranker(Task):
     has_random_gradient = False
 
     def run(self, model: Any, batch: Batch) -> Sequence[Tensor]:
-        return self.feeder.logits(model, batch)[:, 0].split(1)
+        return list(self.feeder.logits(model, batch)[:, :1])
 
     def compare(self, examples: ExampleSet, original: Outputs, found: Outputs) -> list[Measure]:
         pairs = zip(_differences(examples, original), _differences(examples, found), strict=True)
