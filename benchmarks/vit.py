@@ -9,11 +9,11 @@ import torch
 from harness import check, data_file, duration, median_times, row, speed_row, start, verdict
 from options import parse_parts, parser
 from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassification
+from twinyoke.models.evaluate.classifiers import measure
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, convert
 from twinyoke.models.costs import work_share
-from twinyoke.models.evaluate.classifiers import measure
 from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.progress import Progress
 from twinyoke.models.saving import plan_of

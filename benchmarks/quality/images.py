@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from mechanisms import give_attention
 from training import add_sizes, sizes, train
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+from twinyoke.models.evaluate.classifiers import logits_for
 
 from twinyoke.io.labelled import read_images
-from twinyoke.models.evaluate.classifiers import logits_for
 from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.families import layers_of
 

@@ -14,9 +14,11 @@ from .linalg.svd import svd
 from .machine.bench import bench
 from .machine.calibrate import calibrate
 from .machine.doctor import doctor
+from .models.chat import chat
 from .models.convert import convert
 from .models.evaluate import evaluate
 from .models.generate import generate
+from .models.serve import serve
 from .option_groups import expand_groups
 from .plan import commands as plan
 from .plan.svd import svd as plan_svd
@@ -40,7 +42,8 @@ def _add(parent: typer.Typer, *commands: Callable[..., None]) -> None:
         parent.command()(expand_groups(command))
 
 
-_add(app, convert, generate, evaluate, cholesky, solve, svd, pca, analyze, calibrate, doctor, bench)
+_add(app, convert, generate, evaluate, serve, chat)
+_add(app, cholesky, solve, svd, pca, analyze, calibrate, doctor, bench)
 _add(plan_app, plan.attention, plan.cholesky, plan.fused, plan_svd)
 _add(ggml_app, ggml.library, ggml.run, ggml.report, ggml.diff)
 app.add_typer(plan_app, name="plan")

@@ -44,6 +44,7 @@ class Package:
 
 
 _CLUSTER = "dask[array,distributed]>=2025.4 zarr>=3"
+_SERVE = "fastapi>=0.115 prometheus-client>=0.20 uvicorn>=0.30"
 CLANG = Package("clang", ("ziglang",), "`analyze` on C and C++", "ziglang>=0.14,<0.18", "clang")
 LLAMA = Package(
     "llama-cpp-python", ("llama_cpp",), "the `ggml` commands", "llama-cpp-python==0.3.38", "llama"
@@ -52,6 +53,9 @@ OPTIONAL = (
     Package("triton", ("triton",), "the kernels on an NVIDIA GPU", "triton>=3.6"),
     Package("dask", ("dask.array", "distributed"), "clusters", _CLUSTER, "cluster"),
     Package("zarr", ("zarr",), "a cluster's chunked files", _CLUSTER, "cluster"),
+    Package("fastapi", ("fastapi",), "`serve`", _SERVE, "serve"),
+    Package("prometheus-client", ("prometheus_client",), "`serve`", _SERVE, "serve"),
+    Package("uvicorn", ("uvicorn",), "`serve`", _SERVE, "serve"),
     LLAMA,
     CLANG,
     Package("numba", ("numba",), "`analyze` on Python", "numba"),

@@ -2,8 +2,9 @@
 
 from . import auto
 from .api import apply, convert
+from .reuse.api import PrefixCache
 from .storage import load, save
 
-__all__ = ["apply", "convert", "load", "save"]
+__all__ = ["PrefixCache", "apply", "convert", "load", "save"]
 
 auto.register()  # At import, because that is all that a converted folder's own code does.

@@ -10,16 +10,16 @@ from transformers.generation.streamers import BaseStreamer
 
 from twinyoke.timing import stopwatch
 
+from .detokenizing import Detokenizer
 from .engine.dispatch import numbers_that_ran
 from .evaluate.running import not_finite
 from .families import family_of, token_limit
 from .loading import StoredModel, open_model
 from .saving import plan_of
 
-_MOST_CHARACTERS_PER_TOKEN = 64
-_LOWEST_TEMPERATURE = 1e-6
+MOST_CHARACTERS_PER_TOKEN = 64
+LOWEST_TEMPERATURE = 1e-6
 """At or below this, decoding is greedy. Sampling would pick the same tokens, and could overflow."""
-_PART_OF_A_CHARACTER = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Sampling:
     def settings(self) -> dict[str, Any]:
         """For a `GenerationConfig`, which would otherwise sample from the likeliest 50."""
         common = {"repetition_penalty": float(self.repetition_penalty)}
-        if self.temperature <= _LOWEST_TEMPERATURE:
+        if self.temperature <= LOWEST_TEMPERATURE:
             return common | {"do_sample": False}
         limits = {"top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p or None}
         return common | limits | {"do_sample": True, "temperature": float(self.temperature)}
@@ -56,38 +56,24 @@ class Generation:
 
 
 class Continuation(BaseStreamer):
-    """The text that new tokens add to a prompt, handed to `write` in whole characters.
-
-    They are decoded after the prompt's last tokens, because SentencePiece drops a text's first space.
-    """
+    """The text that `generate` adds to a prompt, handed to `write` as it comes."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], write: Callable[[str], object]) -> None:
-        self._tokenizer, self._write = tokenizer, write
-        count = 1
-        while count < len(prompt) and self._decode(prompt[-count:])[:1] in ("", _PART_OF_A_CHARACTER):
-            count += 1
-        self._tokens = prompt[-count:]
-        self._start = len(self._decode(self._tokens))
+        self._detokenizer, self._write = Detokenizer(tokenizer, prompt), write
         self._has_had_prompt, self.text = False, ""
 
-    def _decode(self, tokens: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
-
-    def _extend_to(self, text: str) -> None:
-        if added := text[self._start + len(self.text) :]:
-            self.text += added
-            self._write(added)
+    def _add(self, text: str) -> None:
+        if text:
+            self.text += text
+            self._write(text)
 
     def put(self, value: torch.Tensor) -> None:
-        if self._has_had_prompt:
-            self._tokens += value.flatten().tolist()
-            self._extend_to(self._decode(self._tokens).rstrip(_PART_OF_A_CHARACTER))
+        for token in value.flatten().tolist() if self._has_had_prompt else ():
+            self._add(self._detokenizer.add(token))
         self._has_had_prompt = True
 
     def end(self) -> None:
-        self._extend_to(self._decode(self._tokens))
+        self._add(self._detokenizer.finish())
 
 
 def generate(
@@ -139,7 +125,7 @@ def generate(
 
 def _encode(tokenizer: Any, text: str, chat: bool, limit: int) -> list[int]:
     too_long = f"which leaves no room within this model's limit of {limit} tokens"
-    if len(text) > limit * _MOST_CHARACTERS_PER_TOKEN:
+    if len(text) > limit * MOST_CHARACTERS_PER_TOKEN:
         raise ValueError(f"the prompt has {len(text)} characters, {too_long}")
     text.encode()  # Raises for a command line that was not UTF-8.
     if chat:

@@ -24,6 +24,7 @@ from twinyoke.kernels.cpu.step.spans import FAR, LayerShape, Window
 from twinyoke.kernels.cpu.target import Target
 
 from ..cache import LayerHeads
+from .ledger import Ledger
 from .states import States, StateShape
 
 
@@ -117,8 +118,9 @@ def _windows(heads: LayerHeads, position: int) -> list[Window]:
 class PagedCache:
     """All layers' past, for a batch of sequences. Positions count padding."""
 
-    def __init__(self, layout: CacheLayout, batch: int) -> None:
-        self.layout, self.tokens = layout, 0
+    def __init__(self, layout: CacheLayout, batch: int, ledger: Ledger | None = None) -> None:
+        """With a `ledger`, its memory is counted there, and no page is ever dropped: any prefix can go on."""
+        self.layout, self.tokens, self._ledger = layout, 0, ledger
         self._needs = list(layout.block_bytes)
         self.blocks: NDArray[np.object_] = np.empty((batch, 0, len(self._needs)), object)
         """[sequence, page, pool]: arrays of bytes, or None."""
@@ -129,7 +131,7 @@ class PagedCache:
         """Whether another sequence may read the page that a sequence would write next."""
         self._dropped = [0] * len(self._needs)
         """For each pool, the position before which pages may be gone."""
-        self.states = States(layout.states, batch)
+        self.states = States(layout.states, batch, ledger)
         self.is_padded = False
         self.has_gaps = False
         """Whether padding has ever followed a real token."""
@@ -141,7 +143,9 @@ class PagedCache:
         """A copy, which shares all the pages."""
         self._is_shared[:] = True
         twin = object.__new__(PagedCache)
-        vars(twin).update({name: x if name == "layout" else copy.copy(x) for name, x in vars(self).items()})
+        vars(twin).update(
+            {name: x if name in ("layout", "_ledger") else copy.copy(x) for name, x in vars(self).items()}
+        )
         return twin
 
     def __deepcopy__(self, memo: Any) -> PagedCache:
@@ -188,6 +192,12 @@ class PagedCache:
                 self.has_gaps or bool((recent[:, 1:] < recent[:, :-1]).any()),
             )
 
+    def bytes_to_add(self, count: int) -> int:
+        """What `reserve` would allocate."""
+        pages = -(-(self.tokens + count) // PAGE) + -self.tokens // PAGE
+        copies = int(self._is_shared.sum()) if self.tokens % PAGE else 0
+        return (pages * len(self) + copies) * sum(self.layout.block_bytes.values()) + self.states.bytes_to_add
+
     def _grow(self, pages: int) -> None:
         more = pages - self.table.shape[1]
         self.blocks = np.concatenate([self.blocks, np.empty((len(self), more, len(self._needs)), object)], 1)
@@ -197,9 +207,14 @@ class PagedCache:
     def _allocate(self, sequence: int, first: int, stop: int) -> None:
         for pool, (need, size) in enumerate(self.layout.block_bytes.items()):
             # Pages that are never dropped share an allocation, which huge pages can hold.
-            together = stop - first if need.behind == MAX_TOKENS else 1
+            together = stop - first if need.behind == MAX_TOKENS and not self._ledger else 1
             for start in range(first, stop, together):
-                for page, block in enumerate(aligned_zeros(together * size).reshape(together, size), start):
+                blocks = (
+                    [self._ledger.zeros(size)]
+                    if self._ledger
+                    else aligned_zeros(together * size).reshape(together, size)
+                )
+                for page, block in enumerate(blocks, start):
                     self.blocks[sequence, page, pool], self.table[sequence, page, pool] = (
                         block,
                         block.ctypes.data,
@@ -231,7 +246,7 @@ class PagedCache:
         """The reserved tokens have been written. Drop the pages that no later query will read."""
         self.tokens += count
         self.states.advance()
-        for pool, need in enumerate(self._needs):
+        for pool, need in enumerate(() if self._ledger else self._needs):
             gone, stop = self._dropped[pool] // PAGE, self._first_key(need, self.tokens, ROLLBACK) // PAGE
             if stop <= gone:
                 continue
@@ -255,7 +270,7 @@ class PagedCache:
         if self.layout.states and count:
             if left:
                 raise ValueError("tokens cannot be taken back out of the state of a hybrid's layers")
-            self.states = States(self.layout.states, len(self))
+            self.states = States(self.layout.states, len(self), self._ledger)
         pages = -(-left // PAGE)
         self.blocks[:, pages:], self.table[:, pages:] = None, 0
         self._is_shared |= (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -26,11 +26,21 @@ from .stages import TOKEN_PLACES, Stage
 
 _MOST_DECODED = 8
 """Up to this many queries, the decode kernel for each is faster than a mostly empty tile."""
-_KEPT_SCHEDULES = 8
+_KEPT_SCHEDULES = 24
 _HIDDEN = "hidden"
 
 Result: TypeAlias = Literal["logits", "hidden", "logits of hidden"]
 """Hidden states are the input of the output layer."""
+
+
+class Part(NamedTuple):
+    """One sequence's tokens in a chunk. No result is wanted for the first `unwanted`."""
+
+    cache: PagedCache
+    sequence: int
+    tokens: NDArray[Any]
+    positions: NDArray[Any]
+    unwanted: int
 
 
 class Engine(BaseEngine):
@@ -85,13 +95,28 @@ class Engine(BaseEngine):
                     unwanted = min(max(start, count - keep), part.stop) - start
                     for first in range(0, batch, together):
                         sequences = range(first, min(batch, first + together))
-                        size = runner.fill(tokens[:, part], positions[:, part], sequences, unwanted, cache)
+                        size = runner.fill(
+                            [Part(cache, n, tokens[n, part], positions[n, part], unwanted) for n in sequences]
+                        )
                         into = rows[first:].reshape(-1, rows.shape[2])[max(0, start - (count - keep)) :]
                         runner.schedule(self, result, size).run(into, observe)
                     cache.advance(part.stop - start)
         except BaseException:
             vars(cache).update(vars(before or cache))
             raise
+        return output
+
+    def run_together(self, parts: list[Part]) -> torch.Tensor:
+        """The wanted logits of one chunk, whose sequences each have a cache of their own, of any length."""
+        assert sum(len(part.tokens) for part in parts) <= CHUNK
+        wanted = sum(len(part.tokens) - part.unwanted for part in parts)
+        output = torch.empty(wanted, self.graph.result.size, dtype=torch.float32, device="cpu")
+        for part in parts:
+            part.cache.reserve(len(part.tokens), None)
+        with self._runner() as runner:
+            runner.schedule(self, "logits", runner.fill(parts)).run(output.numpy())
+        for part in parts:
+            part.cache.advance(len(part.tokens))
         return output
 
     def logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -133,34 +158,31 @@ class _Runner:
         self._schedules[result, size] = schedule
         return schedule
 
-    def fill(
-        self,
-        tokens: NDArray[Any],
-        positions: NDArray[Any],
-        sequences: range,
-        unwanted: int,
-        cache: PagedCache,
-    ) -> ChunkSize:
-        """Write a chunk's inputs. No result is wanted for the first `unwanted` tokens of each sequence."""
-        past, count, inputs = cache.tokens, tokens.shape[1], self.inputs
-        table, masks = cache.table.ctypes.data, cache.mask.ctypes.data
-        table_stride, page_stride = cache.table.shape[1] * cache.table.shape[2] * 8, cache.table.shape[2] * 8
-        places: list[Token] = []
+    def fill(self, parts: list[Part]) -> ChunkSize:
+        """Write a chunk's inputs."""
+        inputs, places = self.inputs, list[Token]()
         spans: dict[str, list[Span]] = {PREFILL_SPANS: [], DECODE_SPANS: []}
-        extents = []
-        for start, stop in ((unwanted, count), (0, unwanted)):
-            for sequence in sequences if start < stop else ():
-                row, pages = len(places), table + sequence * table_stride
-                inputs[TOKENS][row : row + stop - start] = tokens[sequence, start:stop]
-                inputs[POSITIONS][row : row + stop - start] = positions[sequence, start:stop]
-                flags = enumerate(cache.mask[sequence, past + start : past + stop].tolist(), past + start)
+        extents, first_rows = [], []
+        for are_wanted in (True, False):
+            for cache, sequence, tokens, positions, unwanted in parts:
+                start, stop = (unwanted, len(tokens)) if are_wanted else (0, unwanted)
+                first_rows.append(row := len(places))
+                if start == stop:
+                    continue
+                past, table, mask = cache.tokens, cache.table[sequence], cache.mask[sequence]
+                inputs[TOKENS][row : row + stop - start] = tokens[start:stop]
+                inputs[POSITIONS][row : row + stop - start] = positions[start:stop]
+                pages, flags = (
+                    table.ctypes.data,
+                    enumerate(mask[past + start : past + stop].tolist(), past + start),
+                )
                 places += [
-                    Token(pages + at // PAGE * page_stride, at % PAGE, is_real) for at, is_real in flags
+                    Token(pages + at // PAGE * table.strides[0], at % PAGE, real) for at, real in flags
                 ]
                 common = (
                     pages,
-                    masks + sequence * cache.mask.shape[1],
-                    cache.first_real(sequence, past + count),
+                    mask.ctypes.data,
+                    cache.first_real(sequence, past + len(tokens)),
                     cache.has_gaps,
                 )
                 for name, position, size, windows in _spans(cache, sequence, past + start, past + stop):
@@ -170,14 +192,13 @@ class _Runner:
         for name, records in spans.items():
             if records:
                 inputs[name][: len(records)] = records
-        if cache.layout.states:
+        if parts[0].cache.layout.states:
             inputs[IS_REAL][: len(places)] = [place.is_real for place in places]
-            wanted, states = count - unwanted, cache.states
-            for number, sequence in enumerate(sequences):
-                rows = extents[0].rows + number * unwanted, number * wanted
-                addresses = (x[sequence].ctypes.data for x in (states.current, states.following))
-                inputs[STREAMS][number] = Stream(count, unwanted, *rows, *addresses)
-            extents[1] = extents[1]._replace(streams=len(sequences))
+            for number, (cache, sequence, tokens, _, unwanted) in enumerate(parts):
+                rows = first_rows[len(parts) + number], first_rows[number]
+                addresses = (x[sequence].ctypes.data for x in (cache.states.current, cache.states.following))
+                inputs[STREAMS][number] = Stream(len(tokens), unwanted, *rows, *addresses)
+            extents[1] = extents[1]._replace(streams=len(parts))
         return ChunkSize(extents[1], extents[0], torch.get_num_threads())
 
 
