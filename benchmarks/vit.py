@@ -13,10 +13,12 @@ from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassificatio
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, convert
 from twinyoke.models.costs import work_share
-from twinyoke.models.evaluate.classifiers import measure
 from twinyoke.models.evaluate.examples import Feeder
+from twinyoke.models.evaluate.tasks import measure
 from twinyoke.models.progress import Progress
 from twinyoke.models.saving import plan_of
+from twinyoke.models.tasks.classes import Classifier
+from twinyoke.models.tasks.task import MAIN, ExampleSet
 
 REAL = "google/vit-base-patch16-224"
 
@@ -41,7 +43,8 @@ def real():
     convert(model, processor, given, max_loss=1.4)
     labels = [int(path.name.partition("_")[0]) for path in unseen]
     variants, feeder = {"before": None, "after": plan_of(model)}, Feeder(processor, model.config)
-    before, after = measure(model, variants, feeder, unseen, labels, Progress()).values()
+    examples = ExampleSet({MAIN: unseen}, labels)
+    before, after = measure(model, variants, Classifier(feeder), examples, Progress()).values()
     share, count = work_share(model, plan_of(model), 577), len(unseen)
     lost = 100 * (before.right - after.right) / count
     row(

@@ -15,7 +15,6 @@ from training import add_sizes, sizes, train
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
 from twinyoke.io.labelled import read_images
-from twinyoke.models.evaluate.classifiers import logits_for
 from twinyoke.models.evaluate.examples import Feeder
 from twinyoke.models.families import layers_of
 
@@ -43,7 +42,7 @@ def labelled(folder, config):
 
 
 def logits_of(model, size, name, images):
-    return logits_for(model, feeder(name, size).batch([path for path, _ in images]))
+    return feeder(name, size).logits(model, feeder(name, size).batch([path for path, _ in images]))
 
 
 @functools.cache

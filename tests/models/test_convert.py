@@ -13,16 +13,17 @@ from twinyoke.attention import Full, Window
 from twinyoke.models import apply, convert, pipeline
 from twinyoke.models.budget import Budget
 from twinyoke.models.costs import work_share
-from twinyoke.models.evaluate import classifiers, probes
+from twinyoke.models.evaluate import probes, tasks
 from twinyoke.models.evaluate.metrics import Mean, ProbeQuality, Quality, TextQuality
 from twinyoke.models.saving import plan_of
-from twinyoke.models.search import language, sensitivity, trials
+from twinyoke.models.search import int8, language, sensitivity, trials
+from twinyoke.models.tasks.measures import Measure
 
 
 @pytest.fixture(autouse=True)
 def _windows_are_offered(monkeypatch):
     """Contexts here are too short for them to pay. test_formats.py tests that rule."""
-    monkeypatch.setattr(language, "_LEAST_SAVING", 0)
+    monkeypatch.setattr(int8, "_LEAST_SAVING", 0)
     monkeypatch.setattr(trials, "CLOSE_ENOUGH", 0)
 
 
@@ -106,19 +107,21 @@ def test_a_plan_that_misses_its_budget_on_unseen_data_gives_way_to_a_safer_one(m
 
 
 def test_a_classifier_that_misses_its_budget_on_unseen_data_ends_exact(monkeypatch):
-    real = classifiers.measure
+    real = tasks.measure
 
     def measure(model, variants, *arguments):
         figures = real(model, variants, *arguments)
         if any(kind != Full() for layer in variants["after"].layers for kind in layer):
-            figures["after"] = dataclasses.replace(figures["after"], agreeing=0)
+            figures["after"] = dataclasses.replace(
+                figures["after"], measures=[Measure("predictions", 1, 1, 1)]
+            )
         return figures
 
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.pad_token = tokenizer.eos_token
     examples = [text()[300 * number :][:300] for number in range(40)]
     assert share(convert(tiny_encoder(), tokenizer, examples, max_loss=60)) < 1
-    monkeypatch.setattr(classifiers, "measure", measure)
+    monkeypatch.setattr(tasks, "measure", measure)
     assert share(convert(tiny_encoder(), tokenizer, examples, max_loss=60)) == 1
 
 

@@ -157,9 +157,9 @@ def test_what_load_could_not_rebuild_is_not_saved(tmp_path):
 def test_a_decoder_keeps_its_head(command):
     stock = transformers.Qwen3ForSequenceClassification(tiny_model("qwen3").config).eval()
     stock.save_pretrained("stock")
-    for line in ("convert stock --out fast --lossless", "generate stock --prompt a"):
-        status, _, err = command(line)
-        assert status == 1 and "is a Qwen3ForSequenceClassification" in err and not Path("fast").exists()
+    assert "is a classifier, which generates no text" in command("generate stock --prompt a")[2]
+    assert command("convert stock --out exact --lossless")[0] == 0
+    assert type(load("exact")).__name__ == "Qwen3ForSequenceClassification"
     save(apply(stock, Window(8)), "fast")
     assert torch.equal(load("fast")(tokens := random_tokens(1, 30)).logits, stock(tokens).logits)
 

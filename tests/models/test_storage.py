@@ -108,11 +108,11 @@ def test_a_plan_as_an_editor_saves_it(folder, encoding):
         (lambda text: text[:100], "not JSON"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "not a JSON object"),
-        (lambda text: text.replace('"format": 5', '"format": 6'), "format 6.*upgrade"),
+        (lambda text: text.replace('"format": 6', '"format": 7'), "format 7.*upgrade"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 0}), "grows_after: .* greater than 0"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": True}), "grows_after: .* integer"),
         (lambda text: json.dumps(json.loads(text) | {"grows_after": 9, "format": 2}), "needs format 3"),
-        (lambda text: text.replace('"format": 5,', ""), "format: Field required"),
+        (lambda text: text.replace('"format": 6,', ""), "format: Field required"),
         (
             lambda text: json.dumps(json.loads(text) | {"formats": {"lm_head": "w4"}}),
             "formats.lm_head: .*'w8a8'",

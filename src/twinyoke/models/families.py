@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from operator import attrgetter
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -301,15 +301,6 @@ def _find_paths(model: PreTrainedModel) -> tuple[str, str]:
     raise ValueError(
         f"{type(model).__name__} is not supported: its blocks do not use transformers' AttentionInterface"
     )
-
-
-def check_predicts_tokens(model: PreTrainedModel) -> None:
-    """Refuse a decoder that has no language-model head."""
-    layers_of(model)
-    if family_of(model.config).causal and cast(Any, model).get_output_embeddings() is None:
-        raise ValueError(
-            f"{type(model).__name__} predicts no tokens: load the model with AutoModelForCausalLM"
-        )
 
 
 def _of_block(config: Any, place: int) -> Any:

@@ -41,11 +41,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]]) -> Model:
-    """Make `model` attend with `heads`, in place, and return it. Any earlier plan is replaced.
-
-    `heads` is one kind for every head, a list with one kind for each head of a layer, or one such list
-    for each layer. In a layer that is local by design, `Full()` means that layer's own window.
-    """
+    """As `api.apply`, for a transformers model or a `PeftModel`."""
     install(inner := unwrapped(model), _plan_for(inner, heads))
     return model
 

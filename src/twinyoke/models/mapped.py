@@ -251,7 +251,7 @@ def _placeholder(shape: torch.Size) -> Tensor:
 def _join_experts(sources: dict[str, Source]) -> None:
     """As transformers would, but without reading them."""
     counts: dict[str, int] = defaultdict(int)
-    for found in filter(None, map(_EXPERT.fullmatch, sources)):
+    for found in (match for name in sources if (match := _EXPERT.fullmatch(name))):
         counts[found[1]] = max(counts[found[1]], int(found[2]) + 1)
     for (module, count), (joined, choices) in itertools.product(counts.items(), _JOINED.items()):
         for parts in choices:

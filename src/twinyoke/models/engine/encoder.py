@@ -77,7 +77,7 @@ class Encoder(BaseEngine):
         ).items():
             self.in_block[name] = self.block_bytes, size
             self.block_bytes += CHUNK * size
-        self.read_last = [*(uses[-1] & carried), *self.graph.inputs]
+        self.read_last: list[Buffer | str] = [*(uses[-1] & carried), *self.graph.inputs]
 
     def run(self, batch: Batch, only_first: bool = False, observe: Observer | None = None) -> torch.Tensor:
         """[sequence, token, hidden size], with zeros for the tokens that are not computed.

@@ -60,7 +60,7 @@ def grouped_product(x: Tensor, projection: Projection, choices: Tensor) -> Tenso
         for expert, part in enumerate(rows[order].split(counts))
         if len(part)
     ]
-    return torch.cat(parts)[order.argsort()].unflatten(0, choices.shape)
+    return torch.cat(parts)[order.argsort()].view(*choices.shape, -1)
 
 
 def stock_result(module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
