@@ -161,13 +161,9 @@ def soak(options):
     chance, cap, memory, finished = random.Random(0), 64 << 20, [], []
     texts = [document(options, 10_000 * number, 400) for number in range(12)]
     weights = [2.0**-number for number in range(12)]
+    starts = [chance.choices(texts, weights)[0][: chance.choice([200, 800, 2000])] for _ in range(1000)]
     requests = [
-        (
-            f"{chance.choices(texts, weights)[0][: chance.choice([200, 800, 2000])]}\n\n{chance.choice(QUESTIONS)}",
-            chance.randint(1, 12),
-            chance.random() < 0.2,
-        )
-        for _ in range(1000)
+        (f"{x}\n\n{chance.choice(QUESTIONS)}", chance.randint(1, 12), chance.random() < 0.2) for x in starts
     ]
     with server("ours", options, "--cache-memory", cap) as (client, process):
 

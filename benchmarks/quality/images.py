@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from mechanisms import give_attention
 from training import add_sizes, sizes, train
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
-from twinyoke.models.evaluate.classifiers import logits_for
 
 from twinyoke.io.labelled import read_images
 from twinyoke.models.evaluate.examples import Feeder
@@ -43,7 +42,7 @@ def labelled(folder, config):
 
 
 def logits_of(model, size, name, images):
-    return logits_for(model, feeder(name, size).batch([path for path, _ in images]))
+    return feeder(name, size).logits(model, feeder(name, size).batch([path for path, _ in images]))
 
 
 @functools.cache
