@@ -9,7 +9,6 @@ import torch
 from harness import check, data_file, duration, median_times, row, speed_row, start, verdict
 from options import parse_parts, parser
 from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassification
-from twinyoke.models.evaluate.classifiers import measure
 
 from twinyoke.attention import Full, Linear, Window
 from twinyoke.models import apply, convert

@@ -33,7 +33,10 @@ _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _HEADER_SIZE_BYTES = 8
 _SOURCE = "twinyoke_source"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
-_JOINED = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
+_JOINED: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "down_proj": [("down_proj",), ("w2",)],
+}
 """transformers' weight of all experts, and the names that an expert's parts of it may have in a
 checkpoint."""
 _reading = threading.RLock()

@@ -55,7 +55,7 @@ class Ready:
     numbers: str
 
 
-def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(
             f"{error.detail}: this model is not served at that path, or by that method", error.status_code
@@ -79,7 +79,7 @@ def _app(
             try:
                 return await result if inspect.isawaitable(result := respond(request)) else result
             except Exception as error:  # Otherwise uvicorn would log its message.
-                return _error_response(request, error)
+                return await _error_response(request, error)
 
         app.add_api_route(path, endpoint, methods=[method], response_model=None)
 

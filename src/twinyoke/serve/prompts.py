@@ -86,7 +86,7 @@ class Prompter:
         if secret not in text:
             return self.checked(self._encode(text, "messages", add_special_tokens=False), "messages")
         self._check_length(shown(text), "messages")
-        tokens = []
+        tokens: list[int] = []
         for number, part in enumerate(self._spelling.split(text)):
             plain = {"add_special_tokens": False, "split_special_tokens": True}
             tokens += [self._special[part]] if number % 2 else self._encode(shown(part), "messages", **plain)

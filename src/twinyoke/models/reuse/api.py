@@ -1,7 +1,6 @@
 """`PrefixCache`: `generate` that reads no prefix twice."""
 
 import threading
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,9 +24,9 @@ class PrefixCache:
     first."""
 
     def __init__(self, model: Any, memory: int = DEFAULT_MEMORY) -> None:
-        if not isinstance(memory, Integral) or memory <= 0:
+        if not isinstance(memory, int) or memory <= 0:
             raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
-        self._model, self._memory, self._lock = unwrapped(model), int(memory), threading.Lock()
+        self._model, self._memory, self._lock = unwrapped(model), memory, threading.Lock()
         self._version: Any = None
         self.cached_tokens = 0
         """How many tokens of the last prompt were not computed again."""

@@ -187,7 +187,7 @@ class _Uncaptured:
         return cache_bytes(cache)
 
     def bytes_for(self, tokens: int) -> int:
-        return self._fixed_bytes + (tokens + tokens // 32) * self._token_bytes
+        return int(self._fixed_bytes + (tokens + tokens // 32) * self._token_bytes)
 
     def for_transformers(self, cache: Any) -> Any:
         return cache
