@@ -56,6 +56,13 @@ OPTIONAL = (
     Package("fastapi", ("fastapi",), "`serve`", _SERVE, "serve"),
     Package("prometheus-client", ("prometheus_client",), "`serve`", _SERVE, "serve"),
     Package("uvicorn", ("uvicorn",), "`serve`", _SERVE, "serve"),
+    Package(
+        "sentence-transformers",
+        ("sentence_transformers",),
+        "its models' pooling and prompts",
+        "sentence-transformers>=6.3",
+        "sentence-transformers",
+    ),
     LLAMA,
     CLANG,
     Package("numba", ("numba",), "`analyze` on Python", "numba"),

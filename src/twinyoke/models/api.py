@@ -15,13 +15,14 @@ from . import integration, pipeline
 from .data import Data
 from .evaluate.examples import Example
 from .evaluate.running import evaluating
-from .families import family_of, layers_of, unwrapped
+from .families import family_of, layers_of
 from .integration import Model
 from .pipeline import Options
 from .progress import Progress
 from .tasks.finding import DESCRIPTIONS, make_task, task_for, uses_modules
 from .tasks.sentence_models import kind_of, transformer_in
 from .tasks.task import Task
+from .wrappers import unwrapped
 
 
 def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]]) -> Model:

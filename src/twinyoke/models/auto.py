@@ -8,9 +8,10 @@ import transformers
 
 from twinyoke.runtime import recording
 
-from .families import family_of, is_multimodal, names_a_causal_lm
+from .families import family_of, names_a_causal_lm
 from .marking import ADVICE, MODEL_TYPE, marked, stock_config, unmarked
 from .storage import load_as
+from .wrappers import is_multimodal
 
 _TASKS = (
     *("", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction", "ForTextEncoding"),

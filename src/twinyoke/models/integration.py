@@ -18,22 +18,11 @@ from . import fusing, learned, saving, subclassing
 from .attending import IMPLEMENTATION, LayerPlan
 from .cache import LayerHeads, claim_layer, leave_pages
 from .engine import methods
-from .families import (
-    FAMILIES,
-    blocks_of,
-    family_of,
-    head_counts,
-    is_multimodal,
-    layers_of,
-    state_places,
-    text_config,
-    text_model,
-    unwrapped,
-    without_text_marks,
-)
+from .families import FAMILIES, blocks_of, family_of, head_counts, layers_of, state_places
 from .identity import Checksums
 from .packing import refuse_packing
 from .proof import prove
+from .wrappers import is_multimodal, text_config, text_model, unwrapped, without_text_marks
 
 _SKIPPING = "_maybe_slice_kv_shared_inputs"
 Model = TypeVar("Model", bound=nn.Module)

@@ -17,8 +17,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
 
 from .cache import cache_argument
 from .engine.mixers import as_yardstick
-from .families import head_counts, head_size, layers_of, text_config
+from .families import head_counts, head_size, layers_of
 from .subclassing import stock_class
+from .wrappers import text_config
 
 _WINDOW, _TOKENS, _VOCABULARY = 8, 24, 64
 _MOST_WEIGHTS, _MOST_EXPERTS = 300_000_000, 32

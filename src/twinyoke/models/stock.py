@@ -16,9 +16,10 @@ from twinyoke.kernels.cpu.target import host_target
 from twinyoke.runtime import recording
 
 from . import mapped
-from .families import family_of, is_multimodal, names_a_causal_lm
+from .families import family_of, names_a_causal_lm
 from .marking import is_marked
 from .repository import Repository
+from .wrappers import is_multimodal
 
 _INERT = {
     "trust_remote_code",

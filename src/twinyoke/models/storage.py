@@ -11,7 +11,6 @@ from transformers import AutoModel, PreTrainedModel
 from twinyoke.headplan.plan import PLAN_FILE, Digests, Identity, ModelPlan, read_plan
 
 from . import adapters, saving, stock
-from .families import text_config, unwrapped
 from .identity import identity_of
 from .integration import install
 from .learned import WEIGHTS_FILE, read_weights, set_aside
@@ -20,6 +19,7 @@ from .repository import HUB_OPTIONS, Repository, is_path
 from .smoothing import SMOOTHING_FILE, read_smoothing
 from .subclassing import stock_class
 from .tasks.sentence_models import transformer_in
+from .wrappers import text_config, unwrapped
 
 _ATTENTION_SETTINGS = ("rope_parameters", "sliding_window", "layer_types")
 """Users override these when loading, and a budget that was checked with other values does not hold."""

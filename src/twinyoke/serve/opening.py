@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from twinyoke.models.families import text_config, token_limit
+from twinyoke.models.families import token_limit
 from twinyoke.models.integration import install
 from twinyoke.models.loading import StoredModel, open_model
 from twinyoke.models.reuse.prefixes import Prefixes
 from twinyoke.models.reuse.steps import engine_of, steps_for
 from twinyoke.models.search.candidates import exact_plan
+from twinyoke.models.wrappers import text_config
 
 from .prompts import Prompter
 from .scheduling import Scheduler

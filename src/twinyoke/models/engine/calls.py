@@ -9,8 +9,8 @@ from torch import Tensor
 from twinyoke.fused.tracing import current_trace
 
 from ..cache import CHANGED_MASK, ConvertedLayer
-from ..families import is_multimodal, placeholder_tokens, text_config, without_text_marks
 from ..packing import refuse_restarts
+from ..wrappers import is_multimodal, placeholder_tokens, text_config, without_text_marks
 from .base import CHUNK
 from .caching import attach, pages_for
 from .dispatch import Dispatcher

@@ -19,9 +19,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from twinyoke.attention.kv_cache import KVCache
 
 from ..attending import Extras, attend_layer
-from ..families import family_of, placeholder_tokens
+from ..families import family_of
 from ..mapped import release, stored, stored_rows
 from ..subclassing import stock_class
+from ..wrappers import placeholder_tokens
 from . import experts, mixers
 from .base import BaseEngine
 from .encoder import Batch, Encoder

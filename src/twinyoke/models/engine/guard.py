@@ -17,8 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from twinyoke.kernels.cpu.target import host_target
 
-from ..families import text_config
 from ..mapped import Source, digest_of, parameters_of, source_of, stored
+from ..wrappers import text_config
 from . import experts
 
 _CHANGING = {"_parameters", "rope_deltas"}

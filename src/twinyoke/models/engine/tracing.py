@@ -18,9 +18,10 @@ from twinyoke.kernels.cpu.step.delta import GatedDelta
 from twinyoke.kernels.cpu.step.rows import FUNCTIONS
 
 from ..evaluate.running import logits_of
-from ..families import is_multimodal, layers_of, state_places, text_model
+from ..families import layers_of, state_places
 from ..mapped import source_of
 from ..subclassing import stock_class
+from ..wrappers import is_multimodal, text_model
 from . import experts, mixers
 from .graph import (
     IS_REAL,

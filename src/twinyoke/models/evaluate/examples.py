@@ -13,7 +13,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..families import family_of, text_config, text_model, token_limit
+from ..families import family_of, token_limit
+from ..wrappers import text_config, text_model
 from .sample import encode
 
 Example: TypeAlias = str | tuple[str, str] | os.PathLike[str] | Image.Image

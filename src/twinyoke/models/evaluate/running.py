@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..cache import cache_argument
-from ..families import FAMILIES, text_config, text_model
+from ..families import FAMILIES
 from ..subclassing import stock_class
+from ..wrappers import text_config, text_model
 from .sample import Sample
 
 LOGIT_ROWS = 128

@@ -9,9 +9,9 @@ from torch import Tensor
 from ..cache import cache_argument
 from ..engine.base import CHUNK
 from ..engine.guard import sample_of
-from ..families import unwrapped
 from ..mapped import unread
 from ..saving import plan_of
+from ..wrappers import unwrapped
 from .prefixes import Prefixes, Reader
 from .steps import engine_of, steps_for
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..evaluate.examples import Batch, Example, Feeder
-from ..families import token_limit, unwrapped
+from ..families import token_limit
 from ..repository import Repository
+from ..wrappers import unwrapped
 
 EMBEDS, SCORES = "SentenceTransformer", "CrossEncoder"
 """The kinds whose own outputs can be measured."""
