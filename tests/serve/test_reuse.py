@@ -132,6 +132,41 @@ def test_running_answers_share_a_launch_with_a_chunk_of_a_prompt(monkeypatch):
     assert launches[:6] == [[2], [1, 2], [1, 1, 128], [1, 1, 128], [1, 1, 44], [1, 1, 1]]
 
 
+def test_a_brief_prompt_passes_a_long_one():
+    served = LanguageModel.of(
+        apply(tiny_model(max_position_embeddings=2048), WINDOWS), tiny_tokenizer(), 1 << 30
+    )
+    long, same, brief = (submit(served, prompt, 1) for prompt in ([5] * 1000, [5] * 999, [1, 2]))
+    for _ in range(2):
+        served.scheduler.step()
+    assert brief[1] and not long[1]
+    finish(served)
+    assert same[0].cached_tokens == 998
+
+
+def test_a_cache_with_no_room_for_a_copy_is_still_reused():
+    steps = LanguageModel.of(planned("uncaptured"), tiny_tokenizer(), 1 << 30).scheduler.prefixes.steps
+    served, jobs = LanguageModel.of(planned("uncaptured"), tiny_tokenizer(), steps.bytes_for(500)), []
+    for prompt in ([1] * 40, [2] * 300 + [3], [2] * 300 + [4], [1] * 40):
+        jobs.append(submit(served, prompt, 2))
+        finish(served)
+    assert [job.cached_tokens for job, _ in jobs] == [0, 0, 300, 39]
+    assert_as_fresh(planned("uncaptured"), *jobs[2])
+
+
+def test_no_prefix_is_reused_past_where_rope_changes_its_keys():
+    model = apply(
+        tiny_model(
+            max_position_embeddings=64,
+            rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+        ),
+        Full(),
+    )
+    assert LanguageModel.of(model, tiny_tokenizer(), 1 << 30).limit == 64
+    with pytest.raises(ValueError, match="hold up to 64"):
+        PrefixCache(model).generate(random_tokens(1, 65))
+
+
 def test_a_failing_request_harms_no_other(caplog):
     model = apply(tiny_model(), WINDOWS)
     model.model.embed_tokens.weight.data[7] = torch.nan
@@ -168,10 +203,13 @@ def test_a_changed_model_and_bad_arguments_in_python():
         model.model.layers[0].self_attn.k_proj.weight[5, 5] += 1
     cache.generate(tokens, max_new_tokens=1)
     assert cache.cached_tokens == 0
+    model.generation_config.use_cache = False
+    assert torch.equal(*(x.generate(tokens, max_new_tokens=5) for x in (cache, model)))
     for call, message in [
         (lambda: PrefixCache(tiny_model()), "converted language model"),
         (lambda: PrefixCache(model, 1000).generate(tokens), "100 tokens need"),
         (lambda: cache.generate(tokens.repeat(2, 1)), r"\[1, tokens\]"),
+        (lambda: cache.generate(tokens, prompt_lookup_num_tokens=3), "assisted generation"),
         (lambda: cache.generate(tokens, tokens * 0), "without padding"),
         (lambda: cache.generate(tokens, position_ids=tokens), "cannot take position_ids"),
     ]:

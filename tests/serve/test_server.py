@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 import torch
 from serving import serving
@@ -14,6 +15,7 @@ from tiny import VOCABULARY, chat_tokenizer, text, tiny_model
 
 from twinyoke.attention import Full, Window
 from twinyoke.models import apply, save
+from twinyoke.serve import schemas
 
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
 BROKEN_CALL = "<tool_call>{oops</tool_call>"
@@ -146,6 +148,8 @@ def test_tool_calls(server):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rain"}
     assert ask(server, messages=[{"role": "user", "content": "?"}, message, result], tools=TOOLS).choices
     assert ask(server, **options | {"tool_choice": "none"}).choices[0].message.content == CALL * 2
+    assert len(ask(server, parallel_tool_calls=False, **options).choices[0].message.tool_calls) == 1
+    assert not ask(server, stop='"Oslo', **options).choices[0].message.tool_calls
     broken = ask(server, **options | {"logit_bias": {str(VOCABULARY + 1): 100}}).choices[0].message
     assert (broken.content, broken.tool_calls) == (BROKEN_CALL * 2, None)
 
@@ -216,6 +220,12 @@ def test_what_cannot_be_honoured_is_refused(server, fields, status, param):
 def test_a_damaged_body(server, body):
     status, content, _ = server.fetch("/v1/completions", body)
     assert status == 400 and json.loads(content)["error"]["message"]
+
+
+def test_a_million_bad_items_are_one_error():
+    with pytest.raises(pydantic.ValidationError) as caught:
+        schemas.Completion.model_validate_json(json.dumps({"model": "tiny", "prompt": [1.5] * 1_000_000}))
+    assert caught.value.error_count() < 9
 
 
 def test_other_routes_and_limits(server):

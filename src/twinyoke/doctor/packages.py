@@ -44,7 +44,7 @@ class Package:
 
 
 _CLUSTER = "dask[array,distributed]>=2025.4 zarr>=3"
-_SERVE = "fastapi>=0.115 prometheus-client>=0.20 uvicorn>=0.30"
+_SERVE = "fastapi>=0.115 prometheus-client>=0.20 pydantic>=2.8 transformers>=5.27 uvicorn>=0.30"
 CLANG = Package("clang", ("ziglang",), "`analyze` on C and C++", "ziglang>=0.14,<0.18", "clang")
 LLAMA = Package(
     "llama-cpp-python", ("llama_cpp",), "the `ggml` commands", "llama-cpp-python==0.3.38", "llama"

@@ -27,6 +27,8 @@ class Piece(NamedTuple):
     text: str
     logprob: Logprob | None
     finish_reason: Literal["stop", "length"] | None
+    is_cut: bool = False
+    """Whether a limit or a stop string has ended the answer, and not the model."""
 
 
 @dataclass(eq=False)
@@ -72,8 +74,8 @@ class Answer:
     def _piece(self, text: str, logprob: Logprob | None, reason: Literal["stop", "length"] | None) -> Piece:
         text = self._held + text
         if places := [text.index(stop) for stop in self.stops if stop in text]:
-            return Piece(text[: min(places)], logprob, "stop")
+            return Piece(text[: min(places)], logprob, "stop", True)
         starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self.stops))
         cut = len(text) if reason else next(starts, len(text))
         self._held = text[cut:]
-        return Piece(text[:cut], logprob, reason)
+        return Piece(text[:cut], logprob, reason, reason == "length")

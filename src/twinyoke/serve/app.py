@@ -42,9 +42,12 @@ class Access:
             raise ValueError(f"other machines could reach {self.host!r}, so it needs --api-key")
         try:
             family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            return socket.create_server((self.host, self.port), family=family)
+            listener = socket.create_server((self.host, self.port), family=family)
         except OSError as error:
             raise ValueError(f"cannot listen on {self.host}, port {self.port}: {error.strerror}") from None
+        # Connections inherit it. Without it, a response's body waits 40 ms for its header to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One answer's pieces as OpenAI's `choices`: for a stream, or as a whole."""
 
+import functools
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -11,6 +12,7 @@ Json = dict[str, Any]
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _spelled(tokenizer: Any, token: int) -> tuple[str, list[int]]:
     """A token's text and its bytes, which may be part of a character."""
     name = tokenizer.convert_ids_to_tokens(token) or ""
@@ -82,8 +84,10 @@ class ChatChoice(TextChoice):
 
     def _choice(self, key: str, pieces: list[Piece]) -> Json:
         message: Json = dict(self._opening)
-        for text, _, reason in pieces:
-            for delta in self._parser.feed(text, bool(reason)) if self._parser else [{"content": text}]:
+        for text, _, reason, is_cut in pieces:
+            for delta in (
+                self._parser.feed(text, bool(reason), is_cut) if self._parser else [{"content": text}]
+            ):
                 message |= {
                     name: message[name] + part if name in message else part for name, part in delta.items()
                 }

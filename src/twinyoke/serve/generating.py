@@ -25,7 +25,7 @@ from .metrics import Metrics
 from .opening import LanguageModel
 from .sampling import Adjustments, Sampler
 from .scheduling import Job
-from .tools import parser_for
+from .tools import MessageParser, template_for
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
@@ -38,10 +38,12 @@ class Generator:
 
     async def chat(self, request: Request) -> Response:
         body = schemas.parsed(schemas.Chat, await body_of(request), self._name)
+        self._model.scheduler.check_room(body.n)
         return await self._respond(request, body, *await run_in_threadpool(self._chat_choices, body))
 
     async def complete(self, request: Request) -> Response:
         body = schemas.parsed(schemas.Completion, await body_of(request), self._name)
+        self._model.scheduler.check_room(body.n)
         return await self._respond(request, body, *await run_in_threadpool(self._text_choices, body))
 
     def _chat_choices(self, body: schemas.Chat) -> tuple[list[Answer], Sequence[TextChoice]]:
@@ -59,7 +61,10 @@ class Generator:
         prompt = model.prompter.of_chat(
             [x.for_template() for x in body.messages], tools=tools or None, **variables
         )
-        parsers = [parser_for(tokenizer, model.config, prompt, tools) for _ in range(body.n)]
+        template, several = template_for(tokenizer, model.config, bool(tools)), body.parallel_tool_calls
+        parsers = [
+            template and MessageParser(template, tokenizer, prompt, tools, several) for _ in range(body.n)
+        ]
         most, top = (
             body.max_completion_tokens or body.max_tokens,
             body.top_logprobs if body.logprobs else None,
@@ -101,14 +106,14 @@ class Generator:
             raise Refusal(f"the model has only {model.config.vocab_size} tokens", param="logit_bias")
         seed = None if body.seed is None else body.seed + number
         sampling = Sampling(
-            body.temperature, body.top_k, body.top_p, body.min_p, body.repetition_penalty, seed
+            body.temperature, max(0, body.top_k), body.top_p, body.min_p, body.repetition_penalty, seed
         )
         sampler = Sampler(
             sampling, Adjustments(body.presence_penalty, body.frequency_penalty, body.logit_bias)
         )
         ends, stops = (
             () if body.ignore_eos else model.end_tokens,
-            [body.stop] if isinstance(body.stop, str) else body.stop,
+            [x for x in ([body.stop] if isinstance(body.stop, str) else body.stop) if x],
         )
         return Answer(
             prompt, most or model.limit - len(prompt), sampler, detokenizer, ends, stops, top_logprobs
@@ -122,8 +127,12 @@ class Generator:
         run = _Run(self._model, self._metrics, request, answers, body)
         if not body.stream:
             pieces = dict([event async for event in run.events()])
-            whole = [choice.whole(pieces[number]) for number, choice in enumerate(choices)]
-            return JSONResponse(head | {"object": kind, "choices": whole, "usage": run.usage()})
+
+            def whole() -> Response:
+                found = [choice.whole(pieces[number]) for number, choice in enumerate(choices)]
+                return JSONResponse(head | {"object": kind, "choices": found, "usage": run.usage()})
+
+            return await run_in_threadpool(whole)  # With log probabilities it can take seconds.
 
         def event(fields: Json) -> str:
             return f"data: {json.dumps(fields)}\n\n"

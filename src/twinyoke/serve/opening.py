@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from twinyoke.models.families import token_limit
 from twinyoke.models.integration import install
 from twinyoke.models.loading import StoredModel, open_model
 from twinyoke.models.reuse.prefixes import Prefixes
-from twinyoke.models.reuse.steps import engine_of, steps_for
+from twinyoke.models.reuse.steps import engine_of, reusable_tokens, steps_for
 from twinyoke.models.search.candidates import exact_plan
 from twinyoke.models.wrappers import text_config
 
@@ -40,7 +39,7 @@ class LanguageModel:
     @staticmethod
     def of(model: Any, tokenizer: Any, memory: int) -> "LanguageModel":
         prefixes, config = Prefixes(steps_for(model, engine_of(model)), memory), text_config(model.config)
-        if (limit := prefixes.most_tokens(token_limit(config))) < 2:
+        if (limit := prefixes.most_tokens(reusable_tokens(config))) < 2:
             raise ValueError(
                 f"the cache's memory is too small: any request needs {prefixes.steps.bytes_for(2):,} bytes"
             )

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
-    TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 from twinyoke.models.generation import LOWEST_TEMPERATURE, Sampling
+
+_LIKELIEST = 1024
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,7 @@ class Sampler:
         self._adjustments, self._counts = adjustments, Counter[int]()
         penalty, self._is_greedy = sampling.repetition_penalty, sampling.temperature <= LOWEST_TEMPERATURE
         self._repetition: Any = RepetitionPenaltyLogitsProcessor(float(penalty)) if penalty != 1 else None
-        settings: list[tuple[Any, float, float]] = [
-            (TemperatureLogitsWarper, float(sampling.temperature), 1),
-            (TopKLogitsWarper, sampling.top_k, 0),
-            (TopPLogitsWarper, sampling.top_p, 1),
-            (MinPLogitsWarper, sampling.min_p, 0),
-        ]
-        self._warpers = [] if self._is_greedy else [kind(x) for kind, x, neutral in settings if x != neutral]
+        self._sampling = sampling
         self._chance = torch.Generator()
         self._chance.seed() if sampling.seed is None else self._chance.manual_seed(sampling.seed % 2**64)
 
@@ -54,14 +49,23 @@ class Sampler:
             scores = scores.index_add(
                 1, torch.tensor(list(terms)), torch.tensor([list(terms.values())]).float()
             )
-        for warper in self._warpers:
-            scores = warper(None, scores)
-        # NumPy's argmax is ten times as fast as torch's, which would take 3% of a small model's step.
-        chosen = (
-            scores.numpy().argmax()
-            if self._is_greedy
-            else scores.softmax(1).multinomial(1, generator=self._chance)
-        )
+        # NumPy's argmax is several times as fast as torch's.
+        chosen = int(scores.numpy().argmax()) if self._is_greedy else self._drawn(scores)
         if extra.presence_penalty or extra.frequency_penalty:
-            self._counts[int(chosen)] += 1
-        return int(chosen)
+            self._counts[chosen] += 1
+        return chosen
+
+    def _drawn(self, scores: Any) -> int:
+        """Sorting a whole vocabulary takes as long as a step, so the likeliest tokens serve where they
+        suffice."""
+        sampling, none, tokens, top_p = self._sampling, cast(Any, None), None, self._sampling.top_p
+        scores = TemperatureLogitsWarper(float(sampling.temperature))(none, scores)
+        if sampling.top_k or top_p < 1:
+            likeliest, places = scores.topk(min(sampling.top_k or _LIKELIEST, scores.shape[1]))
+            share = 1.0 if sampling.top_k else float((likeliest.logsumexp(1) - scores.logsumexp(1)).exp())
+            if share >= top_p:
+                scores, tokens, top_p = likeliest, places[0], top_p / share
+        scores = TopPLogitsWarper(top_p)(none, scores) if top_p < 1 else scores
+        scores = MinPLogitsWarper(sampling.min_p)(none, scores) if sampling.min_p else scores
+        place = int(scores.softmax(1).multinomial(1, generator=self._chance))
+        return place if tokens is None else int(tokens[place])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from twinyoke.models.engine.base import CHUNK
-from twinyoke.models.reuse.prefixes import Prefixes, Reader
+from twinyoke.models.reuse.prefixes import Prefixes, Reader, shared_length
 from twinyoke.models.reuse.steps import Feed
 
 from .answers import Answer, Piece
@@ -20,7 +20,9 @@ from .errors import Refusal, failure, queue_is_full
 
 MOST_RUNNING, MOST_QUEUED = 16, 64
 _CHUNK_BESIDE_DECODING = CHUNK // 2
-"""A prompt's chunk delays every answer that is running."""
+"""Tokens of prompts in a step, which delay every answer that is running."""
+_BRIEF = CHUNK
+"""A prompt with no more new tokens than this may pass a long one that is being read."""
 
 
 @dataclass(eq=False)
@@ -32,6 +34,12 @@ class Job:
     cached_tokens: int | None = None
     """Of the prompt. It is set when the job first runs."""
     reader: Reader | None = None
+    borrowed: int = 0
+    """Tokens whose pages it shared with a running job when it started."""
+
+    @property
+    def unread(self) -> int:
+        return len(self.answer.tokens) - (self.reader.done if self.reader else 0)
 
 
 class Scheduler:
@@ -48,12 +56,16 @@ class Scheduler:
         self._is_full = False
         """Whether an answer had to give way for memory, and none has ended since."""
 
-    def submit(self, *jobs: Job) -> None:
+    def check_room(self, count: int) -> None:
         with self._changed:
             if self._is_stopping:
                 raise Refusal("the server is shutting down", 503)
-            if sum(not job.is_cancelled for job in self.waiting) + len(jobs) > MOST_QUEUED:
+            if sum(not job.is_cancelled for job in self.waiting) + count > MOST_QUEUED:
                 raise queue_is_full(MOST_QUEUED)
+
+    def submit(self, *jobs: Job) -> None:
+        with self._changed:
+            self.check_room(len(jobs))
             self.waiting = deque(job for job in (*self.waiting, *jobs) if not job.is_cancelled)
             self._changed.notify()
 
@@ -97,17 +109,36 @@ class Scheduler:
             except Exception as error:
                 self._fail(job, error)
 
+    def _next(self) -> Job | None:
+        """A prompt waits for the one before, which may leave it a prefix. Only a brief one passes a long
+        one."""
+        reading = [job.unread for job in self.running if job.unread > 1]
+        with self._changed:
+            self.waiting = deque(job for job in self.waiting if not job.is_cancelled)
+            waiting = list(self.waiting)
+        if len(self.running) >= MOST_RUNNING or (self._is_full and self.running):
+            return None
+        if len(reading) == 1 and reading[0] > _BRIEF:
+            return next(
+                (job for job in waiting if job.unread - self.prefixes.known(job.answer.tokens) <= _BRIEF),
+                None,
+            )
+        return waiting[0] if waiting and not reading else None
+
+    def _fits(self, job: Job) -> bool:
+        """Beside those that run. Otherwise it would be read in part, give way, and be read again."""
+        steps, tokens = self.prefixes.steps, job.answer.tokens
+        shared = (shared_length(tokens, other.answer.tokens) for other in self.running if steps.takes_several)
+        job.borrowed = max(shared, default=0)
+        sizes = (steps.bytes_for(len(x.answer.tokens) - x.borrowed) for x in (*self.running, job))
+        return not self.running or sum(sizes) <= self.prefixes.memory
+
     def _admit(self) -> None:
-        """One prompt is read at a time, so that the next finds it among the prefixes."""
-        is_reading = any(job.reader and len(job.answer.tokens) - job.reader.done > 1 for job in self.running)
-        if is_reading or len(self.running) >= MOST_RUNNING or (self._is_full and self.running):
+        if (job := self._next()) is None or not self._fits(job):
             return
         with self._changed:
-            while self.waiting and self.waiting[0].is_cancelled:
-                self.waiting.popleft()
-            if not self.waiting:
-                return
-            self.running.append(job := self.waiting.popleft())
+            self.waiting = deque(other for other in self.waiting if other is not job)
+        self.running.append(job)
         try:
             job.reader = self.prefixes.resume(job.answer.tokens)
         except Exception as error:
@@ -120,7 +151,8 @@ class Scheduler:
         job.cached_tokens = job.reader.done if job.cached_tokens is None else job.cached_tokens
 
     def _feeds(self) -> dict[Job, Feed]:
-        most = CHUNK if len(self.running) == 1 else _CHUNK_BESIDE_DECODING
+        reading = max(1, sum(job.unread > 1 for job in self.running))
+        most = CHUNK if len(self.running) == 1 else _CHUNK_BESIDE_DECODING // reading
         return {job: job.reader.feed(most) for job in self.running if job.reader}
 
     def _has_room(self, feeds: dict[Job, Feed]) -> bool:
@@ -157,7 +189,7 @@ class Scheduler:
 
     def _retire(self, job: Job) -> None:
         if job.reader:
-            self.prefixes.keep(job.reader)
+            self.prefixes.keep(job.reader, is_finished=True)
         self._drop(job)
 
     def _drop(self, job: Job) -> None:

@@ -1,16 +1,20 @@
 """The bodies of requests. A field that is not listed, or a value that we cannot honour, is refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError, model_validator
 
 from .errors import Refusal
 
-MOST_CHOICES, MOST_INPUTS = 16, 2048
+MOST_CHOICES, MOST_INPUTS = 32, 2048
+_MOST_FIELDS, _MOST_BIASES = 64, 1024
+Item = TypeVar("Item")
+_List: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
+"""An error for each of a million bad items would take seconds, and gigabytes."""
 _Count = Annotated[int, Field(ge=1)]
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Stop = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(min_length=1)]
-_Tokens = list[Annotated[int, Field(strict=True)]]
+_Tokens = _List[Annotated[int, Field(strict=True)]]
 
 
 class _Strict(BaseModel):
@@ -20,6 +24,10 @@ class _Strict(BaseModel):
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
         """Clients send null for what they leave unset."""
+        if isinstance(fields, dict):
+            biases = fields.get("logit_bias")
+            if len(fields) > _MOST_FIELDS or (isinstance(biases, dict) and len(biases) > _MOST_BIASES):
+                raise ValueError(f"there are more than {_MOST_FIELDS} fields, or {_MOST_BIASES} biases")
         return (
             {name: x for name, x in fields.items() if x is not None} if isinstance(fields, dict) else fields
         )
@@ -28,7 +36,10 @@ class _Strict(BaseModel):
 class Request(_Strict):
     model: str
     user: str = ""
-    """A label, which changes no result."""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: Any = None
+    """These are labels, which change no result."""
 
 
 class _StreamOptions(_Strict):
@@ -41,23 +52,21 @@ class Generating(Request):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=0)
+    top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=1024
-    )
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=16)] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
 
 class Completion(Generating):
-    prompt: str | _Tokens | Annotated[list[str] | list[_Tokens], Field(max_length=MOST_CHOICES)]
+    prompt: str | _Tokens | Annotated[_List[str] | _List[_Tokens], Field(max_length=MOST_CHOICES)]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: Literal[False] = False
     best_of: Literal[1] = 1
@@ -70,7 +79,7 @@ class _TextPart(_Strict):
 
 class _Arguments(_Strict):
     name: str
-    arguments: Json[dict[str, Any]]
+    arguments: Annotated[Json[dict[str, Any]], BeforeValidator(lambda text: text or "{}")]
 
 
 class _ToolCall(_Strict):
@@ -83,12 +92,12 @@ class _ToolCall(_Strict):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] = ""
+    content: str | _List[_TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
-    annotations: list[Any] = Field([], max_length=0, exclude=True)
+    annotations: _List[Any] = Field([], max_length=0, exclude=True)
 
     def for_template(self) -> dict[str, Any]:
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
@@ -117,20 +126,20 @@ class _TemplateOptions(_Strict):
 
 
 class Chat(Generating):
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[_Tool] = Field([], max_length=128)
+    tools: _List[_Tool] = Field([], max_length=128)
     tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: Literal[True] = True
+    parallel_tool_calls: bool = True
     response_format: _Format | None = None
     store: Literal[False] = False
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
 
 
 class Embedding(Request):
-    input: _Text | Annotated[list[_Text], Field(min_length=1, max_length=MOST_INPUTS)]
+    input: _Text | Annotated[_List[_Text], Field(min_length=1, max_length=MOST_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     input_type: Literal["document", "query"] = "document"
@@ -139,7 +148,7 @@ class Embedding(Request):
 
 class Rerank(Request):
     query: _Text
-    documents: list[str] = Field(min_length=1, max_length=MOST_INPUTS)
+    documents: _List[str] = Field(min_length=1, max_length=MOST_INPUTS)
     top_n: _Count | None = None
     return_documents: bool = False
     truncate: bool = False

@@ -1,6 +1,5 @@
 """Split a chat model's text into content, reasoning and tool calls, by transformers' response templates."""
 
-import inspect
 import json
 import secrets
 from types import SimpleNamespace
@@ -11,73 +10,87 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from .errors import Refusal
 
+Delta = dict[str, Any]
 _FIELDS = {"content": "content", "reasoning_content": "reasoning_content", "thinking": "reasoning_content"}
-_PROMPT_TAIL = 64
+_PROMPT_TAIL = 32
 """Tokens. A chat template may have begun the answer, as with an opening <think>."""
 
 
-def _template_of(tokenizer: Any, model_type: str) -> Any:
-    # transformers asks for a config in some releases, and for a model in others.
-    either = SimpleNamespace(model_type=model_type, config=SimpleNamespace(model_type=model_type))
-    return get_response_template(tokenizer, either)  # type: ignore[arg-type]
-
-
-def parser_for(
-    tokenizer: Any, config: Any, prompt: list[int], tools: list[dict[str, Any]]
-) -> "MessageParser | None":
+def template_for(tokenizer: Any, config: Any, has_tools: bool) -> Any:
     """None if all the text is content."""
     model_type, source = config.model_type, str(tokenizer.chat_template)
-    template = _template_of(tokenizer, model_type) or _template_of(
-        tokenizer, model_type.removesuffix("_text")
-    )
-    prefix = tokenizer.decode(prompt[-_PROMPT_TAIL:])
-    if tools and not template and "<tool_call>" in source:  # Many models write their calls as Qwen 2 does.
-        template, prefix = _template_of(tokenizer, "qwen2"), ""
-    if tools and not ("tools" in source and template and "tool_calls" in template["fields"]):
+    # A text model may go by its multimodal model's type, and many models write their calls as Qwen 2 does.
+    types = [
+        model_type,
+        model_type.removesuffix("_text"),
+        *["qwen2"] * (has_tools and "<tool_call>" in source),
+    ]
+    named: list[Any] = [SimpleNamespace(model_type=name) for name in types]
+    template = next(filter(None, (get_response_template(tokenizer, x) for x in named)), None)
+    if has_tools and not ("tools" in source and template and "tool_calls" in template["fields"]):
         raise Refusal("this model's templates have no tool calls that can be read", param="tools")
-    return template and MessageParser(template, prefix, tools)
+    return template
 
 
 class MessageParser:
     """It gives the `delta`s of OpenAI's stream. A call that cannot be read is content, and so is all after
     it."""
 
-    def __init__(self, template: Any, prefix: str, tools: list[dict[str, Any]]) -> None:
-        takes_tools = "tools" in inspect.signature(ResponseParser).parameters  # It casts arguments by them.
-        options: dict[str, Any] = {"tools": tools} if takes_tools else {}
-        self._parser: Any = ResponseParser(template, prefix=prefix, **options)
-        self._has_tools, self._unread, self.calls = bool(tools), "", 0
+    def __init__(
+        self, template: Any, tokenizer: Any, prompt: list[int], tools: list[Any], several: bool
+    ) -> None:
+        """Without `several`, the message ends at its first call."""
+        tail, anchors = tokenizer.decode(prompt[-_PROMPT_TAIL:]), template.get("start_anchor") or [""]
+        is_begun = any(anchor in tail for anchor in ([anchors] if isinstance(anchors, str) else anchors))
+        self._parser: Any = ResponseParser(template, prefix=tail if is_begun else "", tools=tools)
+        self._has_tools, self._several, self._unread, self.calls = bool(tools), several, "", 0
+        self._follows_field = False
 
-    def feed(self, text: str, is_last: bool) -> list[dict[str, Any]]:
+    def feed(self, text: str, is_last: bool, is_cut: bool) -> list[Delta]:
+        """A message `is_cut` by a limit or a stop string. A call that is then open may lack arguments."""
+        if self.calls and not self._several:
+            return []
         if self._parser is None:
             return [{"content": text}] if text else []
-        self._unread += text
+        self._unread, deltas = self._unread + text, []
         try:
-            events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
-            return [delta for event in events if (delta := self._delta(event))]
+            for event in self._parser.feed(text):
+                deltas += self._deltas(event, self._has_tools)
+            for event in self._parser.finalize()[1] if is_last else ():
+                deltas += self._deltas(event, self._has_tools and not is_cut)
         except (KeyError, TypeError, ValueError):
-            self._parser, text, self._unread = None, self._unread, ""
-            return [{"content": text}] if text else []
+            self._parser = None
+            deltas += [{"content": self._unread}] if self._unread else []
+        return deltas
 
-    def _delta(self, event: dict[str, Any]) -> dict[str, Any] | None:
-        kind, field = event["type"], event.get("field")
-        if (
-            kind == "region_chunk"
-            and field in _FIELDS
-            and (text := event.get("text"))
-            and not event.get("dirty")
-        ):
+    def _deltas(self, event: dict[str, Any], may_call: bool) -> list[Delta]:
+        kind, field, text = event["type"], event.get("field"), event.get("text", "")
+        if self.calls and not self._several:
+            return []
+        if kind == "region_chunk" and field in _FIELDS and text and not event.get("dirty"):
             self._unread = self._unread.partition(text)[2]
-            return {_FIELDS[field]: text}
-        if kind != "region_close" or field != "tool_calls":
-            return None
-        name, arguments = (event["value"]["function"][key] for key in ("name", "arguments"))
-        if not (self._has_tools and isinstance(name, str)):
+            text = text.lstrip("\n") if self._follows_field else text  # A blank line only sets fields apart.
+            self._follows_field &= not text
+            return [{_FIELDS[field]: text}] if text else []
+        if kind != "region_close" or field == "content":
+            return []
+        self._follows_field = True
+        if field != "tool_calls":
+            self._unread = self._unread.partition(">")[2]  # Its closing tag.
+            return []
+        if not may_call:
             raise ValueError("it is no call of a tool")
-        function = {
-            "name": name,
-            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
-        }
-        self._unread, self.calls = "", self.calls + 1
-        call = {"index": self.calls - 1, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        return {"tool_calls": [call | {"function": function}]}
+        values = event["value"] if isinstance(event["value"], list) else [event["value"]]
+        functions = [_function(**value["function"]) for value in values[: None if self._several else 1]]
+        first, self.calls, self._unread = self.calls, self.calls + len(functions), ""
+        calls = [
+            {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            for index, function in enumerate(functions, first)
+        ]
+        return [{"tool_calls": calls}]
+
+
+def _function(name: Any, arguments: Any, **_: Any) -> dict[str, str]:
+    if not isinstance(name, str):
+        raise ValueError("a tool's name is text")
+    return {"name": name, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}

@@ -13,10 +13,11 @@ from ..mapped import unread
 from ..saving import plan_of
 from ..wrappers import unwrapped
 from .prefixes import Prefixes, Reader
-from .steps import engine_of, steps_for
+from .steps import engine_of, reusable_tokens, steps_for
 
 DEFAULT_MEMORY = 2 << 30
-_OWN = ("cache", "past_key_values", "use_cache", "cache_implementation")
+_OWN = ("cache", "past_key_values", "use_cache", "cache_implementation", "assistant_model")
+_ASSISTED = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
 class PrefixCache:
@@ -62,6 +63,12 @@ class PrefixCache:
             raise ValueError(
                 f"a PrefixCache knows a prompt by its tokens alone, so it cannot take {others[0]}"
             )
+        if name := next(filter(settings.get, _ASSISTED), None):
+            raise ValueError(f"assisted generation reads its whole prompt again, so it cannot take {name}")
+        if input_ids.shape[1] > (limit := reusable_tokens(self._model.config)):
+            raise ValueError(
+                f"the prompt has {input_ids.shape[1]} tokens, and this model's prefixes hold up to {limit}"
+            )
         rows = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
         with self._lock:
             prefixes, tokens = self._current(), input_ids[0].tolist()
@@ -69,20 +76,15 @@ class PrefixCache:
             cache = prefixes.steps.for_transformers(reader.cache)
             if rows > 1 and reader.done:
                 cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
-            given = {cache_argument(self._model): cache} if reader.done else {}
+            given = {"use_cache": True} | ({cache_argument(self._model): cache} if reader.done else {})
             output = self._model.generate(
                 input_ids, attention_mask=torch.ones_like(input_ids), **given, **options
             )
+            reader.tokens = getattr(output, "sequences", output)[0].tolist()
+            reader.done = len(reader.tokens) - 1
             # A call that was not captured leaves the pages behind.
-            if (
-                rows == 1
-                and given
-                and (cache is reader.cache or getattr(cache.layers[0], "pages", None) is reader.cache)
-            ):
-                reader.tokens, reader.done = (
-                    getattr(output, "sequences", output)[0].tolist(),
-                    int(cache.get_seq_length()),
-                )
+            is_current = cache is reader.cache or getattr(cache.layers[0], "pages", None) is reader.cache
+            if rows == 1 and is_current and cache.get_seq_length() == reader.done <= limit:
                 prefixes.keep(reader)
             del reader, cache, given
             prefixes.make_room(0)

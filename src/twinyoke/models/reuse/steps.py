@@ -21,7 +21,8 @@ from ..engine.graph import CannotCapture
 from ..engine.ledger import Ledger
 from ..engine.pages import PagedCache
 from ..engine.running import Engine, Part
-from ..families import layers_of, state_places
+from ..families import layers_of, state_places, token_limit
+from ..wrappers import text_config
 
 
 class Feed(NamedTuple):
@@ -37,7 +38,7 @@ class Steps(Protocol):
     numbers: str
     """The number formats that run, in words."""
     can_cut: bool
-    """Whether `copy` can take tokens back."""
+    """Whether `cut` can take tokens back."""
     takes_several: bool
     """Whether `run` takes more than one sequence."""
 
@@ -47,7 +48,9 @@ class Steps(Protocol):
 
     def new(self) -> Any: ...
 
-    def copy(self, cache: Any, fewer: int = 0) -> Any: ...
+    def copy(self, cache: Any) -> Any: ...
+
+    def cut(self, cache: Any, count: int) -> None: ...
 
     def run(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """The logits that are wanted. There are at most `CHUNK` tokens. After an error the caches are as
@@ -62,6 +65,21 @@ class Steps(Protocol):
 
     def for_transformers(self, cache: Any) -> Any:
         """What continues `cache` in place."""
+
+
+def reusable_tokens(config: Any) -> int:
+    """Past some length, LongRoPE and dynamic RoPE change every earlier key too, so no prefix would hold."""
+    config, limit = text_config(config), token_limit(config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
+        if settings.get("rope_type") == "longrope":
+            limit = min(
+                limit,
+                settings.get("original_max_position_embeddings") or config.original_max_position_embeddings,
+            )
+        elif settings.get("rope_type") == "dynamic":
+            limit = min(limit, config.max_position_embeddings)
+    return limit
 
 
 def engine_of(model: Any) -> Engine | None:
@@ -100,10 +118,11 @@ class _Captured:
     def new(self) -> PagedCache:
         return PagedCache(self._engine.layout, 1, self._ledger)
 
-    def copy(self, cache: PagedCache, fewer: int = 0) -> PagedCache:
-        twin = cache.fork()
-        twin.forget(fewer)
-        return twin
+    def copy(self, cache: PagedCache) -> PagedCache:
+        return cache.fork()
+
+    def cut(self, cache: PagedCache, count: int) -> None:
+        cache.forget(count)
 
     def run(self, feeds: Sequence[Feed]) -> list[Tensor]:
         parts = [
@@ -165,11 +184,11 @@ class _Uncaptured:
     def new(self) -> Any:
         return DynamicCache(config=self._model.config)
 
-    def copy(self, cache: Any, fewer: int = 0) -> Any:
-        twin = copy.deepcopy(cache)
-        if fewer:
-            twin.crop(-fewer)
-        return self._counted(twin)
+    def copy(self, cache: Any) -> Any:
+        return self._counted(copy.deepcopy(cache))
+
+    def cut(self, cache: Any, count: int) -> None:
+        cache.crop(-count)
 
     @torch.no_grad()
     def run(self, feeds: Sequence[Feed]) -> list[Tensor]:
