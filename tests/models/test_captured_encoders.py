@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_near
 from tiny import ENCODERS, random_tokens, tiny_encoder, tiny_model
-from transformers import AutoModelForQuestionAnswering, BertConfig
+from transformers import AutoModelForMultipleChoice, AutoModelForQuestionAnswering, BertConfig
 
 from twinyoke.attention import Full, Sparse, Window
 from twinyoke.models import apply
@@ -111,6 +111,27 @@ def test_masked_tokens_that_are_not_padding_are_computed():
     assert_near(found.pooler_output, expected.pooler_output)
 
 
+class MeanHead(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden.mean(1)[:, :3]
+
+
+def test_a_head_of_the_user_s_gets_every_token():
+    model, inputs = tiny_encoder("roberta"), padded([40, 9])
+    model.classifier = MeanHead()
+    expected = own_code(model, inputs)
+    with all_captured():
+        assert_near(apply(model, Full())(**inputs).logits, expected)
+
+
+def test_a_head_that_finds_the_first_token_after_padding():
+    model = AutoModelForMultipleChoice.from_config(tiny_encoder("modernbert").config).eval()
+    inputs = {name: x[None] for name, x in padded([40, 9], left=True).items()}
+    expected = own_code(model, inputs)
+    with all_captured():
+        assert_near(apply(model, Full())(**inputs).logits, expected)
+
+
 def test_question_answering_has_the_original_s_logits_at_padding():
     model, inputs = (
         AutoModelForQuestionAnswering.from_config(
@@ -125,7 +146,10 @@ def test_question_answering_has_the_original_s_logits_at_padding():
 
 @pytest.mark.parametrize("left", [False, True])
 def test_a_decoder_that_embeds(left):
-    model, inputs = tiny_model("qwen2").base_model, padded([300, 5, 90], left=left) | {"use_cache": False}
+    model, inputs = (
+        tiny_model("qwen2", pad_token_id=None).base_model,
+        padded([300, 5, 90], left=left) | {"use_cache": False},
+    )
     apply(model, HEADS)
     install(model, dataclasses.replace(plan_of(model), grows_after=100))
     assert_hidden(model, inputs, own_code(model, inputs), 1e-4)

@@ -128,6 +128,16 @@ def test_a_config_that_transformers_reads_as_another_type(cli, monkeypatch, tmp_
     assert type(load("fast")).__name__ == "MinistralForCausalLM"
 
 
+def test_phi_3_names_code_that_is_now_transformers_own(cli):
+    for part in (
+        decoder("phi3", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}),
+        tiny_tokenizer(),
+    ):
+        part.save_pretrained("stock")
+    assert cli("convert stock --out fast --lossless --device cpu")[0] == 0
+    assert type(AutoModelForCausalLM.from_pretrained("fast")).__module__.startswith("transformers.")
+
+
 def test_a_wrong_window_fails_the_proof_and_changes_nothing(monkeypatch):
     monkeypatch.setattr(families, "_FOUND", families.Family(local_window=lambda *_: None))
     model = decoder("starcoder2", num_hidden_layers=1)

@@ -124,7 +124,9 @@ def test_a_copy_of_a_state_and_a_failed_call_leave_it_whole(name, monkeypatch):
 
 @pytest.mark.parametrize("name", EXPERTS)
 def test_a_router_is_never_rounded(name):
-    graph = graph_of(apply(model := modern_model(name), Full()))
+    graph = graph_of(
+        apply(model := modern_model(name, num_experts=32, num_local_experts=32), Full())
+    )  # As wide as keys.
     routers = [node for node in graph.products if node not in graph.roundable_products]
     assert len(routers) == model.config.num_hidden_layers and all(len(x.projections) == 1 for x in routers)
 

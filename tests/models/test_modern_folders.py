@@ -93,8 +93,10 @@ def test_an_image_gives_the_original_s_result_or_an_error(model_type):
     assert torch.equal(*(x.generate(tokens, max_new_tokens=4, **image) for x in (model, stock)))
 
 
-def with_lora():
-    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+def with_lora(**options):
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj", "v_proj", "down_proj"], **{"init_lora_weights": False} | options
+    )
     return peft.get_peft_model(tiny_model(), config).eval()
 
 
@@ -126,6 +128,8 @@ def test_a_peft_model_is_converted_saved_and_loaded(tmp_path):
     assert plan_of(loaded) == plan_of(model) and plan_of(model).formats
     with all_captured():
         assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    with torch.no_grad(), model.disable_adapter():
+        assert_near(model(tokens).logits, uncaptured(model, tokens))
     path = tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 1}))
     with record() as recording:
@@ -133,8 +137,16 @@ def test_a_peft_model_is_converted_saved_and_loaded(tmp_path):
     assert any("have changed" in note for note in recording.notes)
 
 
+def test_an_adapter_that_changed_the_original_weights_is_loaded_as_it_was(tmp_path):
+    model, tokens = apply(with_lora(init_lora_weights="pissa"), Full()), random_tokens(1, 9)
+    save(model, tmp_path)
+    assert_near(uncaptured(load(tmp_path), tokens), uncaptured(model, tokens))
+
+
 def test_an_adapter_that_could_not_be_loaded_again_is_not_saved(tmp_path):
     model = apply(with_lora(), Window(8))
     model.merge_adapter()
     with pytest.raises(ValueError, match="merged but not unloaded"):
         save(model, tmp_path)
+    with pytest.raises(ValueError, match="DoRA"):
+        save(apply(with_lora(use_dora=True), Full()), tmp_path)

@@ -1,5 +1,6 @@
 """Store a `PeftModel` as transformers loads one: the original weights, and the adapter's files."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ def why_not_storable(wrapper: Any) -> str | None:
         or config.layer_replication
     ):
         return "its adapter replaces whole modules or parameters: merge it first"
+    if config.use_dora:
+        return "transformers cannot load a DoRA adapter's files: merge it first"
     status = wrapper.get_model_status()
     if status.enabled is not True or status.merged_adapters:
         return "its adapter is disabled, or is merged but not unloaded"
@@ -34,4 +37,8 @@ def write_with_adapter(wrapper: Any, folder: Path) -> None:
         name.replace(".base_layer.", "."): x for name, x in model.state_dict().items() if ".lora_" not in name
     }
     wrapper.save_pretrained(folder, save_embedding_layers=False)
+    # PiSSA and its kin change the original weights as they start. Those are saved, so it must not happen
+    # again.
+    path = folder / ADAPTER_CONFIG_NAME
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"init_lora_weights": True}, indent=2))
     stock_class(model).save_pretrained(model, folder, state_dict=weights)

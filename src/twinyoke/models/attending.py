@@ -89,7 +89,7 @@ def _key_mask(
     """Returns the padding mask unchanged. The kernels apply causality and windows."""
     refusal = (
         "a converted model takes only a [batch, tokens] padding mask and the default DynamicCache: "
-        "packed sequences, custom mask functions and static caches are not supported"
+        "packed sequences, custom mask functions, as for Gemma's images, and static caches are not supported"
     )
     tracing = torch.compiler.is_compiling() or is_capturing()
     is_plain = allow_is_causal_skip or kwargs.get("allow_is_bidirectional_skip")

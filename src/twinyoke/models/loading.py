@@ -102,7 +102,8 @@ def _check_supported(files: Repository, config: Any, is_unmarked: bool) -> None:
         raise ValueError(f"{name} is quantized, and the commands need weights in floating point")
     if is_unmarked:
         return
-    if getattr(config, "auto_map", None):
+    # Phi-3's checkpoints still name the code that has since become transformers' own.
+    if getattr(config, "auto_map", None) and config.architectures != ["Phi3ForCausalLM"]:
         raise ValueError(f"{name} has model code of its own (auto_map), and the commands never run such code")
     if files.file(ADAPTER_CONFIG_NAME):
         raise ValueError(f"{name} has an adapter: merge it into the weights first")

@@ -19,7 +19,7 @@ from .products import Packed
 from .running import Engine
 from .tracing import trace
 
-_PACKAGES = ("torch", "transformers", "twinyoke", "peft")
+PACKAGES = ("torch", "transformers", "twinyoke", "peft")
 
 
 @unread()
@@ -40,7 +40,7 @@ def graph_of(model: Any) -> Graph:
         raise CannotCapture(f"{name} has hooks, is wrapped or is compiled")
     for name, module in model.named_modules():
         if (
-            type(module).__module__.partition(".")[0] not in _PACKAGES
+            type(module).__module__.partition(".")[0] not in PACKAGES
         ):  # It may have effects that a trace misses.
             raise CannotCapture(
                 f"{name or 'it'} is a {type(module).__name__}, which is not one of transformers' classes"
@@ -58,6 +58,9 @@ def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine
     graph, target = graph_of(model), host_int8_target() if plan.formats else host_target()
     if target is None:
         raise CannotCapture("this CPU has no instructions that multiply bytes")
+    names = {node.name for node in (*graph.products, *graph.attentions)}
+    if hasattr(model, "peft_config") and plan.formats.keys() - names:
+        raise CannotCapture("its adapters are not those that were active when its budget was checked")
     _check_formats(graph, plan)
     arguments = (
         graph,

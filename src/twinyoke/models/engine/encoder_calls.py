@@ -13,6 +13,7 @@ from twinyoke.attention.gaps import has_gaps
 from ..families import family_of, first_position
 from ..packing import refuse_restarts
 from .calls import array_of, check_setting
+from .capture import PACKAGES
 from .dispatch import Dispatcher
 from .encoder import Batch, Encoder
 from .graph import POSITIONS, TOKENS, TYPES, CannotCapture
@@ -31,14 +32,18 @@ reading: ContextVar[Reading] = ContextVar("reading", default=Reading())  # noqa:
 
 
 def reading_of(model: Any) -> Reading:
-    """A span's start and end are the largest logits of a whole row, which includes its padding."""
-    name, config = type(model).__name__, model.config
-    pools_first = (
-        name.endswith(("ForSequenceClassification", "ForMultipleChoice")) and not family_of(config).causal
+    """A head that is not transformers' own may read anything. So does question answering, whose span is the
+    largest logits of a whole row."""
+    name, config, base = type(model).__name__, model.config, model.base_model
+    head = [module for part in model.children() if part is not base for module in part.modules()]
+    is_foreign = any(type(x).__module__.partition(".")[0] not in PACKAGES for x in (model, *head))
+    is_watched = any(x._forward_hooks or "forward" in vars(x) for x in (base, *head)) or any(
+        x._forward_pre_hooks for x in head
     )
-    is_watched = bool(model.base_model._forward_hooks)
-    only_first = pools_first and not is_watched and getattr(config, "classifier_pooling", "cls") == "cls"
-    return Reading(only_first, name.endswith("ForQuestionAnswering"))
+    if is_foreign or is_watched or name.endswith("ForQuestionAnswering"):
+        return Reading(padding=True)
+    pools = name.endswith(("ForSequenceClassification", "ForMultipleChoice")) and not family_of(config).causal
+    return Reading(only_first=pools and getattr(config, "classifier_pooling", "cls") == "cls")
 
 
 def run(dispatcher: Dispatcher, model: Any, inputs: dict[str, Any]) -> Any:
@@ -52,7 +57,7 @@ def run(dispatcher: Dispatcher, model: Any, inputs: dict[str, Any]) -> Any:
     assert isinstance(engine, Encoder)
     batch = batch_of(model, engine, inputs, wanted)
     dispatcher.announce(engine)
-    hidden = engine.run(batch, wanted.only_first)
+    hidden = engine.run(batch, wanted.only_first and bool(batch.mask[:, 0].all()))
     fields = {"last_hidden_state": hidden}
     if (pooler := getattr(model, "pooler", None)) is not None:
         fields["pooler_output"] = pooler(hidden)
@@ -81,8 +86,8 @@ def batch_of(model: Any, engine: Encoder, inputs: dict[str, Any], wanted: Readin
         raise CannotCapture("its tokens, types or positions are out of range")
     if any(layer.heads.counts_real_tokens for layer in engine.layers) and has_gaps(torch.from_numpy(mask)):
         raise CannotCapture("it has padding between real tokens")
-    # Masked tokens other than padding are still queries: ColBERT, for one, reads their results.
-    is_wanted = mask | (tokens != config.pad_token_id) | wanted.padding
+    # An encoder's masked tokens other than padding are still queries: ColBERT, for one, reads their results.
+    is_wanted = mask | ((tokens != config.pad_token_id) & (not engine.is_causal)) | wanted.padding
     is_wanted[:, 0] |= ~is_wanted.any(1) | (not engine.is_causal)
     bounds = np.stack([is_wanted.argmax(1), tokens.shape[1] - is_wanted[:, ::-1].argmax(1)], 1)
     biases = family_of(config).distance_biases

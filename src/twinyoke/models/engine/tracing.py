@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -50,6 +51,8 @@ from .rewrites import REWRITES
 from .states import StateShape
 
 _MOST_DIMENSIONS = 2
+_ROUTER = re.compile(r"\.(gate|router)(\.|$)")
+"""Such a projection gets a product of its own. A router of another name keeps its whole product exact."""
 
 
 def trace(model: Any) -> Graph:
@@ -114,7 +117,6 @@ class _Tracer(Interceptor):
         """For each storage: its node, where in that it starts, and a tensor that keeps the storage alive."""
         self._products: dict[tuple[View, bool], Product] = {}
         self._lenders: dict[tuple[View, View], Attention] = {}
-        self._expert_counts = {len(x.down_proj) for x in self.names if experts.is_experts(x)}
         self.inputs: dict[str, Input] = {}
         self._layers = layers_of(model)
         self._state = {_storage(x): x for x in itertools.chain(model.parameters(), model.buffers())}
@@ -150,8 +152,8 @@ class _Tracer(Interceptor):
     def product(self, x: Tensor, projection: Projection) -> Tensor:
         if len(x) != 1:
             raise CannotCapture(f"{projection.name} is applied to several rows for one token")
-        view, is_router = self.view(x), projection.outputs in self._expert_counts
-        node = self._products.setdefault((view, is_router), Product(0, view, is_router=is_router))
+        view, is_router = self.view(x), bool(_ROUTER.search(projection.name))
+        node = self._products.setdefault((view, is_router), Product(0, view))
         start, node.size = node.size, node.size + projection.outputs
         node.projections.append(projection)
         return self.define(x.new_zeros(1, projection.outputs), node, start)
@@ -245,6 +247,12 @@ class _Tracer(Interceptor):
     ) -> Any:
         if not largest or x.numel() != x.shape[dim] or x.dtype != torch.float32 or count > x.numel():
             raise CannotCapture("no kernel computes its topk")
+        sources = [self.view(x).node]
+        for source in sources:
+            if isinstance(source, Product):
+                source.is_router = True
+            elif isinstance(source, Computed):
+                sources += {view.node for view in source.reads()} - set(sources)
         node, shape = TopK(2 * count, self.view(x)), [count if size > 1 else 1 for size in x.shape]
         return self._result(node, *shape), self.define(torch.arange(count).view(shape), node, count)
 
