@@ -20,6 +20,7 @@ from twinyoke.kernels.cpu.target import host_target
 
 from .cpu import tails as cpu_tails
 from .dispatch import has_tail_kernel, needs_gradients, solve
+from .portable import without_autocast
 from .problem import Problem, empty_lse, empty_output
 
 
@@ -115,7 +116,7 @@ def solve_tails(
     precision = torch.promote_types(q.dtype, torch.float32)
     heads = [route.head for route in routes]
     q, k, v, weight, bias = (x.to(precision) for x in (q[:, heads], *tokens[:2], *affine))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device.type):
         log_q = q @ weight[0] + bias[0]
         log_k = (k @ weight[1] + bias[1]).masked_fill_(tokens.is_absent, -math.inf)
     linear = routes_of([Linear("learned", weight.shape[3])] * len(routes), len(routes))

@@ -38,9 +38,12 @@ def announce(reason: str) -> None:
 
 
 def without_autocast(device: str) -> AbstractContextManager[object]:
+    """A device may have no autocast, and torch then refuses even to switch it off."""
     # torch 2.11 cannot trace the question.
-    can_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
-    return torch.autocast(device, enabled=False) if can_autocast else nullcontext()
+    may_be_on = device in ("cpu", "cuda") or (
+        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    )
+    return torch.autocast(device, enabled=False) if may_be_on else nullcontext()
 
 
 def run(problem: Problem) -> None:
