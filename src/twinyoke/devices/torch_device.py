@@ -145,6 +145,10 @@ class TorchDevice:
 
         staging = self._staging(tile.shape, getattr(torch, tile.dtype.name))
         np.copyto(staging.numpy(), tile)
+        if tile.dtype.name not in abilities(self._device)["matmul"]:
+            # Rounding the tile to fit would lose its range, and the digits of a merge's differences.
+            _warn_of_host_tiles(self._device, tile.dtype.name)
+            return staging
         with self._queue():
             return staging.to(self._device, non_blocking=True)
 
@@ -155,13 +159,15 @@ class TorchDevice:
         np.copyto(tile, staging.numpy())
 
     def _compute(self, op: str, tiles: list[Any], options: dict[str, Any], precision: str | None) -> None:
+        if tiles[0].device != self._device:  # A device with no complex types multiplies pairs of reals.
+            precision = precision or str(tiles[0].dtype.to_real()).removeprefix("torch.")
         with self._queue():
             if op == "update":
-                _update(*tiles, precision=precision, **options)
+                _update(*tiles, precision=precision, device=self._device, **options)
             elif op == "unchase":
-                _unchase(_algebra(precision), *tiles, **options)
+                _unchase(_algebra(precision, self._device), *tiles, **options)
             elif op in products.OPERATIONS:
-                products.OPERATIONS[op](_algebra(precision), *tiles, **options)
+                products.OPERATIONS[op](_algebra(precision, self._device), *tiles, **options)
             else:
                 (_solve if op == "solve" else _factor)(*tiles, **options)
 
@@ -175,9 +181,26 @@ class Attached:
         self.upload, self.download, self.compute = device._upload, device._download, device._compute
 
 
+@functools.cache
+def _warn_of_host_tiles(device: torch.device, dtype: str) -> None:
+    logging.getLogger("twinyoke").warning(
+        "twinyoke: %s has no %s, so tiles stay on the host and only the operands of products go there; "
+        "predicted times leave those copies out",
+        device,
+        dtype,
+    )
+
+
 def _update(
-    c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, triangle: bool, precision: str | None
+    c: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    triangle: bool,
+    precision: str | None,
+    device: torch.device,
 ) -> None:
+    """c -= a b^H. Given a `precision`, `device` multiplies in it, and the tiles may be on the host."""
     import torch
 
     if precision is None:
@@ -186,12 +209,13 @@ def _update(
         # The trick of host.update: two real products of the same depth, side by side.
         pairs = torch.view_as_real(torch.stack([b, b * 1j], 1)).flatten(2).flatten(0, 1)
         real_c, real_a = (torch.view_as_real(tile).flatten(1) for tile in (c, a))
-        _update(real_c, real_a, pairs, triangle=False, precision=precision)
+        _update(real_c, real_a, pairs, triangle=False, precision=precision, device=device)
     else:
         # Rows of length 1 keep every sum within [-1, 1], so that float16 cannot overflow.
         (left, left_lengths), (right, right_lengths) = _unit_rows(a), _unit_rows(b)
         low = getattr(torch, precision)
-        c.sub_((left.to(low) @ right.to(low).T).to(c.dtype) * left_lengths * right_lengths.T)
+        product = left.to(low).to(device) @ right.to(low).to(device).T
+        c.sub_(product.to(c.device).to(c.dtype) * left_lengths * right_lengths.T)
     if triangle:
         c.tril_()
 
@@ -204,10 +228,10 @@ def _unit_rows(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return a / lengths, lengths
 
 
-def _algebra(precision: str | None) -> products.Algebra:
+def _algebra(precision: str | None, device: torch.device) -> products.Algebra:
     def subtract(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         if c.numel() and b.numel():
-            _update(c, a.resolve_conj(), b.mH, triangle=False, precision=precision)
+            _update(c, a.resolve_conj(), b.mH, triangle=False, precision=precision, device=device)
 
     return products.Algebra(lambda like, *shape: like.new_zeros(shape), subtract)
 
@@ -272,7 +296,7 @@ def _tried_abilities(device: torch.device) -> dict[str, tuple[DType, ...]]:
         try:
             a, b = (torch.eye(2, dtype=getattr(torch, dtype), device=device) for _ in range(2))
             if op == "matmul":
-                _update(a, b, b, triangle=True, precision=None)
+                _update(a, b, b, triangle=True, precision=None, device=device)
             elif op == "triangular":
                 _solve(a, b, lower=True)
             else:
