@@ -52,7 +52,14 @@ def like(result: Array, *given: Any) -> Any:
     """`result` as a tensor on the device of the first tensor in `given`, or unchanged if there is none."""
     for operand in given:
         if is_tensor(operand):
-            return sys.modules["torch"].from_numpy(result).to(operand.device)
+            on_host = sys.modules["torch"].from_numpy(result)
+            try:
+                return on_host.to(operand.device)
+            except TypeError as error:
+                raise TypeError(
+                    f"the result is {result.dtype}, which {operand.device} cannot hold; "
+                    "give every operand a type that it has, such as float32, or move them to the CPU"
+                ) from error
     return result
 
 
