@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from twinyoke.headplan.kinds import Head
 from twinyoke.io.documents import Document, chat_of
@@ -35,6 +37,15 @@ def apply(model: Model, heads: Head | Sequence[Head] | Sequence[Sequence[Head]])
     return model
 
 
+@contextlib.contextmanager
+def _host_as_default_device() -> Iterator[None]:
+    """The search's samples and tables are made with no device, and belong on the host."""
+    # A device context intercepts every torch call, so none is entered unless it is needed.
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
+@_host_as_default_device()
 def convert(
     model: Model,
     tokenizer: Any = None,
