@@ -25,6 +25,7 @@ from .dense import add_tasks, fitting, timed_steps
 from .experiments import GROWTH, Experiment, Rates, net_of, run_experiments, typical
 
 _HALVES: tuple[DType, ...] = ("float16", "bfloat16")
+_PRODUCT_SIDE = 4096
 
 
 def memory_bandwidth(device: str) -> float:
@@ -59,9 +60,10 @@ def measure_accelerator(
 
     def measure_product(dtype: DType) -> None:
         with contextlib.suppress(RuntimeError, TypeError):  # The device may lack this type.
-            a = torch.ones(4096, 4096, dtype=getattr(torch, dtype), device=name)
+            a = torch.ones(_PRODUCT_SIDE, _PRODUCT_SIDE, dtype=getattr(torch, dtype), device=name)
             (a @ a)[0, 0].item()
-            rates.add(Work("matmul", dtype, 2 * 4096**3, 4096), median_seconds(lambda: (a @ a)[0, 0].item()))
+            work = Work("matmul", dtype, 2 * _PRODUCT_SIDE**3, _PRODUCT_SIDE)
+            rates.add(work, median_seconds(lambda: (a @ a)[0, 0].item()))
 
     experiments = [
         Experiment(partial(measure_tiles, tile, dtype), GROWTH if tile > 256 else 0)
