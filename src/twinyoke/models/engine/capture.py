@@ -58,7 +58,7 @@ def capture(model: Any, plan: ModelPlan, packed: Packed | None = None) -> Engine
     graph, target = graph_of(model), host_int8_target() if plan.formats else host_target()
     if target is None:
         raise CannotCapture("this CPU has no instructions that multiply bytes")
-    names = {node.name for node in (*graph.products, *graph.attentions)}
+    names = {node.name for node in graph.products} | {node.name for node in graph.attentions}
     if hasattr(model, "peft_config") and plan.formats.keys() - names:
         raise CannotCapture("its adapters are not those that were active when its budget was checked")
     _check_formats(graph, plan)
