@@ -9,7 +9,7 @@ LLAMA := $(CURDIR)/build/llama
 # must sleep: spinning for work, those of one process would take the other's core.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
-.PHONY: setup run test test-avx2 test-triton test-old-triton test-old-transformers test-wheel test-git-install llama test-llama lint gpu-check gpu-deps
+.PHONY: setup run test test-avx2 test-triton test-old-triton test-old-transformers test-wheel test-git-install llama test-llama test-tenstorrent lint gpu-check gpu-deps
 
 setup: $(INSTALLED)
 
@@ -23,7 +23,7 @@ run: setup
 	$(BIN)/twinyoke convert $(MODEL) --out build/$(notdir $(MODEL))-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
 test: setup
-	$(PYTEST) --ignore tests/kernels/test_ahead_of_time.py
+	$(PYTEST) --ignore tests/kernels/test_ahead_of_time.py --ignore tests/tenstorrent
 
 # These choose their own targets, or check what does not depend on the instruction set.
 ANY_TARGET := $(addprefix tests/kernels/test_,ahead_of_time jit simd streams) \
@@ -61,9 +61,15 @@ test-git-install: setup
 llama: setup
 	$(BIN)/python tests/prepare_llama.py
 
-# One file has half of the work here, so the processes share its tests.
+# A few files have most of the work here, so the processes share their tests.
+PYTEST_LLAMA := TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) --dist worksteal
+
 test-llama: llama
-	TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) --dist worksteal -m llama tests/ggml
+	$(PYTEST_LLAMA) -m llama --ignore tests/ggml/test_tenstorrent.py tests/ggml
+
+# On the vendor's simulator: the kernels, and the ggml device in llama.cpp. A tile is too small for two threads.
+test-tenstorrent: llama
+	OMP_NUM_THREADS=1 $(PYTEST_LLAMA) tests/ggml/test_tenstorrent.py tests/tenstorrent
 
 # It installs nothing: PYTHON must already have a CUDA build of torch. See docs/operators/gpu.md.
 gpu-check:

@@ -64,6 +64,7 @@ OPTIONAL = (
         "sentence-transformers",
     ),
     LLAMA,
+    Package("tt-lang-sim", ("ttl",), "Tenstorrent's kernels", "tt-lang-sim==1.1.6", "tenstorrent"),
     CLANG,
     Package("numba", ("numba",), "`analyze` on Python", "numba"),
     Package("islpy", ("islpy",), "`analyze`, except on Windows", "islpy>=2025.2"),

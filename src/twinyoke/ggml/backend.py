@@ -14,6 +14,7 @@ from typing import Any
 
 from . import structs
 from .callbacks import address_of, guarded, hold_signals
+from .devices.device import title
 from .devices.host import REPACKED
 from .memory import BUFFER_TYPE, MirroredMemory
 from .nodes import VIEWS, nodes_of, read_tensor
@@ -42,7 +43,7 @@ class Backend:
         self._threads: dict[int, int] = {}
         self._buffers: dict[int, mmap.mmap] = {}
         self._lock: AbstractContextManager[Any] = threading.RLock() if runner.memory else nullcontext()
-        self.description = runner.device.name + (", emulated" if runner.device.emulated else "")
+        self.description = title(runner.device.name, runner.device.emulated, runner.device.simulated)
         self._name, self._description = _text(NAME), _text(self.description)
         self._guid = _text(f"{NAME:16}")
 

@@ -30,6 +30,10 @@ def open_device(ggml: Ggml, device: Device | str) -> Device:
         from .devices.tile import Tile
 
         return Tile(variant or "bfloat16")
+    if name == "tenstorrent":
+        from .devices.tenstorrent import Tenstorrent
+
+        return Tenstorrent(variant)
     from .devices.on_torch import OnTorch
 
     try:
@@ -37,7 +41,7 @@ def open_device(ggml: Ggml, device: Device | str) -> Device:
     except ValueError as error:
         cause = "" if "Expected one of" in str(error) else f" ({error})"
         raise ValueError(
-            f"the device {device!r} is not host, host:always, tile, a Python file, "
+            f"the device {device!r} is not host, host:always, tile, tenstorrent, a Python file, "
             f"or a torch device that works here{cause}"
         ) from None
 

@@ -48,6 +48,7 @@ class Bisection:
 class Diff:
     device: str
     emulated: bool
+    simulated: bool
     tokens: int
     offloaded: int
     checks: int
@@ -139,6 +140,7 @@ def diff(
     return Diff(
         device.name,
         device.emulated,
+        device.simulated,
         len(tokens),
         len(nodes),
         log.checked,

@@ -51,8 +51,8 @@ def register(
 ) -> Registration:
     """Offer a device to every model that llama-cpp-python loads from now on.
 
-    `device` is "host", "tile", a torch device's name, the path of a Python file, or a `Device`. It takes
-    `only` the ops named, or all but those to `exclude`. `plan` is the folder of the same model, converted:
-    "host" then skips keys in its sparse heads.
+    `device` is "host", "tile", "tenstorrent", a torch device's name, the path of a Python file, or a
+    `Device`. It takes `only` the ops named, or all but those to `exclude`. `plan` is the folder of the same
+    model, converted: "host" then skips keys in its sparse heads.
     """
     return Registration(open_runner(device, only, exclude, plan=plan))

@@ -34,14 +34,25 @@ class Rejected:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """The device ran the op, but the host had to rearrange an operand for it."""
+
+    op: str
+    count: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Report:
     device: str
     emulated: bool
+    simulated: bool
     tokens: int
     taken: list[Taken]
     rejected: list[Rejected]
     left_on_cpu: list[Taken]
     """The device could run them, but ggml's scheduler did not give them to it."""
+    through_host: list[Detour]
     splits: int
     uploads: int
     downloads: int
@@ -64,8 +75,8 @@ class SeenNode(NamedTuple):
 
 def observe(
     model: Model, tokens: Sequence[int], *, every: bool = False, passes: int = 2
-) -> tuple[list[SeenNode], Counter[str]]:
-    """The nodes of the last pass, views included, and its transfers. A first pass uploads the KV cache."""
+) -> tuple[list[SeenNode], Counter[str], list[Detour]]:
+    """The last pass's nodes, views included, transfers and detours. A first pass uploads the KV cache."""
     runner = model.runner
     assert runner
     nodes: list[tuple[int, Op, str | None]] = []
@@ -74,6 +85,9 @@ def observe(
         op = read_op(runner.ggml, node)
         nodes.append((node, op, None if op.name in VIEWS else runner.why_not(node)))
 
+    def transfers() -> Counter[str]:
+        return runner.device._transfers() + (runner.memory.moved if runner.memory else Counter())
+
     ran: set[int] = set()
     runner.ran = ran
     with model.context(len(tokens), on_node=see) as context:
@@ -81,11 +95,11 @@ def observe(
             context.clear()
             nodes.clear()
             ran.clear()
-            before = Counter(runner.memory.moved if runner.memory else ())
+            moved, detoured = transfers(), runner.device._detours()
             context.feed(tokens, every=every)
     runner.ran = None
-    moved = runner.memory.moved - before if runner.memory else before
-    return [SeenNode(op, reason, node in ran) for node, op, reason in nodes], moved
+    detours = [Detour(op, count, why) for (op, why), count in (runner.device._detours() - detoured).items()]
+    return [SeenNode(op, reason, node in ran) for node, op, reason in nodes], transfers() - moved, detours
 
 
 def report(model: Model, tokens: int) -> Report:
@@ -93,7 +107,7 @@ def report(model: Model, tokens: int) -> Report:
     assert runner
     if not 1 <= tokens <= BATCH:
         raise ValueError(f"a forward pass takes 1 to {BATCH} tokens, not {tokens}")
-    seen, moved = observe(model, [index % model.vocabulary_size for index in range(tokens)])
+    seen, moved, detours = observe(model, [index % model.vocabulary_size for index in range(tokens)])
     profile = runner.device._profile() if runner.memory else None
     costs, computed = _costs(runner, profile, seen), [node for node in seen if node.op.name not in VIEWS]
     offloaded = {index for index, node in enumerate(computed) if node.is_offloaded}
@@ -112,10 +126,12 @@ def report(model: Model, tokens: int) -> Report:
     return Report(
         runner.device.name,
         runner.device.emulated,
+        runner.device.simulated,
         tokens,
         _counted([node for node in computed if node.is_offloaded]),
         sorted(rejected, key=lambda rejection: -rejection.predicted_saving),
         _counted([node for node in computed if not node.is_offloaded and not node.reason]),
+        detours,
         1 + sum(a != b for a, b in itertools.pairwise(places)),
         moved["uploads"],
         moved["downloads"],

@@ -22,9 +22,9 @@ class Offload:
     """A model, and what part of it goes to which device."""
 
     model: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="A model for llama.cpp.")]
-    device: Annotated[str, option("NAME", "host, tile, a torch device such as cuda, or a Python file.")] = (
-        "host"
-    )
+    device: Annotated[
+        str, option("NAME", "host, tile, tenstorrent, a torch device such as cuda, or a Python file.")
+    ] = "host"
     only: Annotated[str | None, option("OPS", "Offload only these, as in MUL_MAT,ADD.")] = None
     exclude: Annotated[str | None, typer.Option("--except", metavar="OPS", help="All but these.")] = None
     layers: Annotated[
@@ -88,11 +88,12 @@ def run(
             "prefill_seconds": prefill.seconds,
             "device": runner.device.name,
             "emulated": runner.device.emulated,
+            "simulated": runner.device.simulated,
         }
         print_json(report)
     else:
         print(flush=True)
-    note(f"{device_title(runner.device.name, runner.device.emulated)}.")
+    note(f"{device_title(runner.device.name, runner.device.emulated, runner.device.simulated)}.")
     _note_speed("Prompt", *prefill)
     if steps:
         _note_speed("Decode", len(steps), sum(step.seconds for step in steps), steps[-1].device_ops)

@@ -23,8 +23,10 @@ _VERDICTS = {
 }
 
 
-def device_title(name: str, emulated: bool) -> str:
-    return f"Device {name}, emulated" if emulated else f"Device {name}"
+def device_title(name: str, emulated: bool, simulated: bool) -> str:
+    from twinyoke.ggml.devices.device import title
+
+    return f"Device {title(name, emulated, simulated)}"
 
 
 def _listed(counts: list[Taken]) -> str:
@@ -32,7 +34,8 @@ def _listed(counts: list[Taken]) -> str:
 
 
 def print_report(report: Report) -> None:
-    show(f"{device_title(report.device, report.emulated)}; one forward pass of {report.tokens} tokens.")
+    device = device_title(report.device, report.emulated, report.simulated)
+    show(f"{device}; one forward pass of {report.tokens} tokens.")
     show(f"Taken: {_listed(report.taken)}.")
     if report.left_on_cpu:
         show(
@@ -47,6 +50,8 @@ def print_report(report: Report) -> None:
         show(table(("Rejected", "Count", "Predicted saving", "Reason"), rows))
     else:
         show("Rejected: none.")
+    for detour in report.through_host:
+        show(f"Rearranged by the host: {detour.count} for {detour.op}, since {detour.reason}.")
     show(
         f"{report.splits} splits. Uploads: {report.uploads}, {decimal(report.bytes_up)}. "
         f"Downloads: {report.downloads}, {decimal(report.bytes_down)}."
@@ -55,7 +60,7 @@ def print_report(report: Report) -> None:
 
 
 def print_diff(diff: Diff) -> None:
-    device = device_title(diff.device, diff.emulated)
+    device = device_title(diff.device, diff.emulated, diff.simulated)
     show(f"{device}; {diff.tokens} tokens, {diff.offloaded} ops offloaded, {diff.checks} checks.")
     show(f"The logits differ from those of ggml's CPU by {diff.logit_error:.2g} (limit {diff.logit_limit}).")
     if finding := diff.finding:

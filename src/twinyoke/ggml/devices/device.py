@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -85,6 +86,10 @@ class Op(NamedTuple):
         return tensor
 
 
+def title(name: str, emulated: bool, simulated: bool) -> str:
+    return f"{name}, simulated" if simulated else f"{name}, emulated" if emulated else name
+
+
 class Device(ABC):
     """A place with memory of its own. Whatever `upload` and `run` return is the device's own business."""
 
@@ -94,6 +99,8 @@ class Device(ABC):
     rounding: float = 2.0**-24
     """The relative error with which it stores a number. `diff` allows for it."""
     emulated: bool = False
+    simulated: bool = False
+    """Its real kernels run on a simulator. Such a device is `emulated` too."""
     machine: str = "wormhole-n300"
     """The profile, by name or path, that `report` predicts with."""
 
@@ -115,6 +122,14 @@ class Device(ABC):
 
     def free_bytes(self) -> int:
         return memory.free_bytes()
+
+    def _transfers(self) -> Counter[str]:
+        """Those that `run` has made for itself, counted as in `MirroredMemory.moved`."""
+        return Counter()
+
+    def _detours(self) -> Counter[tuple[str, str]]:
+        """How often `run` has had the host rearrange an operand, by op and reason."""
+        return Counter()
 
     def _profile(self) -> Accelerator:
         if accelerators := load_machine(self.machine).accelerators:

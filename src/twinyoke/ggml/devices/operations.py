@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .alibi import slopes
 from .device import Op, Window
+from .rope import NEOX, cos_and_sin, paired
 
-_NEOX = 2
 _SCORES_AT_ONCE = 1 << 24
 _WEIGHTS_AT_ONCE = 1 << 22
 
@@ -28,7 +28,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "HARDSWISH": F.hardswish, "HARDSIGMOID": F.hardsigmoid, "EXP": torch.exp, "SOFTPLUS": F.softplus,
     "SQR": torch.square, "SQRT": torch.sqrt, "LOG": torch.log,
 }  # fmt: skip
-_GATES = {
+GATES = {
     "REGLU": "RELU",
     "GEGLU": "GELU",
     "SWIGLU": "SILU",
@@ -43,7 +43,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _repeated(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def repeated(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """ggml broadcasts by repeating the whole, where one extent divides the other."""
     counts = [1 if size <= 1 else wanted // size for size, wanted in zip(x.shape, shape, strict=True)]
     return x.repeat(counts) if max(counts) > 1 else x
@@ -54,14 +54,14 @@ def _mul_mat(weights: Tensor, x: Tensor) -> Tensor:
     (outer, inner, tokens, depth), (a, b, rows, _) = x.shape, weights.shape
     stacked = x.float().reshape(a, outer // a, b, inner // b * tokens, depth).transpose(1, 2).flatten(2, 3)
     parts = weights.split(1 + _WEIGHTS_AT_ONCE // (1 + depth), dim=2)
-    product = torch.cat([stacked @ part.float().mT for part in parts], dim=3)
+    product = torch.cat([stacked @ piece.float().mT for piece in parts], dim=3)
     return torch.unflatten(product, 2, (outer // a, -1)).transpose(1, 2).reshape(outer, inner, tokens, rows)
 
 
 def _soft_max(x: Tensor, mask: Tensor | None, sinks: Tensor | None, scale: float, max_bias: float) -> Tensor:
     scores = x.float() * scale
     if mask is not None:
-        added = _repeated(mask[:, :, : x.shape[2]].float(), x.shape)
+        added = repeated(mask[:, :, : x.shape[2]].float(), x.shape)
         if max_bias > 0:
             added = added * torch.tensor(slopes(x.shape[1], max_bias), device=x.device)[:, None, None]
         scores = scores + added
@@ -91,37 +91,9 @@ def _attention(
     return torch.cat(parts, dim=2).transpose(1, 2)
 
 
-def _pair_that_turns(turns: float, context: int, dims: int, base: float) -> float:
-    """The index, as a real number, of the pair of dimensions that rotates `turns` times over the context."""
-    if not (context and turns):
-        return -math.inf if turns else math.inf
-    return dims * math.log(context / (turns * 2 * math.pi)) / (2 * math.log(base))
-
-
 def _rope(x: Tensor, positions: Tensor, factors: Tensor | None, **options: Any) -> Tensor:
-    """With YaRN: slow dimensions are interpolated by `freq_scale`, fast ones not, and a ramp joins them."""
-    dims, start, base, slowed = options["dims"], options["offset"], options["base"], options["freq_scale"]
-    pairs = torch.arange(dims // 2, dtype=torch.float32)
-    ratio = torch.tensor(base ** (-2 / dims), dtype=torch.float32)  # Rounded as ggml rounds it.
-    frequencies, magnitude = (ratio.double() ** pairs).float(), options["attn_factor"]
-    kept = torch.zeros_like(pairs)
-    if options["ext_factor"]:
-        low = _pair_that_turns(options["beta_fast"], options["context"], dims, base)
-        high = _pair_that_turns(options["beta_slow"], options["context"], dims, base)
-        if not options["exact_ramp"]:
-            low, high = float(torch.tensor(low).floor()), float(torch.tensor(high).ceil())
-        low, high = max(low, 0.0), min(high, dims - 1.0)
-        kept = (1 - ((pairs - low) / max(0.001, high - low)).clamp(0, 1)) * options["ext_factor"]
-        magnitude *= 1 + 0.1 * math.log(1 / slowed)
-    frequencies = (frequencies * (slowed * (1 - kept) + kept)).to(x.device)
-    if factors is not None:
-        frequencies = frequencies / factors.flatten()[: dims // 2]
-    angles = positions.flatten()[: x.shape[1], None, None] * frequencies
-    cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
-    middle, stop = start + dims // 2, start + dims
-    halves = options["mode"] == _NEOX
-    first = slice(start, middle) if halves else slice(start, stop, 2)
-    second = slice(middle, stop) if halves else slice(start + 1, stop, 2)
+    cos, sin = (table[:, None] for table in cos_and_sin(positions.flatten()[: x.shape[1]], factors, options))
+    first, second = paired(options)
     out = x.to(torch.float32, copy=True)
     a, b = out[..., first], out[..., second]
     out[..., first], out[..., second] = a * cos - b * sin, a * sin + b * cos
@@ -130,13 +102,13 @@ def _rope(x: Tensor, positions: Tensor, factors: Tensor | None, **options: Any) 
 
 def _group_norm(x: Tensor, groups: int, eps: float) -> Tensor:
     parts = x.float().split(-(-x.shape[1] // groups), dim=1)
-    return torch.cat([F.layer_norm(part, part.shape[1:], eps=eps) for part in parts], dim=1)
+    return torch.cat([F.layer_norm(group, group.shape[1:], eps=eps) for group in parts], dim=1)
 
 
 def _gated(name: str, x: Tensor, other: Tensor | None, swapped: bool) -> Tensor:
     if other is None:
         x, other = x.split(x.shape[3] // 2, dim=3)[:2][:: -1 if swapped else 1]
-    return _UNARY[_GATES[name]](x.float()) * other.float()
+    return _UNARY[GATES[name]](x.float()) * other.float()
 
 
 def _outer_indices(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,18 +120,18 @@ def _get_rows(x: Tensor, indices: Tensor) -> Tensor:
     return x[*_outer_indices(x), indices[0].long()]
 
 
-def _part(root: Tensor, window: Window) -> Tensor:
+def part(root: Tensor, window: Window) -> Tensor:
     return root.as_strided(window.shape, window.strides, root.storage_offset() + window.offset)
 
 
 def _set_rows(rows: Tensor, indices: Tensor, root: Tensor, window: Window) -> Tensor:
-    places = _repeated(indices[0].long(), rows.shape[:3])
-    _part(root, window)[*_outer_indices(rows), places] = rows.to(root.dtype)
+    places = repeated(indices[0].long(), rows.shape[:3])
+    part(root, window)[*_outer_indices(rows), places] = rows.to(root.dtype)
     return root
 
 
 def _write(root: Tensor, value: Tensor, window: Window) -> Tensor:
-    _part(root, window).copy_(value)
+    part(root, window).copy_(value)
     return root
 
 
@@ -179,16 +151,16 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "CONCAT": lambda a, b, axis: torch.cat([a, b], dim=3 - axis),
     "GET_ROWS": _get_rows,
     "SET_ROWS": _set_rows,
-    "VIEW": _part,
+    "VIEW": part,
     "WRITE": _write,
 }
-_COPIES = ("CPY", "CONT", "DUP")
+COPIES = ("CPY", "CONT", "DUP")
 IN_PLACE = ("SET_ROWS", "WRITE")
-NAMES = frozenset({*_UNARY, *_GATES, *_BINARY, *_OTHERS, *_COPIES})
+NAMES = frozenset({*_UNARY, *GATES, *_BINARY, *_OTHERS, *COPIES})
 
 
 def refusal(op: Op) -> str | None:
-    if op.name == "ROPE" and op.options["mode"] not in (0, _NEOX):
+    if op.name == "ROPE" and op.options["mode"] not in (0, NEOX):
         return "it rotates by several positions at once, as for images"
     if op.name == "FLASH_ATTN_EXT" and op.inputs[5]:
         return "it picks its keys from the cache by a list"
@@ -202,10 +174,10 @@ def compute(op: Op, inputs: list[Tensor | None]) -> Tensor:
         return _OTHERS[op.name](*inputs, **op.options)
     if op.name in _UNARY:
         return _UNARY[op.name](first.float())
-    if op.name in _GATES:
+    if op.name in GATES:
         return _gated(op.name, first, inputs[1], op.options["swapped"])
     if op.name in _BINARY:
         second: Any = inputs[1]
-        return _BINARY[op.name](first.float(), _repeated(second.float(), first.shape))
+        return _BINARY[op.name](first.float(), repeated(second.float(), first.shape))
     reshaped: Tensor = first.reshape(op.output.shape)
     return reshaped

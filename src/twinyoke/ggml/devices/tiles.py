@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-SIDE, FACE = 32, 16
+from twinyoke.planning.tensix import SIDE, tiles_of
+
+FACE = 16
 _MANTISSA_BITS = 7
 
 
@@ -22,7 +24,7 @@ class Tiled:
     def of(x: torch.Tensor, dtype: torch.dtype | None) -> "Tiled":
         """A dtype of None is bfloat8_b."""
         rows, columns = x.shape[2:]
-        counts = -(-rows // SIDE), -(-columns // SIDE)
+        counts = tiles_of(rows), tiles_of(columns)
         faces = torch.zeros(*x.shape[:2], *counts, 2, 2, FACE, FACE, dtype=dtype or torch.float32)
         used = _used(faces, rows, columns)
         padding = 0, math.prod(used.shape[5:]) - columns, 0, math.prod(used.shape[2:5]) - rows

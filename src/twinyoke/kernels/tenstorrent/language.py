@@ -15,15 +15,10 @@ rounds what it reads to 10 bits of mantissa, so running sums stay with the vecto
 """
 
 import copy
-import importlib.util
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
-
-if not importlib.util.find_spec("ttl"):
-    raise ValueError(
-        "Tenstorrent's kernels need TT-Lang: install the extra, with pip install '.[tenstorrent]'"
-    )
 
 import ttl as _installed
 
