@@ -127,7 +127,9 @@ def test_every_op_has_a_case():
 def test_an_op_gives_the_cpu_s_result_and_leaves_it_on_the_device(case):
     name, inputs, _, kind, shape = case
     device, on_cpu = OnTorch("strict"), OnTorch("cpu")
-    (result, values), (expected, _) = run(device, *case), run(on_cpu, *case)
+    expected, _ = run(on_cpu, *case)
+    with DEVICE:  # As torch's default device, it also gets the tensors that are made with none.
+        result, values = run(device, *case)
     assert (result.device, result.dtype, result.shape) == (DEVICE, DTYPES[kind], shape)
     torch.testing.assert_close(fetched(device, result), fetched(on_cpu, expected))
     if name not in ("VIEW", *operations.IN_PLACE):

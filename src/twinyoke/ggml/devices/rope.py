@@ -26,8 +26,8 @@ def cos_and_sin(
     With YaRN, slow dimensions are interpolated by `freq_scale`, fast ones are not, and a ramp joins them.
     """
     dims, base, slowed = options["dims"], options["base"], options["freq_scale"]
-    pairs = torch.arange(dims // 2, dtype=torch.float32)
-    ratio = torch.tensor(base ** (-2 / dims), dtype=torch.float32)  # Rounded as ggml rounds it.
+    pairs = torch.arange(dims // 2, dtype=torch.float32, device="cpu")  # Other devices may lack float64.
+    ratio = torch.tensor(base ** (-2 / dims), dtype=torch.float32, device="cpu")  # Rounded as ggml rounds it.
     frequencies, magnitude = (ratio.double() ** pairs).float(), options["attn_factor"]
     kept = torch.zeros_like(pairs)
     if options["ext_factor"]:
