@@ -67,7 +67,7 @@ PYTEST_LLAMA := TWINYOKE_LLAMA=$(LLAMA) PYTHONPATH=$(LLAMA)/python $(PYTEST) --d
 test-llama: llama
 	$(PYTEST_LLAMA) -m llama --ignore tests/ggml/test_tenstorrent.py tests/ggml
 
-# On the vendor's simulator: the kernels, and the ggml device in llama.cpp. A tile is too small for two threads.
+# On the vendor's simulator: the kernels, and the ggml device in llama.cpp. Tiles are too small for torch's threads.
 test-tenstorrent: llama
 	OMP_NUM_THREADS=1 $(PYTEST_LLAMA) tests/ggml/test_tenstorrent.py tests/tenstorrent
 

@@ -42,7 +42,7 @@ def gated(draw):
         pick(draw, [None, "add", "multiply"]),
     )
     other = torch.randn(a, b, pick(draw, [1, rows]), columns) if combine else None
-    arguments = x, pick(draw, elementwise.FUNCTIONS), combine, other, -1.3
+    arguments = x, pick(draw, elementwise.FUNCTIONS), combine, other, 1.0 if combine == "multiply" else -1.3
     return "elementwise", arguments, elementwise.reference(*arguments)
 
 
@@ -89,12 +89,12 @@ def linear(draw):
     return "linear_attention", (q.exp(), k.exp(), v), linear_attention.reference(q.exp(), k.exp(), v)
 
 
-def turned(draw):
+def transposed(draw):
     x = torch.randn(draw(1, 3), draw(1, 100), draw(1, 200))
     return "transpose", (x,), x.mT
 
 
-CASES = [product, gated, norm, masked_softmax, rotation, window, linear, turned]
+CASES = [product, gated, norm, masked_softmax, rotation, window, linear, transposed]
 
 
 def run(card, method, arguments):

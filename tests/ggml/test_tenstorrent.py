@@ -1,6 +1,8 @@
 """The device in llama.cpp, against ggml's CPU."""
 
 import json
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -28,13 +30,31 @@ def test_only_rounding_at_every_cut(tiny, layers):
     assert layers < 2 or set(result.unchecked) <= {"DUP"}  # llama.cpp has one among its inputs, on the CPU.
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize("family", ["llama", "gemma", "qwen2"])
-def test_it_takes_whole_layers_and_keeps_them_on_the_card(tiny, family):
+def test_it_takes_whole_layers_and_keeps_them_on_the_card(tiny, family, tokens):
     with Model(tiny(family, layers=1), open_runner(DEVICE)) as model:
-        result = report(model, 5)
+        result = report(model, tokens)
     assert not result.rejected and not result.through_host and result.splits == 2
     assert {"MUL_MAT", "ROPE", "SOFT_MAX", "SET_ROWS", "GET_ROWS"} <= {row.op for row in result.taken}
-    assert result.downloads == 2  # The last norm and the logits.
+    assert result.downloads == 2 + 4  # The last norm and the logits, and whether picked rows are finite.
+
+
+def test_an_infinity_in_the_cache_does_not_outlast_its_cell(tiny, tmp_path):
+    import gguf
+
+    path = shutil.copy(tiny(layers=1), tmp_path / "infinite.gguf")
+    (table,) = (x for x in gguf.GGUFReader(path, "r+").tensors if x.name == "token_embd.weight")
+    table.data[7] = np.inf
+
+    def after_a_bad_prompt(runner):
+        with Model(path, runner) as model, model.context(64, flash=False) as context:
+            assert np.isnan(context.feed([1, 2, 7])).all()
+            context.clear()
+            return context.feed([1, 2, 3, 4], every=True)
+
+    expected = after_a_bad_prompt(None)
+    assert np.isfinite(expected).all() and error_of(after_a_bad_prompt(open_runner(DEVICE)), expected) < 0.005
 
 
 # Extents under 600; three types, since all arrive as float32; and not the tallest stacks of thin matrices.
@@ -73,6 +93,12 @@ def test_the_report_says_what_the_host_did_and_why(tiny, cli):
     result = json.loads(cli(f"{command} --json")[1])
     assert result["simulated"] and result["through_host"]
     assert any("single numbers" in row["reason"] for row in result["rejected"] if row["op"] == "GET_ROWS")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ttl", None)
+    with pytest.raises(ValueError, match=r"extra \[tenstorrent\]"):
+        open_runner(DEVICE)
 
 
 @pytest.mark.parametrize(("grid", "cause"), [("many", "such as 4x2"), ("0x1", "no grid of 0 x 1")])

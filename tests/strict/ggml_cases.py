@@ -72,7 +72,7 @@ CASES = [
     *(case(name, POSITIVE if name in ("LOG", "SQRT") else X) for name in operations._UNARY),
     *(case(name, X, **options) for name, options in WITH_OPTIONS.items()),
     *(case(name, X, DIVISOR) for name in operations._BINARY),
-    *(case(name, X, POSITIVE, swapped=0) for name in operations._GATES),
+    *(case(name, X, POSITIVE, swapped=0) for name in operations.GATES),
     case("SWIGLU", X, None, swapped=1, shape=(2, 6, 5, 8)),
     *(
         case("MUL_MAT", floats(1, 3, 7, 16, kind=kind), X, hint=0, shape=(2, 6, 5, 7))

@@ -4,6 +4,7 @@ import math
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,6 +93,8 @@ def test_a_window_is_the_one_that_attend_computes():
         ("rope", [(3, 40), (3, 20), (3, 20), (20, 20)], (), "the tables"),
         ("linear_attention", [(3, 5, 8), (2, 5, 8), (2, 5, 8)], (), "do not match"),
         ("window_attention", [(5, 8)] * 3, (-1, 0, 1.0), "-1 tokens"),
+        ("elementwise", [(3, 8)], ("relu", "subtract", torch.ones(3, 8)), "'subtract'"),
+        ("elementwise", [(3, 8)], ("relu", "multiply", torch.ones(3, 8), 2.0), "no scale"),
         ("transpose", [(0, 8)], (), "some elements"),
     ],
 )
@@ -105,6 +108,17 @@ def test_what_does_not_fit_the_chip_is_refused():
         Card((9, 1))
     with pytest.raises(CannotRun, match="1336 KiB"):
         run(Card(), "linear_attention", torch.ones(3, 1, 4096))
+
+
+def test_cards_in_two_threads_and_an_operand_given_twice():
+    def square(x):
+        card = Card((2, 1))
+        stack = card.upload(x)
+        return card.download(card.elementwise(stack, "identity", "multiply", stack))
+
+    inputs = torch.randn(12, 1, 1, 100, 100)
+    with ThreadPoolExecutor(2) as pool:
+        assert torch.equal(torch.stack(list(pool.map(square, inputs))), inputs * inputs)
 
 
 def test_loading_the_simulator_leaves_torch_as_it_was():

@@ -6,6 +6,7 @@ that name in `kernels/tenstorrent` gives the formula.
 
 import functools
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ from twinyoke.planning.tensix import SIDE, Blocks, Planner, reach_of, tiles_of
 
 PROFILE = "wormhole-n300"
 _KEPT = 512
+_launching = threading.Lock()
+"""The simulator has one context in a process, whatever the number of cards."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +122,8 @@ class Card:
         for stack in stacks:  # The compiler tells tensors apart by identity, so a repeated one is copied.
             is_repeated = any(stack.tensor is tensor for tensor in tensors)
             tensors.append((self.elementwise(stack) if is_repeated else stack).tensor)
-        self._program(make, grid, *arguments)(*tensors)
+        with _launching:
+            self._program(make, grid, *arguments)(*tensors)
         self.predicted[make.__module__.rpartition(".")[2]] += blocks.moved
         return stacks[-1]
 
@@ -166,8 +170,12 @@ class Card:
     ) -> Stack:
         if function not in elementwise.FUNCTIONS:
             raise ValueError(f"the function is one of {', '.join(elementwise.FUNCTIONS)}, not {function!r}")
-        if (combine is None) != (other is None):
-            raise ValueError("give `combine` and `other` together")
+        if combine not in (("add", "multiply") if other else (None,)):
+            raise ValueError(
+                f"combine is 'add' or 'multiply' with a second operand, and None without: not {combine!r}"
+            )
+        if combine == "multiply" and scale != 1:
+            raise ValueError("a product of two operands takes no scale")
         if other:
             fits = other.shape[2] in (1, x.shape[2]) and other.shape[3] == x.shape[3] and _divides(other, x)
             _require(fits, "the second operand does not repeat to the first's shape", x, other)

@@ -1,6 +1,7 @@
 """What a user names: a device, and the ops that it may take."""
 
 import difflib
+import importlib.util
 import inspect
 import re
 import runpy
@@ -31,6 +32,8 @@ def open_device(ggml: Ggml, device: Device | str) -> Device:
 
         return Tile(variant or "bfloat16")
     if name == "tenstorrent":
+        if not importlib.util.find_spec("ttl"):
+            raise ValueError("the device tenstorrent needs TT-Lang: install twinyoke's extra [tenstorrent]")
         from .devices.tenstorrent import Tenstorrent
 
         return Tenstorrent(variant)

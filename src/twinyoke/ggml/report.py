@@ -35,7 +35,7 @@ class Rejected:
 
 @dataclass(frozen=True)
 class Detour:
-    """The device ran the op, but the host had to rearrange an operand for it."""
+    """The device took the op, but had the host move its elements."""
 
     op: str
     count: int

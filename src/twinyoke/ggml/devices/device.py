@@ -128,7 +128,7 @@ class Device(ABC):
         return Counter()
 
     def _detours(self) -> Counter[tuple[str, str]]:
-        """How often `run` has had the host rearrange an operand, by op and reason."""
+        """How often `run` has had the host move elements, by op and reason."""
         return Counter()
 
     def _profile(self) -> Accelerator:

@@ -108,13 +108,18 @@ def gather(card: Card, view: View, shape: tuple[int, ...]) -> Stack | None:
     rows, columns = stack.shape[2:]
     if view.is_whole and columns == shape[3] and (rows == shape[2] or rows % SIDE == shape[2] % SIDE == 0):
         return Stack(stack.tensor, shape)
-    if found := route(stack.shape, window, shape, dense(window.shape)):
+    found = route(stack.shape, window, shape, dense(window.shape))
+    if not found and view.is_whole:  # A reshape may have merged axes that the stack's own shape keeps apart.
+        found = route(stack.shape, dense(stack.shape), shape, dense(stack.shape))
+    if found:
         return card.copy(stack, card.empty(*shape), found)
-    turned = Window(_turned(window.shape), _turned(window.strides), window.offset)
-    if shape == window.shape and (found := route(stack.shape, turned, turned.shape, dense(turned.shape))):
-        return card.transpose(card.copy(stack, card.empty(*turned.shape), found))
+    transposed = Window(_transposed(window.shape), _transposed(window.strides), window.offset)
+    if shape == window.shape and (
+        found := route(stack.shape, transposed, transposed.shape, dense(transposed.shape))
+    ):
+        return card.transpose(card.copy(stack, card.empty(*transposed.shape), found))
     return None
 
 
-def _turned(axes: tuple[int, ...]) -> tuple[int, ...]:
+def _transposed(axes: tuple[int, ...]) -> tuple[int, ...]:
     return *axes[:2], axes[3], axes[2]

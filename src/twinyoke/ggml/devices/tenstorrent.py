@@ -30,6 +30,7 @@ _GATES = {name: _FUNCTIONS[gate] for name, gate in operations.GATES.items() if g
 _BINARY = ("ADD", "SUB", "MUL")
 _OTHERS = ("MUL_MAT", "RMS_NORM", "SOFT_MAX", "SCALE", "ROPE", "GET_ROWS", "SET_ROWS", "VIEW")
 _CUTS_TILES = "its operand is a view or reshape that cuts through tiles, and TT-Lang copies only whole ones"
+_NOT_FINITE = "the rows hold an infinity or a NaN, which a product with a one-hot matrix would spread"
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -122,9 +123,10 @@ class Tenstorrent(Device):
             case "ROPE":
                 return self._rope(x, inputs[1], inputs[2], options)
             case "GET_ROWS":
-                return self._get_rows(x, inputs[1][0].long())
+                return self._get_rows(x, inputs[1][0].long()) or self._on_host(op, inputs)
             case "SET_ROWS":
-                return self._set_rows(x, inputs[1][0].long(), inputs[2], options["window"].shape)
+                changed = self._set_rows(x, inputs[1][0].long(), inputs[2], options["window"].shape)
+                return changed or self._on_host(op, inputs)
         return self._copy(x, op.output.shape)
 
     def _transfers(self) -> Counter[str]:
@@ -149,6 +151,16 @@ class Tenstorrent(Device):
         self._detoured[self._running, _CUTS_TILES] += 1
         return self._send(self._fetch(view).reshape(shape))
 
+    def _is_finite(self, x: Stack) -> bool:
+        """Only the sums of its rows are downloaded."""
+        sums = self.card.matmul(x, self._send(torch.ones(x.shape[3])))
+        return bool(self._fetch(View.of(sums)).isfinite().all())
+
+    def _on_host(self, op: Op, inputs: list[Any]) -> Stack:
+        self._detoured[op.name, _NOT_FINITE] += 1
+        fetched = [self._fetch(value) if isinstance(value, View) else value for value in inputs]
+        return self._send(operations.compute(op, list(fetched)))
+
     def _copy(self, x: View, shape: tuple[int, ...]) -> Stack:
         """It must share no memory with `x`, which SET_ROWS may change later."""
         if x.is_whole:
@@ -160,7 +172,7 @@ class Tenstorrent(Device):
         rows_of_a_token = heads if size % SIDE else 1
         rotation = self._rotation(
             tuple(positions.flatten()[:tokens].repeat_interleave(rows_of_a_token).tolist()),
-            tuple(self._fetch(factors).flatten().tolist()) if factors else (),
+            factors,
             size,
             **options,
         )
@@ -168,12 +180,10 @@ class Tenstorrent(Device):
         return self.card.rope(self._stack(x, shape), *rotation)
 
     def _make_rotation(
-        self, positions: tuple[int, ...], factors: tuple[float, ...], size: int, **options: Any
+        self, positions: tuple[int, ...], factors: View | None, size: int, **options: Any
     ) -> tuple[Stack, Stack, Stack]:
         """`cos`, `sin` and `turn` of the kernel. Dimensions in no pair are left as they are."""
-        angles = rope.cos_and_sin(
-            torch.tensor(positions), torch.tensor(factors) if factors else None, options
-        )
+        angles = rope.cos_and_sin(torch.tensor(positions), self._fetch(factors) if factors else None, options)
         cos, sin = torch.ones(len(positions), size), torch.zeros(len(positions), size)
         turn = torch.zeros(size, size)
         first, second = (torch.arange(size)[half] for half in rope.paired(options))
@@ -182,17 +192,20 @@ class Tenstorrent(Device):
         turn[first, second], turn[second, first] = 1, -1
         return self._send(cos), self._send(sin), self._send(turn)
 
-    def _get_rows(self, table: View, indices: torch.Tensor) -> Stack:
+    def _get_rows(self, table: View, indices: torch.Tensor) -> Stack | None:
         start, stop = _tiles_that_hold(indices, table.window.shape[2])
         one_hot = self._send(indices[..., None] == torch.arange(start, stop))
-        return self.card.matmul(one_hot, self.card.transpose(self._stack(table.narrow(2, start, stop))))
+        rows = self.card.matmul(one_hot, self.card.transpose(self._stack(table.narrow(2, start, stop))))
+        return rows if self._is_finite(rows) else None
 
-    def _set_rows(self, rows: View, indices: torch.Tensor, root: View, shape: tuple[int, ...]) -> Stack:
-        """Only the tiles that hold the new rows are read and written."""
+    def _set_rows(
+        self, rows: View, indices: torch.Tensor, root: View, shape: tuple[int, ...]
+    ) -> Stack | None:
+        """Only the tiles that hold the new rows are read and written. None if those are not finite."""
         card = self.card
         shape, axis, places = _destination(indices, rows.window.shape, shape, root.window.shape)
-        whole, length = self._stack(root, shape), shape[axis]
-        turned = card.transpose(self._stack(rows, (1, 1, len(places), shape[5 - axis])))
+        whole, (length, size) = self._stack(root, shape), shape[2:] if axis == 2 else (shape[3], shape[2])
+        transposed = card.transpose(self._stack(rows, (1, 1, len(places), size)))
         for matrix in (places // length).unique().tolist():
             cells = places - matrix * length
             start, stop = _tiles_that_hold(cells[places // length == matrix], length)
@@ -201,15 +214,20 @@ class Tenstorrent(Device):
             window = Window((1, 1, *shape[2:]), dense(shape).strides, matrix * math.prod(shape[2:]))
             window, is_kept = narrowed(window, axis, start, stop), ~one_hot.any(1)
             if axis == 2:
-                new, is_kept = card.matmul(self._send(one_hot), turned), is_kept[:, None].expand(-1, shape[3])
+                new, is_kept = (
+                    card.matmul(self._send(one_hot), transposed),
+                    is_kept[:, None].expand(-1, shape[3]),
+                )
             else:
-                new = card.matmul(turned, self._send(one_hot))
+                new = card.matmul(transposed, self._send(one_hot))
             kept = card.elementwise(
                 self._stack(View(whole, window)), "identity", "multiply", self._send(is_kept)
             )
+            if not self._is_finite(updated := card.elementwise(kept, "identity", "add", new)):
+                return None
             back = route(new.shape, dense(new.shape), shape, window)
             assert back, "the window was cut at the edges of tiles"
-            card.copy(card.elementwise(kept, "identity", "add", new), whole, back)
+            card.copy(updated, whole, back)
         return whole
 
 

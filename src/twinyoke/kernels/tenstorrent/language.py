@@ -4,14 +4,17 @@ Each core runs a reader, a compute and a writer thread, joined by queues of bloc
 compiler reads the threads' source, so they call no helper, and capture only numbers, tensors and queues.
 Tensors are indexed in tiles. Every kernel's work is cut into `items`, which are dealt to the cores in turn.
 
-A tensor is a stack of float32 matrices, one below the other, each padded with zeros to whole tiles. Every
-kernel leaves its result's padding zero, so that padding adds nothing to a later sum. The compiler has no
-`where`, so kernels multiply by `real_rows`, a column of ones, and add `key_padding`, a row that is -inf in
-the padding.
+A tensor is a stack of float32 matrices, one below the other, each padded with zeros to whole tiles. Given
+finite operands, every kernel leaves its result's padding zero, so that padding adds nothing to a later sum.
+The compiler has no `where`, so kernels multiply by `real_rows`, a column of ones, and add `key_padding`, a
+row that is -inf in the padding.
 
 A float32 queue can feed only one of a core's engines: the matrix engine (products, reductions, broadcasts and
 transposes) or the vector engine (the rest). A value that both need is stored in two queues. The matrix engine
 rounds what it reads to 10 bits of mantissa, so running sums stay with the vector engine.
+
+The simulator's package lacks the file that prints its errors. So a fault in a kernel shows as a missing
+`diagnostics.py`, with the real cause above it in the traceback.
 """
 
 import copy

@@ -32,7 +32,7 @@ def program(
 
     @operation(grid)
     def linear_attention(q: Any, k: Any, v: Any, triangle: Any, out: Any) -> None:
-        q_dfb, k_dfb, turned_dfb = queue(q, height, size), queue(q, height, size), queue(q, size, height)
+        q_dfb, k_dfb, transposed_dfb = queue(q, height, size), queue(q, height, size), queue(q, size, height)
         v_dfb, values_dfb, out_dfb = queue(q, height, width), queue(q, height, width), queue(q, height, width)
         triangle_dfb, square_dfb = queue(q, height, height), queue(q, height, height)
         scores_dfb, recalled_dfb = queue(q, height, height), queue(q, height, width)
@@ -72,12 +72,12 @@ def program(
                     no_keys.store(ttl.block.fill(0.0, shape=no_keys.shape, dtype=ttnn.float32))
                 with triangle_dfb.wait() as triangle_blk, ones_dfb.wait() as ones:
                     for token in range(0, rows, height):
-                        with k_dfb.wait() as k_blk, turned_dfb.reserve() as turning:
-                            turning.store(ttl.block.transpose(k_blk))
+                        with k_dfb.wait() as k_blk, transposed_dfb.reserve() as transposing:
+                            transposing.store(ttl.block.transpose(k_blk))
                         with (
                             q_dfb.wait() as q_blk,
                             v_dfb.wait() as v_blk,
-                            turned_dfb.wait() as turned,
+                            transposed_dfb.wait() as transposed,
                             state_dfb.wait() as state,
                             keys_dfb.wait() as keys,
                         ):
@@ -90,7 +90,7 @@ def program(
                             with keys_copy_dfb.wait() as keys_copy, earlier_dfb.reserve() as weighing:
                                 weighing.store(q_blk @ keys_copy)
                             with square_dfb.reserve() as scoring:
-                                scoring.store(q_blk @ turned)
+                                scoring.store(q_blk @ transposed)
                             with square_dfb.wait() as square, scores_dfb.reserve() as masking:
                                 masking.store(square * triangle_blk)
                             with scores_dfb.wait() as scores:
@@ -100,11 +100,11 @@ def program(
                                     summing.store(earlier + scores @ ones)
                             if token + height < rows:
                                 with state_part_dfb.reserve() as storing_state:
-                                    storing_state.store(turned @ v_blk)
+                                    storing_state.store(transposed @ v_blk)
                                 with state_part_dfb.wait() as state_part, state_dfb.reserve() as next_state:
                                     next_state.store(state + state_part)
                                 with keys_part_dfb.reserve() as storing_keys:
-                                    storing_keys.store(turned @ ones)
+                                    storing_keys.store(transposed @ ones)
                                 with keys_part_dfb.wait() as keys_part, keys_dfb.reserve() as next_keys:
                                     next_keys.store(keys + keys_part)
                         with sum_dfb.wait() as total, factor_dfb.reserve() as inverting:

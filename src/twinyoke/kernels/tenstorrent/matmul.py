@@ -44,7 +44,7 @@ def program(
     @operation(grid)
     def matmul(x: Any, weights: Any, bias: Any, real_rows: Any, out: Any) -> None:
         x_dfb, weights_dfb = queue(x, height, step), queue(x, width, step)
-        turned_dfb, part_dfb = queue(x, step, width), queue(x, height, width)
+        transposed_dfb, part_dfb = queue(x, step, width), queue(x, height, width)
         bias_dfb, real_dfb = queue(x, 1, width), queue(x, height, 1)
         sum_dfb, out_dfb = queue(x, height, width), queue(x, height, width)
 
@@ -83,14 +83,14 @@ def program(
                     with sum_dfb.reserve() as zeros:
                         zeros.store(ttl.block.fill(0.0, shape=zeros.shape, dtype=ttnn.float32))
                 for _k in range(0, depth, step):
-                    with weights_dfb.wait() as weights_blk, turned_dfb.reserve() as turning:
-                        turning.store(ttl.block.transpose(weights_blk))
+                    with weights_dfb.wait() as weights_blk, transposed_dfb.reserve() as transposing:
+                        transposing.store(ttl.block.transpose(weights_blk))
                     with (
                         x_dfb.wait() as x_blk,
-                        turned_dfb.wait() as turned,
+                        transposed_dfb.wait() as transposed,
                         part_dfb.reserve() as multiplying,
                     ):
-                        multiplying.store(x_blk @ turned)
+                        multiplying.store(x_blk @ transposed)
                     with part_dfb.wait() as part, sum_dfb.wait() as old, sum_dfb.reserve() as new:
                         new.store(old + part)
                 with sum_dfb.wait() as total, out_dfb.reserve() as out_blk:

@@ -1,4 +1,4 @@
-"""out = softmax(x * scale + mask), along each row. A row that is all masked gives zeros.
+"""out = softmax(x * scale + mask), along each row. A row that is all below `FLOOR` gives zeros.
 
 An item is a row of tiles, read twice. The first sweep keeps each row's running maximum m and, in each lane of
 a block, a sum of exp(score - m), which is rescaled when m grows. The second writes exp(score - m) / sum.

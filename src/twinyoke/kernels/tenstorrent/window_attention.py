@@ -51,7 +51,7 @@ def program(
     def window_attention(
         q: Any, k: Any, v: Any, band: Any, key_padding: Any, real_rows: Any, out: Any
     ) -> None:
-        q_dfb, k_dfb, turned_dfb = queue(q, height, size), queue(q, height, size), queue(q, size, height)
+        q_dfb, k_dfb, transposed_dfb = queue(q, height, size), queue(q, height, size), queue(q, size, height)
         v_dfb, mixed_dfb = queue(q, height, value_size), queue(q, height, value_size)
         values_dfb, out_dfb = queue(q, height, value_size), queue(q, height, value_size)
         band_dfb, products_dfb = queue(q, height, height), queue(q, height, height)
@@ -102,10 +102,10 @@ def program(
                 with q_dfb.wait() as q_blk:
                     for visit in range(visits):
                         if item % blocks + visit >= back and item % blocks + visit < blocks + back:
-                            with k_dfb.wait() as k_blk, turned_dfb.reserve() as turning:
-                                turning.store(ttl.block.transpose(k_blk))
-                            with turned_dfb.wait() as turned, products_dfb.reserve() as multiplying:
-                                multiplying.store(q_blk @ turned)
+                            with k_dfb.wait() as k_blk, transposed_dfb.reserve() as transposing:
+                                transposing.store(ttl.block.transpose(k_blk))
+                            with transposed_dfb.wait() as transposed, products_dfb.reserve() as multiplying:
+                                multiplying.store(q_blk @ transposed)
                             with (
                                 products_dfb.wait() as products,
                                 band_dfb.wait() as band_blk,
