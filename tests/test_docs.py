@@ -1,15 +1,18 @@
 import re
 import runpy
 import shlex
+import socket
 from pathlib import Path
 
 import pytest
+import uvicorn
 from tiny import text, tiny_model, tiny_tokenizer
 from transformers import LlamaForCausalLM
 
 from twinyoke.headplan.plan import read_plan
 from twinyoke.models import load
 from twinyoke.planning import plan_attention
+from twinyoke.serve.app import Access
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -62,7 +65,7 @@ def test_every_page_that_the_code_names_exists():
     assert not missing
 
 
-def test_the_readmes_example_runs(cli):
+def test_the_readmes_example_runs(cli, monkeypatch):
     """Word for word: a tiny model is saved in a folder that has the real one's name."""
     for part in (tiny_model(), tiny_tokenizer()):
         part.save_pretrained("HuggingFaceTB/SmolLM2-135M")
@@ -72,6 +75,8 @@ def test_the_readmes_example_runs(cli):
 
     _, example = blocks("README.md", "sh")
     outputs = {}
+    monkeypatch.setattr(Access, "listen", lambda _: socket.create_server(("127.0.0.1", 0)))
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)  # The server loads, and then ends.
     for line in example.splitlines():
         program, command, *arguments = shlex.split(line, comments=True)
         status, outputs[command], errors = cli(command, *arguments)
@@ -95,6 +100,7 @@ def test_the_readmes_example_runs(cli):
         "docs/models/training.md",
         "docs/planning/analysis.md",
         "docs/linalg/cluster.md",
+        "docs/llama-cpp/tenstorrent.md",
     ],
 )
 def test_the_example_runs(page, tmp_path, monkeypatch):

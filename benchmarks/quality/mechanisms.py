@@ -31,6 +31,10 @@ def big_bird(window, seed, q, k, v, heads, causal, scale, key_mask, *_):
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
 
 
+def without_class_token(q, k, v, heads, causal, scale, key_mask, softcap, *_):
+    return attend_checked(q, k, v, heads, causal, scale, key_mask, softcap)
+
+
 def give_attention(model, name, options, seed, last=None):
     """To the `last` layers, or to all. The mix has the paper's 3 windows in 16 heads if causal, else 4."""
     layers, heads = layers_of(model), head_counts(model.config)[0]
@@ -48,5 +52,5 @@ def give_attention(model, name, options, seed, last=None):
     for index, layer in enumerate(layers[first:], first):
         # The paper gives the class token no exact attention, as `apply` would.
         sparse = functools.partial(big_bird, options.window, 1000 * seed + index)
-        layer.attention.twinyoke.attend = sparse if name == "bigbird" else attend_checked
+        layer.attention.twinyoke.attend = sparse if name == "bigbird" else without_class_token
     return model.to(options.device)

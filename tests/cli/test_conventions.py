@@ -39,6 +39,8 @@ ARGUMENTS = {
     "convert": "./model --out fast --context 192",
     "generate": "./model --prompt The --max-new-tokens 3",
     "evaluate": "./model --text text.txt --context 192 --samples 1",
+    "serve": "./model --lossless --port 0",
+    "chat": "./model --lossless",
     "cholesky": "./a.npy --out l.npy",
     "solve": "./a.npy a.npy --out x.npy",
     "svd": "./a.npy",
@@ -57,8 +59,8 @@ ARGUMENTS = {
     "ggml diff": "./model.gguf",
 }
 """A line that works, for each command. Its main input starts with ./."""
-RUN_ELSEWHERE = ("calibrate", "bench", "ggml")
-"""Commands that have their own test files, because they take measurements or need llama.cpp."""
+RUN_ELSEWHERE = ("calibrate", "bench", "ggml", "serve", "chat")
+"""These have their own test files, because they take measurements, need llama.cpp or wait for users."""
 SYNONYMS = {
     "--output": "--out",
     "--out-dir": "--out",

@@ -176,7 +176,7 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         ({"max_work": 0}, "work budget"),
         ({"max_work": 2}, "the least is"),
         ({"text": text()[:1500]}, "too short"),
-        ({"model": tiny_encoder()}, "not encoders"),
+        ({"model": tiny_encoder()}, "distilling is for language models"),
     ],
 )
 def test_mistakes_are_named_before_any_training(options, cause, monkeypatch):

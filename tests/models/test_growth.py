@@ -220,7 +220,8 @@ def test_an_encoders_windows_grow_on_both_sides(tokens, kinds):
     model = planned(tiny_encoder(), ((Window(5, 2), Window(157), Window(158), Linear()),) * 2)
     fixed = planned(tiny_encoder(), (kinds,) * 2, None)
     calls, inputs = record_calls(model), random_tokens(2, tokens)
-    assert torch.equal(model(inputs).logits, fixed(inputs).logits)
+    with torch.enable_grad():  # So that neither is captured, and both run the same kernels.
+        assert torch.equal(model(inputs).logits, fixed(inputs).logits)
     assert calls == [(tokens, tokens, kinds)]
     assert work_share(model, plan_of(model), tokens) == work_share(fixed, plan_of(fixed), tokens)
 

@@ -40,7 +40,7 @@ def test_block_by_block_equals_one_plain_backward_pass(family):
     outputs, changes = [], []
     for layer in layers_of(model):
 
-        def attend(q, k, v, heads, causal, scale, mask, softcap, _, local=layer.local_window):
+        def attend(q, k, v, heads, causal, scale, mask, softcap, *_, local=layer.local_window):
             stock, other = (
                 attend_reference(q, k, v, kinds, scale=scale, softcap=softcap)
                 for kinds in (heads, confine(option, local))

@@ -96,9 +96,9 @@ def check_options(config: Any, task: type[Task] | None, options: Options) -> Non
         budget_for(options.max_kl, options.max_loss, options.max_work)
     else:
         given = {
+            "distilling": options.distill,
             "a KL budget": options.max_kl,
             "a work budget": options.max_work,
-            "distilling": options.distill,
         }
         for what in (what for what, value in given.items() if value is not None):
             raise ValueError(f"{what} is for language models, and this is {DESCRIPTIONS[task]}")
