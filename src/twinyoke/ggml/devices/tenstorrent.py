@@ -53,6 +53,7 @@ class Tenstorrent(Device):
         self._moved: Counter[str] = Counter()
         self._detoured: Counter[tuple[str, str]] = Counter()
         self._running = ""
+        """The op that a detour through the host is counted for."""
         # Every layer rotates by the same positions.
         self._rotation = functools.lru_cache(4)(self._make_rotation)
 
@@ -201,23 +202,26 @@ class Tenstorrent(Device):
     def _set_rows(
         self, rows: View, indices: torch.Tensor, root: View, shape: tuple[int, ...]
     ) -> Stack | None:
-        """Only the tiles that hold the new rows are read and written. None if those are not finite."""
+        """new = old * is_kept + one_hot @ rows, on only the tiles that hold the rows' places.
+
+        None if the result is not finite.
+        """
         card = self.card
         shape, axis, places = _destination(indices, rows.window.shape, shape, root.window.shape)
-        whole, (length, size) = self._stack(root, shape), shape[2:] if axis == 2 else (shape[3], shape[2])
+        whole = self._stack(root, shape)
+        length, size = shape[2:] if axis == 2 else (shape[3], shape[2])
         transposed = card.transpose(self._stack(rows, (1, 1, len(places), size)))
         for matrix in (places // length).unique().tolist():
             cells = places - matrix * length
             start, stop = _tiles_that_hold(cells[places // length == matrix], length)
             one_hot = torch.arange(start, stop)[:, None] == cells
-            one_hot &= one_hot.cumsum(1) == one_hot.sum(1, keepdim=True)  # Of rows for one place, the last.
+            # If several rows go to one place, the last wins.
+            one_hot &= one_hot.cumsum(1) == one_hot.sum(1, keepdim=True)
             window = Window((1, 1, *shape[2:]), dense(shape).strides, matrix * math.prod(shape[2:]))
             window, is_kept = narrowed(window, axis, start, stop), ~one_hot.any(1)
             if axis == 2:
-                new, is_kept = (
-                    card.matmul(self._send(one_hot), transposed),
-                    is_kept[:, None].expand(-1, shape[3]),
-                )
+                new = card.matmul(self._send(one_hot), transposed)
+                is_kept = is_kept[:, None].expand(-1, size)
             else:
                 new = card.matmul(transposed, self._send(one_hot))
             kept = card.elementwise(
@@ -241,6 +245,7 @@ def _halves(x: View, swapped: bool) -> list[View]:
 
 
 def _tiles_that_hold(indices: torch.Tensor, length: int) -> tuple[int, int]:
+    """The range of rows, in whole tiles, that has all of the indices."""
     low, high = int(indices.min()), int(indices.max())
     if low < 0 or high >= length:
         raise IndexError(f"the indices run from {low} to {high}, and there are {length} rows")
@@ -255,7 +260,7 @@ def _destination(
     Places are counted on through all of the matrices. llama.cpp keeps its cache of values transposed, and
     writes it a number at a time. Those indices are recognised as whole columns.
     """
-    _tiles_that_hold(indices, window[2])
+    _tiles_that_hold(indices, window[2])  # Raises for an index that is out of range.
     firsts = window[2] * torch.arange(math.prod(window[:2])).reshape(*window[:2], 1)
     places = (operations.repeated(indices, rows[:3]) + firsts).flatten()
     cells, width = root[2:]
