@@ -63,11 +63,8 @@ def compare(work, kind, model, converted, samples, batch_sizes, loss_of, allowed
     best = sorted((peer for peer in found if found[peer][1] <= bound), key=lambda peer: found[peer][0])[:2]
     turns = {"ours": (32, ours)} | {peer: found[peer][2:] for peer in best}
     runs = [{name: worker.run(sample, size) for name, (size, worker) in turns.items()} for sample in samples]
-    reference = min((peer for peer in found if "int8" not in peer), key=lambda peer: found[peer][0])
-    exact = [
-        run[reference][1] if reference in run else found[reference][3].run(x, 8)[1]
-        for run, x in zip(runs, samples, strict=True)
-    ]
+    # Only torch is sure to be in float32: OpenVINO computes in bfloat16 where the CPU has it.
+    exact = [expected, *(found["torch"][3].run(sample, 8)[1] for sample in samples[1:])]
     times = {name: statistics.median(run[name][0] for run in runs) for name in turns}
     losses = {
         name: np.mean([loss_of(run[name][1], x) for run, x in zip(runs, exact, strict=True)])
@@ -81,13 +78,13 @@ def compare(work, kind, model, converted, samples, batch_sizes, loss_of, allowed
         worker.close()
 
 
-def _text():
-    return data_file("wikitext/wiki.test.raw").read_text()
+def _text(part):
+    return data_file(f"wikitext/wiki.{part}.raw").read_text()
 
 
 def embedder(options):
     """The loss is 1 - cosine."""
-    text = _text()
+    text = _text("test")
     documents = [[text[first : first + 60_000]] for first in range(0, 200_000 * options.rounds, 200_000)]
 
     def loss_of(found, expected):
@@ -104,7 +101,12 @@ def embedder(options):
 
 def reranker(options):
     """The loss is the share of pairs of passages whose order is swapped."""
-    tokenizer, text, chance, samples = AutoTokenizer.from_pretrained(RERANKER), _text(), random.Random(0), []
+    tokenizer, text, chance, samples = (
+        AutoTokenizer.from_pretrained(RERANKER),
+        _text("valid"),
+        random.Random(0),
+        [],
+    )
     for first in range(0, 200_000 * options.rounds, 200_000):
         part = text[first : first + 200_000]
         starts = [

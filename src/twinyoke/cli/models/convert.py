@@ -31,7 +31,7 @@ def convert(
         option(
             "PERCENT",
             "Hold the text to this rise in perplexity instead; or how many may change of a classifier's "
-            "predictions (by default 1), a tagger's tags (2), a reranker's ordered pairs (2) or an "
+            "predictions (by default 1), a tagger's tags (2), a reranker's ordered pairs (1) or an "
             "embedder's nearest neighbours (10).",
         ),
     ] = None,

@@ -22,7 +22,8 @@ _MOST_PROBES, _TOKENS_IN_PROBES = 16, 8192
 
 class Reranker(Task):
     name = "reranker"
-    default_budget = TaskBudget(max_loss=2.0)
+    # At 2% the search takes windows that save little time, and swap twice as many pairs on other text.
+    default_budget = TaskBudget(max_loss=1.0)
     check_tokens = 16384
     has_random_gradient = False
 
